@@ -1,0 +1,25 @@
+find_package(Threads REQUIRED)
+find_package(Torch 2.10 REQUIRED)
+
+# Found by their headers, so that the engine builds from a plain folder of them.
+find_path(FMT_INCLUDE_DIR fmt/format.h REQUIRED)
+find_path(JSON_INCLUDE_DIR nlohmann/json.hpp REQUIRED)
+add_library(header_only_libraries INTERFACE)
+target_include_directories(header_only_libraries SYSTEM INTERFACE ${FMT_INCLUDE_DIR} ${JSON_INCLUDE_DIR})
+target_compile_definitions(header_only_libraries INTERFACE FMT_HEADER_ONLY)
+
+if(SHARDTUNE_TUNED_KERNELS)
+  find_package(dnnl CONFIG REQUIRED)
+  find_package(hwy CONFIG REQUIRED)
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+endif()
+
+if(NOT SHARDTUNE_ENGINE_ONLY)
+  find_package(Arrow CONFIG REQUIRED)
+  find_package(CLI11 CONFIG REQUIRED)
+  find_package(CURL REQUIRED)
+  find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+  find_package(utf8proc CONFIG REQUIRED)
+  find_package(yaml-cpp CONFIG REQUIRED)
+  find_library(ONIGURUMA_LIBRARY onig REQUIRED)
+endif()

@@ -1,0 +1,27 @@
+#include "base/json.h"
+
+#include "base/error.h"
+
+template class nlohmann::basic_json<nlohmann::ordered_map>;
+
+namespace shardtune {
+
+Json read_json_object(const fs::path& path) {
+  try {
+    Json value = Json::parse(read_file(path));
+    if (value.is_object()) return value;
+    throw InputError("{}: expected a JSON object but found {}; replace the file", path.string(), value.type_name());
+  } catch (const Json::exception& error) {
+    throw InputError("{}: {}; repair the file or fetch it again", path.string(), json_error_text(error));
+  }
+}
+
+void write_json_file(const fs::path& path, const Json& value) { write_file_atomically(path, value.dump(2) + "\n"); }
+
+std::string json_error_text(const nlohmann::json::exception& error) {
+  const std::string_view text = error.what();
+  const size_t prefix_end = text.find("] ");
+  return std::string(prefix_end == std::string_view::npos ? text : text.substr(prefix_end + 2));
+}
+
+}  // namespace shardtune

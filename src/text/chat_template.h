@@ -1,0 +1,37 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+
+namespace shardtune::text {
+
+// A Jinja chat template, rendered as transformers renders it. Cheap to copy, and safe to use from several threads.
+class ChatTemplate {
+ public:
+  // `origin` names the template in messages. `special_tokens` become variables, such as `bos_token`.
+  // A syntax error is an InputError with the template's line.
+  ChatTemplate(std::string source, std::string origin, const std::map<std::string, std::string>& special_tokens);
+
+  // A model folder's default template, if it has one.
+  static std::optional<ChatTemplate> find(const fs::path& folder,
+                                          const std::map<std::string, std::string>& special_tokens);
+
+  // `variables` is an object of further variables, such as `tools`. If the template raises or fails, throws an
+  // InputError with the origin, the line and the template's own words.
+  std::string render(const Json& messages, bool add_generation_prompt) const;
+  std::string render(const Json& messages, bool add_generation_prompt, const Json& variables) const;
+
+  const std::string& source() const;
+  const std::string& origin() const;
+
+ private:
+  struct Compiled;
+  std::shared_ptr<const Compiled> compiled_;
+};
+
+}  // namespace shardtune::text
