@@ -1,0 +1,66 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+#include "data/sample.h"
+#include "text/tokenizer.h"
+
+namespace shardtune::data {
+
+struct EncodedChat {
+  LabelledTokens tokens;
+  bool has_empty_answer = false;  // The template left nothing of some answer.
+  bool lost_tool_calls = false;   // The template did not write some answer's tool calls.
+};
+
+// How text becomes a model's tokens: its tokenizer and the chosen chat template, or none.
+// Cheap to copy, and safe to use from several threads.
+class ChatFormat {
+ public:
+  // `choice` is `data.template`: auto, none or a .jinja file. `folder` may lack a tokenizer, as `tokens` data needs
+  // none: whatever does need one then throws an InputError.
+  static ChatFormat load(const fs::path& folder, const std::string& choice);
+
+  bool has_tokenizer() const;
+  const text::Tokenizer& tokenizer() const;
+
+  // False for `none`, for `auto` on a model without a template, and for a result that was trained in either way.
+  bool has_template() const;
+
+  // `messages` is a list of objects with a role and a content; `variables` is an object for the template, as with
+  // `tools`. Each answer is trained through its end of turn. Throws InputError if the template raises, or if an
+  // answer cannot be located in what it writes.
+  EncodedChat encode_chat(const Json& messages, const Json& variables) const;
+
+  // Start tokens, text and EOS, all trained.
+  LabelledTokens encode_text(std::string_view text) const;
+
+  // The tokens that come before the answer to `user_text` in training.
+  std::vector<TokenId> prompt(std::string_view user_text) const;
+
+  // Start tokens and text, with no template.
+  std::vector<TokenId> raw_prompt(std::string_view text) const;
+
+  // The template's end-of-turn token and EOS, without repeats. Empty if there is no tokenizer.
+  std::vector<TokenId> stop_tokens() const;
+
+  // The text that ends an answer if it is not a single token, so that no stop token stands for it. Otherwise empty.
+  std::string stop_text() const;
+
+  // Writes the tokenizer's files and chat_template.jinja into the existing `folder`, from which transformers and
+  // load(folder, "auto") then reproduce this format.
+  void save(const fs::path& folder) const;
+
+ private:
+  struct Parts;
+  explicit ChatFormat(std::shared_ptr<const Parts> parts);
+
+  std::shared_ptr<const Parts> parts_;
+};
+
+}  // namespace shardtune::data

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "base/file.h"
+#include "data/chat_format.h"
+#include "data/dataset.h"
+#include "data/options.h"
+
+// Files turned into samples. Both functions log a summary of each set, give the same result for any number of
+// `threads`, and throw an InputError for the first bad row or for a set that is left empty.
+namespace shardtune::data {
+
+struct LoadedData {
+  Dataset train;
+  std::optional<Dataset> validation;
+  DataOptions resolved;  // With what `auto` chose. Loading with these gives the same sets.
+};
+
+// `seed` picks the samples that a validation fraction holds out.
+LoadedData load_data(const DataOptions& options, const ChatFormat& format, uint64_t seed, int threads);
+
+// One file, read with the format, columns and max_length of `options`.
+Dataset load_file(const fs::path& file, const DataOptions& options, const ChatFormat& format, int threads);
+
+}  // namespace shardtune::data

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <cstdio>
+
+#include "data/chat_format.h"
+#include "data/dataset.h"
+
+// What the `data` verb prints. A failed write is a RunError.
+namespace shardtune::data {
+
+// One line of {"input_ids":[…],"labels":[…]} for each sample.
+void print_samples_as_json(const Dataset& dataset, std::FILE* out);
+
+// The first `count` samples as text. What is trained is green if `out` is a terminal, and between ⟦ and ⟧ otherwise.
+void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* out, int64_t count = 3);
+
+}  // namespace shardtune::data
