@@ -1,0 +1,218 @@
+#include "hub/client.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/json.h"
+#include "hub/names.h"
+#include "hub/retry.h"
+
+namespace shardtune::hub {
+namespace {
+
+constexpr int kMostRedirects = 20;
+constexpr size_t kLongestQuote = 300;
+// Short, so that a machine with no route to the Hub hears so soon, yet above the 5 s that a dead name server costs.
+constexpr Seconds kFirstConnectTimeout{6};
+constexpr const char* kUncompressed = "Accept-Encoding: identity";
+
+std::string text_field(const Json& object, const char* key) {
+  return object.is_object() && object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
+}
+
+Json json_body(const Response& response) { return Json::parse(response.body, nullptr, /*allow_exceptions=*/false); }
+
+std::string error_text(const Response& response) {
+  const std::string header = response.header("x-error-message");
+  return header.empty() ? text_field(json_body(response), "error") : header;
+}
+
+std::string bare_tag(std::string tag) {
+  if (tag.starts_with("W/")) tag.erase(0, 2);
+  std::erase(tag, '"');
+  return tag;
+}
+
+// Where in the file a response's body starts. A 200 ignores the range that was asked for.
+std::optional<int64_t> body_offset(const Response& response) {
+  if (response.status != 206) return 0;
+  const std::string range = response.header("content-range");  // "bytes 100-199/200"
+  return leading_number(range.substr(range.find(' ') + 1));
+}
+
+}  // namespace
+
+Client::Client(Settings settings) : settings_(std::move(settings)), origin_(origin_of(settings_.endpoint)) {
+  if (origin_.empty()) {
+    throw InputError("HF_ENDPOINT is not an http or https address; write it as in https://huggingface.co, or unset it");
+  }
+}
+
+Listing Client::list(const std::string& repo, const std::string& revision, Patience patience) {
+  const Request request{
+      .url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, repo, percent_encode(revision)),
+      .silence_timeout = settings_.metadata_timeout};
+  const Json info = json_body(ask(request, {repo, "revision " + revision}, patience));
+  Listing listing{.commit = text_field(info, "sha")};
+  // A sign-in page of a captive network ends here too.
+  if (!is_safe_name(listing.commit) || !info.contains("siblings") || !info["siblings"].is_array()) {
+    throw Unreachable("{} answered, but not with a commit and its files as a Hub does", origin_);
+  }
+  for (const Json& file : info["siblings"]) listing.files.insert(text_field(file, "rfilename"));
+  return listing;
+}
+
+RemoteFile Client::describe(const std::string& repo, const std::string& commit, const std::string& path) {
+  const Request request{
+      .method = "HEAD",
+      .url = fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, repo, commit, percent_encode(path, "/")),
+      .headers = {kUncompressed},
+      .silence_timeout = settings_.metadata_timeout};
+  const Response response = ask(request, {repo, "file " + path}, Patience::kRetry);
+  const auto linked_or = [&](const char* linked, const char* plain) {
+    return response.header(response.headers.contains(linked) ? linked : plain);
+  };
+  const std::string tag = bare_tag(linked_or("x-linked-etag", "etag"));
+  const std::optional<int64_t> size = leading_number(linked_or("x-linked-size", "content-length"));
+  if (!is_safe_name(tag) || !size) {
+    throw RunError("{} gave no usable ETag and size for {} of {}; check that HF_ENDPOINT names a Hub or its mirror",
+                   origin_, path, repo);
+  }
+  return {.repo = repo, .path = path, .url = request.url, .tag = tag, .size = *size};
+}
+
+void Client::read(const RemoteFile& file, int64_t offset, const Receiver& receive) {
+  int64_t furthest = offset;
+  for (int retry = 0; offset < file.size; ++retry) {
+    // Each attempt starts at the Hub again, as the address that it redirects to expires.
+    Request request{.url = file.url, .headers = {kUncompressed}, .silence_timeout = settings_.download_timeout};
+    if (offset > 0) request.headers.push_back(fmt::format("Range: bytes={}-", offset));
+    bool started = false;
+    request.receive = [&](const Response& response, std::string_view bytes) {
+      if (!std::exchange(started, true)) {
+        const std::optional<int64_t> start = body_offset(response);
+        if (start != 0 && start != offset) throw RunError("{} sent the wrong part of {}", origin_, file.path);
+        if (start == 0) offset = 0;
+      }
+      if (std::ssize(bytes) > file.size - offset) {
+        throw RunError("{} sent more of {} than the {} bytes that it announced", origin_, file.path, file.size);
+      }
+      receive(offset, bytes);
+      offset += std::ssize(bytes);
+    };
+
+    Response response;
+    std::string fault = fmt::format("{} stopped sending {} before its end", origin_, file.path);
+    try {
+      response = send_following_redirects(request);
+      if (response.status == 416 && offset > 0) {
+        offset = 0;
+        continue;
+      }
+      if (!response.ok() && !is_transient(response.status)) fail(response, {file.repo, "file " + file.path});
+      if (!response.ok()) fault = describe_status(response);
+    } catch (const NetworkError& error) {
+      fault = printable(error.what());
+      if (error.cause() == NetworkError::Cause::kCertificate) throw Unreachable("{}", fault);
+    }
+    if (offset == file.size) return;
+    // Only new ground counts, or a server that cannot resume and always breaks would be tried without end.
+    if (offset > furthest) retry = 0;
+    furthest = std::max(furthest, offset);
+    if (retry >= kRetries) throw Unreachable("{}", fault);
+    pause_to_retry(fault, backoff(retry, response));
+  }
+}
+
+Response Client::send_once(Request request) {
+  if (!settings_.token.empty() && origin_of(request.url) == origin_) {
+    request.headers.push_back("Authorization: Bearer " + settings_.token);
+  }
+  request.connect_timeout = has_answered_ ? request.silence_timeout : kFirstConnectTimeout;
+  Response response = http_.send(request);
+  has_answered_ = true;
+  return response;
+}
+
+Response Client::send_following_redirects(Request request) {
+  std::string linked_tag;
+  for (int hop = 0; hop <= kMostRedirects; ++hop) {
+    Response response = send_once(request);
+    // The Hub's tag outranks the ETag of the storage that it points to.
+    if (!linked_tag.empty()) response.headers["x-linked-etag"] = linked_tag;
+    linked_tag = response.header("x-linked-etag");
+    const bool described = request.method == "HEAD" && response.headers.contains("x-linked-size");
+    if (response.redirect.empty() || described) return response;
+    if (origin_of(response.redirect).empty()) {
+      throw RunError("{} redirected to an address that is neither http nor https", origin_of(request.url));
+    }
+    request.url = response.redirect;
+  }
+  throw RunError("{} redirected more than {} times; check HF_ENDPOINT and the proxy", origin_, kMostRedirects);
+}
+
+Response Client::ask(const Request& request, const Subject& subject, Patience patience) {
+  const int retries = patience == Patience::kRetry ? kRetries : 0;
+  for (int retry = 0;; ++retry) {
+    try {
+      Response response = send_following_redirects(request);
+      if (response.ok() || !response.redirect.empty()) return response;
+      if (!is_transient(response.status) || retry >= retries) fail(response, subject);
+      pause_to_retry(describe_status(response), backoff(retry, response));
+    } catch (const NetworkError& error) {
+      // A Hub that has never answered is more likely out of reach than flaky: it gets one quick retry at most.
+      const bool hopeless = error.cause() == NetworkError::Cause::kCertificate ||
+                            (!has_answered_ && (retry > 0 || error.cause() == NetworkError::Cause::kTimeout));
+      if (hopeless || retry >= retries) throw Unreachable("{}", printable(error.what()));
+      pause_to_retry(printable(error.what()), backoff(retry));
+    }
+  }
+}
+
+void Client::fail(const Response& response, const Subject& subject) const {
+  const auto& [repo, item] = subject;
+  const std::string code = response.header("x-error-code");
+  const std::string token_advice = settings_.token.empty()
+                                       ? "set HF_TOKEN to a token that may read it"
+                                       : fmt::format("check that the token in {} may read it", settings_.token_source);
+  if (code == "GatedRepo") {
+    throw InputError("{} is gated; accept its terms at {}/{} and {}", repo, origin_, repo, token_advice);
+  }
+  if (code == "RevisionNotFound" || code == "EntryNotFound") {
+    throw InputError("{} has no {} on {}; check the name", repo, item, origin_);
+  }
+  if (response.status == 401 && !settings_.token.empty() && code != "RepoNotFound") {
+    throw InputError("the token in {} was rejected for {}: {}; replace it with a valid one", settings_.token_source,
+                     repo, describe_status(response));
+  }
+  if (response.status == 401 || response.status == 404) {
+    throw UnknownRepo("{} is neither a folder here nor a model on {}; check its spelling, or if it is private, {}",
+                      repo, origin_, token_advice);
+  }
+  if (response.status == 403) {
+    throw InputError("access to {} was refused: {}; {}", repo, describe_status(response), token_advice);
+  }
+  if (is_transient(response.status) || response.status == 407 || response.status >= 500) {
+    throw Unreachable("{}", describe_status(response));
+  }
+  throw RunError("cannot get {} of {}: {}", item, repo, describe_status(response));
+}
+
+std::string Client::describe_status(const Response& response) const {
+  const std::string text = printable(error_text(response));
+  return fmt::format("{} answered HTTP {}{}", origin_, response.status, text.empty() ? "" : " (" + text + ")");
+}
+
+// Text from outside, made fit for a terminal and a log: short, with no control characters and no echo of the token.
+std::string Client::printable(std::string text) const {
+  const std::string& token = settings_.token;
+  constexpr std::string_view kMask = "***";
+  for (size_t at = text.find(token); !token.empty() && at != std::string::npos;
+       at = text.find(token, at + kMask.size())) {
+    text.replace(at, token.size(), kMask);
+  }
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c > '~'; }, ' ');
+  return text.substr(0, kLongestQuote);
+}
+
+}  // namespace shardtune::hub

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/error.h"
+
+namespace shardtune::hub {
+
+// The Hub gave no usable answer: no network, a failed certificate check, or errors that outlasted the retries.
+class Unreachable : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+// The Hub has no such repository, or hides it from this user.
+class UnknownRepo : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+}  // namespace shardtune::hub

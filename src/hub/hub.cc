@@ -1,0 +1,136 @@
+#include "hub/hub.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <set>
+#include <vector>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "hub/names.h"
+#include "hub/repo.h"
+
+namespace shardtune::hub {
+namespace {
+
+constexpr const char* kConfig = "config.json";
+constexpr const char* kSingleWeights = "model.safetensors";
+constexpr const char* kWeightsIndex = "model.safetensors.index.json";
+
+// Without one of these that the model has, samples or stop tokens would differ.
+constexpr std::array kSettingsThatMatter = {"generation_config.json", "tokenizer.json", "tokenizer_config.json",
+                                            "chat_template.jinja"};
+// Older forms of the same facts.
+constexpr std::array kOlderSettings = {
+    "special_tokens_map.json", "added_tokens.json", "chat_template.json", "vocab.json", "merges.txt",
+    "tokenizer.model"};
+
+[[noreturn]] void fail_as_missing_folder(const std::string& name, std::string_view also) {
+  throw InputError("the model folder {} does not exist{}; name a folder that holds {}, or a Hub id as in owner/name",
+                   name, also, kConfig);
+}
+
+std::set<std::string> files_in_index(const fs::path& path) {
+  const Json index = read_json_object(path);
+  if (!index.contains("weight_map") || !index["weight_map"].is_object() || index["weight_map"].empty()) {
+    throw InputError("{} has no weight_map that names the weights' files; use another copy of the model",
+                     path.string());
+  }
+  std::set<std::string> files;
+  for (const Json& file : index["weight_map"]) {
+    const std::string name = file.is_string() ? file.get<std::string>() : "";
+    if (!is_safe_path(name) || !name.ends_with(".safetensors")) {
+      throw InputError("{} names {}, which is not a safetensors file inside the model; use another copy of the model",
+                       path.string(), file.dump());
+    }
+    files.insert(name);
+  }
+  return files;
+}
+
+}  // namespace
+
+ModelSource::ModelSource(std::string name, const std::string& revision) : name_(std::move(name)), folder_(name_) {
+  if (name_.empty()) throw InputError("the model's name is empty; name a folder, or a Hub id as in owner/name");
+  std::error_code error;
+  const fs::file_status status = fs::status(folder_, error);
+  if (fs::is_directory(status)) return;
+  if (fs::exists(status)) {
+    throw InputError("the model {} is a file, not a folder; name the folder that holds {} and the weights", name_,
+                     kConfig);
+  }
+  if (!is_repo_id(name_)) {
+    if (error == std::errc::permission_denied) {
+      throw InputError("cannot read the model folder {}: {}; check its permissions", name_, error.message());
+    }
+    fail_as_missing_folder(name_, "");
+  }
+
+  // "runs/first" is a valid id too, but beside a folder "runs" it is more likely a path.
+  const bool may_be_path = fs::is_directory(folder_.parent_path(), error);
+  const Settings settings = Settings::from_environment();
+  try {
+    repo_ = std::make_shared<Repo>(settings, name_, revision);
+  } catch (const UnknownRepo&) {
+    if (!may_be_path) throw;
+    fail_as_missing_folder(name_, ", and the Hub has no such model");
+  } catch (const Unreachable& cause) {
+    if (!may_be_path) throw;
+    throw Unreachable("the model folder {} does not exist; as a Hub id: {}", name_, cause.what());
+  } catch (const InputError& cause) {
+    if (!may_be_path) throw;
+    throw InputError("the model folder {} does not exist; as a Hub id: {}", name_, cause.what());
+  }
+  folder_ = repo_->folder();
+  commit_ = repo_->commit();
+}
+
+void ModelSource::fetch_settings() const {
+  if (!repo_) return;
+  if (!repo_->contains(kConfig)) {
+    throw InputError("{} has no {}, so it is not a model in the transformers format; name one that is", name_, kConfig);
+  }
+  std::vector<std::string> files(kSettingsThatMatter.begin(), kSettingsThatMatter.end());
+  files.insert(files.end(), kOlderSettings.begin(), kOlderSettings.end());
+  // Last, so that an interrupted fetch never passes for a whole one offline.
+  files.emplace_back(kConfig);
+  std::erase_if(files, [&](const std::string& file) { return repo_->is_settled(file); });
+
+  if (files.empty() || repo_->is_online()) {
+    for (const std::string& file : files) repo_->fetch(file);
+  } else {
+    // Another tool filled the cache, with just the files that it needed.
+    std::erase_if(files, [](const std::string& file) { return std::ranges::count(kSettingsThatMatter, file) == 0; });
+    if (!files.empty()) {
+      log::warn("going on without {}, which {} may have but the cache lacks", fmt::join(files, ", "), name_);
+    }
+  }
+  repo_->remember_revision();
+}
+
+void ModelSource::fetch_weights() const {
+  if (!repo_) return;
+  if (!repo_->is_cached(kWeightsIndex) && repo_->contains(kSingleWeights)) {
+    repo_->fetch(kSingleWeights);
+  } else if (!repo_->is_cached(kSingleWeights)) {
+    if (!repo_->contains(kWeightsIndex)) {
+      throw InputError(
+          "{} has neither {} nor {}; only safetensors weights are read, so convert it with transformers' "
+          "save_pretrained and name that folder",
+          name_, kSingleWeights, kWeightsIndex);
+    }
+    repo_->fetch(kWeightsIndex);
+    const std::set<std::string> files = files_in_index(folder_ / kWeightsIndex);
+    for (const std::string& file : files) {
+      if (!repo_->contains(file)) {
+        throw InputError("{} lacks {}, which its {} names; use another copy of the model", name_, file, kWeightsIndex);
+      }
+    }
+    for (const std::string& file : files) repo_->fetch(file);
+  }
+  repo_->remember_revision();
+}
+
+}  // namespace shardtune::hub

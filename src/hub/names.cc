@@ -1,0 +1,52 @@
+#include "hub/names.h"
+
+#include <algorithm>
+
+namespace shardtune::hub {
+namespace {
+
+constexpr size_t kLongestRepoName = 96;
+constexpr size_t kLongestTag = 200;  // Leaves room for a suffix within a file name's 255 bytes.
+
+bool is_word_character(char c) {
+  return (c >= '0' && c <= '9') || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_';
+}
+
+bool is_name(std::string_view text, size_t longest) {
+  return !text.empty() && text.size() <= longest && is_word_character(text.front()) && is_word_character(text.back()) &&
+         std::ranges::all_of(text, [](char c) { return is_word_character(c) || c == '-' || c == '.'; });
+}
+
+bool is_hex(std::string_view text, size_t digits) {
+  return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool has(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
+}  // namespace
+
+bool is_repo_id(std::string_view text) {
+  if (has(text, "--") || has(text, "..") || text.ends_with(".git")) return false;
+  const size_t slash = text.find('/');
+  if (slash == std::string_view::npos) return is_name(text, kLongestRepoName);
+  return is_name(text.substr(0, slash), kLongestRepoName) && is_name(text.substr(slash + 1), kLongestRepoName);
+}
+
+bool is_commit_hash(std::string_view text) { return is_hex(text, 40); }
+
+bool is_sha256(std::string_view text) { return is_hex(text, 64); }
+
+bool is_safe_name(std::string_view text) { return is_name(text, kLongestTag); }
+
+bool is_safe_path(std::string_view text) {
+  if (std::ranges::any_of(text, [](unsigned char c) { return c < ' ' || c == '\\'; })) return false;
+  while (true) {
+    const size_t slash = text.find('/');
+    const std::string_view part = text.substr(0, slash);
+    if (part.empty() || part == "." || part == "..") return false;
+    if (slash == std::string_view::npos) return true;
+    text.remove_prefix(slash + 1);
+  }
+}
+
+}  // namespace shardtune::hub

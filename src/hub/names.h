@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string_view>
+
+// Which names may become part of an address or of a path in the cache. Many of them come from the server.
+namespace shardtune::hub {
+
+// "name" or "owner/name", by the Hub's rules.
+bool is_repo_id(std::string_view text);
+
+bool is_commit_hash(std::string_view text);
+bool is_sha256(std::string_view text);
+
+// Usable as one file name: a blob's tag, or a commit.
+bool is_safe_name(std::string_view text);
+
+// Stays below the folder that it is joined to: a file in a repository, or a revision such as "refs/pr/1".
+bool is_safe_path(std::string_view text);
+
+}  // namespace shardtune::hub

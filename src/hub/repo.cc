@@ -1,0 +1,89 @@
+#include "hub/repo.h"
+
+#include <utility>
+
+#include "base/log.h"
+#include "hub/download.h"
+#include "hub/names.h"
+
+namespace shardtune::hub {
+
+Repo::Repo(Settings settings, std::string id, std::string revision)
+    : settings_(std::move(settings)),
+      id_(std::move(id)),
+      revision_(std::move(revision)),
+      cache_(settings_, id_),
+      client_(settings_) {
+  expect(is_repo_id(id_), "a valid repository id");
+  if (!is_safe_path(revision_)) throw InputError("{:?} is not a branch, tag or commit of {}", revision_, id_);
+  commit_ = cache_.find_commit(revision_).value_or("");
+  if (commit_ == revision_) return;
+  ask_for_listing(revision_, commit_.empty() ? Client::Patience::kRetry : Client::Patience::kOneTry);
+  if (listing_) commit_ = listing_->commit;
+  if (commit_.empty()) fail_as_not_cached(revision_ == "main" ? id_ : fmt::format("revision {} of {}", revision_, id_));
+}
+
+bool Repo::is_settled(const std::string& path) const { return is_cached(path) || cache_.knows_absent(commit_, path); }
+
+bool Repo::is_online() {
+  if (!listing_) ask_for_listing(commit_, Client::Patience::kRetry);
+  return listing_.has_value();
+}
+
+bool Repo::contains(const std::string& path) {
+  expect(is_safe_path(path), "a path that stays inside the snapshot");
+  if (is_settled(path)) return is_cached(path);
+  if (!is_online() || !listing_) fail_as_not_cached(fmt::format("{} of {}", path, id_));
+  return listing_->files.contains(path);
+}
+
+void Repo::fetch(const std::string& path) {
+  if (!contains(path)) return cache_.remember_absent(commit_, path);
+  if (is_cached(path)) return;
+  try {
+    download_to_cache(path);
+  } catch (const Unreachable& error) {
+    throw Unreachable("cannot download {} of {}: {}; the same command continues from where this one stopped", path, id_,
+                      error.what());
+  } catch (const fs::filesystem_error& error) {
+    throw RunError("cannot store {} of {} at {}: {}", path, id_, error.path1().string(), error.code().message());
+  }
+}
+
+void Repo::ask_for_listing(const std::string& revision, Client::Patience patience) {
+  if (!settings_.offline_because.empty() || !unreachable_because_.empty()) return;
+  try {
+    listing_ = client_.list(id_, revision, patience);
+  } catch (const Unreachable& error) {
+    unreachable_because_ = error.what();
+    if (!commit_.empty()) log::warn("cannot reach the Hub: {}; using the cached copy of {}", error.what(), id_);
+  } catch (const InputError& error) {
+    if (commit_.empty()) throw;
+    throw InputError("{}; or set HF_HUB_OFFLINE=1 to use the cached copy", error.what());
+  }
+}
+
+void Repo::fail_as_not_cached(const std::string& what) const {
+  if (!settings_.offline_because.empty()) {
+    throw InputError("{} is not in the cache at {}, and {} forbids downloading it; unset that, or name a model folder",
+                     what, cache_.root().string(), settings_.offline_because);
+  }
+  throw Unreachable("cannot reach the Hub, and {} is not cached: {}; check the network, or name a model folder", what,
+                    unreachable_because_);
+}
+
+void Repo::download_to_cache(const std::string& path) {
+  const RemoteFile file = client_.describe(id_, commit_, path);
+  const File lock = cache_.lock_blob(file.tag, path);
+  if (is_cached(path)) return;  // The process that held the lock has done it.
+
+  std::error_code missing;
+  const bool is_new = fs::file_size(cache_.blob(file.tag), missing) != static_cast<uintmax_t>(file.size);
+  if (is_new) {
+    if (!std::exchange(has_announced_download_, true)) log::info("Downloading {} into {}", id_, cache_.root().string());
+    download(client_, file, cache_.blob(file.tag));
+  }
+  cache_.link(file.tag, commit_, path, is_new);
+}
+
+}  // namespace shardtune::hub

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "hub/cache.h"
+#include "hub/client.h"
+
+namespace shardtune::hub {
+
+// One commit of a Hub repository, served from the cache. The Hub is asked only what the cache cannot tell.
+// `path` is always a file's place in the repository.
+class Repo {
+ public:
+  // Falls back on the cached commit of `revision` when offline, or with a warning when the Hub cannot be reached.
+  Repo(Settings settings, std::string id, std::string revision);
+
+  const std::string& commit() const { return commit_; }
+  fs::path folder() const { return cache_.snapshot(commit_); }
+
+  // Neither of these sends a request.
+  bool is_cached(const std::string& path) const { return cache_.has(commit_, path); }
+  bool is_settled(const std::string& path) const;  // Cached, or known not to exist.
+
+  // Whether files that are not cached can be had. May send one request to find out.
+  bool is_online();
+
+  // These two throw, when the cache cannot tell: InputError offline, and Unreachable if the Hub does not answer.
+  bool contains(const std::string& path);
+  void fetch(const std::string& path);  // Leaves `path` settled: a file that the commit lacks is no error.
+
+  // Lets an offline run find this commit by its revision. Call it once the snapshot holds something of use.
+  void remember_revision() const { cache_.remember_commit(revision_, commit_); }
+
+ private:
+  void ask_for_listing(const std::string& revision, Client::Patience patience);
+  [[noreturn]] void fail_as_not_cached(const std::string& what) const;
+  void download_to_cache(const std::string& path);
+
+  Settings settings_;
+  std::string id_;
+  std::string revision_;
+  RepoCache cache_;
+  Client client_;
+  std::string commit_;
+  std::optional<Listing> listing_;
+  std::string unreachable_because_;  // Once set, the Hub is not tried again.
+  bool has_announced_download_ = false;
+};
+
+}  // namespace shardtune::hub
