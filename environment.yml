@@ -4,6 +4,7 @@ channels:
   - nodefaults
 dependencies:
   - gxx_linux-64=14
+  - sysroot_linux-64=2.28  # The oldest glibc that oneDNN runs on. `run` checks for the same version.
   - cmake>=3.28
   - ninja
   - ccache

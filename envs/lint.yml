@@ -1,6 +1,8 @@
+# The C++ and shell linters. ruff and mypy are in oracles.yml, beside the libraries whose types mypy reads.
 channels:
   - conda-forge
   - nodefaults
 dependencies:
   - clang-tools=22
-  - shellcheck
+  - clang-22  # Has the built-in headers, such as stddef.h, without which clang-tidy parses nothing.
+  - shellcheck=0.11

@@ -12,6 +12,6 @@ dependencies:
       - tokenizers==0.23.*
       - peft==0.18.*
       - jinja2==3.1.*
-      - pytest
-      - mypy
-      - ruff
+      - pytest==9.*
+      - mypy==2.5.*
+      - ruff==0.17.*

@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# Configuring and building with the release preset. Sourced by ./run, in the top folder.
+
+export SHARDTUNE_BUILD=$PWD/build
+readonly BYTES_PER_JOB=$((2 << 30)) # What the compiler or clang-tidy takes for a file that includes libtorch.
+
+# As many jobs as there are cores and free memory for, within a container's limits.
+job_count() {
+  if [[ -n ${CMAKE_BUILD_PARALLEL_LEVEL:-} ]]; then
+    echo "$CMAKE_BUILD_PARALLEL_LEVEL"
+    return
+  fi
+  local jobs bytes limit period
+  jobs=$(OMP_NUM_THREADS='' OMP_THREAD_LIMIT='' nproc) # nproc prints these if they are set.
+  bytes=$(($(sed -n 's/^MemAvailable: *\([0-9]*\) kB/\1/p' /proc/meminfo) * 1024))
+  if read -r limit period 2>/dev/null </sys/fs/cgroup/cpu.max && [[ $limit != max ]] && ((limit < jobs * period)); then
+    jobs=$(((limit + period - 1) / period))
+  fi
+  if read -r limit 2>/dev/null </sys/fs/cgroup/memory.max && [[ $limit != max ]] && ((limit < bytes)); then
+    bytes=$limit
+  fi
+  ((jobs * BYTES_PER_JOB <= bytes)) || jobs=$((bytes / BYTES_PER_JOB))
+  echo $((jobs > 0 ? jobs : 1))
+}
+
+# Starts afresh if the folder was configured for another environment, place or preset: CMake would keep the old ones.
+configure() {
+  find_environment build environment.yml
+  export SHARDTUNE_ENV=$ENVIRONMENT
+  # With paths relative to the clone, every clone gets the same hits. The sloppiness is for precompiled headers.
+  export CCACHE_DIR=$CACHE/ccache CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=1
+  export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+  (
+    local stamp=$SHARDTUNE_BUILD/.configured-for wanted
+    wanted="$SHARDTUNE_ENV $PWD $(sha256sum <CMakePresets.json)"
+    hold_lock "$SHARDTUNE_BUILD/.lock" "building"
+    if [[ -f $SHARDTUNE_BUILD/build.ninja && -f $stamp && $(<"$stamp") == "$wanted" ]]; then exit 0; fi
+    rm -f "$stamp"
+    "$SHARDTUNE_ENV/bin/cmake" --preset release --fresh --log-level=ERROR >&2
+    echo "$wanted" >"$stamp"
+  )
+}
+
+# build TARGET
+build() {
+  configure
+  (
+    hold_lock "$SHARDTUNE_BUILD/.lock" "building"
+    "$SHARDTUNE_ENV/bin/cmake" --build --preset release --parallel "$(job_count)" --target "$1" >&2
+  )
+}
