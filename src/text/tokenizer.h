@@ -33,7 +33,8 @@ class Tokenizer {
   // Throws InputError if the files are missing, malformed or use something unsupported.
   static Tokenizer load(const fs::path& folder);
 
-  // Both take valid UTF-8, recognise added tokens in it, and add no BOS or EOS.
+  // Both take valid UTF-8, recognise added tokens in it, and add no BOS or EOS. Other bytes are an InputError, as is a
+  // text over 512 MiB. The span of an added token includes the whitespace that it strips.
   std::vector<TokenId> encode(std::string_view text) const;
   Encoding encode_with_spans(std::string_view text) const;
 

@@ -21,7 +21,7 @@ constexpr size_t kMaxDepth = 64;
 
 bool is_id(const Value& value) { return value.is_number_unsigned() && value.get<uint64_t>() <= kMaxTokenId; }
 
-// Receives the parser's events. As a tree, the vocabulary and the merges would take ten times the file's size.
+// Receives the parser's events. As a tree, the vocabulary and the merges would take many times the file's size.
 class DocumentBuilder {
  public:
   DocumentBuilder(std::string file, Value& root, Document& document)

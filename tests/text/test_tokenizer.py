@@ -1,0 +1,405 @@
+"""Ids, spans and decoded text against Python `tokenizers`, and special tokens against transformers."""
+
+import csv
+import functools
+import itertools
+import json
+import random
+import shutil
+import sys
+import unicodedata
+
+import pytest
+from harness import SHARED, run, shared
+from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
+
+# Without ../shared, one name remains, so that the tests skip or fail instead of vanishing.
+NAMES = sorted(path.parent.name for path in SHARED.glob("data/tokenizers/*/tokenizer.json")) or ["smollm2"]
+
+LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+BEHAVIORS = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
+FRAGMENTS = [
+    *["the", "The", "THE", "in", "and", "token", "tokenizer", "'s", "'LL", "'ve", "'ſ", "1", "42", "31415", "²", "½"],
+    *["٣", "Ⅷ", "-", "--", "_", "...", "?!", "$", "/", "</", ">", "▁", "▁▁", "Ġ", "<0x41>"],
+    *["naïve", "İstanbul", "ΟΔΟΣ", "ẞ", "Привет", "日本語", "한국어", "\u1112\u1161\u11ab", "\uac00\u11a7", "ﬁ", "ﷺ"],
+    *["e\u0301", "\u0323\u0307", "\u0307\u0323", "\u0316\u0301", "\u0344", "\u212b", "\u0958", "\u0b47\u0b3e"],
+    *["😀", "👩\u200d👩\u200d👧", "🇩🇪", "❤\ufe0f", "\0", "\x01", "\x1f", "\x7f", "\ufeff", "\ufffd", "\U0010ffff"],
+    *[" ", " ", " ", "  ", " " * 9, "\t", "\t\t", "\n", "\n\n", "\r\n", "\x0b", "\x85", "\xa0", "\u2028", "\u3000"],
+]
+ALL_CHARACTERS = [range(0x250), range(0x250, 0xD800), range(0xE000, 0x20000), range(0x10000, sys.maxunicode + 1)]
+
+
+def probe(folder, texts=(), id_lists=()):
+    request = json.dumps({"encode": texts, "decode": id_lists})
+    return json.loads(run("tokenizer_probe", folder, stdin=request).stdout)
+
+
+def strings_in(value):
+    if isinstance(value, str):
+        return [value]
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else []
+    return [text for child in children for text in strings_in(child)]
+
+
+@pytest.fixture(scope="module")
+def data_set_texts():
+    texts = []
+    for path in sorted(shared("data/datasets").iterdir()):
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            read = {
+                ".csv": lambda f: list(csv.reader(f)),
+                ".json": json.load,
+                ".jsonl": lambda f: [*map(json.loads, f)],
+            }
+            texts += strings_in(read[path.suffix](file) if path.suffix in read else file.read())
+    return list(dict.fromkeys(texts))
+
+
+@functools.cache
+def old_characters():
+    """Those that the Unicode 9 tables in `tokenizers` know: on each, it agrees with the standard library's."""
+    nfkd, accents, punctuation = normalizers.NFKD(), normalizers.StripAccents(), pre_tokenizers.Punctuation()
+
+    def is_old(character):
+        category, between_marks = unicodedata.category(character), f"\u0345{character}\u0334"
+        return (
+            category != "Cn"
+            and nfkd.normalize_str(between_marks) == unicodedata.normalize("NFKD", between_marks)
+            and (accents.normalize_str(character) == "") == category.startswith("M")
+            and (len(punctuation.pre_tokenize_str("a" + character)) == 2) == category.startswith("P")
+        )
+
+    ranges = [range(0x80, 0x3400), range(0xAC00, 0xAD00), range(0xF900, 0x10000), range(0x1D100, 0x1D800)]
+    return [range(0x80), [code for code in itertools.chain(*ranges) if is_old(chr(code))]]
+
+
+def random_texts(rng, count, reference, characters):
+    added = [token.content for token in reference.get_added_tokens_decoder().values()] or ["<none>"]
+    sources = {
+        lambda: rng.choice(FRAGMENTS): 10,
+        lambda: chr(rng.choice(rng.choice(characters))): 6,
+        lambda: chr(rng.randrange(0x300, 0x370)): 1,
+        lambda: rng.choice(added): 2,
+        lambda: rng.choice(added)[:-1]: 1,
+    }
+    lengths = (rng.randrange(30) for _ in range(count))
+    return ["".join(make() for make in rng.choices([*sources], [*sources.values()], k=n)) for n in lengths]
+
+
+def byte_spans(text, offsets):
+    if text.isascii():
+        return offsets
+    starts = [0, *itertools.accumulate(len(character.encode()) for character in text)]
+    return [(starts[begin], starts[end]) for begin, end in offsets]
+
+
+def loses_bytes(reference, text):
+    """Whether the text has a byte that the vocabulary lacks, as SmolLM2's lacks some control characters."""
+    if not isinstance(reference.decoder, decoders.ByteLevel):
+        return False
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)
+    return any(reference.token_to_id(byte) is None for word, _ in words for byte in set(word))
+
+
+def check_encoding(folder, reference, texts, spans="equal"):
+    """`spans` is "equal"; "covering" where Python leaves out marks that were composed; or "ordered" where its offsets
+    slip, after a dropped character or a byte of a prefix."""
+    expected = reference.encode_batch(texts, add_special_tokens=False)
+    decoded = reference.decode_batch([encoding.ids for encoding in expected], skip_special_tokens=False)
+    for text, ours, theirs, round_trip in zip(texts, probe(folder, texts)["encoded"], expected, decoded, strict=True):
+        assert ours["ids"] == theirs.ids, repr(text)
+        assert ours["text"] == round_trip, repr(text)
+        begins, ends = ours["bounds"][::2], ours["bounds"][1::2]
+        assert begins == sorted(begins) and max(ends, default=0) <= len(text.encode()), repr(text)
+        if spans == "ordered":
+            continue
+        our_spans, their_spans = list(zip(begins, ends, strict=True)), byte_spans(text, theirs.offsets)
+        if spans == "equal":
+            assert our_spans == their_spans or loses_bytes(reference, text), repr(text)
+        else:
+            assert all(a <= c and d <= b for (a, b), (c, d) in zip(our_spans, their_spans, strict=True)), repr(text)
+
+
+def check_decoding(folder, reference, rng, count):
+    # The first ids are mostly single bytes, and the last are added tokens or lie outside the vocabulary.
+    size = reference.get_vocab_size()
+    pools = [range(min(size, 300)), range(size), range(size - 20, size + 5)]
+    id_lists = [[rng.choice(rng.choice(pools)) for _ in range(rng.randrange(12))] for _ in range(count)]
+    for ids, ours in zip(id_lists, probe(folder, id_lists=id_lists)["decoded"], strict=True):
+        assert ours == [reference.decode(ids, skip_special_tokens=skip) for skip in (False, True)], ids
+
+
+def check_random(folder, seed, count, characters, spans="equal"):
+    rng, reference = random.Random(seed), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    check_encoding(folder, reference, random_texts(rng, count, reference, characters), spans)
+    check_decoding(folder, reference, rng, count)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_data_sets(name, data_set_texts):
+    folder = shared(f"data/tokenizers/{name}")
+    check_encoding(folder, Tokenizer.from_file(str(folder / "tokenizer.json")), data_set_texts)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_random_unicode(name):
+    check_random(shared(f"data/tokenizers/{name}"), name, 3000, ALL_CHARACTERS)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "tinyllama"])
+def test_one_long_word(name):
+    folder = shared(f"data/tokenizers/{name}")
+    texts = ["".join(random.Random(0).choices("ether", k=100_000)), " " * 100_000]
+    check_encoding(folder, Tokenizer.from_file(str(folder / "tokenizer.json")), texts)
+
+
+# Variants of the shared files, for the components that these lack.
+
+
+def part(type, **settings):
+    return {"type": type, **settings}
+
+
+def split(pattern, behavior="Isolated", invert=False, kind="Regex"):
+    return part("Split", pattern={kind: pattern}, behavior=behavior, invert=invert)
+
+
+def byte_level(add_prefix_space=False, use_regex=False):
+    return part("ByteLevel", add_prefix_space=add_prefix_space, trim_offsets=False, use_regex=use_regex)
+
+
+def metaspace(**settings):
+    component = part("Metaspace", replacement="▁", **settings)
+    return {"normalizer": None, "pre_tokenizer": component, "decoder": component}
+
+
+def splitting(*components):
+    return {"pre_tokenizer": part("Sequence", pretokenizers=list(components))}
+
+
+def normalizing(*components):
+    return {"normalizer": part("Sequence", normalizers=list(components))}
+
+
+def replace(pattern, content, kind="String"):
+    return part("Replace", pattern={kind: pattern}, content=content)
+
+
+@functools.cache
+def shortened(name):
+    """The file with only its first tokens, which loads quickly."""
+    spec = json.loads(shared(f"data/tokenizers/{name}/tokenizer.json").read_text())
+    tokens = [
+        token for token, id in spec["model"]["vocab"].items() if id < 3000 or len(token) == 1 or not token.strip("▁")
+    ]
+    tokens += sorted(set(pre_tokenizers.ByteLevel.alphabet()) - set(tokens))
+    vocab = {token: id for id, token in enumerate(tokens)}
+    pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"])
+    merges = [[a, b] for a, b in pairs if a in vocab and b in vocab and a + b in vocab]
+    return spec | {"model": spec["model"] | {"vocab": vocab, "merges": merges}}
+
+
+def write_variant(folder, name, changes):
+    spec = shortened(name)
+    spec = spec | changes | {"model": spec["model"] | changes.get("model", {})}
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    return folder
+
+
+BYTE_LEVEL_VARIANTS = {
+    "llama3": splitting(split(LLAMA3_WORDS), byte_level()) | {"model": {"ignore_merges": True}},
+    "ignore_merges": {"model": {"ignore_merges": True, "merges": []}},
+    "mistral_tekken": splitting(split(TEKKEN_WORDS), byte_level()),
+    "phi4": splitting(split(LLAMA3_WORDS, "Removed", invert=True), byte_level()),
+    "prefix_space": splitting(part("Digits", individual_digits=False), byte_level(True, True)),
+    "split_after_bytes": splitting(byte_level(), split("..?.?")),
+    "whitespace": splitting(part("Whitespace"), byte_level(True)),
+    "whitespace_split": splitting(part("WhitespaceSplit"), byte_level(True)),
+    "delimiter": splitting(part("CharDelimiterSplit", delimiter="é"), byte_level(True)),
+    "punctuation": splitting(part("Punctuation"), byte_level(True)),
+    "punctuation_runs": splitting(part("Punctuation", behavior="Contiguous"), byte_level(True)),
+    "lowercase": normalizing(part("Lowercase"), part("StripAccents")),
+    "strip_right": normalizing(part("Strip", strip_left=False, strip_right=True)),
+    "replace": normalizing(replace(r"\s{2,}", "_", "Regex"), replace("th", ""), replace("(?<=.)e*", "é", "Regex")),
+    "no_decoder": {"decoder": None},
+} | {
+    # The prefix space shows where each word starts, even where no merge would have crossed.
+    f"split_{behavior}_{invert}_{kind}": splitting(split(pattern, behavior, invert, kind), byte_level(True))
+    for behavior in BEHAVIORS
+    for invert in (False, True)
+    for kind, pattern in (("String", "."), ("Regex", r"\s|\d*"))
+}
+SENTENCEPIECE_VARIANTS = {
+    "gemma": {"normalizer": replace(" ", "▁"), "pre_tokenizer": split(" ", "MergedWithPrevious", kind="String")},
+    "legacy_prefix": metaspace(add_prefix_space=True, str_rep="▁"),
+    "legacy_no_prefix": metaspace(add_prefix_space=False, prepend_scheme="never"),
+    "first_after_strip": metaspace(prepend_scheme="first")
+    | normalizing(part("Strip", strip_left=True, strip_right=True)),
+    "first_after_split": metaspace() | splitting(split(r"\d"), metaspace(prepend_scheme="first")["pre_tokenizer"]),
+    "unknown": {"model": {"byte_fallback": False, "fuse_unk": False}},
+    "fused_unknown": {"model": {"byte_fallback": False}},
+    "unfused_decoder": {"decoder": part("Strip", content="▁", start=2, stop=0)},
+} | {
+    f"metaspace_{scheme}_{cut}": metaspace(prepend_scheme=scheme, split=cut)
+    for scheme in ("always", "first", "never")
+    for cut in (False, True)
+}
+
+
+@pytest.mark.parametrize("variant", BYTE_LEVEL_VARIANTS | SENTENCEPIECE_VARIANTS)
+def test_pipeline_variant(variant, tmp_path):
+    name, variants = (
+        ("smollm2", BYTE_LEVEL_VARIANTS) if variant in BYTE_LEVEL_VARIANTS else ("tinyllama", SENTENCEPIECE_VARIANTS)
+    )
+    check_random(write_variant(tmp_path, name, variants[variant]), variant, 200, old_characters())
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD", "NFKC", "NFKD"])
+def test_normal_form(form, tmp_path):
+    folder = write_variant(tmp_path, "tinyllama", {"normalizer": part(form)})
+    check_random(folder, form, 1000, old_characters(), spans="covering")
+
+
+def test_spans_stay_in_place_after_a_dropped_byte():
+    [encoded] = probe(shared("data/tokenizers/smollm2"), ["\x04? no"])["encoded"]
+    assert (encoded["text"], encoded["bounds"]) == ("? no", [1, 2, 2, 5])
+
+
+def test_a_composed_character_covers_its_marks(tmp_path):
+    [encoded] = probe(write_variant(tmp_path, "tinyllama", {"normalizer": part("NFC")}), ["1e\u03012"])["encoded"]
+    assert (encoded["text"], encoded["bounds"]) == ("1é2", [0, 1, 1, 4, 4, 5])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_added_token_settings(seed, tmp_path):
+    rng = random.Random(seed)
+    added = []
+    for content in ["<a>", "<a><b>", "<b>", "The", "in", "é", "42", "日本", "a b", "\n\n"]:
+        flags = {flag: rng.random() < 0.4 for flag in ("single_word", "lstrip", "rstrip", "normalized", "special")}
+        # Python panics on whitespace that strips to its left, and fails to skip a special token that is respelt.
+        flags["lstrip"] &= not content.isspace()
+        flags["special"] &= not flags["normalized"]
+        added.append({"id": 0, "content": content, **flags})
+    name, changes = [("smollm2", normalizing(part("Lowercase"))), ("tinyllama", {})][seed % 2]
+    folder = write_variant(tmp_path, name, changes | {"added_tokens": added})
+    check_random(folder, seed, 300, old_characters())
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_model(seed, tmp_path):
+    """Merges in any order, repeated and across "▁"; prefixes and suffixes; and only some of the byte tokens."""
+    rng = random.Random(seed)
+    prefix, suffix = rng.choice([("", ""), ("", ""), ("##", ""), ("", "</w>"), ("##", "</w>")])
+    tokens = [before + letter + after for letter in "ab▁é" for before in ("", prefix) for after in ("", suffix)]
+    merges = []
+    for _ in range(60):
+        left, right = rng.choice(tokens), rng.choice([token for token in tokens if token.startswith(prefix)])
+        merges.append([left, right])
+        tokens.append(left + right.removeprefix(prefix))
+    rng.shuffle(merges)
+    tokens += ["<unk>", *(f"<0x{byte:02X}>" for byte in range(0x80))]
+    model = {
+        "vocab": {token: id for id, token in enumerate(dict.fromkeys(tokens))},
+        "merges": merges if seed % 2 else [" ".join(pair) for pair in merges],
+        "continuing_subword_prefix": prefix,
+        "end_of_word_suffix": suffix,
+        "unk_token": rng.choice(["<unk>", "<unk>", None]),
+    } | {flag: rng.random() < 0.5 for flag in ("fuse_unk", "byte_fallback", "ignore_merges")}
+    decoder = {"decoder": part("BPEDecoder", suffix=suffix)} if suffix else {}
+    folder = write_variant(
+        tmp_path, "tinyllama", {"model": model, "added_tokens": [], "post_processor": None} | decoder
+    )
+    texts = ["".join(rng.choices("aaabbb   éxü", k=rng.randrange(20))) for _ in range(200)]
+    check_encoding(folder, Tokenizer.from_file(str(folder / "tokenizer.json")), texts, spans="ordered")
+
+
+# The files beside tokenizer.json, as transformers reads them.
+
+
+def auto_tokenizer(folder):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def check_special_tokens(folder):
+    ours, theirs = probe(folder), auto_tokenizer(folder)
+    assert ours["start"] + theirs.encode("a", add_special_tokens=False) == theirs.encode("a")
+    assert ours["roles"] == theirs.special_tokens_map
+    assert (ours["eos"], ours["size"]) == (theirs.eos_token_id, len(theirs))
+    assert ours["added"] == [[id, t.content, t.special] for id, t in sorted(theirs.added_tokens_decoder.items())]
+    return theirs
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_special_tokens(name):
+    check_special_tokens(shared(f"data/tokenizers/{name}"))
+
+
+def template(*ids):
+    single = [{"SpecialToken": {"id": "start", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    special_tokens = {"start": {"id": "start", "ids": ids, "tokens": ["start"] * len(ids)}}
+    return part("TemplateProcessing", single=single, pair=single, special_tokens=special_tokens)
+
+
+CONFIG_VARIANTS = {
+    "bos_refused_in_vain": ({}, {"add_bos_token": False}, {}),
+    "bos_asked_for_in_vain": ({"post_processor": None}, {"add_bos_token": True}, {}),
+    "llama3_processor": ({"post_processor": part("Sequence", processors=[byte_level(), template(2, 1)])}, {}, {}),
+    "map_wins": ({}, {}, {"eos_token": {"content": "<new>", "rstrip": True}, "pad_token": "<unk>"}),
+    "config_wins": ({}, {"added_tokens_decoder": {}}, {"eos_token": "<unk>"}),
+    "new_roles": ({}, {"pad_token": "<new>", "image_token": "the", "additional_special_tokens": ["<extra>"]}, {}),
+    "named_extras": ({}, {"extra_special_tokens": {"boi_token": "<new>"}}, {}),
+    "more_added_tokens": (
+        {},
+        {
+            "added_tokens_decoder": {
+                "2": {"content": "</s>", "special": True, "rstrip": True},
+                "9999": {"content": "<new>"},
+            }
+        },
+        {},
+    ),
+    "truncation_and_padding": (
+        {
+            "truncation": {"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0},
+            "padding": {
+                "strategy": {"Fixed": 50},
+                "direction": "Right",
+                "pad_id": 0,
+                "pad_type_id": 0,
+                "pad_token": "<unk>",
+            },
+        },
+        {"pad_token": "<unk>"},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", CONFIG_VARIANTS)
+def test_config_variant(variant, tmp_path):
+    changes, config, legacy_map = CONFIG_VARIANTS[variant]
+    folder = write_variant(tmp_path, "tinyllama", changes)
+    base = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(base | config))
+    (folder / "special_tokens_map.json").write_text(json.dumps(legacy_map))
+    text = "<s>bathe </s>  a <new>  b<extra>"
+    expected = check_special_tokens(folder).encode(text, add_special_tokens=False)
+    assert probe(folder, [text])["encoded"][0]["ids"] == expected
+
+
+def test_qwen_converted_as_the_error_advises(tmp_path):
+    source = shared("data/tokenizers/qwen2.5")
+    assert "save_pretrained" in run("tokenizer_probe", source, status=2).stderr
+    auto_tokenizer(source).save_pretrained(tmp_path)
+    shutil.copyfile(source / "tokenizer_config.json", tmp_path / "tokenizer_config.json")
+    check_random(tmp_path, "qwen", 1000, old_characters(), spans="covering")
