@@ -17,7 +17,8 @@ class ChatTemplate {
   // A syntax error is an InputError with the template's line.
   ChatTemplate(std::string source, std::string origin, const std::map<std::string, std::string>& special_tokens);
 
-  // A model folder's default template, if it has one.
+  // A model folder's default template, if it has one: from its .jinja files, or else from `tokenizer_config.json`.
+  // If the folder also has one named `tool_use`, that renders whenever `tools` are given.
   static std::optional<ChatTemplate> find(const fs::path& folder,
                                           const std::map<std::string, std::string>& special_tokens);
 
@@ -31,7 +32,11 @@ class ChatTemplate {
 
  private:
   struct Compiled;
+  struct ToolUse;
+  const Compiled& choose(bool has_tools) const;
+
   std::shared_ptr<const Compiled> compiled_;
+  std::shared_ptr<ToolUse> tool_use_;
 };
 
 }  // namespace shardtune::text
