@@ -108,18 +108,17 @@ class ClangTidy:
 
     def scan(self, units: list[Path], database: Path) -> dict[Path, list[Path]]:
         """The files that each unit reads. One that does not preprocess is left out, for clang-tidy to report."""
+        if not units:
+            return {}
         self.write_database(units, database)
-        command = [
-            "clang-scan-deps",
-            f"-compilation-database={database}",
-            "-format=experimental-full",
-            f"-j={self.jobs}",
-        ]
-        report = subprocess.run(command, capture_output=True, text=True).stdout
+        options = [f"-compilation-database={database}", "-format=experimental-full", "-j", str(self.jobs)]
+        scan = subprocess.run(["clang-scan-deps", *options], capture_output=True, text=True)
+        if not scan.stdout:
+            raise SystemExit(f"clang-scan-deps failed: {scan.stderr}")
         real_path = functools.cache(lambda path: Path(path).resolve())
         return {
             Path(command["input-file"]): sorted({real_path(path) for path in command["file-deps"]}, key=self.portable)
-            for unit in json.loads(report or "{}").get("translation-units", [])
+            for unit in json.loads(scan.stdout)["translation-units"]
             for command in unit["commands"]
         }
 

@@ -74,6 +74,7 @@ install_packages() {
     micromamba) options+=(--root-prefix "$CACHE/mamba") ;;
     conda) options+=(--no-default-packages) ;;
   esac
+  [[ -t 2 ]] || options+=(--quiet)
   "$installer" create --prefix "$prefix" "${options[@]}" "$@"
 }
 

@@ -3,6 +3,7 @@
 import argparse
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import layers
@@ -43,7 +44,7 @@ def main() -> int:
     typed = [file for file in sources.python if not file.is_relative_to(ROOT / "tests")]
     graph = target_graph(options.cmake, options.build)
     tidy = ClangTidy(ROOT, options.build, options.cache, options.jobs)
-    checks = {
+    checks: dict[str, Callable[[], bool]] = {
         "clang-format": lambda: passes(["clang-format", "--dry-run", "--Werror"], sources.cpp),
         "shellcheck": lambda: passes(["shellcheck", "--external-sources"], sources.shell),
         "ruff check": lambda: passes(["ruff", "check", "--quiet"], sources.python),

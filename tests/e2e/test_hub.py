@@ -1,0 +1,125 @@
+"""Models named by Hub id, through the program. tests/hub has the client's finer cases."""
+
+import hashlib
+import json
+
+import pytest
+from harness import shardtune
+from mock_hub import TOKEN, Fault, MockHub, dead_endpoint, make_certificates, mock_proxy
+
+ID = "acme/tiny"
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """A tiny Llama whose tokens are single bytes."""
+    import torch
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+    path = tmp_path_factory.mktemp("model")
+    tokenizer = Tokenizer(models.BPE({c: i for i, c in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(path)
+    torch.manual_seed(0)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=257, bos_token_id=None, eos_token_id=256, **shape)).save_pretrained(path)
+    return path
+
+
+@pytest.fixture
+def hub(tmp_path, folder):
+    with MockHub(tmp_path / "home") as mock:
+        mock.publish(ID, folder)
+        yield mock
+
+
+@pytest.fixture
+def rows(tmp_path):
+    path = tmp_path / "rows.jsonl"
+    path.write_text("".join(json.dumps({"prompt": f"{i}+{i}=", "answer": str(2 * i)}) + "\n" for i in range(4)))
+    return path
+
+
+def data(model, rows, **options):
+    return shardtune("data", f"model={model}", f"data.train={rows}", "--json", **options)
+
+
+def generate(model, **options):
+    return shardtune("generate", model, "--prompt", "hi", "--max-tokens", "1", **options)
+
+
+def cached_weights(hub):
+    (file,) = hub.cache.glob(f"*/snapshots/*/{WEIGHTS}")
+    return file.read_bytes()
+
+
+def test_data_fetches_all_but_the_weights(hub, folder, rows):
+    assert data(ID, rows, env=hub.environment()).stdout == data(folder, rows).stdout
+    assert hub.files_requested() == {file.name for file in folder.iterdir()} - {WEIGHTS}
+
+
+def test_generate_resumes_a_download_and_shows_progress(hub, folder):
+    weights = (folder / WEIGHTS).read_bytes()
+    blobs = hub.cache / "models--acme--tiny/blobs"
+    blobs.mkdir(parents=True)
+    (blobs / f"{hashlib.sha256(weights).hexdigest()}.incomplete").write_bytes(weights[:1000])
+    hub.faults = [Fault("GET /storage", cut_after=2000)]
+    result = generate(ID, env=hub.environment())
+    assert hub.ranges_requested() == ["bytes=1000-", "bytes=3000-"]
+    assert cached_weights(hub) == weights
+    assert f"{WEIGHTS}: " in result.stderr
+    assert result.stdout == generate(folder).stdout
+
+
+def test_a_private_model_needs_the_token_which_stays_with_the_hub(hub, folder):
+    hub.publish(ID, folder, access="private")
+    assert "set HF_TOKEN" in generate(ID, env=hub.environment(), status=2).stderr
+    assert TOKEN not in generate(ID, env=hub.environment(HF_TOKEN=TOKEN)).stderr
+    assert [seen.headers.get("authorization") for seen in hub.storage.seen] == [None]
+
+
+def test_offline_and_without_a_hub_only_a_cached_model_runs(hub):
+    with dead_endpoint() as endpoint:
+        offline, cut_off = hub.environment(HF_HUB_OFFLINE=1), hub.environment(HF_ENDPOINT=endpoint)
+        assert "HF_HUB_OFFLINE forbids" in generate(ID, env=offline, status=2).stderr
+        assert "cannot reach the Hub" in generate(ID, env=cut_off, status=1).stderr
+        online = generate(ID, env=hub.environment())
+        hub.forget_requests()
+        assert generate(ID, env=offline).stdout == online.stdout
+        assert "using the cached copy" in generate(ID, env=cut_off).stderr
+    assert hub.requests() == []
+
+
+def test_a_proxy_and_a_private_ca_are_honoured(folder, rows, tmp_path):
+    authority, certificate = make_certificates(tmp_path)
+    with MockHub(tmp_path / "home", certificate) as hub, mock_proxy(hub) as proxy:
+        hub.publish(ID, folder)
+        data(ID, rows, env=hub.environment(HTTPS_PROXY=proxy.url), status=1)
+        assert hub.requests() == []
+        proxy.seen.clear()
+        data(ID, rows, env=hub.environment(HTTPS_PROXY=proxy.url, SSL_CERT_FILE=authority))
+    assert {seen.method for seen in proxy.seen} == {"CONNECT"}
+
+
+@pytest.mark.parametrize("launch", [[], ["--nproc", "2"]])
+def test_data_errors_come_before_any_weights_are_requested(hub, tmp_path, launch):
+    (tmp_path / "bad.csv").write_text("title,body\nHello,World\n")
+    options = {"env": hub.environment(), "cwd": tmp_path, "status": 2}
+    assert "bad.csv" in shardtune("train", f"model={ID}", "data.train=bad.csv", *launch, **options).stderr
+    assert WEIGHTS not in hub.files_requested()
+
+
+def test_two_ranks_share_one_download_that_then_serves_offline(hub, folder, rows, tmp_path):
+    recipe = [f"model={ID}", f"data.train={rows}", "train.steps=1"]
+    shardtune("train", *recipe, "--nproc", "2", env=hub.environment(), cwd=tmp_path)
+    assert hub.ranges_requested() == [None]
+    assert cached_weights(hub) == (folder / WEIGHTS).read_bytes()
+    generate(ID, env=hub.environment(HF_HUB_OFFLINE=1))
+
+
+def test_a_missing_folder_is_not_looked_for_on_the_hub(hub, rows, tmp_path):
+    assert "folder ./typo does not exist" in data("./typo", rows, env=hub.environment(), cwd=tmp_path, status=2).stderr
+    assert hub.requests() == []
