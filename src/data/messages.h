@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string_view>
+
+#include "base/json_fwd.h"
+
+// Chats as templates take them: a list of objects with a role, a content and any further keys.
+namespace shardtune::data {
+
+Json make_message(std::string_view role, std::string_view content);
+
+bool is_answer(const Json& message);
+bool has_tool_calls(const Json& message);
+
+// Checks a chat from a file, and turns contents that are numbers or lists of text parts into text. Other keys stay as
+// they are. Throws InputError naming the message.
+Json checked_messages(Json messages);
+
+// Whether some answer has neither text nor tool calls.
+bool has_empty_answer(const Json& messages);
+
+}  // namespace shardtune::data

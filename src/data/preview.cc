@@ -1,0 +1,89 @@
+#include "data/preview.h"
+
+#include <fmt/ranges.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <string>
+
+#include "base/environment.h"
+#include "base/error.h"
+#include "base/quantity.h"
+
+namespace shardtune::data {
+namespace {
+
+struct Marks {
+  std::string_view open;
+  std::string_view close;
+};
+
+void check_written(bool written) {
+  if (!written) throw RunError("cannot print the samples: {}", std::strerror(errno));
+}
+
+void write(std::string_view text, std::FILE* out) {
+  check_written(std::fwrite(text.data(), 1, text.size(), out) == text.size());
+}
+
+// Keeps a sample from sending commands to the terminal.
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char c : text) {
+    const bool is_control = (c >= 0 && c < ' ' && c != '\n' && c != '\t') || c == '\x7f';
+    shown += is_control ? fmt::format("\\x{:02x}", c) : std::string(1, c);
+  }
+  return shown;
+}
+
+std::string decoded(std::span<const TokenId> ids, const ChatFormat& format) {
+  const auto is_known = [&](TokenId id) { return id < format.tokenizer().size(); };
+  if (format.has_tokenizer() && std::ranges::all_of(ids, is_known)) return format.tokenizer().decode(ids, false);
+  return fmt::format("{}", fmt::join(ids, " "));
+}
+
+std::string marked_text(Sample sample, const ChatFormat& format, Marks marks) {
+  const auto is_trained = [&](int64_t i) { return i > 0 && sample.labels[i] != kUntrained; };
+  std::string text;
+  std::string so_far;
+  for (int64_t begin = 0, end = 0; begin < sample.size(); begin = end) {
+    while (end < sample.size() && is_trained(end) == is_trained(begin)) ++end;
+    // Decoded from the sample's start, as a decoder may drop the space that a text begins with.
+    const std::string longer = decoded(sample.input_ids.first(end), format);
+    const std::string run = printable({std::ranges::mismatch(longer, so_far).in1, longer.end()});
+    text += is_trained(begin) ? fmt::format("{}{}{}", marks.open, run, marks.close) : run;
+    so_far = longer;
+  }
+  return text;
+}
+
+}  // namespace
+
+void print_samples_as_json(const Dataset& dataset, std::FILE* out) {
+  for (int64_t i = 0; i < dataset.size(); ++i) {
+    const Sample sample = dataset[i];
+    write(fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]}}\n", fmt::join(sample.input_ids, ","),
+                      fmt::join(sample.labels, ",")),
+          out);
+  }
+  check_written(std::fflush(out) == 0);
+}
+
+void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* out, int64_t count) {
+  const bool colour = isatty(fileno(out)) != 0 && !environment_variable("NO_COLOR");
+  const Marks marks = colour ? Marks{"\033[32m", "\033[0m"} : Marks{"⟦", "⟧"};
+  write(fmt::format("Trained text is shown {}like this{}.\n", marks.open, marks.close), out);
+  for (int64_t i = 0; i < std::min(count, dataset.size()); ++i) {
+    const Sample sample = dataset[i];
+    const std::string text = marked_text(sample, format, marks);
+    write(fmt::format("\n--- sample {} of {}: {}, {} trained ---\n{}{}", i + 1, format_count(dataset.size()),
+                      counted(sample.size(), "token"), format_count(sample.trained_tokens()), text,
+                      text.ends_with('\n') ? "" : "\n"),
+          out);
+  }
+  check_written(std::fflush(out) == 0);
+}
+
+}  // namespace shardtune::data

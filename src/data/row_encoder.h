@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/json_fwd.h"
+#include "data/chat_format.h"
+#include "data/columns.h"
+
+namespace shardtune::data {
+
+struct EncodedRow {
+  LabelledTokens tokens;  // Not yet cut to max_length.
+  bool has_empty_answer = false;
+  bool has_empty_prompt = false;
+  bool lost_tool_calls = false;
+};
+
+// Checks and tokenises one row. Throws an InputError that leaves the place to the caller.
+EncodedRow encode_row(const Json& row, const Columns& columns, const ChatFormat& format);
+
+}  // namespace shardtune::data

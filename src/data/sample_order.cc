@@ -1,0 +1,51 @@
+#include "data/sample_order.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+#include "base/quantity.h"
+
+namespace shardtune::data {
+
+// A Feistel network permutes the numbers of 2 * half_bits bits. Applying it until the result falls below `count`
+// permutes [0, count). With very few bits or rounds, some orders would be likelier than others.
+int64_t permuted_index(int64_t index, int64_t count, RandomStream random) {
+  constexpr uint64_t kRounds = 8;
+  constexpr int kMinHalfBits = 4;
+  expect(index >= 0 && index < count, "an index lies inside its permutation");
+  const int half_bits = std::max<int>(kMinHalfBits, (std::bit_width(static_cast<uint64_t>(count - 1)) + 1) / 2);
+  const uint64_t mask = (uint64_t{1} << half_bits) - 1;
+  uint64_t value = index;
+  do {
+    for (uint64_t round = 0; round < kRounds; ++round) {
+      const uint64_t low = value & mask;
+      const uint64_t high = value >> half_bits;
+      value = (low << half_bits) | (high ^ (random.bits(low * kRounds + round) & mask));
+    }
+  } while (value >= static_cast<uint64_t>(count));
+  return static_cast<int64_t>(value);
+}
+
+SampleOrder::SampleOrder(int64_t sample_count, int64_t batch, uint64_t seed, bool shuffle)
+    : sample_count_(sample_count),
+      batch_(std::min(batch, sample_count)),
+      random_(RandomStream(seed).at("sample order")),
+      shuffle_(shuffle) {
+  expect(batch_ > 0, "there are samples, and a step takes some");
+}
+
+int64_t SampleOrder::steps_per_epoch() const { return ceil_div(sample_count_, batch_); }
+
+std::vector<int64_t> SampleOrder::samples(int64_t step) const {
+  expect(step >= 1, "steps count from 1");
+  const RandomStream epoch = random_.at((step - 1) / steps_per_epoch());
+  const int64_t begin = (step - 1) % steps_per_epoch() * batch_;
+  const int64_t end = std::min(begin + batch_, sample_count_);
+  std::vector<int64_t> indices;
+  indices.reserve(end - begin);
+  for (int64_t i = begin; i < end; ++i) indices.push_back(shuffle_ ? permuted_index(i, sample_count_, epoch) : i);
+  return indices;
+}
+
+}  // namespace shardtune::data
