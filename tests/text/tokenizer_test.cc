@@ -49,8 +49,9 @@ TEST(Tokenizer, KeepsTheCachesOfTokenizersAndThreadsApart) {
       EXPECT_THAT(plain.encode("ab"), ElementsAre(7, 9));
     }
   };
-  const auto other_thread = std::async(std::launch::async, encode_in_turn);
+  auto other_thread = std::async(std::launch::async, encode_in_turn);
   encode_in_turn();
+  other_thread.get();
 }
 
 TEST(Tokenizer, NamesWhatIsUnsupportedOrMalformed) {
