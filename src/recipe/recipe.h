@@ -39,8 +39,10 @@ struct Recipe {
   model::LoraOptions lora;           // So is `alpha: auto`.
 };
 
-// Applies a YAML file, if there is one, and then `key=value` overrides to `start`. Throws InputError.
-Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::string> overrides, Recipe start = {});
+// Applies a YAML file, if there is one, and then `key=value` overrides to `start`, or else to the defaults.
+// Throws InputError. `model` and `data.train` stay empty if they are not given.
+Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::string> overrides,
+                   const std::optional<Recipe>& start = {});
 
 // Every key with its value, as YAML that reads back to the same recipe.
 std::string to_yaml(const Recipe& recipe);

@@ -1,0 +1,123 @@
+#include "recipe/assignment.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "recipe/setting.h"
+#include "recipe/yaml_tree.h"
+
+namespace shardtune::recipe {
+namespace {
+
+const Key& key_named(std::string_view name, std::string_view place) {
+  if (const Key* key = find_key(name)) return *key;
+  if (!is_section(name)) {
+    throw InputError("{}: unknown key '{}'; the nearest valid key is {}", place, name, nearest_key(name).name);
+  }
+  std::string leaves;
+  for (const Key& key : keys()) {
+    if (key.section() == name) leaves += fmt::format("{}{}", leaves.empty() ? "" : ", ", key.name);
+  }
+  const Key& namesake = nearest_key(name);
+  throw InputError("{}: {} is a section and takes no value itself; set {}one of its keys: {}", place, name,
+                   namesake.leaf() == name ? namesake.name + ", or " : "", leaves);
+}
+
+class FileReader {
+ public:
+  explicit FileReader(const fs::path& file) : file_(file) {}
+
+  std::vector<Assignment> read() {
+    const YamlTree tree(file_);
+    const YamlNode& root = tree.root();
+    if (root.kind == YamlNode::Kind::kMap) {
+      read_map(root, "");
+    } else if (root.kind != YamlNode::Kind::kNull) {
+      throw InputError("{}: this is not a recipe, which has lines of `key: value` with a space after the colon",
+                       place_of(root));
+    }
+    return std::move(assignments_);
+  }
+
+ private:
+  std::string place_of(const YamlNode& node) const { return place_in(file_, node.line); }
+
+  void read_map(const YamlNode& map, const std::string& prefix) {
+    for (size_t i = 0; i + 1 < map.children.size(); i += 2) {
+      const YamlNode& label = *map.children[i];
+      const YamlNode& value = *map.children[i + 1];
+      const std::string place = place_of(label);
+      if (label.kind != YamlNode::Kind::kScalar) throw InputError("{}: a key must be a name, as in `seed: 0`", place);
+      const std::string name = prefix + label.text;
+      if (const auto [first, is_new] = lines_.emplace(name, label.line); !is_new) {
+        throw InputError("{}: {} is already given on line {}; keep one of the two", place, name, first->second);
+      }
+      const bool is_map = value.kind == YamlNode::Kind::kMap;
+      if (is_section(name) && (is_map || value.kind == YamlNode::Kind::kNull)) {
+        read_map(value, name + ".");
+      } else if (is_map && !value.children.empty() && find_key(name) == nullptr) {
+        // With its first key, a misspelt section gets a whole key as the suggestion.
+        const std::string inner = name + "." + value.children[0]->text;
+        throw InputError("{}: unknown section '{}'; the nearest valid key is {}", place, name, nearest_key(inner).name);
+      } else {
+        read_value(key_named(name, place), value, place);
+      }
+    }
+  }
+
+  void read_value(const Key& key, const YamlNode& value, const std::string& place) {
+    Assignment assignment{.key = &key, .place = place, .is_list = value.kind == YamlNode::Kind::kList};
+    for (const YamlNode* item : assignment.is_list ? value.children : std::vector{&value}) {
+      if (item->kind == YamlNode::Kind::kMap || item->kind == YamlNode::Kind::kList) {
+        throw InputError("{}: {} has keys or lists inside it, but must be {}", place, key.name, accepted_values(key));
+      }
+      assignment.texts.push_back(item->text);
+    }
+    assignments_.push_back(std::move(assignment));
+  }
+
+  fs::path file_;
+  std::map<std::string, int> lines_;
+  std::vector<Assignment> assignments_;
+};
+
+std::string_view trim(std::string_view text, std::string_view characters) {
+  text.remove_prefix(std::min(text.find_first_not_of(characters), text.size()));
+  return text.substr(0, text.find_last_not_of(characters) + 1);
+}
+
+// The items of "a, 'b'". Lists hold only numbers and module names, so quotes protect nothing.
+std::vector<std::string> split_list(std::string_view inside) {
+  std::vector<std::string> items;
+  if (trim(inside, " ").empty()) return items;
+  for (size_t start = 0; start <= inside.size();) {
+    const size_t end = std::min(inside.find(',', start), inside.size());
+    items.emplace_back(trim(inside.substr(start, end - start), " '\""));
+    start = end + 1;
+  }
+  return items;
+}
+
+}  // namespace
+
+std::vector<Assignment> read_assignments(const fs::path& yaml_file) { return FileReader(yaml_file).read(); }
+
+Assignment parse_override(std::string_view text) {
+  const std::string place = fmt::format("override '{}'", text);
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string_view::npos) {
+    throw InputError("{}: expected key=value, with no space around the =, as in train.epochs=3", place);
+  }
+  const Key& key = key_named(text.substr(0, equals), place);
+  const std::string_view value = text.substr(equals + 1);
+  const bool takes_list = key.type == Type::kNames || key.type == Type::kNumberPair;
+  const bool is_list = takes_list && value.starts_with('[') && value.ends_with(']');
+  return {.key = &key,
+          .place = place,
+          .texts = is_list ? split_list(value.substr(1, value.size() - 2)) : std::vector{std::string(value)},
+          .is_list = is_list,
+          .is_override = true};
+}
+
+}  // namespace shardtune::recipe

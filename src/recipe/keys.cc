@@ -1,0 +1,191 @@
+// The schema table. A new key is a member of an options struct, which gives its default, and one entry here.
+#include "recipe/key_builder.h"
+
+namespace shardtune::recipe {
+namespace {
+
+using data::DataOptions;
+using data::Format;
+using model::LoraOptions;
+using step::OptimizerOptions;
+using step::Schedule;
+
+template <typename T>
+Field<T> in(T Recipe::* member) {
+  return field(member);
+}
+template <typename T>
+Field<T> in(T DataOptions::* member) {
+  return field(&Recipe::data, member);
+}
+template <typename T>
+Field<T> in(T TrainOptions::* member) {
+  return field(&Recipe::train, member);
+}
+template <typename T>
+Field<T> in(T OptimizerOptions::* member) {
+  return field(&Recipe::optimizer, member);
+}
+template <typename T>
+Field<T> in(T LoraOptions::* member) {
+  return field(&Recipe::lora, member);
+}
+
+double automatic_rate(const Recipe& recipe) { return recipe.lora.rank > 0 || !recipe.lora.init.empty() ? 2e-4 : 2e-5; }
+
+double automatic_alpha(const Recipe& recipe) { return 2 * static_cast<double>(recipe.lora.rank); }
+
+// Two keys have two members each.
+KeyBuilder validation_key(std::string name, std::string help) {
+  const auto get = [](const Recipe& recipe) {
+    const DataOptions& data = recipe.data;
+    return data.validation_fraction > 0 ? data.validation_fraction : Member<std::string>::load(data.validation);
+  };
+  const auto set = [](Recipe& recipe, const Setting& setting) {
+    recipe.data.validation = std::holds_alternative<std::string>(setting) ? std::get<std::string>(setting) : "";
+    recipe.data.validation_fraction = std::holds_alternative<double>(setting) ? std::get<double>(setting) : 0;
+  };
+  return KeyBuilder(
+      {.name = std::move(name), .type = Type::kFileOrFraction, .help = std::move(help), .get = get, .set = set});
+}
+
+KeyBuilder betas_key(std::string name, std::string help) {
+  const auto get = [](const Recipe& recipe) { return std::vector{recipe.optimizer.beta1, recipe.optimizer.beta2}; };
+  const auto set = [](Recipe& recipe, const Setting& setting) {
+    recipe.optimizer.beta1 = std::get<std::vector<double>>(setting)[0];
+    recipe.optimizer.beta2 = std::get<std::vector<double>>(setting)[1];
+  };
+  return KeyBuilder(
+      {.name = std::move(name), .type = Type::kNumberPair, .help = std::move(help), .get = get, .set = set});
+}
+
+std::vector<Key> make_keys() {
+  return {
+      key("model", in(&Recipe::model), "A Hub id or a model folder."),
+      key("revision", in(&Recipe::revision), "The branch, tag or commit of a model on the Hub."),
+      key("output", in(&Recipe::output), "The run's folder. auto is runs/<model>-<data>.")
+          .unset_by("auto")
+          .known_as({"output_dir"}),
+      key("seed", in(&Recipe::seed), "Decides the order of samples and the initial LoRA weights.").at_most(0x1p63),
+      fixed("device", {"auto", "cpu"}, "Where to compute."),
+
+      key("data.train", in(&DataOptions::train), "The file to train on.").known_as({"dataset"}),
+      validation_key("data.validation", "A file to validate on, or the fraction of data.train to hold out for that.")
+          .unset_by("none")
+          .above(0)
+          .below(1),
+      choice("data.format", in(&DataOptions::format),
+             {{"auto", Format::kAuto},
+              {"text", Format::kText},
+              {"prompt_answer", Format::kPromptAnswer},
+              {"messages", Format::kMessages},
+              {"tokens", Format::kTokens}},
+             "What a row holds. auto goes by the columns.")
+          .unsupported({"alpaca", "sharegpt", "preference"}),
+      key("data.prompt", in(&DataOptions::prompt),
+          "The prompt's column. auto finds prompt, question, instruction or input, in any case.")
+          .unset_by("auto"),
+      key("data.answer", in(&DataOptions::answer),
+          "The answer's column. auto finds answer, response, output or completion, in any case.")
+          .unset_by("auto"),
+      key("data.template", in(&DataOptions::chat_template),
+          "A .jinja file with a chat template. auto is the model's own, and none uses no template.")
+          .special({"auto", "none"})
+          .known_as({"chat_template"}),
+      key("data.max_length", in(&DataOptions::max_length), "The most tokens in a sample. A longer one keeps its start.")
+          .at_least(2)
+          .known_as({"max_seq_len"}),
+      key("data.shuffle", in(&DataOptions::shuffle), "Whether to shuffle each epoch. false is file order."),
+
+      key("train.epochs", in(&TrainOptions::epochs), "Passes over the data.")
+          .at_least(1)
+          .known_as({"num_train_epochs"}),
+      key("train.steps", in(&TrainOptions::steps),
+          "Optimizer steps. Wins over train.epochs, and repeats the data as needed.")
+          .unset_by("none")
+          .at_least(1)
+          .known_as({"max_steps"}),
+      key("train.batch", in(&TrainOptions::batch), "Samples in one optimizer step, over all ranks.")
+          .at_least(1)
+          .known_as({"batch_size"}),
+      key("train.micro_batch_tokens", in(&TrainOptions::micro_batch_tokens),
+          "Tokens that a rank computes at once. Changes memory and speed, not the result.")
+          .unset_by("auto")
+          .at_least(1),
+      choice("train.precision", in(&TrainOptions::precision),
+             {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}},
+             "The type of the matrix products.")
+          .unsupported({"int8"}),
+      choice("train.kernels", in(&TrainOptions::kernels),
+             {{"auto", std::nullopt}, {"tuned", KernelChoice::kTuned}, {"portable", KernelChoice::kPortable}},
+             "The tuned CPU kernels, or the portable ones that they are tested against."),
+      fixed("train.recompute", {"auto", "false"}, "Whether the backward pass recomputes activations."),
+      key("train.clip", in(&OptimizerOptions::clip), "The limit on the norm of the whole gradient. 0 is off.")
+          .known_as({"max_grad_norm"}),
+      key("train.eval_every", in(&TrainOptions::eval_every),
+          "Steps between validations. Validation also runs before step 1 and at the end; with 0, only then.")
+          .unset_by("auto"),
+      choice("train.save_dtype", in(&TrainOptions::save_dtype),
+             {{"auto", std::nullopt}, {"fp32", SaveType::kFp32}, {"bf16", SaveType::kBf16}, {"fp16", SaveType::kFp16}},
+             "The type of the saved model. auto is the base model's. Adapters are always fp32."),
+
+      fixed("optimizer.name", {"adamw"}, "The optimizer."),
+      key("optimizer.lr", in(&OptimizerOptions::lr), "The peak learning rate. auto is 2e-5, or 2e-4 with LoRA.")
+          .derived(automatic_rate)
+          .known_as({"learning_rate"}),
+      betas_key("optimizer.betas", "The decay rates of AdamW's two moments.").below(1),
+      key("optimizer.eps", in(&OptimizerOptions::eps), "Added to the root of AdamW's second moment.").above(0),
+      key("optimizer.weight_decay", in(&OptimizerOptions::weight_decay), "Decoupled decay of every trained tensor."),
+      choice("optimizer.schedule", in(&OptimizerOptions::schedule),
+             {{"constant", Schedule::kConstant}, {"linear", Schedule::kLinear}, {"cosine", Schedule::kCosine}},
+             "How the learning rate falls after the warm-up."),
+      key("optimizer.warmup_steps", in(&OptimizerOptions::warmup_steps),
+          "Steps over which the learning rate rises from 0."),
+
+      key("lora.rank", in(&LoraOptions::rank), "The adapters' rank. 0 trains all weights instead.").known_as({"r"}),
+      key("lora.alpha", in(&LoraOptions::alpha), "An adapter's output is scaled by alpha / rank. auto is 2 x rank.")
+          .derived(automatic_alpha),
+      fixed("lora.dropout", {"0"}, "Dropout on the adapters' input."),
+      key("lora.targets", in(&LoraOptions::targets),
+          "The modules that get adapters, as in [q_proj,v_proj]. all-linear is every linear layer but the head.")
+          .unset_by("all-linear")
+          .known_as({"target_modules"}),
+      fixed("lora.dora", {"false"}, "Whether to train magnitudes apart from directions (DoRA)."),
+      key("lora.init", in(&LoraOptions::init),
+          "A PEFT folder to start from. Its rank, alpha and targets replace the recipe's.")
+          .unset_by("none"),
+
+      fixed("parallel.sharding", {"auto", "optim_grads_params"}, "What the ranks divide among themselves."),
+      fixed("parallel.replicas", {"1"}, "Whole copies of the model among the ranks."),
+      fixed("parallel.offload", {"auto", "none"}, "Where state lives while it is not in use."),
+      fixed("parallel.offload_dir", {"auto"}, "The folder for offloaded state."),
+      fixed("parallel.memory_limit", {"auto"}, "The memory that a rank may use."),
+      fixed("parallel.bucket_size", {}, "The size of one collective."),
+      fixed("parallel.average_in_collective", {}, "Whether the collective itself averages gradients."),
+      fixed("parallel.reduce_dtype", {}, "The type in which gradients are reduced."),
+      fixed("parallel.gather_dtype", {}, "The type in which weights are gathered."),
+      fixed("parallel.reshard_after_forward", {}, "Whether gathered weights are freed between the passes."),
+      fixed("parallel.overlap", {}, "Whether collectives run beside compute."),
+      fixed("parallel.fuse_grad_accumulation", {}, "Whether gradients are added straight into their buffer."),
+      fixed("parallel.keep_whole", {}, "Tensors that are never sharded."),
+
+      fixed("checkpoint.every", {"auto", "0"}, "Steps between checkpoints. None are written."),
+      fixed("checkpoint.keep", {"2"}, "How many checkpoints to keep."),
+      fixed("checkpoint.resume", {"auto", "none"}, "The checkpoint to continue from."),
+
+      fixed("fault_tolerance.lighthouse", {"none"}, "The address of the membership service."),
+      fixed("fault_tolerance.replica", {"auto"}, "This replica's name."),
+      fixed("fault_tolerance.min_replicas", {"1"}, "The fewest replicas that may take a step."),
+      fixed("fault_tolerance.timeout", {"10s"}, "How long to wait for another replica."),
+      fixed("fault_tolerance.give_up", {"10min"}, "How long to wait for a quorum."),
+  };
+}
+
+}  // namespace
+
+std::span<const Key> keys() {
+  static const std::vector<Key> table = make_keys();
+  return table;
+}
+
+}  // namespace shardtune::recipe

@@ -1,0 +1,61 @@
+#include "recipe/recipe.h"
+
+#include <map>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "recipe/assignment.h"
+#include "recipe/schema.h"
+#include "recipe/setting.h"
+
+namespace shardtune::recipe {
+namespace {
+
+// The last assignment to each key, by the key's name.
+using Given = std::map<std::string, Assignment>;
+
+bool is_overridden(const Given& given, const std::string& name) {
+  return given.contains(name) && given.at(name).is_override;
+}
+
+void check_combinations(const Recipe& recipe, const Given& given) {
+  const model::LoraOptions& lora = recipe.lora;
+  if (lora.init.empty() && lora.rank > 0 && lora.alpha == 0) {
+    throw InputError("{}lora.alpha is 0, so the adapters would learn nothing; set lora.alpha=auto or a number above 0",
+                     given.contains("lora.alpha") ? given.at("lora.alpha").place + ": " : "");
+  }
+  // These only warn, since one override should be enough to turn a LoRA recipe into one that trains all weights.
+  if (lora.init.empty() && lora.rank == 0 && (lora.alpha != 0 || !lora.targets.empty())) {
+    log::warn("lora.alpha and lora.targets have no effect while lora.rank is 0, which trains all weights");
+  }
+  if (recipe.train.steps && is_overridden(given, "train.epochs") && !is_overridden(given, "train.steps")) {
+    log::warn("train.epochs has no effect while train.steps is {}; add train.steps=none", *recipe.train.steps);
+  }
+}
+
+}  // namespace
+
+Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::string> overrides,
+                   const std::optional<Recipe>& start) {
+  std::vector<Assignment> assignments;
+  if (file) assignments = read_assignments(*file);
+  for (const std::string& text : overrides) assignments.push_back(parse_override(text));
+
+  Recipe recipe = start.value_or(Recipe());
+  Given given;
+  for (const Assignment& assignment : assignments) {
+    const Setting setting = parse_setting(assignment);
+    if (!assignment.key->is_fixed()) assignment.key->set(recipe, setting);
+    given[assignment.key->name] = assignment;
+  }
+  for (const Key& key : keys()) {
+    if (key.derive == nullptr) continue;
+    const bool is_automatic =
+        given.contains(key.name) ? std::holds_alternative<std::monostate>(parse_setting(given.at(key.name))) : !start;
+    if (is_automatic) key.set(recipe, key.derive(recipe));
+  }
+  check_combinations(recipe, given);
+  return recipe;
+}
+
+}  // namespace shardtune::recipe

@@ -1,0 +1,169 @@
+#include "recipe/setting.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <optional>
+
+#include "base/error.h"
+
+namespace shardtune::recipe {
+namespace {
+
+std::string lower_case(std::string text) {
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return text;
+}
+
+bool contains(const std::vector<std::string>& words, const std::string& word) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+template <typename Number>
+std::optional<Number> read_number(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(number)) return std::nullopt;
+  return number == 0 ? 0 : number;  // Never -0.
+}
+
+// YAML 1.1, which PyYAML follows, has the longer list.
+std::optional<bool> read_boolean(const std::string& text) {
+  const std::string word = lower_case(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+std::optional<double> number_within(const std::string& text, const Limits& limits) {
+  const std::optional<double> number = read_number<double>(text);
+  if (!number) return std::nullopt;
+  const bool high_enough = limits.excludes_lowest ? *number > limits.lowest : *number >= limits.lowest;
+  const bool low_enough = limits.excludes_highest ? *number < limits.highest : *number <= limits.highest;
+  return high_enough && low_enough ? number : std::nullopt;
+}
+
+// 1e3 and 2.0 are whole numbers too.
+std::optional<int64_t> integer_within(const std::string& text, const Limits& limits) {
+  const std::optional<double> number = number_within(text, limits);
+  if (!number || *number != std::floor(*number)) return std::nullopt;
+  return std::abs(*number) < 0x1p53 ? static_cast<int64_t>(*number) : read_number<int64_t>(text);
+}
+
+// Finds the choice however it is spelt: FP32 is fp32, False is false and 0.0 is 0.
+std::optional<std::string> choice_for(const std::string& text, const Key& key) {
+  for (const std::string& choice : key.choices) {
+    if (choice == lower_case(text) || (read_boolean(choice) && read_boolean(choice) == read_boolean(text)) ||
+        (read_number<double>(choice) && read_number<double>(choice) == read_number<double>(text))) {
+      return choice;
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<Setting> read_names(const Key& key, const std::vector<std::string>& names) {
+  if (names == std::vector{key.unset_word}) return Setting();
+  const auto is_name = [&](const std::string& name) {
+    return !name.empty() && name != key.unset_word && name.find_first_of("[], ") == std::string::npos;
+  };
+  if (names.empty() || !std::ranges::all_of(names, is_name)) return std::nullopt;
+  return names;
+}
+
+std::optional<Setting> read_pair(const Key& key, const std::vector<std::string>& texts) {
+  if (texts.size() != 2) return std::nullopt;
+  const std::optional<double> first = number_within(texts[0], key.limits);
+  const std::optional<double> second = number_within(texts[1], key.limits);
+  if (!first || !second) return std::nullopt;
+  return std::vector{*first, *second};
+}
+
+std::optional<Setting> read_value(const Assignment& assignment) {
+  const Key& key = *assignment.key;
+  if (key.type == Type::kNames) return read_names(key, assignment.texts);
+  if (key.type == Type::kNumberPair) return read_pair(key, assignment.texts);
+  if (assignment.is_list || assignment.texts[0].empty()) return std::nullopt;
+  const std::string& text = assignment.texts[0];
+  // A column may well be named Auto.
+  if ((key.type == Type::kText ? text : lower_case(text)) == key.unset_word) return Setting();
+  if (key.type == Type::kChoice) return choice_for(text, key);
+  if (key.type == Type::kBoolean) return read_boolean(text);
+  if (key.type == Type::kInteger) return integer_within(text, key.limits);
+  if (key.type == Type::kNumber || (key.type == Type::kFileOrFraction && read_number<double>(text))) {
+    return number_within(text, key.limits);
+  }
+  return text;
+}
+
+// Upper limits this high only guard against overflow, and are named only to those who pass them.
+constexpr double kUnremarkableLimit = 1e9;
+
+std::string describe(const Limits& limits) {
+  std::string text = fmt::format("{} {}", limits.excludes_lowest ? "above" : "at least", limits.lowest);
+  if (limits.highest >= kUnremarkableLimit) return text;
+  return fmt::format("{} and {} {}", text, limits.excludes_highest ? "below" : "at most", limits.highest);
+}
+
+std::string describe_type(const Key& key) {
+  switch (key.type) {
+    case Type::kText:
+      return "a path or name";
+    case Type::kBoolean:
+      return "true or false";
+    case Type::kInteger:
+      return fmt::format("a whole number ({})", describe(key.limits));
+    case Type::kNumber:
+      return fmt::format("a number ({})", describe(key.limits));
+    case Type::kNumberPair:
+      return fmt::format("two numbers as [a,b] ({})", describe(key.limits));
+    case Type::kNames:
+      return "a name, or several as [a,b]";
+    case Type::kFileOrFraction:
+      return fmt::format("a file, or a fraction ({})", describe(key.limits));
+    case Type::kChoice:
+      break;
+  }
+  return "";
+}
+
+}  // namespace
+
+Setting parse_setting(const Assignment& assignment) {
+  if (std::optional<Setting> setting = read_value(assignment)) return *std::move(setting);
+  const Key& key = *assignment.key;
+  const std::string items = fmt::format("{}", fmt::join(assignment.texts, ","));
+  const std::string given = assignment.is_list ? "[" + items + "]" : items;
+  if (key.is_fixed() && key.choices.empty()) {
+    throw InputError("{}: this version does not support {}; leave it out", assignment.place, key.name);
+  }
+  if (given.empty()) {
+    throw InputError("{}: {} has no value; give it {}, or leave it out", assignment.place, key.name,
+                     accepted_values(key));
+  }
+  if (key.is_fixed() || contains(key.unsupported, lower_case(given))) {
+    throw InputError("{}: this version does not support '{}' for {}; it accepts {}", assignment.place, given, key.name,
+                     accepted_values(key));
+  }
+  if (key.type == Type::kInteger && read_number<double>(given) >= key.limits.highest) {
+    throw InputError("{}: {} is '{}', which is too large; the limit is {:.0f}", assignment.place, key.name, given,
+                     key.limits.highest);
+  }
+  throw InputError("{}: {} is '{}', but must be {}", assignment.place, key.name, given, accepted_values(key));
+}
+
+std::string accepted_values(const Key& key) {
+  std::vector<std::string> options = key.choices;
+  if (!key.unset_word.empty()) options.insert(options.begin(), key.unset_word);
+  if (key.type != Type::kChoice) options.push_back(describe_type(key));
+  if (options.empty()) return "left out";
+  const std::string last = options.back();
+  options.pop_back();
+  const bool last_has_commas = last.find(", ") != std::string::npos;
+  return options.empty() ? last : fmt::format("{}{} {}", fmt::join(options, ", "), last_has_commas ? "," : " or", last);
+}
+
+}  // namespace shardtune::recipe

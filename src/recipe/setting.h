@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+#include "recipe/assignment.h"
+#include "recipe/schema.h"
+
+// From what the user wrote to a key's value.
+namespace shardtune::recipe {
+
+// Checks the value against the key's type and limits. Throws InputError.
+Setting parse_setting(const Assignment& assignment);
+
+// What the key accepts, as in "auto or a whole number, at least 1".
+std::string accepted_values(const Key& key);
+
+}  // namespace shardtune::recipe

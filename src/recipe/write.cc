@@ -1,0 +1,100 @@
+// Recipes as YAML that gives the same types under YAML 1.1 (PyYAML) and 1.2. yaml-cpp's emitter does not see to that:
+// it writes the rate 1e-05 and the column "007" in forms that PyYAML reads as a string and as a number.
+#include "recipe/write.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+
+namespace shardtune::recipe {
+namespace {
+
+bool needs_no_quotes(std::string_view text) {
+  constexpr std::array kReserved = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"};
+  const auto is_plain = [](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '_' || c == '-' || c == '.' || c == '/';
+  };
+  const auto is_text = [&](std::string_view word) {
+    return std::ranges::equal(text, word, [](unsigned char a, char b) { return std::tolower(a) == b; });
+  };
+  return !text.empty() && (std::isalpha(static_cast<unsigned char>(text[0])) != 0 || text[0] == '/') &&
+         std::ranges::all_of(text, is_plain) && std::ranges::none_of(kReserved, is_text);
+}
+
+// The code and size of the character that starts `text`, if YAML forbids it or takes it for a line break.
+std::optional<std::pair<int, size_t>> unprintable_at(std::string_view text) {
+  const auto byte = [&](size_t i) { return i < text.size() ? static_cast<unsigned char>(text[i]) : 0; };
+  if (byte(0) < 0x20 || byte(0) == 0x7F) return {{byte(0), 1}};
+  if (byte(0) == 0xC2 && byte(1) >= 0x80 && byte(1) < 0xA0) return {{byte(1), 2}};
+  for (const std::string_view character : {"\u2028", "\u2029", "\uFEFF", "\xEF\xBF\xBE", "\xEF\xBF\xBF"}) {
+    if (text.starts_with(character)) return {{(byte(0) & 0xF) << 12 | (byte(1) & 0x3F) << 6 | (byte(2) & 0x3F), 3}};
+  }
+  return std::nullopt;
+}
+
+struct YamlText {
+  std::string operator()(std::monostate /*unset*/) const { return key.unset_word; }
+  std::string operator()(bool flag) const { return flag ? "true" : "false"; }
+  std::string operator()(int64_t integer) const { return std::to_string(integer); }
+
+  std::string operator()(double number) const {
+    std::string text = fmt::format("{}", number);
+    if (text.find('.') == std::string::npos) text.insert(std::min(text.find('e'), text.size()), ".0");
+    return text;
+  }
+
+  std::string operator()(const std::string& text) const {
+    if (needs_no_quotes(text)) return text;
+    std::string quoted = "\"";
+    for (std::string_view rest = text; !rest.empty();) {
+      if (const auto character = unprintable_at(rest)) {
+        quoted += fmt::format("\\u{:04x}", character->first);
+        rest.remove_prefix(character->second);
+      } else {
+        if (rest[0] == '"' || rest[0] == '\\') quoted += '\\';
+        quoted += rest[0];
+        rest.remove_prefix(1);
+      }
+    }
+    return quoted + '"';
+  }
+
+  template <typename T>
+  std::string operator()(const std::vector<T>& items) const {
+    std::vector<std::string> texts(items.size());
+    std::ranges::transform(items, texts.begin(), *this);
+    return fmt::format("[{}]", fmt::join(texts, ", "));
+  }
+
+  const Key& key;
+};
+
+std::string value_text(const Key& key, const Recipe& recipe) {
+  if (key.is_fixed()) return key.choices.empty() ? "" : key.choices.back();
+  return std::visit(YamlText{key}, key.get(recipe));
+}
+
+}  // namespace
+
+std::string default_text(const Key& key) {
+  if (key.is_fixed()) return key.choices.empty() ? "" : key.choices.front();
+  return key.derive != nullptr ? key.unset_word : value_text(key, Recipe());
+}
+
+std::string to_yaml(const Recipe& recipe) {
+  std::string yaml;
+  std::string_view section;
+  for (const Key& key : keys()) {
+    const std::string value = value_text(key, recipe);
+    if (value.empty()) continue;
+    if (key.section() != section && !key.section().empty()) yaml += fmt::format("{}:\n", key.section());
+    section = key.section();
+    yaml += fmt::format("{}{}: {}\n", section.empty() ? "" : "  ", key.leaf(), value);
+  }
+  return yaml;
+}
+
+}  // namespace shardtune::recipe

@@ -1,0 +1,117 @@
+#include "recipe/yaml_tree.h"
+
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/parser.h>
+
+#include <algorithm>
+#include <map>
+#include <sstream>
+
+#include "base/error.h"
+
+namespace shardtune::recipe {
+namespace {
+
+using Kind = YamlNode::Kind;
+
+// Built from events because YAML::Load drops whatever follows the first document, and YAML::LoadAll never returns
+// from a stray comma.
+class TreeBuilder : public YAML::EventHandler {
+ public:
+  explicit TreeBuilder(std::deque<YamlNode>& nodes) : nodes_(nodes) {}
+
+  int last_line() const { return nodes_.empty() ? 1 : nodes_.back().line; }
+
+  void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(Kind::kNull, mark, "?", anchor); }
+  void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t anchor) override { attach(*anchors_.at(anchor)); }
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                const std::string& value) override {
+    add(Kind::kScalar, mark, tag, anchor).text = value;
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back(&add(Kind::kList, mark, tag, anchor));
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back(&add(Kind::kMap, mark, tag, anchor));
+  }
+  void OnSequenceEnd() override { open_.pop_back(); }
+  void OnMapEnd() override { open_.pop_back(); }
+
+ private:
+  void attach(const YamlNode& node) {
+    if (!open_.empty()) open_.back()->children.push_back(&node);
+  }
+
+  YamlNode& add(Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor) {
+    if (tag != "?" && tag != "!" && !tag.starts_with("tag:yaml.org,2002:")) {
+      throw YAML::ParserException(mark, "the tag " + tag + " means nothing in a recipe");
+    }
+    if (open_.empty() && !nodes_.empty() && kind != Kind::kNull) {
+      throw YAML::ParserException(mark, "a second document starts here, but a recipe is one");
+    }
+    YamlNode& node = nodes_.emplace_back(YamlNode{.kind = kind, .line = mark.line + 1});
+    if (anchor != YAML::NullAnchor) anchors_[anchor] = &node;
+    attach(node);
+    return node;
+  }
+
+  std::deque<YamlNode>& nodes_;
+  std::vector<YamlNode*> open_;
+  std::map<YAML::anchor_t, const YamlNode*> anchors_;
+};
+
+// The file's lines, each ended by a line feed. yaml-cpp misreads some of what this refuses without a word.
+std::string checked_text(const fs::path& file) {
+  std::string contents = read_file(file);
+  if (contents.find_first_of(std::string_view("\0\4", 2)) != std::string::npos) {
+    throw InputError("{}: a recipe is YAML text in UTF-8, but this file is binary or UTF-16", file.string());
+  }
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  std::string_view rest = contents;
+  if (rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
+  std::string text;
+  for (int number = 1; !rest.empty(); ++number) {
+    const std::string_view line = rest.substr(0, rest.find_first_of("\r\n"));
+    rest.remove_prefix(line.size());
+    rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(rest.size(), 1));
+    const size_t indent = line.find_first_not_of(" \t");
+    if (indent != std::string_view::npos && line[indent] != '#' && line.find('\t') < indent) {
+      throw InputError("{}: this line is indented with a tab; YAML needs spaces", place_in(file, number));
+    }
+    text.append(line).append("\n");
+  }
+  return text;
+}
+
+}  // namespace
+
+YamlTree::YamlTree(const fs::path& file) {
+  const std::string text = checked_text(file);
+  const auto lines = static_cast<int>(std::ranges::count(text, '\n'));
+  // Without this end marker, yaml-cpp lets a quote that is never closed swallow the rest of the file.
+  std::istringstream stream(text + "...\n");
+  TreeBuilder builder(nodes_);
+  try {
+    YAML::Parser parser(stream);
+    // Every document takes a line at least, so with more of them the parser is stuck.
+    for (int documents = 0; parser.HandleNextDocument(builder); ++documents) {
+      if (documents > lines) throw InputError("{}: invalid YAML: a stray comma", place_in(file, builder.last_line()));
+    }
+  } catch (const YAML::Exception& error) {
+    // What is never closed fails at the end of the file, and is better sought after the last thing that was read.
+    const bool unclosed = error.mark.line >= lines;
+    const bool open_quote = unclosed && error.msg == YAML::ErrorMsg::DOC_IN_SCALAR;
+    throw InputError("{}: invalid YAML: {}", place_in(file, unclosed ? builder.last_line() : error.mark.line + 1),
+                     open_quote ? "a quote here or below is never closed" : error.msg);
+  }
+  if (nodes_.empty()) nodes_.emplace_back();
+}
+
+std::string place_in(const fs::path& file, int line) { return fmt::format("{}, line {}", file.string(), line); }
+
+}  // namespace shardtune::recipe

@@ -1,0 +1,17 @@
+// Prints a recipe as resolved YAML, for the Python tests: recipe_probe FILE [key=value...]
+#include <cstdio>
+#include <exception>
+#include <vector>
+
+#include "recipe/recipe.h"
+
+int main(int argc, char** argv) try {
+  namespace recipe = shardtune::recipe;
+  if (argc < 2) return 1;
+  const std::vector<std::string> overrides(argv + 2, argv + argc);
+  std::fputs(recipe::to_yaml(recipe::read_recipe(argv[1], overrides)).c_str(), stdout);
+  return 0;
+} catch (const std::exception& error) {
+  std::fputs(error.what(), stderr);
+  return 2;
+}
