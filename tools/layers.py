@@ -23,11 +23,12 @@ ROW_OF = {layer: index for index, row in enumerate(ROWS) for layer in row}
 ENGINE = ["step", "shard", "model", "unit", "comm", "weights", "ops", "base"]
 # libtorch, by target or by file; the tuned kernels' libraries; and parts of the C library.
 ENGINE_LIBRARIES = re.compile(
-    r"(.*/lib)?(torch|c10)(_\w+)?(\.so)?|DNNL::dnnl|hwy::hwy|OpenMP::OpenMP_CXX|Threads::Threads|(-l)?(pthread|dl|m|rt)"
+    r"(.*/lib)?(torch|c10)(_\w+)?(\.so)?|DNNL::dnnl|hwy::hwy|OpenMP::OpenMP_CXX|Threads::Threads|(-l?)?(pthread|dl|m|rt)"
 )
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)/[^>"/]+[>"]')
-GRAPH_NODE = re.compile(r'"(\w+)" \[ label = "([^"\\]+)[^"]*", shape = (\w+) \]')
+# A label is the name, then any aliases after a written "\n". It may hold quotes, as libtorch's linker flags do.
+GRAPH_NODE = re.compile(r'"(\w+)" \[ label = "(.*?)(?:\\n.*)?", shape = (\w+) \]')
 GRAPH_EDGE = re.compile(r'"(\w+)" -> "(\w+)"')
 INTERFACE_LIBRARY_SHAPE = "pentagon"
 
@@ -62,7 +63,7 @@ def link_problems(graph: str) -> list[str]:
     """Reads the output of `cmake --graphviz`, so it sees a link however it was made."""
     nodes = GRAPH_NODE.findall(graph)
     name_of = {node: name for node, name, _ in nodes}
-    header_only = {name for _, name, shape in nodes if shape == INTERFACE_LIBRARY_SHAPE}
+    interfaces = {name for _, name, shape in nodes if shape == INTERFACE_LIBRARY_SHAPE}
     links = defaultdict(list)
     for user, used in GRAPH_EDGE.findall(graph):
         links[name_of[user]].append(name_of[used])
@@ -72,9 +73,11 @@ def link_problems(graph: str) -> list[str]:
 
     def foreign_libraries(target: str) -> Iterator[str]:
         for used in links[target]:
-            if used in header_only:
+            if used in engine or ENGINE_LIBRARIES.fullmatch(used):
+                continue
+            if used in interfaces:
                 yield from foreign_libraries(used)
-            elif used not in engine and not ENGINE_LIBRARIES.fullmatch(used):
+            else:
                 yield used
 
     return [
