@@ -11,8 +11,9 @@
 namespace shardtune::data {
 namespace {
 
-// Stands for a message's content. Digits pass unchanged through whatever a template does to text.
+// Stand for a message's content. Digits pass unchanged through whatever a template does to text.
 constexpr std::string_view kMarker = "73059182640591738246";
+constexpr std::string_view kQuestion = "91827364550172839401";
 
 size_t common_prefix(std::string_view a, std::string_view b) { return std::ranges::mismatch(a, b).in1 - a.begin(); }
 
@@ -57,7 +58,7 @@ struct AnswerLocator::Turn {
 
 AnswerLocator::AnswerLocator(text::ChatTemplate chat_template, const text::Tokenizer& tokenizer)
     : template_(std::move(chat_template)), space_joins_word_(space_joins_word(tokenizer)) {
-  const Json user = make_message("user", "Question");
+  const Json user = make_message("user", kQuestion);
   const bool needs_system = !try_render(Json::array({user}), true, Json::object());
   learn(needs_system ? Json::array({make_message("system", "Rules"), user}) : Json::array({user}), tokenizer);
 }
@@ -67,11 +68,11 @@ void AnswerLocator::learn(const Json& question, const text::Tokenizer& tokenizer
   const std::string prompt = template_.render(question, true);
   Json chat = with_message(question, question.size(), make_message("assistant", kMarker));
   const std::optional<Halves> answered = render_around_marker(chat, false, none);
-  if (!answered) {
+  if (!answered || answered->after.find(kQuestion) != std::string::npos) {
     template_.render(chat, false);  // If it raises, its own words explain best.
     throw InputError(
         "answers cannot be located in what the chat template {} writes, as it does not write an assistant's content "
-        "exactly once; set data.template to another .jinja file or to none",
+        "once, after the question; set data.template to another .jinja file or to none",
         template_.origin());
   }
 

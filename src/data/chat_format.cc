@@ -89,7 +89,9 @@ void check_prompt(std::string_view text) {
 struct ChatFormat::Parts {
   fs::path folder;
   std::optional<text::Tokenizer> tokenizer;
+  std::string why_no_tokenizer;
   std::optional<text::ChatTemplate> chat_template;
+  bool uses_models_template = false;
 
   // A template that the locator cannot follow does no harm until there is a chat to lay out.
   std::optional<AnswerLocator> locator;
@@ -112,11 +114,19 @@ ChatFormat::ChatFormat(std::shared_ptr<const Parts> parts) : parts_(std::move(pa
 ChatFormat ChatFormat::load(const fs::path& folder, const std::string& choice) {
   auto parts = std::make_shared<Parts>();
   parts->folder = folder;
-  if (!fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "vocab.json")) {
+  parts->uses_models_template = choice == "auto";
+  try {
+    parts->tokenizer = text::Tokenizer::load(folder);
+  } catch (const InputError& error) {
+    if (fs::exists(folder / "tokenizer.json")) throw;
+    parts->why_no_tokenizer = error.what();
+  }
+  const std::optional<text::Tokenizer>& found = parts->tokenizer;
+  if (!found) {
     parts->chat_template = choose_template(folder, choice, {});
     return ChatFormat(std::move(parts));
   }
-  const text::Tokenizer& tokenizer = parts->tokenizer.emplace(text::Tokenizer::load(folder));
+  const text::Tokenizer& tokenizer = *found;
   const std::optional<text::ChatTemplate> chosen = choose_template(folder, choice, tokenizer.special_tokens());
   // The template that save() writes for `none` can only come close to tokenising the parts separately.
   if (chosen && trimmed(chosen->source()) != trimmed(plain_template_source(tokenizer))) {
@@ -135,8 +145,7 @@ bool ChatFormat::has_tokenizer() const { return parts_->tokenizer.has_value(); }
 const text::Tokenizer& ChatFormat::tokenizer() const {
   const std::optional<text::Tokenizer>& found = parts_->tokenizer;
   if (found) return *found;
-  throw InputError("{} has no tokenizer.json, without which text cannot be tokenised; add the model's tokenizer files",
-                   parts_->folder.string());
+  throw InputError("{}", parts_->why_no_tokenizer);
 }
 
 bool ChatFormat::has_template() const { return parts_->chat_template.has_value(); }
@@ -194,10 +203,12 @@ std::string ChatFormat::stop_text() const {
 }
 
 void ChatFormat::save(const fs::path& folder) const {
-  copy_tokenizer_files(parts_->folder, folder);
+  // Files that name no EOS rely on the defaults of their own class.
+  copy_tokenizer_files(parts_->folder, folder, has_tokenizer() && tokenizer().eos_id());
   const fs::path file = folder / "chat_template.jinja";
   if (const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template) {
     write_file_atomically(file, chat_template->source());
+    if (parts_->uses_models_template) copy_tool_template(parts_->folder, folder);
   } else if (has_tokenizer()) {
     write_file_atomically(file, plain_template_source(tokenizer()));
   }

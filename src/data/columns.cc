@@ -108,12 +108,12 @@ class Chooser {
   }
 
   void refuse_unknown_shapes(bool has_prompt_or_answer) const {
-    if (find_cell(row_, "chosen") != nullptr && find_cell(row_, "rejected") != nullptr) {
-      refuse("preference data is not supported", "to train on the chosen answers add data.answer=chosen");
-    }
     if (find_cell(row_, "conversations") != nullptr) {
       refuse("the ShareGPT format is not supported",
              R"(write each chat as "messages", with a "role" and a "content" for each turn)");
+    }
+    if (find_cell(row_, "chosen") != nullptr && find_cell(row_, "rejected") != nullptr) {
+      refuse("preference data is not supported", "to train on the chosen answers add data.answer=chosen");
     }
     if (has_prompt_or_answer) return;
     const std::string first = likeliest(kPrompt, "");
@@ -133,7 +133,7 @@ class Chooser {
     if (found.empty()) {
       const std::string guess = named.empty() ? likeliest(need, taken) : nearest_word(named, other_columns(taken));
       refuse(fmt::format("there is no {} column named {}", need.what,
-                         named.empty() ? fmt::format("{}", fmt::join(need.usual_names, " or ")) : excerpt(named)),
+                         named.empty() ? fmt::format("{}", fmt::join(need.usual_names, "/")) : excerpt(named)),
              guess.empty() ? "add one, or train on plain text with data.format=text " + override_for(kText, taken)
                            : "name the right one, as in " + override_for(need, guess));
     }

@@ -43,7 +43,8 @@ CsvRecord take_record(std::string_view& rest, int64_t line) {
 }
 
 void check_separator(CsvRecord& header) {
-  if (header.cells > 1) return;
+  if (header.text.starts_with("sep=")) header.fault = "a sep= line is not supported; remove it, and use commas";
+  if (header.cells > 1 || header.text.starts_with("sep=")) return;
   const size_t at = header.text.find_first_of(";\t|");
   if (at == std::string_view::npos) return;
   const char c = header.text[at];

@@ -51,6 +51,11 @@ void decode_block(std::string block, int64_t columns, std::vector<std::string>& 
   }
 }
 
+bool has_spaces_after_commas(std::span<const std::string> cells) {
+  return cells.size() > 1 &&
+         std::ranges::all_of(cells.subspan(1), [](const auto& cell) { return cell.starts_with(' '); });
+}
+
 class CsvTable final : public Table {
  public:
   explicit CsvTable(fs::path path) : path_(std::move(path)) {
@@ -72,6 +77,9 @@ class CsvTable final : public Table {
     if (index + 1 == size() && !last_row_fault_.empty()) throw InputError("{}", last_row_fault_);
     const std::span<const std::string> cells = record(index + 1);
     if (columns_ > 1 && std::ranges::equal(cells, record(0))) throw InputError("the row repeats the header; remove it");
+    if (has_spaces_after_commas(record(0)) && has_spaces_after_commas(cells)) {
+      throw InputError("here and in the header a space follows each comma, which would be trained; remove the spaces");
+    }
     Json row = Json::object();
     for (int64_t column = 0; column < columns_; ++column) row[trimmed(record(0)[column])] = cells[column];
     return row;

@@ -23,13 +23,13 @@ namespace {
 constexpr int64_t kRowsPerRound = 2048;  // Bounds the memory of rows that are tokenised but not yet cut.
 constexpr int64_t kRowsWorthProgress = 20000;
 
-// Runs `action`, and puts the row's place before the message of any InputError.
-template <typename Action>
-auto at_row(const Table& table, int64_t index, const Action& action) {
+// Runs `action`, and puts the place before the message of any InputError.
+template <typename Place, typename Action>
+auto at_place(const Place& place, const Action& action) {
   try {
-    return action(table.row(index));
+    return action();
   } catch (const InputError& error) {
-    throw InputError("{}: {}", table.place(index), error.what());
+    throw InputError("{}: {}", place(), error.what());
   }
 }
 
@@ -42,7 +42,8 @@ std::vector<EncodedRow> encode_rows(const Table& table, int64_t begin, int64_t c
   const auto work = [&] {
     for (int64_t i = next++; i < count; i = next++) {
       try {
-        rows[i] = at_row(table, begin + i, [&](const Json& row) { return encode_row(row, columns, format); });
+        rows[i] = at_place([&] { return table.place(begin + i); },
+                           [&] { return encode_row(table.row(begin + i), columns, format); });
       } catch (...) {
         failures[i] = std::current_exception();
         next = count;
@@ -63,7 +64,8 @@ std::vector<EncodedRow> encode_rows(const Table& table, int64_t begin, int64_t c
 FileSamples read_table(const fs::path& file, const Table& table, const DataOptions& options, const ChatFormat& format,
                        int threads) {
   if (table.size() == 0) return {};
-  const Columns columns = choose_columns(file, at_row(table, 0, [](Json row) { return row; }), options);
+  const Json first_row = at_place([&] { return table.place(0); }, [&] { return table.row(0); });
+  const Columns columns = choose_columns(file, first_row, options);
   if (columns.format != Format::kTokens) format.tokenizer();  // If there is none, no row is to blame.
 
   std::optional<Progress> progress;
@@ -101,7 +103,7 @@ FileSamples read_plain_text(const fs::path& file, const DataOptions& options, co
   }
   if (is_blank(contents)) return {};
 
-  const LabelledTokens tokens = format.encode_text(contents);
+  const LabelledTokens tokens = at_place([&] { return file.string(); }, [&] { return format.encode_text(contents); });
   DatasetBuilder builder(options.max_length);
   for (int64_t begin = 0; begin < tokens.view().size(); begin += options.max_length) {
     builder.add(tokens.view().slice(begin, options.max_length),
@@ -119,7 +121,7 @@ FileSamples read_samples(const fs::path& file, const DataOptions& options, const
   if (type == ".jsonl" || type == ".ndjson" || type == ".json") {
     return read_table(file, *read_json_table(file), options, format, threads);
   }
-  const File exists(file, File::Mode::kRead);
+  const File opened(file, File::Mode::kRead);  // That it is missing, or a folder, matters more than its type.
   throw InputError("{}: {} are not supported; give an uncompressed .jsonl, .json, .csv or .txt file", file.string(),
                    type.empty() ? "files without an extension" : type + " files");
 }

@@ -11,6 +11,8 @@
 namespace shardtune::data {
 namespace {
 
+constexpr const char* kConfig = "tokenizer_config.json";
+constexpr const char* kToolTemplate = "additional_chat_templates/tool_use.jinja";
 constexpr std::array kTokenizerFiles = {"tokenizer.json",    "tokenizer.model", "special_tokens_map.json",
                                         "added_tokens.json", "vocab.json",      "merges.txt"};
 
@@ -23,6 +25,17 @@ std::string_view gap_after(const std::string& before, const text::Tokenizer& tok
 }
 
 std::string literal(std::string_view text) { return Json(text).dump(); }
+
+std::string tool_template_source(const fs::path& base) {
+  if (fs::exists(base / kToolTemplate)) return read_file(base / kToolTemplate);
+  if (fs::exists(base / "chat_template.jinja") || !fs::exists(base / kConfig)) return "";
+  const Json templates = read_json_object(base / kConfig).value("chat_template", Json());
+  if (templates.is_object()) return templates.value("tool_use", "");
+  for (const Json& entry : templates) {
+    if (entry.is_object() && entry.value("name", "") == "tool_use") return entry.value("template", "");
+  }
+  return "";
+}
 
 }  // namespace
 
@@ -45,25 +58,27 @@ std::string plain_template_source(const text::Tokenizer& tokenizer) {
       fmt::arg("after_text", literal(gap_after("0", tokenizer))));
 }
 
-void copy_tokenizer_files(const fs::path& base, const fs::path& folder) {
+void copy_tokenizer_files(const fs::path& base, const fs::path& folder, bool name_generic_class) {
   // Read and written, since fs::copy would carry over the cache's read-only permissions.
   for (const char* name : kTokenizerFiles) {
     if (fs::exists(base / name)) write_file_atomically(folder / name, read_file(base / name));
   }
-  if (!fs::exists(base / "tokenizer_config.json")) return;
-  Json config = read_json_object(base / "tokenizer_config.json");
+  if (!fs::exists(base / kConfig)) return;
+  Json config = read_json_object(base / kConfig);
   config.erase("chat_template");
-
-  // This class of transformers replaces the rules in tokenizer.json with its own, which put spaces elsewhere than
-  // training did. The generic class follows the file, but has no default special tokens.
-  const Json name = config.value("tokenizer_class", Json());
-  if ((name == "LlamaTokenizer" || name == "LlamaTokenizerFast") && fs::exists(base / "tokenizer.json")) {
+  if (name_generic_class) {
     config["tokenizer_class"] = "PreTrainedTokenizerFast";
-    config.emplace("bos_token", "<s>");
-    config.emplace("eos_token", "</s>");
-    config.emplace("unk_token", "<unk>");
+    // In transformers 4 that class would also return token_type_ids, which decoders refuse.
+    config.emplace("model_input_names", Json::array({"input_ids", "attention_mask"}));
   }
-  write_json_file(folder / "tokenizer_config.json", config);
+  write_json_file(folder / kConfig, config);
+}
+
+void copy_tool_template(const fs::path& base, const fs::path& folder) {
+  const std::string source = tool_template_source(base);
+  if (source.empty()) return;
+  create_folder((folder / kToolTemplate).parent_path());
+  write_file_atomically(folder / kToolTemplate, source);
 }
 
 }  // namespace shardtune::data

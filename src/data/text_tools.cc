@@ -1,10 +1,10 @@
 #include "data/text_tools.h"
 
-#include <arrow/util/utf8.h>
 #include <fmt/format.h>
 
 #include <cctype>
-#include <mutex>
+
+#include "text/tokenizer/unicode.h"
 
 namespace shardtune::data {
 
@@ -26,10 +26,6 @@ std::string excerpt(std::string_view text) {
   return fmt::format("{:?}", start);
 }
 
-bool is_utf8(std::string_view text) {
-  static std::once_flag tables_built;
-  std::call_once(tables_built, arrow::util::InitializeUTF8);
-  return arrow::util::ValidateUTF8(text);
-}
+bool is_utf8(std::string_view text) { return text::tokenizer::valid_utf8_length(text) == text.size(); }
 
 }  // namespace shardtune::data
