@@ -28,7 +28,7 @@ std::string help_entry(std::string_view label, std::string_view text) {
   return fmt::format("  {:{}} {}\n", label, kMargin - 3, wrapped(text, kMargin));
 }
 
-std::string fixed_values(const Key& key) { return key.choices.empty() ? "no value" : accepted_values(key); }
+std::string fixed_values(const Key& key) { return key.choices.empty() ? "(nothing)" : accepted_values(key); }
 
 std::string markdown(std::string_view text) {
   std::string out;
@@ -49,7 +49,8 @@ std::string keys_help() {
       fixed += help_entry(key.name, fixed_values(key));
       continue;
     }
-    const std::string fallback = default_text(key);
+    std::string fallback = default_text(key);
+    std::erase(fallback, ' ');  // So that a list is one argument.
     // For the other types, the default and the help show what to write.
     const std::string values = key.type == Type::kChoice ? fmt::format(" One of {}.", accepted_values(key)) : "";
     real += help_entry(fallback.empty() ? key.name : key.name + "=" + fallback, key.help + values);

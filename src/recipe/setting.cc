@@ -111,7 +111,7 @@ std::string describe(const Limits& limits) {
 std::string describe_type(const Key& key) {
   switch (key.type) {
     case Type::kText:
-      return "a path or name";
+      return "a path or a name";
     case Type::kBoolean:
       return "true or false";
     case Type::kInteger:
@@ -162,8 +162,8 @@ std::string accepted_values(const Key& key) {
   if (options.empty()) return "left out";
   const std::string last = options.back();
   options.pop_back();
-  const bool last_has_commas = last.find(", ") != std::string::npos;
-  return options.empty() ? last : fmt::format("{}{} {}", fmt::join(options, ", "), last_has_commas ? "," : " or", last);
+  const bool last_has_or = last.find(" or ") != std::string::npos;
+  return options.empty() ? last : fmt::format("{}{} {}", fmt::join(options, ", "), last_has_or ? "," : " or", last);
 }
 
 }  // namespace shardtune::recipe

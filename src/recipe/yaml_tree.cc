@@ -5,6 +5,7 @@
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <sstream>
 
@@ -14,6 +15,18 @@ namespace shardtune::recipe {
 namespace {
 
 using Kind = YamlNode::Kind;
+
+// yaml-cpp decodes the escapes \N and \_, which PyYAML writes for U+0085 and the no-break space, to one byte each.
+std::string with_escapes_mended(std::string_view scalar) {
+  std::string text;
+  int continuations = 0;
+  for (const char c : scalar) {
+    if (continuations == 0 && (c == '\x85' || c == '\xA0')) text += '\xC2';
+    continuations = std::max(continuations > 0 ? continuations - 1 : std::countl_one(static_cast<uint8_t>(c)) - 1, 0);
+    text += c;
+  }
+  return text;
+}
 
 // Built from events because YAML::Load drops whatever follows the first document, and YAML::LoadAll never returns
 // from a stray comma.
@@ -29,7 +42,7 @@ class TreeBuilder : public YAML::EventHandler {
   void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t anchor) override { attach(*anchors_.at(anchor)); }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
-    add(Kind::kScalar, mark, tag, anchor).text = value;
+    add(Kind::kScalar, mark, tag, anchor).text = with_escapes_mended(value);
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {

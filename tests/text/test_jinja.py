@@ -1,5 +1,6 @@
 """The template language, against Jinja as transformers configures it."""
 
+import copy
 import random
 import sys
 import unicodedata
@@ -21,7 +22,8 @@ VARIABLES = {
 
 
 def jinja(source, variables):
-    return render_jinja_template([[]], chat_template=source, **variables)[0][0]
+    # Some of Jinja's filters change a list that they fail on.
+    return render_jinja_template([[]], chat_template=source, **copy.deepcopy(variables))[0][0]
 
 
 def render(sources, variables=VARIABLES):

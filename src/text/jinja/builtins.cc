@@ -50,6 +50,7 @@ Value raise_exception(Arguments& arguments) { fail(to_string(arguments.take("mes
 
 Value strftime_now(Arguments& arguments) {
   const std::string format = to_string(arguments.take("format").as_text());
+  if (format.find('\0') != std::string::npos) unsupported("strftime_now with a NUL character");
   std::string pattern;
   for (size_t i = 0; i < format.size(); ++i) {
     const std::string directive = format.substr(i, format[i] == '%' ? 2 : 1);
