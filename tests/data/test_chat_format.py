@@ -1,0 +1,103 @@
+"""Prompts, stop tokens and the files by which a result reproduces the format that it was trained on."""
+
+import json
+import shutil
+
+import pytest
+from chat_data import chat, reference_tokenizer, samples, shared_template, shared_tokenizer, write_jsonl
+from harness import run
+from transformers import AutoTokenizer, LlamaConfig
+
+QUESTION = "What is 2 + 2?"
+CASES = {
+    "smollm2": ("smollm2", "auto", ["<|im_end|>"]),
+    "smollm2 none": ("smollm2", "none", ["<|im_end|>"]),
+    "smollm2 qwen3": ("smollm2", "qwen3", ["<|im_end|>"]),
+    "phi-2": ("phi-2", "auto", ["<|endoftext|>"]),
+    "phi-3": ("phi-3-mini", "auto", ["<|end|>", "<|endoftext|>"]),
+    "phi-3 none": ("phi-3-mini", "none", ["<|endoftext|>"]),
+    "tinyllama": ("tinyllama", "auto", ["</s>"]),
+    "tinyllama zephyr": ("tinyllama", "zephyr", ["</s>"]),
+    "tinyllama mistral": ("tinyllama", "mistral-7b-instruct-v0.1", ["</s>"]),
+}
+
+
+def probe(model, template, *save_folder):
+    return json.loads(run("chat_format_probe", model, template, QUESTION, *save_folder).stdout)
+
+
+def before_answer(sample):
+    return sample["input_ids"][: next(i for i, label in enumerate(sample["labels"]) if label != -100)]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_result_reproduces_the_trained_format(case, tmp_path):
+    tokenizer, template, stops = CASES[case]
+    template = template if template in ("auto", "none") else shared_template(template)
+    base, result = tmp_path / "base", tmp_path / "result"
+    base.mkdir()
+    for file in shared_tokenizer(tokenizer).iterdir():
+        (base / file.name).symlink_to(file)
+    LlamaConfig().save_pretrained(result)
+
+    chats = [chat(QUESTION, "It is 4."), chat("One?", "Two", "Three?", "It is\n\n4")]
+    file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
+    trained = samples(base, file, f"data.template={template}")
+    generation = probe(base, template, result)
+    assert generation["prompt"] == before_answer(trained[0])
+
+    assert probe(result, "auto") == generation
+    assert samples(result, file) == trained
+    assert not any(path.is_symlink() for path in result.iterdir())
+    assert "chat_template" not in json.loads((result / "tokenizer_config.json").read_text())
+
+    loaded = AutoTokenizer.from_pretrained(result)
+    assert loaded.apply_chat_template(chats)["input_ids"] == [sample["input_ids"] for sample in trained]
+    assert loaded.apply_chat_template(chat(QUESTION), add_generation_prompt=True)["input_ids"] == generation["prompt"]
+    assert loaded.encode(QUESTION) == generation["raw"]
+    assert loaded.convert_ids_to_tokens(generation["stop_tokens"]) == stops
+    assert generation["stop_text"] == ""
+
+
+@pytest.mark.parametrize("tokenizer", ["tinyllama", "smollm2"])
+def test_a_result_of_none_still_tokenises_the_parts_separately(tokenizer, tmp_path):
+    base = shared_tokenizer(tokenizer)
+    assert not probe(base, "none", tmp_path)["has_template"]
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "t", "answer": "he"}, {"prompt": "a ", "answer": " b"}])
+    assert samples(tmp_path, file) == samples(base, file, "data.template=none")
+
+
+def test_an_end_of_turn_of_several_tokens_is_a_stop_text():
+    generation = probe(shared_tokenizer("tinyllama"), shared_template("phi-3"))
+    assert (generation["stop_tokens"], generation["stop_text"]) == ([2], "<|end|>")
+
+
+def test_the_space_after_a_header_belongs_to_the_answer(tmp_path):
+    base, template = shared_tokenizer("smollm2"), tmp_path / "own.jinja"
+    template.write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content + eos_token }}{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": QUESTION, "answer": text} for text in ("Four", "4")])
+    prompt = probe(base, template)["prompt"]
+    assert reference_tokenizer(base).decode(prompt).endswith("assistant:")
+    assert [before_answer(sample) for sample in samples(base, file, f"data.template={template}")] == [prompt] * 2
+
+
+def test_a_template_for_tools_is_carried_over(tmp_path):
+    base, result = tmp_path / "base", tmp_path / "result"
+    shutil.copytree(shared_tokenizer("smollm2"), base, copy_function=shutil.copyfile)
+    result.mkdir()
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    named = {"default": config["chat_template"], "tool_use": shared_template("qwen2.5-instruct").read_text()}
+    config["chat_template"] = [{"name": name, "template": source} for name, source in named.items()]
+    (base / "tokenizer_config.json").write_text(json.dumps(config))
+    probe(base, "auto", result)
+
+    row = {"messages": chat("Hi", "Hello"), "tools": [{"name": "add"}]}
+    file = write_jsonl(tmp_path / "chats.jsonl", [row])
+    (trained,) = samples(base, file)
+    assert samples(result, file) == [trained]
+    loaded = AutoTokenizer.from_pretrained(result)
+    assert loaded.apply_chat_template(row["messages"], tools=row["tools"])["input_ids"] == trained["input_ids"]
+    assert '{"name": "add"}' in loaded.decode(trained["input_ids"])
