@@ -27,3 +27,5 @@ foreach(layer IN LISTS layers)
     target_link_libraries(${probe} PRIVATE shardtune_${layer} shardtune_warnings)
   endforeach()
 endforeach()
+
+target_link_libraries(ops_test PRIVATE hwy::hwy)

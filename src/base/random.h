@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <numbers>
 #include <string_view>
 
 namespace shardtune {
@@ -23,6 +25,12 @@ class RandomStream {
 
   // In [0, 1).
   constexpr float uniform(uint64_t counter) const { return static_cast<float>(bits(counter) >> 40) * 0x1p-24F; }
+
+  // With mean 0 and deviation 1, by the Box-Muller transform.
+  float normal(uint64_t counter) const {
+    const double radius = std::sqrt(-2 * std::log(1.0 - uniform(2 * counter)));
+    return static_cast<float>(radius * std::cos(2 * std::numbers::pi * uniform(2 * counter + 1)));
+  }
 
  private:
   static constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;

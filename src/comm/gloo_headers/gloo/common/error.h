@@ -1,0 +1,1 @@
+// Included by ProcessGroupGloo.hpp, which uses nothing from it. See context.h.

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "data/chat_format.h"
+
+namespace shardtune::generate {
+
+// Where a model's answer ends, and what it says.
+class CompletionText {
+ public:
+  // Stops where `format` ends an answer, and at the EOS tokens of the generation_config.json, or else the config.json,
+  // of `model_folder`.
+  CompletionText(data::ChatFormat format, const fs::path& model_folder);
+
+  const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
+
+  struct Decoded {
+    std::string text;
+    size_t settled = 0;    // The bytes that no later token can change.
+    bool stopped = false;  // By an end marker of several tokens, which `text` leaves out.
+  };
+
+  // `context` is text that the completion continues, which decides whether it starts with a space.
+  Decoded decode(std::span<const int32_t> completion, std::span<const int32_t> context = {}) const;
+
+ private:
+  data::ChatFormat format_;
+  std::vector<int32_t> stop_tokens_;
+  std::string stop_text_;
+};
+
+}  // namespace shardtune::generate

@@ -1,0 +1,236 @@
+#include "model/decoder.h"
+
+#include <cmath>
+
+namespace shardtune::model {
+namespace {
+
+using ops::DType;
+using ops::Matrix;
+using ops::Write;
+
+int64_t pass_tokens(const DecoderOptions& options) { return options.micro_batch_tokens * options.micro_batches; }
+
+}  // namespace
+
+Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels,
+                 unit::UnitStore& store)
+    : model_(model),
+      options_(options),
+      kernels_(kernels),
+      store_(store),
+      arena_(kernels),
+      layer_(model, kernels, arena_, options.micro_batch_tokens, options.compute, options.training),
+      head_(model, kernels, arena_, pass_tokens(options), options.compute, options.training,
+            options.kept_softmax_bytes) {
+  const Config& config = model.config;
+  const int64_t tokens = pass_tokens(options);
+  const int64_t backward_layers = options.training ? config.layers - model.lowest_trained_layer : 0;
+  for (int64_t i = 0; i <= backward_layers; ++i) streams_.push_back(arena_.matrix(tokens, config.hidden, DType::kF32));
+  if (options.training && !options.recompute) {
+    for (int64_t i = 0; i < backward_layers; ++i) {
+      saved_.push_back(SavedActivations::allocate(arena_, model, tokens, options.compute));
+    }
+  } else {
+    saved_.push_back(SavedActivations::allocate(arena_, model, options.micro_batch_tokens, options.compute));
+  }
+  ids_ = arena_.matrix(tokens, 1, DType::kI32);
+  angles_ = arena_.matrix(tokens, config.head_dim, DType::kF32);
+  scored_rows_ = arena_.matrix(tokens, 1, DType::kI32);
+  scored_stream_ = arena_.matrix(tokens, config.hidden, DType::kF32);
+  scored_normed_ = arena_.matrix(tokens, config.hidden, options.compute);
+  if (options.training) grad_scored_ = arena_.matrix(tokens, config.hidden, DType::kF32);
+  host_angles_.resize(angles_.size());
+  plan_visits();
+}
+
+void Decoder::plan_visits() {
+  for (const VocabularyBlock& block : model_.embedding) forward_visits_.push_back({block.unit});
+  for (const LayerPlan& layer : model_.layers) forward_visits_.push_back({layer.unit});
+  forward_visits_.push_back({model_.final_norm_unit});
+  for (const VocabularyBlock& block : model_.head) forward_visits_.push_back({block.unit});
+
+  training_visits_ = forward_visits_;
+  training_visits_.push_back({model_.final_norm_unit, /*weights=*/true, /*gradients=*/true});
+  for (int64_t layer = model_.config.layers - 1; layer >= model_.lowest_trained_layer; --layer) {
+    training_visits_.push_back({model_.layers[layer].unit, /*weights=*/true, /*gradients=*/true});
+  }
+  if (!model_.trains_base) return;
+  for (const VocabularyBlock& block : model_.head) {
+    training_visits_.push_back({block.unit, head_.needs_weight_again(block), /*gradients=*/true});
+  }
+  if (model_.config.tied) return;
+  for (const VocabularyBlock& block : model_.embedding) {
+    training_visits_.push_back({block.unit, /*weights=*/false, /*gradients=*/true});
+  }
+}
+
+// Acquires the layer, and calls body(call, first row in the pass) for each micro-batch.
+template <typename Body>
+void Decoder::for_each_call(int64_t layer, bool keep, const Body& body) {
+  const LayerPlan& plan = model_.layers[layer];
+  const unit::UnitView& view = store_.acquire(plan.unit);
+  const int64_t index = keep ? std::max<int64_t>(layer - model_.lowest_trained_layer, 0) : 0;
+  const bool own_slot = keep && !options_.recompute;
+  int64_t first = 0;
+  for (const unit::PackedBatch& batch : batches_) {
+    const int64_t tokens = batch.tokens();
+    LayerCall call{.plan = plan,
+                   .view = view,
+                   .segments = batch.segments,
+                   .angles = angles_.row_range(first, tokens),
+                   .in = streams_[index].row_range(first, tokens),
+                   .saved = own_slot ? saved_[index].rows(first, tokens) : saved_[0].rows(0, tokens)};
+    body(call, first);
+    first += tokens;
+  }
+  store_.release();
+}
+
+std::span<const float> Decoder::score(Batches batches) {
+  store_.begin_pass(forward_visits_);
+  load_batches(batches);
+  const std::span<const float> log_probs = run_head(run_layers(/*keep=*/false, {}), /*for_backward=*/false);
+  store_.end_pass();
+  return log_probs;
+}
+
+std::span<const float> Decoder::forward(Batches batches) {
+  expect(options_.training, "a decoder made for training");
+  store_.begin_pass(training_visits_);
+  load_batches(batches);
+  return run_head(run_layers(/*keep=*/true, {}), /*for_backward=*/true);
+}
+
+void Decoder::backward(std::span<const float> token_weights) {
+  const int64_t scored = std::ssize(joined_.scored_rows);
+  const Matrix grad_scored = grad_scored_.top(scored);
+  const Matrix grad_normed = head_.backward(token_weights);
+  const unit::UnitView& norm = store_.acquire(model_.final_norm_unit);
+  kernels_.zero(grad_scored);
+  norm_backward(kernels_, scored_stream_.top(scored), norm.parameters[0], model_.config.norm_eps, grad_normed,
+                grad_scored, norm.grad_write);
+  store_.release();
+
+  // The last layer's output is needed no more, and its memory carries the gradient down.
+  const Matrix grad = streams_.back().top(joined_.tokens());
+  kernels_.zero(grad);
+  if (scored > 0) kernels_.scatter_add_rows(grad_scored, scored_rows_.top(scored), 0, grad);
+  layers_backward(grad);
+  if (model_.trains_base) vocabulary_backward(grad);
+  store_.end_pass();
+}
+
+void Decoder::predict(const unit::PackedBatch& batch, const KeyValueCache& cache, const Matrix& logits) {
+  store_.begin_pass(forward_visits_);
+  load_batches(std::span(&batch, 1));
+  const Matrix hidden = run_layers(/*keep=*/false, cache);
+  for (const VocabularyBlock& block : model_.head) {
+    const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
+    kernels_.matmul(hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids));
+    store_.release();
+  }
+  store_.end_pass();
+}
+
+void Decoder::load_batches(Batches batches) {
+  expect(!batches.empty() && std::ssize(batches) <= options_.micro_batches, "as many micro-batches as were planned");
+  batches_ = batches;
+  joined_.clear();
+  const std::vector<float>& frequencies = model_.config.rope_frequencies;
+  float* angles = host_angles_.data();
+  for (const unit::PackedBatch& batch : batches) {
+    expect(batch.tokens() <= options_.micro_batch_tokens, "a micro-batch within the planned size");
+    for (const int32_t row : batch.scored_rows) joined_.scored_rows.push_back(joined_.tokens() + row);
+    joined_.ids.insert(joined_.ids.end(), batch.ids.begin(), batch.ids.end());
+    joined_.targets.insert(joined_.targets.end(), batch.targets.begin(), batch.targets.end());
+    for (const int32_t position : batch.positions) {
+      for (size_t j = 0; j < frequencies.size(); ++j) {
+        sincosf(static_cast<float>(position) * frequencies[j], angles + frequencies.size() + j, angles + j);
+      }
+      angles += 2 * frequencies.size();
+    }
+  }
+  const int64_t tokens = joined_.tokens();
+  kernels_.copy(ops::host_matrix(std::span(joined_.ids)), ids_.top(tokens).flat());
+  kernels_.copy(ops::host_matrix(std::span(joined_.scored_rows)),
+                scored_rows_.top(std::ssize(joined_.scored_rows)).flat());
+  kernels_.copy(ops::host_matrix(std::span(host_angles_.data(), angles)), angles_.top(tokens).flat());
+}
+
+// Returns the final norm's output for the scored rows. With `keep`, leaves what the backward pass needs.
+Matrix Decoder::run_layers(bool keep, const KeyValueCache& cache) {
+  const int64_t tokens = joined_.tokens();
+  for (const VocabularyBlock& block : model_.embedding) {
+    const Matrix& table = store_.acquire(block.unit).parameters[0].weight;
+    if (tokens > 0) kernels_.gather_rows(table, block.first_id, ids_.top(tokens), streams_[0].top(tokens));
+    store_.release();
+  }
+
+  Matrix out = streams_[0];
+  for (int64_t layer = 0; layer < model_.config.layers; ++layer) {
+    if (keep && layer >= model_.lowest_trained_layer) out = streams_[layer - model_.lowest_trained_layer + 1];
+    for_each_call(layer, keep, [&](LayerCall& call, int64_t first) {
+      if (!cache.empty()) call.cache = cache[layer];
+      if (call.in.rows > 0) layer_.forward(call, out.row_range(first, call.in.rows));
+    });
+  }
+
+  const int64_t scored = std::ssize(joined_.scored_rows);
+  const Matrix& weight = store_.acquire(model_.final_norm_unit).parameters[0].weight;
+  if (scored > 0) {
+    kernels_.gather_rows(out.top(tokens), 0, scored_rows_.top(scored), scored_stream_.top(scored));
+    kernels_.rms_norm(scored_stream_.top(scored), weight, model_.config.norm_eps, scored_normed_.top(scored));
+  }
+  store_.release();
+  return scored_normed_.top(scored);
+}
+
+std::span<const float> Decoder::run_head(const Matrix& hidden, bool for_backward) {
+  head_.begin(hidden, joined_.targets, for_backward);
+  for (const VocabularyBlock& block : model_.head) {
+    head_.add_block(block, store_.acquire(block.unit).parameters[0].weight);
+    store_.release();
+  }
+  return head_.finish();
+}
+
+void Decoder::layers_backward(const Matrix& grad) {
+  for (int64_t layer = model_.config.layers - 1; layer >= model_.lowest_trained_layer; --layer) {
+    bool written = false;
+    for_each_call(layer, /*keep=*/true, [&](const LayerCall& call, int64_t first) {
+      const Write write = std::exchange(written, true) ? Write::kAdd : call.view.grad_write;
+      if (call.in.rows == 0) {
+        for (const unit::ParameterView& parameter : call.view.parameters) {
+          if (write == Write::kOverwrite) kernels_.zero(parameter.grad);
+        }
+        return;
+      }
+      if (options_.recompute) layer_.forward(call, {});
+      layer_.backward(call, grad.row_range(first, call.in.rows), write,
+                      /*input_grad_wanted=*/model_.trains_base || layer > model_.lowest_trained_layer);
+    });
+  }
+}
+
+// The head's gradient waits until now so that, when tied, it travels together with the embedding's.
+void Decoder::vocabulary_backward(const Matrix& grad) {
+  const auto add_embedding_gradient = [&](const VocabularyBlock& block, const Matrix& table) {
+    if (grad.rows > 0) kernels_.scatter_add_rows(grad, ids_.top(grad.rows), block.first_id, table);
+  };
+  for (const VocabularyBlock& block : model_.head) {
+    const unit::UnitView& view = store_.acquire(block.unit);
+    head_.weight_gradient(block, view.parameters[0], view.grad_write);
+    if (model_.config.tied) add_embedding_gradient(block, view.parameters[0].grad);
+    store_.release();
+  }
+  if (model_.config.tied) return;
+  for (const VocabularyBlock& block : model_.embedding) {
+    const unit::UnitView& view = store_.acquire(block.unit);
+    if (view.grad_write == Write::kOverwrite) kernels_.zero(view.parameters[0].grad);
+    add_embedding_gradient(block, view.parameters[0].grad);
+    store_.release();
+  }
+}
+
+}  // namespace shardtune::model

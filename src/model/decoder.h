@@ -1,0 +1,83 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "model/head.h"
+#include "model/layer.h"
+#include "unit/packed_batch.h"
+
+namespace shardtune::model {
+
+struct DecoderOptions {
+  ops::DType compute = ops::DType::kF32;
+  int64_t micro_batch_tokens = 0;
+  int64_t micro_batches = 1;  // In one pass, which visits each unit once for all of them.
+  bool training = false;
+  bool recompute = false;  // Keep only each layer's input, and run the layer again before its backward pass.
+  int64_t kept_softmax_bytes = int64_t{256} << 20;
+};
+
+// Each layer's keys and values side by side, a row for each token.
+using KeyValueCache = std::vector<ops::Matrix>;
+
+// The whole model, run as passes over a store's units. Takes all its memory when it is made.
+class Decoder {
+ public:
+  using Batches = std::span<const unit::PackedBatch>;
+
+  Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, unit::UnitStore& store);
+
+  // The log-probability of each target, batch after batch. Valid until the next pass.
+  std::span<const float> score(Batches batches);
+
+  // The same, as the first half of a pass that `backward` must finish while `batches` is still alive.
+  std::span<const float> forward(Batches batches);
+
+  // Gives the store the gradient of the sum of -token_weights * log-probabilities.
+  void backward(std::span<const float> token_weights);
+
+  // Runs a batch of continuations, adding them to the cache, and writes fp32 `logits` [scored rows, vocabulary].
+  void predict(const unit::PackedBatch& batch, const KeyValueCache& cache, const ops::Matrix& logits);
+
+  const DecoderOptions& options() const { return options_; }
+  int64_t planned_bytes() const { return arena_.bytes(); }
+
+ private:
+  void plan_visits();
+  void load_batches(Batches batches);
+  ops::Matrix run_layers(bool keep, const KeyValueCache& cache);
+  std::span<const float> run_head(const ops::Matrix& hidden, bool for_backward);
+  void layers_backward(const ops::Matrix& grad);
+  void vocabulary_backward(const ops::Matrix& grad);
+  template <typename Body>
+  void for_each_call(int64_t layer, bool keep, const Body& body);
+
+  const Architecture& model_;
+  DecoderOptions options_;
+  ops::Kernels& kernels_;
+  unit::UnitStore& store_;
+  ops::Arena arena_;
+  Layer layer_;
+  TiledHead head_;
+
+  std::vector<unit::Visit> forward_visits_;
+  std::vector<unit::Visit> training_visits_;
+
+  // The residual stream before each layer whose backward pass will run, and after the last layer.
+  std::vector<ops::Matrix> streams_;
+  std::vector<SavedActivations> saved_;  // For each such layer, or one that all of them share.
+  ops::Matrix ids_;
+  ops::Matrix angles_;
+  ops::Matrix scored_rows_;
+  ops::Matrix scored_stream_;
+  ops::Matrix scored_normed_;
+  ops::Matrix grad_scored_;
+
+  // The pass under way.
+  Batches batches_;
+  unit::PackedBatch joined_;
+  std::vector<float> host_angles_;
+};
+
+}  // namespace shardtune::model

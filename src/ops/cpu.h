@@ -1,0 +1,11 @@
+#pragma once
+
+namespace shardtune::ops {
+
+// The physical cores that this process may use, within its affinity mask and its cgroup's quota.
+int usable_cores();
+
+// Whether bf16 products are faster than fp32 ones here. Without these instructions they are several times slower.
+bool has_bf16_instructions();
+
+}  // namespace shardtune::ops

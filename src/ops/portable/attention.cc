@@ -1,0 +1,78 @@
+#include <algorithm>
+#include <limits>
+
+#include "ops/portable/tensor.h"
+
+namespace shardtune::ops::portable {
+namespace {
+
+// Scores exist for this many queries at a time.
+constexpr int64_t kQueryBlock = 128;
+
+// Some rows of a matrix as [key heads, heads that share one, rows, width], so that products broadcast.
+at::Tensor by_head(const at::Tensor& matrix, int64_t first, int64_t rows, int64_t key_heads, int64_t width) {
+  return matrix.narrow(0, first, rows).unflatten(1, {key_heads, -1, width}).permute({1, 2, 0, 3});
+}
+
+// A block of one segment's queries, with all the keys that any of them sees.
+struct QueryBlock {
+  const TensorViewer& view;
+  const Attention& call;
+  Segment rows;
+
+  int64_t key_heads() const { return call.key.cols / call.head_dim; }
+  at::Tensor queries_of(const Matrix& matrix, int64_t width) const {
+    return by_head(view(matrix), rows.first_query, rows.queries, key_heads(), width);
+  }
+  at::Tensor keys_of(const at::Tensor& matrix) const {
+    return by_head(matrix, rows.first_key, rows.keys, key_heads(), call.head_dim);
+  }
+  at::Tensor read_queries(const Matrix& matrix) const { return queries_of(matrix, call.head_dim).to(at::kFloat); }
+  at::Tensor read_keys(const Matrix& matrix) const { return keys_of(view(matrix)).to(at::kFloat); }
+
+  at::Tensor scores() const {
+    const at::Tensor all = read_queries(call.query).matmul(read_keys(call.key).mT()).mul_(call.scale);
+    const at::Tensor future = all.new_ones({rows.queries, rows.keys}, at::kBool).triu(rows.keys - rows.queries + 1);
+    return all.masked_fill_(future, -std::numeric_limits<float>::infinity());
+  }
+};
+
+template <typename Visit>
+void for_each_block(const TensorViewer& view, const Attention& call, const Visit& visit) {
+  for (const Segment& segment : call.segments) {
+    for (int64_t done = 0; done < segment.queries; done += kQueryBlock) {
+      const int64_t queries = std::min(kQueryBlock, segment.queries - done);
+      const int64_t keys = segment.keys - segment.queries + done + queries;
+      visit(QueryBlock{view, call, {segment.first_query + done, queries, segment.first_key, keys}});
+    }
+  }
+}
+
+}  // namespace
+
+void blocked_attention(const TensorViewer& view, const Attention& call) {
+  for_each_block(view, call, [&](const QueryBlock& block) {
+    const at::Tensor scores = block.scores();
+    block.queries_of(call.log_sum_exp, 1).copy_(scores.logsumexp(-1, /*keepdim=*/true));
+    block.queries_of(call.out, call.head_dim).copy_(scores.softmax(-1).matmul(block.read_keys(call.value)));
+  });
+}
+
+void blocked_attention_backward(const TensorViewer& view, const Attention& call, const AttentionGradients& grads) {
+  const at::Tensor grad_key = view(grads.key).new_zeros({grads.key.rows, grads.key.cols}, at::kFloat);
+  const at::Tensor grad_value = grad_key.clone();
+  for_each_block(view, call, [&](const QueryBlock& block) {
+    const at::Tensor probs = block.scores().sub_(block.queries_of(call.log_sum_exp, 1)).exp_();
+    const at::Tensor grad_out = block.read_queries(grads.out);
+    const at::Tensor expected = grad_out.mul(block.read_queries(call.out)).sum(-1, /*keepdim=*/true);
+    const at::Tensor grad_scores =
+        grad_out.matmul(block.read_keys(call.value).mT()).sub_(expected).mul_(probs).mul_(call.scale);
+    block.queries_of(grads.query, call.head_dim).copy_(grad_scores.matmul(block.read_keys(call.key)));
+    block.keys_of(grad_key).add_(grad_scores.mT().matmul(block.read_queries(call.query)).sum(1, /*keepdim=*/true));
+    block.keys_of(grad_value).add_(probs.mT().matmul(grad_out).sum(1, /*keepdim=*/true));
+  });
+  view(grads.key).copy_(grad_key);
+  view(grads.value).copy_(grad_value);
+}
+
+}  // namespace shardtune::ops::portable

@@ -1,0 +1,191 @@
+#include "ops/tuned/attention_tasks.h"
+#include "ops/tuned/parallel.h"
+#include "ops/tuned/tuned_kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "ops/tuned/attention_backward.cc"
+#include <hwy/foreach_target.h>
+
+#include "ops/tuned/block_product-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardtune::ops::tuned::HWY_NAMESPACE {
+namespace {
+
+// Per query of a block. Padding queries have zeros here and a zero gradient, and so add nothing to any key.
+struct QueryTerms {
+  HWY_ALIGN float log_sum_exp[kAttentionBlock];
+  HWY_ALIGN float expected[kAttentionBlock];  // dO . O, which is the mean of dP under P.
+};
+
+// Blocks of [keys, queries].
+struct ScoreBlocks {
+  float* scores;      // In: raw scores.
+  float* grad_probs;  // In: dP. Out: dS, in pairs of keys.
+  float* probs;       // Out: P, as rows of T.
+  float* grads;       // Out: dS, as rows of T.
+};
+
+// P = exp(scale * scores - log_sum_exp), and dS = scale * P (dP - expected).
+template <typename T>
+HWY_INLINE void differentiate_scores(const ScoreBlocks& blocks, int64_t keys, int64_t queries, int64_t lead,
+                                     float scale, const QueryTerms& terms) {
+  for (int64_t query = 0; query < queries; query += kLanes) {
+    const Vec log_sum_exp = hn::Load(kFloats, terms.log_sum_exp + query);
+    const Vec expected = hn::Load(kFloats, terms.expected + query);
+    const auto differentiate = [&](int64_t key) HWY_ATTR {
+      const WholeVector at{key * kAttentionBlock + query};
+      const Vec prob =
+          exp(hide_future(hn::MulSub(at.load(blocks.scores), splat(scale), log_sum_exp), lead + key - query));
+      const Vec grad = hn::Mul(hn::Mul(prob, splat(scale)), hn::Sub(at.load(blocks.grad_probs), expected));
+      at.store(prob, reinterpret_cast<T*>(blocks.probs));
+      if constexpr (kPerWord<T> > 1) at.store(grad, reinterpret_cast<T*>(blocks.grads));
+      return grad;
+    };
+    for (int64_t key = 0; key < keys; key += 2) {
+      const Vec even = differentiate(key);
+      const Vec odd = differentiate(key + 1);
+      store_row_pair<T>(even, odd, key, {blocks.grad_probs + query, kAttentionBlock});
+    }
+  }
+}
+
+template <typename T>
+HWY_INLINE QueryTerms query_terms(const Attention& call, const HeadTask& task, const Matrix& grad_out, int64_t first) {
+  QueryTerms terms{};
+  const Matrix out = task.queries_of(call.out, first, grad_out.rows);
+  for (int64_t row = 0; row < out.rows; ++row) {
+    Vec dot = splat(0);
+    each_vector(out.cols, [&](auto at) HWY_ATTR {
+      dot = hn::MulAdd(at.load(out.row<T>(row)), at.load(grad_out.row<T>(row)), dot);
+    });
+    terms.expected[row] = hn::ReduceSum(kFloats, dot);
+    terms.log_sum_exp[row] = call.log_sum_exp.row<float>(task.segment.first_query + first + row)[task.head];
+  }
+  return terms;
+}
+
+// Writes the head's query gradient, and its share of the key and value gradients as padded fp32 rows.
+template <typename T>
+void attend_backward(const Attention& call, const AttentionGradients& grads, const HeadTask& task,
+                     const ScratchPlan& plan, float* scratch, float* grad_keys, float* grad_values) {
+  const int64_t length = task.segment.keys;
+  const int64_t width = padded_width(call.head_dim);
+  const int64_t padded_keys = round_up(length, kRowGroup);
+  const LeftWords keys = pack_rows<T>(task.keys_of(call.key), padded_keys, take(scratch, plan.key_floats));
+  const LeftWords values = pack_rows<T>(task.keys_of(call.value), padded_keys, take(scratch, plan.key_floats));
+  const auto key_pairs = pack_row_pairs<T>(task.keys_of(call.key), padded_keys, take(scratch, plan.key_floats));
+  float* const grad_query = take(scratch, plan.query_floats);
+  ScoreBlocks blocks{take(scratch, kBlockScores), take(scratch, kBlockScores), take(scratch, kBlockScores),
+                     take(scratch, kBlockScores)};
+  // In fp32 a word is a value, so both layouts of dS are one, and P can replace the scores.
+  if (kPerWord<T> == 1) blocks = {blocks.scores, blocks.grad_probs, blocks.scores, blocks.grad_probs};
+
+  for (int64_t first = 0; first < length; first += kAttentionBlock) {
+    const int64_t count = std::min(kAttentionBlock, length - first);
+    const int64_t columns = round_up(count, kColumnGroup);
+    const int64_t rows = round_up(count, kRowGroup);
+    const Matrix query = task.queries_of(call.query, first, count);
+    const Matrix grad_out = task.queries_of(grads.out, first, count);
+    float* memory = scratch;
+    const auto query_columns = pack_columns<T>(query, columns, take(memory, plan.query_floats));
+    const auto grad_out_columns = pack_columns<T>(grad_out, columns, take(memory, plan.query_floats));
+    const auto query_pairs = pack_row_pairs<T>(query, rows, take(memory, plan.query_floats));
+    const auto grad_out_pairs = pack_row_pairs<T>(grad_out, rows, take(memory, plan.query_floats));
+    const QueryTerms terms = query_terms<T>(call, task, grad_out, first);
+
+    for (int64_t key = 0; key <= first; key += kAttentionBlock) {
+      const int64_t depth = key == first ? rows : kAttentionBlock;
+      const int64_t key_words = key * keys.row_stride;
+      block_product<T>({keys.words + key_words, keys.row_stride, 1}, query_columns, {blocks.scores, kAttentionBlock},
+                       depth, columns, width, Write::kOverwrite);
+      block_product<T>({values.words + key_words, keys.row_stride, 1}, grad_out_columns,
+                       {blocks.grad_probs, kAttentionBlock}, depth, columns, width, Write::kOverwrite);
+      differentiate_scores<T>(blocks, depth, columns, key - first, call.scale, terms);
+
+      // No earlier query sees the keys on the diagonal.
+      const Write write = key == first ? Write::kOverwrite : Write::kAdd;
+      constexpr int64_t kRowWords = kAttentionBlock / kPerWord<T>;
+      block_product<T>({blocks.probs, kRowWords, 1}, grad_out_pairs, {grad_values + key * width, width}, depth, width,
+                       rows, write);
+      block_product<T>({blocks.grads, kRowWords, 1}, query_pairs, {grad_keys + key * width, width}, depth, width, rows,
+                       write);
+      block_product<T>({blocks.grad_probs, 1, kAttentionBlock}, {key_pairs.words + key / kPerWord<T> * width, width},
+                       {grad_query, width}, rows, width, depth, key == 0 ? Write::kOverwrite : Write::kAdd);
+    }
+
+    const Matrix result = task.queries_of(grads.query, first, count);
+    for (int64_t row = 0; row < count; ++row) {
+      each_vector(call.head_dim,
+                  [&](auto at) HWY_ATTR { at.store(at.load(grad_query + row * width), result.row<T>(row)); });
+    }
+  }
+}
+
+void attend_head_backward(const Attention& call, const AttentionGradients& grads, const HeadTask& task,
+                          const ScratchPlan& plan, float* scratch, float* grad_keys, float* grad_values) {
+  with_activation_type(call.query.type, [&]<typename T>(T) HWY_ATTR {
+    attend_backward<T>(call, grads, task, plan, scratch, grad_keys, grad_values);
+  });
+}
+
+// out = the sum of `heads` shares that lie `distance` floats apart, in order.
+void sum_shares(const float* shares, int64_t heads, int64_t distance, const Matrix& out) {
+  with_activation_type(out.type, [&]<typename T>(T) HWY_ATTR {
+    for (int64_t row = 0; row < out.rows; ++row) {
+      const float* share = shares + row * padded_width(out.cols);
+      each_vector(out.cols, [&](auto at) HWY_ATTR {
+        Vec sum = at.load(share);
+        for (int64_t head = 1; head < heads; ++head) sum = hn::Add(sum, at.load(share + head * distance));
+        at.store(sum, out.row<T>(row));
+      });
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shardtune::ops::tuned::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shardtune::ops::tuned {
+
+HWY_EXPORT(attend_head_backward);
+HWY_EXPORT(sum_shares);
+
+void TunedKernels::attention_backward(const Attention& call, const AttentionGradients& grads) {
+  const ScratchPlan plan(call, /*per_key=*/3, /*per_query=*/5, /*scores=*/4);
+  float* const scratch = per_thread_.get<float>(thread_count() * plan.floats);
+
+  // Each query head keeps its share of the key and value gradients apart, so that heads can run on any thread and
+  // still be summed in a fixed order. Every segment has room for its padding rows.
+  const int64_t heads = call.log_sum_exp.cols;
+  const int64_t width = padded_width(call.head_dim);
+  const int64_t head_floats = (call.key.rows + std::ssize(call.segments) * kRowGroup) * width;
+  float* const key_shares = partial_sums_.get<float>(2 * heads * head_floats);
+  float* const value_shares = key_shares + heads * head_floats;
+  for (int64_t end = 0; const Segment& segment : call.segments) {
+    expect(segment.queries == segment.keys && segment.first_key >= end, "whole sequences, in order");
+    end = segment.first_key + segment.keys;
+  }
+  const auto share_of = [&](int64_t index, const HeadTask& task) {
+    return task.head * head_floats + (task.segment.first_key + index / heads * kRowGroup) * width;
+  };
+
+  parallel_tasks(HeadTask::count(call), [&](int64_t index) {
+    const HeadTask task(call, index);
+    HWY_DYNAMIC_DISPATCH(attend_head_backward)(call, grads, task, plan, scratch + thread_index() * plan.floats,
+                                               key_shares + share_of(index, task),
+                                               value_shares + share_of(index, task));
+  });
+  const int64_t group = call.query.cols / call.key.cols;
+  parallel_tasks(HeadTask::count(call) / group, [&](int64_t index) {
+    const HeadTask task(call, index * group);
+    const int64_t share = share_of(index * group, task);
+    HWY_DYNAMIC_DISPATCH(sum_shares)(key_shares + share, group, head_floats, task.keys_of(grads.key));
+    HWY_DYNAMIC_DISPATCH(sum_shares)(value_shares + share, group, head_floats, task.keys_of(grads.value));
+  });
+}
+
+}  // namespace shardtune::ops::tuned
+#endif

@@ -1,0 +1,191 @@
+// The small products inside attention, whose operands stay in the first-level cache. A library call would cost as
+// much as the product. Highway compiles this once per instruction set, so the guard toggles.
+//
+// Operands are arrays of 32-bit words, typed as float. A word is one fp32 value, or two bf16 values that are
+// neighbours along the summed dimension, which is what the bf16 dot instruction multiplies.
+#if defined(SHARDTUNE_BLOCK_PRODUCT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHARDTUNE_BLOCK_PRODUCT_INL_H
+#undef SHARDTUNE_BLOCK_PRODUCT_INL_H
+#else
+#define SHARDTUNE_BLOCK_PRODUCT_INL_H
+#endif
+
+#include <algorithm>
+
+#include "ops/kernels.h"
+#include "ops/tuned/attention_tasks.h"
+#include "ops/tuned/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shardtune::ops::tuned::HWY_NAMESPACE {
+
+template <typename T>
+constexpr int64_t kPerWord = 4 / sizeof(T);
+
+// The left operand, read one word at a time and so in either orientation.
+struct LeftWords {
+  const float* words;
+  int64_t row_stride;
+  int64_t depth_stride;
+};
+
+template <typename Word>
+struct Rows {
+  Word* words;
+  int64_t stride;
+};
+
+template <typename T>
+HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::MulAdd(a, b, sum);
+  } else {
+    const hn::Repartition<hwy::bfloat16_t, Floats> pairs;
+    Vec odd = splat(0);
+    sum = hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(pairs, a), hn::BitCast(pairs, b), sum, odd);
+    return hn::RearrangeToOddPlusEven(sum, odd);
+  }
+}
+
+// kRowGroup rows by kVectors vectors of the result, held in registers over the whole depth.
+template <typename T, int kVectors>
+HWY_INLINE void register_tile(LeftWords a, Rows<const float> b, int64_t depth, Rows<float> out, Write write) {
+  Vec sums[kRowGroup][kVectors];
+  HWY_UNROLL(4) for (int row = 0; row < kRowGroup; ++row) {
+    HWY_UNROLL(4) for (int v = 0; v < kVectors; ++v) {
+      sums[row][v] = write == Write::kAdd ? hn::Load(kFloats, out.words + row * out.stride + v * kLanes) : splat(0);
+    }
+  }
+  for (int64_t k = 0; k < depth; ++k, a.words += a.depth_stride, b.words += b.stride) {
+    Vec right[kVectors];
+    HWY_UNROLL(4) for (int v = 0; v < kVectors; ++v) right[v] = hn::Load(kFloats, b.words + v * kLanes);
+    HWY_UNROLL(4) for (int row = 0; row < kRowGroup; ++row) {
+      const Vec left = splat(a.words[row * a.row_stride]);
+      HWY_UNROLL(4) for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add<T>(left, right[v], sums[row][v]);
+    }
+  }
+  HWY_UNROLL(4) for (int row = 0; row < kRowGroup; ++row) {
+    HWY_UNROLL(4) for (int v = 0; v < kVectors; ++v) {
+      hn::Store(sums[row][v], kFloats, out.words + row * out.stride + v * kLanes);
+    }
+  }
+}
+
+// out [rows, cols] = a [rows, depth] b [depth, cols], with `depth` counted in values. `rows` and `depth` are multiples
+// of kRowGroup, and `cols` of kColumnGroup.
+template <typename T>
+HWY_NOINLINE void block_product(LeftWords a, Rows<const float> b, Rows<float> out, int64_t rows, int64_t cols,
+                                int64_t depth, Write write) {
+  // AVX-512 has 32 registers, and the narrower sets 16.
+  constexpr int64_t kWidest = kLanes == 16 ? 4 : 2;
+  for (int64_t col = 0; col < cols; col += kWidest * kLanes) {
+    const int64_t vectors = std::min(kWidest, (cols - col) / kLanes);
+    for (int64_t row = 0; row < rows; row += kRowGroup) {
+      const LeftWords left{a.words + row * a.row_stride, a.row_stride, a.depth_stride};
+      const Rows<const float> right{b.words + col, b.stride};
+      const Rows<float> result{out.words + row * out.stride + col, out.stride};
+      const int64_t words = depth / kPerWord<T>;
+      if (vectors == kWidest) {
+        register_tile<T, kWidest>(left, right, words, result, write);
+      } else if constexpr (kWidest == 4) {
+        if (vectors == 3) register_tile<T, 3>(left, right, words, result, write);
+        if (vectors == 2) register_tile<T, 2>(left, right, words, result, write);
+        if (vectors == 1) register_tile<T, 1>(left, right, words, result, write);
+      }
+    }
+  }
+}
+
+// Stores a vector from each of rows `row` and `row + 1`, for a product that sums over the rows.
+template <typename T>
+HWY_INLINE void store_row_pair(Vec even, Vec odd, int64_t row, Rows<float> out) {
+  if constexpr (std::is_same_v<T, float>) {
+    hn::Store(even, kFloats, out.words + row * out.stride);
+    hn::Store(odd, kFloats, out.words + (row + 1) * out.stride);
+  } else {
+    const hn::RebindToUnsigned<Floats> words;
+    const auto half_ulp = hn::Set(words, 0x8000);
+    const auto low = hn::ShiftRight<16>(hn::Add(hn::BitCast(words, even), half_ulp));
+    const auto pair = hn::OrAnd(low, hn::Add(hn::BitCast(words, odd), half_ulp), hn::Set(words, 0xffff0000));
+    hn::Store(hn::BitCast(kFloats, pair), kFloats, out.words + row / 2 * out.stride);
+  }
+}
+
+// The three ways to lay out one head's [rows, head_dim] as an operand. Each fills `padded_rows` rows of
+// `padded_width(head_dim)` values, with zeros beyond the head.
+
+// As the left operand of a product that sums over the head's width.
+template <typename T>
+HWY_INLINE LeftWords pack_rows(const Matrix& head, int64_t padded_rows, float* out) {
+  const int64_t stride = padded_width(head.cols) / kPerWord<T>;
+  if (head.cols % kColumnGroup != 0) std::fill_n(out, head.rows * stride, 0.0F);
+  for (int64_t row = 0; row < head.rows; ++row) {
+    hwy::CopyBytes(head.row<T>(row), out + row * stride, head.cols * sizeof(T));
+  }
+  std::fill(out + head.rows * stride, out + padded_rows * stride, 0.0F);
+  return {out, stride, 1};
+}
+
+// Transposed, as the right operand of such a product. At most kAttentionBlock rows.
+template <typename T>
+HWY_INLINE Rows<const float> pack_columns(const Matrix& head, int64_t padded_rows, float* out) {
+  const int64_t words = head.cols / kPerWord<T>;
+  if (head.cols % kColumnGroup != 0 || head.rows < padded_rows) {
+    std::fill_n(out, padded_width(head.cols) / kPerWord<T> * kAttentionBlock, 0.0F);
+  }
+  const hn::Full128<float> quad;
+  const hn::Full128<uint64_t> halves;
+  const auto words_of = [&](int64_t row) HWY_ATTR { return reinterpret_cast<const float*>(head.row<T>(row)); };
+  const int64_t whole_rows = head.rows / 4 * 4;
+  const int64_t whole_words = words / 4 * 4;
+  for (int64_t row = 0; row < whole_rows; row += 4) {
+    for (int64_t word = 0; word < whole_words; word += 4) {
+      const auto a = hn::LoadU(quad, words_of(row) + word);
+      const auto b = hn::LoadU(quad, words_of(row + 1) + word);
+      const auto c = hn::LoadU(quad, words_of(row + 2) + word);
+      const auto d = hn::LoadU(quad, words_of(row + 3) + word);
+      const auto store_two = [&](auto ab, auto cd, float* to) HWY_ATTR {
+        const auto left = hn::BitCast(halves, ab);
+        const auto right = hn::BitCast(halves, cd);
+        hn::Store(hn::BitCast(quad, hn::InterleaveLower(halves, left, right)), quad, to);
+        hn::Store(hn::BitCast(quad, hn::InterleaveUpper(halves, left, right)), quad, to + kAttentionBlock);
+      };
+      float* const corner = out + word * kAttentionBlock + row;
+      store_two(hn::InterleaveLower(quad, a, b), hn::InterleaveLower(quad, c, d), corner);
+      store_two(hn::InterleaveUpper(quad, a, b), hn::InterleaveUpper(quad, c, d), corner + 2 * kAttentionBlock);
+    }
+  }
+  for (int64_t row = 0; row < head.rows; ++row) {
+    for (int64_t word = row < whole_rows ? whole_words : 0; word < words; ++word) {
+      hwy::CopyBytes<4>(words_of(row) + word, out + word * kAttentionBlock + row);
+    }
+  }
+  return {out, kAttentionBlock};
+}
+
+// As the right operand of a product that sums over the rows.
+template <typename T>
+HWY_INLINE Rows<const float> pack_row_pairs(const Matrix& head, int64_t padded_rows, float* out) {
+  const int64_t width = padded_width(head.cols);
+  if (head.cols != width) std::fill_n(out, padded_rows / kPerWord<T> * width, 0.0F);
+  for (int64_t row = 0; row < padded_rows; row += 2) {
+    each_vector(head.cols, [&](auto at) HWY_ATTR {
+      const Vec even = row < head.rows ? at.load(head.row<T>(row)) : splat(0);
+      const Vec odd = row + 1 < head.rows ? at.load(head.row<T>(row + 1)) : splat(0);
+      store_row_pair<T>(even, odd, row, {out + at.offset, width});
+    });
+  }
+  return {out, width};
+}
+
+// Scores of one key against a vector of queries, with -infinity where the key lies ahead of the query.
+// `lead` is the key's position less that of the vector's first query.
+HWY_INLINE Vec hide_future(Vec scores, int64_t lead) {
+  if (lead <= 0) return scores;
+  return hn::IfThenElse(hn::FirstN(kFloats, std::min(lead, kLanes)), hn::Neg(hn::Inf(kFloats)), scores);
+}
+
+}  // namespace shardtune::ops::tuned::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,144 @@
+#include <algorithm>
+#include <map>
+#include <oneapi/dnnl/dnnl.hpp>
+
+#include "ops/tuned/parallel.h"
+#include "ops/tuned/tuned_kernels.h"
+
+namespace shardtune::ops::tuned {
+namespace {
+
+// Every new token count compiles some 25 products, of about a millisecond each. This bounds the code that is kept.
+constexpr size_t kKeptProducts = 256;
+
+struct Layout {
+  Layout(const Operand& operand)
+      : type(operand.matrix.type),
+        rows(operand.rows()),
+        cols(operand.cols()),
+        stride(operand.matrix.stride),
+        transposed(operand.transposed) {}
+  auto operator<=>(const Layout&) const = default;
+
+  dnnl::memory::desc describe() const {
+    using Type = dnnl::memory::data_type;
+    const Type element = type == DType::kF32 ? Type::f32 : type == DType::kBF16 ? Type::bf16 : Type::f16;
+    return {{rows, cols}, element, transposed ? dnnl::memory::dims{1, stride} : dnnl::memory::dims{stride, 1}};
+  }
+
+  DType type;
+  int64_t rows;
+  int64_t cols;
+  int64_t stride;
+  bool transposed;
+};
+
+struct Problem {
+  auto operator<=>(const Problem&) const = default;
+
+  Layout a;
+  Layout b;
+  Layout out;
+  Write write;
+  bool scaled;
+  int threads;
+};
+
+struct Product {
+  dnnl::matmul primitive;  // Empty if oneDNN has no fast kernel for these types on this CPU.
+  std::unordered_map<int, dnnl::memory> arguments;
+  int64_t scratch_bytes = 0;
+  uint64_t last_use = 0;
+};
+
+}  // namespace
+
+class TunedKernels::Products {
+ public:
+  Products() { dnnl::set_primitive_cache_capacity(0); }
+
+  // False, with nothing done, if the operands must be converted first.
+  bool run(const Operand& a, const Operand& b, const Matrix& out, Write write, float scale) {
+    Product& product = find({a, b, Operand(out), write, scale != 1, thread_count()});
+    if (!product.primitive) return false;
+    product.arguments[DNNL_ARG_SRC].set_data_handle(a.matrix.data);
+    product.arguments[DNNL_ARG_WEIGHTS].set_data_handle(b.matrix.data);
+    product.arguments[DNNL_ARG_DST].set_data_handle(out.data);
+    product.arguments[DNNL_ARG_SCRATCHPAD].set_data_handle(scratch_.get<std::byte>(product.scratch_bytes));
+    scale_ = scale;
+    product.primitive.execute(stream_, product.arguments);
+    stream_.wait();
+    return true;
+  }
+
+ private:
+  Product& find(const Problem& problem) {
+    auto found = products_.find(problem);
+    if (found == products_.end()) {
+      if (products_.size() == kKeptProducts) {
+        products_.erase(std::ranges::min_element(products_, {}, [](const auto& kept) { return kept.second.last_use; }));
+      }
+      found = products_.emplace(problem, compile(problem)).first;
+    }
+    found->second.last_use = ++uses_;
+    return found->second;
+  }
+
+  Product compile(const Problem& problem) {
+    dnnl::primitive_attr attributes;
+    attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+    if (problem.scaled) attributes.set_scales_mask(DNNL_ARG_WEIGHTS, 0);
+    if (problem.write == Write::kAdd) {
+      dnnl::post_ops sum;
+      sum.append_sum();
+      attributes.set_post_ops(sum);
+    }
+    const bool all_fp32 =
+        problem.a.type == DType::kF32 && problem.b.type == DType::kF32 && problem.out.type == DType::kF32;
+    const dnnl::matmul::primitive_desc plan(engine_, problem.a.describe(), problem.b.describe(), problem.out.describe(),
+                                            attributes, /*allow_empty=*/!all_fp32);
+    // The reference kernels take any types, at a hundredth of the speed.
+    if (!all_fp32 && (!plan || std::string_view(plan.impl_info_str()).starts_with("ref"))) return {};
+
+    Product product{.primitive = dnnl::matmul(plan), .scratch_bytes = int64_t(plan.scratchpad_desc().get_size())};
+    for (const int argument : {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST, DNNL_ARG_SCRATCHPAD}) {
+      product.arguments[argument] = {plan.query_md(dnnl::query::exec_arg_md, argument), engine_, DNNL_MEMORY_NONE};
+    }
+    if (problem.scaled) {
+      const dnnl::memory::desc one_float({1}, dnnl::memory::data_type::f32, dnnl::memory::format_tag::a);
+      product.arguments[DNNL_ARG_ATTR_SCALES | DNNL_ARG_WEIGHTS] = {one_float, engine_, &scale_};
+    }
+    return product;
+  }
+
+  dnnl::engine engine_{dnnl::engine::kind::cpu, 0};
+  dnnl::stream stream_{engine_};
+  std::map<Problem, Product> products_;
+  Scratch scratch_;
+  float scale_ = 1;
+  uint64_t uses_ = 0;
+};
+
+void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float scale) {
+  expect(a.rows() == out.rows && a.cols() == b.rows() && b.cols() == out.cols, "shapes that can be multiplied");
+  if (out.size() == 0 || a.cols() == 0) {
+    if (write == Write::kOverwrite) zero(out);
+    return;
+  }
+  if (!products_) products_ = std::make_shared<Products>();
+  if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type);
+  if (products_->run(a, b, out, write, scale)) return;
+
+  // Widening is exact, so this is the same product on a CPU that lacks the narrow type.
+  a.matrix = converted(a.matrix, DType::kF32, 0);
+  b.matrix = converted(b.matrix, DType::kF32, 1);
+  if (out.type == DType::kF32) {
+    products_->run(a, b, out, write, scale);
+    return;
+  }
+  const Matrix wide = host_matrix(std::span(partial_sums_.get<float>(out.size()), out.size()), out.rows);
+  products_->run(a, b, wide, Write::kOverwrite, scale);
+  copy(wide, out, write);
+}
+
+}  // namespace shardtune::ops::tuned

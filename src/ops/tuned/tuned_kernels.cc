@@ -1,0 +1,15 @@
+#include "ops/tuned/tuned_kernels.h"
+
+namespace shardtune::ops {
+
+Matrix tuned::TunedKernels::converted(const Matrix& matrix, DType type, int slot) {
+  if (matrix.type == type) return matrix;
+  auto* memory = conversions_[slot].get<std::byte>(matrix.size() * bytes_of(type));
+  const Matrix result{memory, type, matrix.place, matrix.rows, matrix.cols, matrix.cols};
+  copy(matrix, result, Write::kOverwrite);
+  return result;
+}
+
+std::unique_ptr<Kernels> make_tuned_kernels() { return std::make_unique<tuned::TunedKernels>(); }
+
+}  // namespace shardtune::ops

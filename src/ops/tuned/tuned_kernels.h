@@ -1,0 +1,43 @@
+#pragma once
+
+#include "ops/kernels.h"
+#include "ops/tuned/scratch.h"
+
+namespace shardtune::ops::tuned {
+
+// The kernels are defined in the files beside this one.
+class TunedKernels final : public Kernels {
+ public:
+  Allocation allocate(int64_t bytes) override { return allocate_host(bytes); }
+  void zero(Matrix out) override;
+  void copy(Matrix in, Matrix out, Write write) override;
+  void scale_rows(Matrix in, Matrix scales, Matrix out, Write write) override;
+  void gather_rows(Matrix table, int64_t first_id, Matrix ids, Matrix out) override;
+  void scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) override;
+  void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override;
+  void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override;
+  void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
+                         Matrix grad_weight) override;
+  void rope(Matrix heads, Matrix angles, bool inverse) override;
+  void swiglu(Matrix gate_up, Matrix out) override;
+  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up) override;
+  void attention(const Attention& call) override;
+  void attention_backward(const Attention& call, const AttentionGradients& grads) override;
+  void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,
+                    Matrix running) override;
+  void sum_squares(Matrix values, ExactSum& sum) override;
+  void adamw(const AdamWTile& tile, const AdamWStep& step) override;
+
+ private:
+  class Products;
+
+  // `matrix` itself if it has that type, and otherwise a copy that lasts until the next one in the same `slot`.
+  Matrix converted(const Matrix& matrix, DType type, int slot = 0);
+
+  std::shared_ptr<Products> products_;
+  std::array<Scratch, 2> conversions_;
+  Scratch partial_sums_;
+  Scratch per_thread_;
+};
+
+}  // namespace shardtune::ops::tuned

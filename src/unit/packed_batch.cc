@@ -1,0 +1,50 @@
+#include "unit/packed_batch.h"
+
+#include <algorithm>
+
+namespace shardtune::unit {
+
+int64_t Sequence::trained_tokens() const {
+  if (labels.empty()) return 0;
+  return std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
+}
+
+int64_t Sequence::useful_length() const {
+  int64_t last = std::ssize(labels) - 1;
+  while (last > 0 && labels[last] < 0) --last;
+  return std::max<int64_t>(last, 0);
+}
+
+void PackedBatch::clear() {
+  ids.clear();
+  positions.clear();
+  segments.clear();
+  scored_rows.clear();
+  targets.clear();
+}
+
+void PackedBatch::add(const Sequence& sequence) {
+  const int64_t length = sequence.useful_length();
+  if (length == 0) return;
+  for (int64_t position = 0; position < length; ++position) {
+    const int32_t next = sequence.labels[position + 1];
+    if (next < 0) continue;
+    scored_rows.push_back(tokens() + position);
+    targets.push_back(next);
+  }
+  append(sequence.ids.first(length), tokens(), 0);
+}
+
+void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached) {
+  append(new_ids, cache_row, cached);
+  scored_rows.push_back(tokens() - 1);
+}
+
+void PackedBatch::append(std::span<const int32_t> new_ids, int64_t first_key, int64_t first_position) {
+  const int64_t count = std::ssize(new_ids);
+  segments.push_back({tokens(), count, first_key, first_position + count});
+  ids.insert(ids.end(), new_ids.begin(), new_ids.end());
+  for (int64_t i = 0; i < count; ++i) positions.push_back(first_position + i);
+}
+
+}  // namespace shardtune::unit

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "ops/kernels.h"
+
+namespace shardtune::unit {
+
+// Labels are unshifted: labels[i] is predicted from ids[0..i). A negative one is not trained.
+struct Sequence {
+  std::span<const int32_t> ids;
+  std::span<const int32_t> labels;
+
+  int64_t trained_tokens() const;
+
+  // Under a causal mask, the tokens from the last trained one on affect no loss.
+  int64_t useful_length() const;
+};
+
+// What a step counts, and never splits between micro-batches.
+using Sample = std::vector<Sequence>;
+
+// A micro-batch: sequences laid end to end, with no padding. It may be empty.
+struct PackedBatch {
+  std::vector<int32_t> ids;
+  std::vector<int32_t> positions;
+  std::vector<ops::Segment> segments;
+  std::vector<int32_t> scored_rows;  // The rows whose prediction is wanted,
+  std::vector<int32_t> targets;      // and the token that each should predict. Empty when generating.
+
+  int64_t tokens() const { return std::ssize(ids); }
+
+  // Keeps the memory.
+  void clear();
+
+  void add(const Sequence& sequence);
+
+  // Continues a text that has `cached` tokens in a key and value cache, from the row `cache_row` on.
+  void add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached);
+
+ private:
+  void append(std::span<const int32_t> new_ids, int64_t first_key, int64_t first_position);
+};
+
+}  // namespace shardtune::unit

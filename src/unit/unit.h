@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "ops/kernels.h"
+
+namespace shardtune::unit {
+
+// Some rows of a named tensor: all of them, except in the blocks of an embedding or head.
+struct Parameter {
+  std::string name;
+  std::vector<int64_t> shape;  // Of the whole tensor. A vector is one row.
+  int64_t first_row = 0;
+  int64_t rows = 0;
+  bool trained = false;
+  ops::DType stored = ops::DType::kF32;  // The type in which its starting values come.
+
+  int64_t cols() const { return shape.back(); }
+  int64_t size() const { return rows * cols(); }
+  int64_t first_element() const { return first_row * cols(); }
+};
+
+// Parameters that are needed together, and so are moved together.
+struct Unit {
+  std::string name;
+  std::vector<Parameter> parameters;
+};
+
+struct Visit {
+  int unit = 0;
+  bool weights = true;
+  bool gradients = false;
+};
+
+// Either is absent unless the visit asked for it. A frozen parameter has no gradient; a trained one's is fp32.
+// Neighbours in a unit that are alike and fill whole blocks are neighbours in memory too.
+struct ParameterView {
+  ops::Matrix weight;
+  ops::Matrix grad;
+};
+
+struct UnitView {
+  std::vector<ParameterView> parameters;
+  // With kOverwrite the gradients hold rubbish, and the visit must write every element.
+  ops::Write grad_write = ops::Write::kOverwrite;
+};
+
+// Lends units to a model, which knows nothing of where they are kept.
+class UnitStore {
+ public:
+  virtual ~UnitStore() = default;
+
+  // Announces the visits to come, in order. All ranks that share a copy of the model announce the same ones.
+  virtual void begin_pass(std::span<const Visit> visits) = 0;
+
+  // The views are valid until `release`, which takes what the visit wrote as one contribution to the gradient.
+  virtual const UnitView& acquire(int unit) = 0;
+  virtual void release() = 0;
+
+  // Returns once every contribution has reached its owner.
+  virtual void end_pass() = 0;
+};
+
+}  // namespace shardtune::unit

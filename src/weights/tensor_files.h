@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "weights/safetensors.h"
+
+namespace shardtune::weights {
+
+// Named tensors in one safetensors file or several, addressed by element range.
+class TensorFiles {
+ public:
+  // A Hugging Face folder: model.safetensors, or the files that its index names. Throws InputError.
+  static TensorFiles open_model(const fs::path& folder);
+  static TensorFiles open_file(const fs::path& file);
+
+  // The same two, to be written. A model is cut into files of at most `file_bytes`, or of one tensor.
+  static TensorFiles create_model(const fs::path& folder, const std::vector<TensorInfo>& tensors,
+                                  int64_t file_bytes = 5'000'000'000);
+  static TensorFiles create_file(const fs::path& file, const std::vector<TensorInfo>& tensors);
+
+  std::vector<std::string> names() const;
+  const TensorInfo* find(const std::string& name) const;
+
+  // The tensor's type, after checking that it is there with this shape and holds floats. `wanted_by` says where the
+  // shape came from. Throws InputError.
+  ops::DType require(const std::string& name, const std::vector<int64_t>& shape, std::string_view wanted_by) const;
+
+  // `values` is a vector on the host, of the tensor's own type.
+  void read(const std::string& name, int64_t first_element, const ops::Matrix& values) const;
+  void write(const std::string& name, int64_t first_element, const ops::Matrix& values) const;
+
+  bool same_contents(const std::string& first, const std::string& second) const;
+
+ private:
+  explicit TensorFiles(fs::path origin) : origin_(std::move(origin)) {}
+  void add(SafetensorsFile file);
+  const SafetensorsFile& file_of(const std::string& name, ops::DType type) const;
+
+  fs::path origin_;
+  std::vector<SafetensorsFile> files_;
+  std::map<std::string, size_t> file_index_;
+};
+
+}  // namespace shardtune::weights

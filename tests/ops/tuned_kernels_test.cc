@@ -1,0 +1,310 @@
+// Each tuned kernel against its portable form, on every instruction set that this CPU has.
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "base/random.h"
+#include "ops/kernels.h"
+
+namespace shardtune::ops {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr std::array kActivationTypes = {DType::kF32, DType::kBF16};
+constexpr std::array kWeightTypes = {DType::kF32, DType::kBF16, DType::kF16};
+
+// Makes the same inputs for whichever kernels it is given.
+class Bench {
+ public:
+  explicit Bench(Kernels& under_test) : kernels(under_test), arena_(under_test) {}
+
+  // A window on a wider matrix, so that strides are tested and a stray write shows.
+  Matrix random(int64_t rows, int64_t cols, DType type = DType::kF32, float deviation = 1) {
+    const RandomStream stream = RandomStream(7).at(made_.size());
+    std::vector<float> values(rows * (cols + 6));
+    for (size_t i = 0; i < values.size(); ++i) values[i] = deviation * stream.normal(i);
+    return from(values, rows, type).col_range(2, cols);
+  }
+
+  template <typename T>
+  Matrix from(const std::vector<T>& values, int64_t rows, DType type) {
+    const Matrix source = host_matrix(std::span(values), rows);
+    made_.push_back(arena_.matrix(rows, source.cols, type));
+    reference_->copy(source, made_.back());
+    return made_.back();
+  }
+
+  void set(const Matrix& matrix, int64_t row, int64_t col, float value) {
+    reference_->copy(host_matrix(std::span(&value, 1)), matrix.row_range(row, 1).col_range(col, 1));
+  }
+
+  std::vector<float> read(const Matrix& matrix) {
+    std::vector<float> values(matrix.size());
+    reference_->copy(matrix, host_matrix(std::span(values), matrix.rows));
+    return values;
+  }
+
+  const std::vector<Matrix>& made() const { return made_; }
+
+  Kernels& kernels;
+
+ private:
+  std::unique_ptr<Kernels> reference_ = make_portable_kernels();
+  Arena arena_;
+  std::vector<Matrix> made_;
+};
+
+void for_each_target(const std::function<void(Kernels&)>& body) {
+  const int64_t supported = hwy::SupportedTargets();
+  for (const int64_t target : {HWY_AVX3_SPR, HWY_AVX3_ZEN4, HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
+    if ((supported & target) == 0) continue;
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    body(*make_tuned_kernels());
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+// Runs `scenario` on both kinds of kernels, and compares every matrix that it made, relative to the matrix's largest
+// value. That allows a few roundings of `type`: 2^-24 each in fp32, where sums have many, and 2^-8 in bf16.
+void expect_same(DType type, const std::function<void(Bench&)>& scenario) {
+  const float tolerance = type == DType::kF32 ? 0x1p-19F : 0x1p-6F;
+  const std::unique_ptr<Kernels> portable = make_portable_kernels();
+  Bench expected(*portable);
+  scenario(expected);
+  for_each_target([&](Kernels& tuned) {
+    Bench actual(tuned);
+    scenario(actual);
+    for (size_t m = 0; m < actual.made().size(); ++m) {
+      const std::vector<float> want = expected.read(expected.made()[m]);
+      const std::vector<float> got = actual.read(actual.made()[m]);
+      float largest = 0;
+      for (const float value : want) largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0);
+      for (size_t i = 0; i < want.size(); ++i) {
+        ASSERT_NEAR(got[i], want[i], tolerance * largest)
+            << "matrix " << m << ", element " << i << ", " << name_of(type);
+      }
+    }
+  });
+}
+
+TEST(TunedKernels, ConvertExactlyAsThePortableOnesDo) {
+  for (const DType from : kWeightTypes) {
+    for (const DType to : kWeightTypes) {
+      expect_same(DType::kF32, [&](Bench& b) {
+        b.kernels.copy(b.random(5, 37, from), b.random(5, 37, to));
+        b.kernels.copy(b.random(1, 40'001, from), b.random(1, 40'001, to));
+        b.kernels.copy(b.random(3, 19, from), b.random(3, 19), Write::kAdd);
+        b.kernels.zero(b.random(3, 19, to));
+      });
+    }
+  }
+}
+
+TEST(TunedKernels, ScaleGatherAndScatterRows) {
+  for (const DType type : kActivationTypes) {
+    expect_same(type, [&](Bench& b) {
+      const Matrix ids = b.from<int32_t>({12, 3, 10, 12, 15, 14, 12}, 7, DType::kI32);
+      const Matrix in = b.random(7, 21, type);
+      const Matrix scales = b.random(7, 1);
+      const Matrix table = b.random(5, 21, type);
+      b.kernels.scale_rows(in, scales, b.random(7, 21, type));
+      b.kernels.scale_rows(in, scales, b.random(7, 21), Write::kAdd);
+      b.kernels.gather_rows(table, 10, ids, b.random(7, 21));
+      b.kernels.scatter_add_rows(in, ids, 10, b.random(5, 21));
+    });
+  }
+}
+
+TEST(TunedKernels, MultiplyInEveryOrientationAndType) {
+  for (const DType type : kActivationTypes) {
+    expect_same(type, [&](Bench& b) {
+      for (const DType weight : kWeightTypes) {
+        for (const auto [m, n, k] : {std::array{33, 70, 19}, {1, 17, 64}, {9, 5, 1}}) {
+          const Matrix a = b.random(m, k, type);
+          const Matrix a_transposed = b.random(k, m, type);
+          const Matrix w = b.random(k, n, weight);
+          const Matrix w_transposed = b.random(n, k, weight);
+          b.kernels.matmul(a, transposed(w_transposed), b.random(m, n, type));
+          b.kernels.matmul(a, w, b.random(m, n, type), Write::kAdd, 0.5F);
+          b.kernels.matmul(transposed(a_transposed), w, b.random(m, n), Write::kAdd, 2);
+        }
+      }
+    });
+  }
+}
+
+TEST(TunedKernels, RmsNorm) {
+  for (const DType type : kActivationTypes) {
+    for (const int64_t width : {7, 64, 101}) {
+      expect_same(type, [&](Bench& b) {
+        const Matrix in = b.random(70, width);
+        const Matrix weight = b.random(1, width, type);
+        const Matrix grad_out = b.random(70, width);
+        const Matrix grad_in = b.random(70, width);
+        b.kernels.rms_norm(in, weight, 1e-2F, b.random(70, width, type));
+        b.kernels.rms_norm_backward(in, weight, 1e-2F, grad_out, grad_in, b.random(1, width));
+        b.kernels.rms_norm_backward(in, weight, 1e-2F, grad_out, b.random(70, width), {});
+      });
+    }
+  }
+}
+
+TEST(TunedKernels, Rope) {
+  for (const DType type : kActivationTypes) {
+    for (const int64_t head_dim : {6, 64, 80}) {
+      expect_same(type, [&](Bench& b) {
+        const Matrix angles = b.random(9, head_dim);
+        for (const bool inverse : {false, true}) b.kernels.rope(b.random(9, 3 * head_dim, type), angles, inverse);
+      });
+    }
+  }
+}
+
+TEST(TunedKernels, SwiGlu) {
+  for (const DType type : kActivationTypes) {
+    for (const float deviation : {1.0F, 100.0F}) {
+      expect_same(type, [&](Bench& b) {
+        const Matrix gate_up = b.random(11, 74, type, deviation);
+        const Matrix grad_out = b.random(11, 37, type);
+        b.kernels.swiglu(gate_up, b.random(11, 37, type));
+        b.kernels.swiglu_backward(gate_up, grad_out, b.random(11, 74, type));
+      });
+    }
+  }
+}
+
+Attention random_attention(Bench& b, DType type, int64_t queries, int64_t keys, int64_t head_dim,
+                           std::span<const Segment> segments) {
+  return {.query = b.random(queries, 4 * head_dim, type),
+          .key = b.random(keys, 2 * head_dim, type),
+          .value = b.random(keys, 2 * head_dim, type),
+          .out = b.random(queries, 4 * head_dim, type),
+          .log_sum_exp = b.random(queries, 4),
+          .segments = segments,
+          .head_dim = head_dim,
+          .scale = 1 / std::sqrt(static_cast<float>(head_dim))};
+}
+
+TEST(TunedKernels, AttentionForwardAndBackward) {
+  std::vector<Segment> segments;
+  int64_t tokens = 0;
+  for (const int64_t length : {1, 2, 17, 63, 64, 65, 197}) {
+    segments.push_back({tokens, length, tokens, length});
+    tokens += length;
+  }
+  for (const DType type : kActivationTypes) {
+    for (const int64_t head_dim : {6, 24, 48, 64, 80}) {
+      expect_same(type, [&](Bench& b) {
+        const Attention call = random_attention(b, type, tokens, tokens, head_dim, segments);
+        b.kernels.attention(call);
+        b.kernels.attention_backward(call,
+                                     {b.random(tokens, 4 * head_dim, type), b.random(tokens, 4 * head_dim, type),
+                                      b.random(tokens, 2 * head_dim, type), b.random(tokens, 2 * head_dim, type)});
+      });
+    }
+  }
+}
+
+TEST(TunedKernels, AttentionOverCachedKeys) {
+  const std::vector<Segment> segments = {{0, 1, 3, 130}, {1, 70, 140, 101}};
+  for (const DType type : kActivationTypes) {
+    expect_same(type, [&](Bench& b) { b.kernels.attention(random_attention(b, type, 71, 250, 32, segments)); });
+  }
+}
+
+Matrix fresh_softmax_state(Bench& b, int64_t rows) {
+  const Matrix state = b.from(std::vector<float>(rows * kSoftmaxStateSize), rows, DType::kF32);
+  for (int64_t row = 0; row < rows; ++row) b.set(state, row, kMaxLogit, -kInfinity);
+  return state;
+}
+
+TEST(TunedKernels, SoftmaxTiles) {
+  for (const DType type : kActivationTypes) {
+    expect_same(type, [&](Bench& b) {
+      const Matrix targets = b.from<int32_t>({0, 36, 37, 50, 110, 74}, 6, DType::kI32);
+      const Matrix state = fresh_softmax_state(b, 6);
+      const Matrix running = b.random(6, 21);
+      for (int64_t first = 0; first < 111; first += 37) {
+        const Matrix logits = b.random(6, 37, DType::kF32, 10);
+        b.kernels.softmax_tile(logits, first, targets, state, b.random(6, 37, type), running);
+        b.kernels.softmax_tile(logits, first, targets, fresh_softmax_state(b, 6), {}, {});
+      }
+    });
+  }
+}
+
+TEST(TunedKernels, PassNanOn) {
+  for_each_target([](Kernels& kernels) {
+    Bench b(kernels);
+    const Matrix logits = b.random(1, 40);
+    b.set(logits, 0, 20, std::nanf(""));
+    const Matrix state = fresh_softmax_state(b, 1);
+    kernels.softmax_tile(logits, 0, b.from<int32_t>({3}, 1, DType::kI32), state, {}, {});
+    EXPECT_TRUE(std::isnan(b.read(state)[kOthersSum]));
+
+    for (const float bad : {std::nanf(""), kInfinity}) {
+      const Matrix values = b.random(1, 512);
+      b.set(values, 0, 300, bad);
+      ExactSum sum;
+      kernels.sum_squares(values, sum);
+      EXPECT_TRUE(std::isnan(sum.value()));
+    }
+  });
+}
+
+// Three steps on one vector, in tiles. Returns the weights, their rounded copy, and the gradient's squared norm.
+std::vector<double> update(Bench& b, int64_t tile) {
+  constexpr int64_t kSize = 150 * kBlockElements;
+  const Matrix weight = b.random(1, kSize);
+  const Matrix state = b.from(std::vector<float>(2 * kSize), 2, DType::kF32);
+  const Matrix rounded = b.random(1, kSize, DType::kBF16);
+  ExactSum squares;
+  for (int step = 0; step < 3; ++step) {
+    const Matrix grad = b.random(1, kSize, DType::kF32, 1e-3F);
+    for (int64_t first = 0; first < kSize; first += tile) {
+      const auto part = [&](const Matrix& all) { return all.col_range(first, std::min(tile, kSize - first)); };
+      b.kernels.sum_squares(part(grad), squares);
+      b.kernels.adamw({part(weight), part(grad), part(state.top(1)), part(state.row_range(1, 1)), part(rounded)},
+                      {0.7F, 0.999F, 0.1F, 0.999F, 0.001F, 0.01F, 31.6F, 1e-8F});
+    }
+  }
+  std::vector<double> results = {squares.value()};
+  for (const Matrix& matrix : {weight, rounded}) std::ranges::copy(b.read(matrix), std::back_inserter(results));
+  return results;
+}
+
+TEST(TunedKernels, NormAndAdamWMatchThePortableOnes) {
+  const std::unique_ptr<Kernels> portable = make_portable_kernels();
+  const std::unique_ptr<Kernels> tuned = make_tuned_kernels();
+  Bench reference(*portable);
+  Bench bench(*tuned);
+  const std::vector<double> want = update(reference, 1 << 20);
+  const std::vector<double> got = update(bench, 1 << 20);
+  EXPECT_NEAR(got[0], want[0], 1e-14 * want[0]);
+  const size_t weights = want.size() / 2;
+  for (size_t i = 1; i < want.size(); ++i) {
+    ASSERT_NEAR(got[i], want[i], (i <= weights ? 0x1p-22 : 0x1p-7) * (std::abs(want[i]) + 0.01)) << i;
+  }
+}
+
+TEST(TunedKernels, NormAndAdamWGiveTheSameBitsForAnyTargetThreadsAndTiles) {
+  std::vector<double> first;
+  for_each_target([&](Kernels& kernels) {
+    for (const auto [threads, tile] : {std::array<int64_t, 2>{1, 1 << 20}, {3, 1 << 20}, {2, 7 * kBlockElements}}) {
+      set_threads(threads);
+      Bench bench(kernels);
+      const std::vector<double> results = update(bench, tile);
+      if (first.empty()) first = results;
+      EXPECT_TRUE(results == first) << threads << " threads, tiles of " << tile;
+    }
+  });
+}
+
+}  // namespace
+}  // namespace shardtune::ops

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <condition_variable>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include "comm/group.h"
+
+namespace shardtune::testing {
+
+// Runs body(group) on `size` threads that act as ranks. Bytes arrive only when an event is waited for, so that
+// reading a buffer too early shows.
+template <typename Body>
+void on_thread_ranks(int size, const Body& body) {
+  struct Mail {
+    std::mutex mutex;
+    std::condition_variable posted;
+    std::map<std::tuple<int, int, int>, std::vector<std::byte>> boxes;  // By exchange, sender and receiver.
+  } mail;
+
+  class Rank final : public comm::Group {
+   public:
+    Rank(Mail& shared, int own, int count) : mail_(shared), rank_(own), size_(count) {}
+    int rank() const override { return rank_; }
+    int size() const override { return size_; }
+
+    comm::Event exchange(const std::function<comm::Exchange(int)>& with) override {
+      const int tag = ++exchanges_;
+      std::vector<std::pair<int, std::span<std::byte>>> wanted;
+      for (int peer = 0; peer < size_; ++peer) {
+        if (peer == rank_) continue;
+        const comm::Exchange bytes = with(peer);
+        wanted.emplace_back(peer, bytes.receive);
+        const std::scoped_lock lock(mail_.mutex);
+        mail_.boxes[{tag, rank_, peer}].assign(bytes.send.begin(), bytes.send.end());
+      }
+      mail_.posted.notify_all();
+      return comm::Event([this, tag, wanted] {
+        std::unique_lock lock(mail_.mutex);
+        for (const auto& [peer, destination] : wanted) {
+          const std::tuple key{tag, peer, rank_};
+          mail_.posted.wait(lock, [&] { return mail_.boxes.contains(key); });
+          const std::vector<std::byte> letter = std::move(mail_.boxes.extract(key).mapped());
+          expect(letter.size() == destination.size(), "as many bytes as were sent");
+          std::ranges::copy(letter, destination.begin());
+        }
+      });
+    }
+
+   private:
+    Mail& mail_;
+    int rank_;
+    int size_;
+    int exchanges_ = 0;
+  };
+
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      Rank group(mail, rank, size);
+      body(group);
+    });
+  }
+}
+
+}  // namespace shardtune::testing
