@@ -75,8 +75,8 @@ struct Member<std::optional<T>> : Member<T> {
 
 // A key whose type follows from its member's. Numbers are at least 0 unless told otherwise.
 template <typename T>
-KeyBuilder key(std::string name, const Field<T>& place, std::string help) {
-  Key result{.name = std::move(name), .type = Member<T>::kType, .help = std::move(help)};
+KeyBuilder key(const std::string& name, const Field<T>& place, const std::string& help) {
+  Key result{.name = name, .type = Member<T>::kType, .help = help};
   // Products of two counts then fit 64 bits.
   if (result.type == Type::kInteger) result.limits.highest = std::numeric_limits<int32_t>::max();
   result.get = [place](const Recipe& recipe) { return Member<T>::load(place.of(recipe)); };

@@ -116,7 +116,7 @@ Value find(const Value& self, Arguments& arguments) {
   const std::optional<std::string_view> window = take_window(self, arguments);
   const size_t at = window ? search<kSide>(*window, view(part)) : kNowhere;
   if (!window || at == kNowhere) return int64_t{-1};
-  return count_characters({view(self).data(), window->data() + at});
+  return count_characters(view(self).substr(0, window->data() - view(self).data() + at));
 }
 
 template <Side kSide>

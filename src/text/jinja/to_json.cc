@@ -35,7 +35,7 @@ struct JsonWriter {
     while (!text.empty()) {
       const Character character = ensure_ascii ? first_character(text) : Character{uint8_t(text.front()), 1};
       const char32_t code = character.code;
-      if (code >= ' ' && code != '"' && code != '\\' && !(ensure_ascii && code > '~')) {
+      if (code >= ' ' && code != '"' && code != '\\' && (!ensure_ascii || code <= '~')) {
         out += text.front();
       } else if (const size_t escape = kEscaped.find(text.front()); escape != std::string_view::npos) {
         out += {'\\', kEscapes[escape]};
