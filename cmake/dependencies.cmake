@@ -1,3 +1,5 @@
+# Arrow sets this too late for a first configuration, whose flags would then miss the caches of a second.
+set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 find_package(Torch 2.10 REQUIRED)
 

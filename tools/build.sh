@@ -36,8 +36,7 @@ configure() {
     hold_lock "$SHARDTUNE_BUILD/.lock" "building"
     if [[ -f $SHARDTUNE_BUILD/build.ninja && -f $stamp && $(<"$stamp") == "$wanted" ]]; then exit 0; fi
     rm -f "$stamp"
-    # Arrow asks for -pthread too late for a first configuration, whose flags would then miss the caches of a second.
-    "$SHARDTUNE_ENV/bin/cmake" --preset release --fresh --log-level=ERROR -DTHREADS_PREFER_PTHREAD_FLAG=ON >&2
+    "$SHARDTUNE_ENV/bin/cmake" --preset release --fresh --log-level=ERROR >&2
     echo "$wanted" >"$stamp"
   )
 }

@@ -25,6 +25,7 @@ class KeyBuilder {
   KeyBuilder& special(std::vector<std::string> texts) { return with(key_.choices, std::move(texts)); }
   KeyBuilder& unsupported(std::vector<std::string> words) { return with(key_.unsupported, std::move(words)); }
   KeyBuilder& known_as(std::vector<std::string> names) { return with(key_.known_as, std::move(names)); }
+  KeyBuilder& may_change() { return with(key_.may_change, true); }
 
  private:
   template <typename T>

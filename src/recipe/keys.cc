@@ -65,6 +65,7 @@ std::vector<Key> make_keys() {
       key("revision", in(&Recipe::revision), "The branch, tag or commit of a model on the Hub."),
       key("output", in(&Recipe::output), "The run's folder. auto is runs/<model>-<data>.")
           .unset_by("auto")
+          .may_change()
           .known_as({"output_dir"}),
       key("seed", in(&Recipe::seed), "Decides the order of samples and the initial LoRA weights.").at_most(0x1p63),
       fixed("device", {"auto", "cpu"}, "Where to compute."),
@@ -110,16 +111,26 @@ std::vector<Key> make_keys() {
           .known_as({"batch_size"}),
       key("train.micro_batch_tokens", in(&TrainOptions::micro_batch_tokens),
           "Tokens that a rank computes at once. Changes memory and speed, not the result.")
+          .may_change()
           .unset_by("auto")
           .at_least(1),
       choice("train.precision", in(&TrainOptions::precision),
              {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}},
-             "The type of the matrix products.")
+             "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
+             "otherwise fp32.")
           .unsupported({"int8"}),
       choice("train.kernels", in(&TrainOptions::kernels),
              {{"auto", std::nullopt}, {"tuned", KernelChoice::kTuned}, {"portable", KernelChoice::kPortable}},
-             "The tuned CPU kernels, or the portable ones that they are tested against."),
-      fixed("train.recompute", {"auto", "false"}, "Whether the backward pass recomputes activations."),
+             "The tuned CPU kernels, or the portable ones that they are tested against.")
+          .may_change(),
+      key("train.recompute", in(&TrainOptions::recompute),
+          "Whether to keep only each layer's input, and run the layer again in the backward pass. Less memory, more "
+          "time.")
+          .unset_by("auto")
+          .may_change()
+          .known_as({"gradient_checkpointing"}),
+      key("train.from_scratch", in(&TrainOptions::from_scratch),
+          "Whether to start from random weights instead of the model's."),
       key("train.clip", in(&OptimizerOptions::clip), "The limit on the norm of the whole gradient. 0 is off.")
           .known_as({"max_grad_norm"}),
       key("train.eval_every", in(&TrainOptions::eval_every),

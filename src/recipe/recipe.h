@@ -24,6 +24,8 @@ struct TrainOptions {
   std::optional<int64_t> micro_batch_tokens;
   std::optional<Precision> precision;
   std::optional<KernelChoice> kernels;
+  std::optional<bool> recompute;
+  bool from_scratch = false;
   std::optional<int64_t> eval_every;  // 0 validates only before the first step and after the last.
   std::optional<SaveType> save_dtype;
 };
@@ -46,6 +48,15 @@ Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::str
 
 // Every key with its value, as YAML that reads back to the same recipe.
 std::string to_yaml(const Recipe& recipe);
+
+struct Difference {
+  std::string key;
+  std::string before;
+  std::string after;
+};
+
+// The first key whose change makes `after` another run than `before`, and not merely the same run at another cost.
+std::optional<Difference> first_difference(const Recipe& before, const Recipe& after);
 
 // The keys with their defaults and meanings, for `--help` and as the Markdown of the reference page.
 std::string keys_help();

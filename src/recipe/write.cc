@@ -84,6 +84,14 @@ std::string default_text(const Key& key) {
   return key.derive != nullptr ? key.unset_word : value_text(key, Recipe());
 }
 
+std::optional<Difference> first_difference(const Recipe& before, const Recipe& after) {
+  for (const Key& key : keys()) {
+    Difference difference{key.name, value_text(key, before), value_text(key, after)};
+    if (!key.may_change && difference.before != difference.after) return difference;
+  }
+  return std::nullopt;
+}
+
 std::string to_yaml(const Recipe& recipe) {
   std::string yaml;
   std::string_view section;

@@ -196,7 +196,7 @@ TEST(Recipe, RefusesWhatThisVersionCannotDo) {
       {"parallel.overlap=true", "this version does not support parallel.overlap; leave it out"},
   });
   for (const std::string text :
-       {"data.format=sharegpt", "data.format=preference", "train.precision=int8", "train.recompute=true",
+       {"data.format=sharegpt", "data.format=preference", "train.precision=int8",
         "optimizer.name=sgd", "lora.dropout=0.05", "lora.dora=True", "parallel.sharding=no_shard",
         "parallel.replicas=2", "parallel.offload=disk", "parallel.offload_dir=d", "parallel.memory_limit=6GiB",
         "checkpoint.every=10", "checkpoint.keep=1", "checkpoint.resume=d", "fault_tolerance.lighthouse=name",

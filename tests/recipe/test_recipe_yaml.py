@@ -39,7 +39,6 @@ def test_numbers_load_as_numbers(tmp_path):
         "data.shuffle": True,
         "train.steps": 1000,
         "train.clip": 1.0,
-        "train.recompute": False,
         "parallel.replicas": 1,
     }
     assert {key: repr(written[key]) for key in expected} == {key: repr(value) for key, value in expected.items()}

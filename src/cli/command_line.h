@@ -1,0 +1,8 @@
+#pragma once
+
+namespace shardtune::cli {
+
+// Runs the verb that the arguments name. Returns 0, 2 for input that the user must correct, or 1 for any other failure.
+int run(int argc, const char* const* argv) noexcept;
+
+}  // namespace shardtune::cli

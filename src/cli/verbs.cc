@@ -1,0 +1,74 @@
+#include "cli/verbs.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/json.h"
+#include "base/quantity.h"
+#include "job/inference.h"
+#include "job/train.h"
+
+namespace shardtune::cli {
+namespace {
+
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw RunError("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
+recipe::Recipe recipe_from(std::span<const std::string> words) {
+  std::error_code unreadable;
+  if (words.empty() ||
+      (words.front().find('=') != std::string::npos && !fs::is_regular_file(words.front(), unreadable))) {
+    return recipe::read_recipe(std::nullopt, words);
+  }
+  return recipe::read_recipe(words.front(), words.subspan(1));
+}
+
+std::string on_one_line(std::string text) {
+  std::ranges::replace(text, '\n', ' ');
+  return text;
+}
+
+}  // namespace
+
+void train(const Arguments& arguments) {
+  print(job::train(recipe_from(arguments.words), arguments.ranks).string() + "\n");
+}
+
+void data(const Arguments& arguments) { job::show_data(recipe_from(arguments.words), arguments.json); }
+
+void eval(const Arguments& arguments) {
+  const bool predict = arguments.exact_match || arguments.show > 0;
+  const job::Score score = job::evaluate(job::recipe_for_model(arguments.model, arguments.words), predict);
+  const std::span all = score.predictions;
+  const std::span shown = all.first(std::min(arguments.show, std::ssize(all)));
+  const int64_t matches = std::ranges::count_if(all, &eval::Prediction::matches);
+  const double rate = predict ? static_cast<double>(matches) / static_cast<double>(all.size()) : 0;
+
+  if (arguments.json) {
+    Json json = {{"loss", score.loss}, {"perplexity", std::exp(score.loss)}, {"trained_tokens", score.trained_tokens}};
+    if (predict) json["exact_match"] = rate;
+    for (const eval::Prediction& one : shown)
+      json["answers"].push_back({{"expected", one.expected}, {"answer", one.answer}});
+    print(json.dump() + "\n");
+    return;
+  }
+  for (const eval::Prediction& one : shown) {
+    print(fmt::format("expected: {}\n{} {}\n\n", on_one_line(one.expected),
+                      one.matches() ? "   right:" : "   wrong:", on_one_line(one.answer)));
+  }
+  print(fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", score.loss, std::exp(score.loss),
+                    counted(score.trained_tokens, "trained token")));
+  if (predict) print(fmt::format("exact match {:.1f}% ({} of {})\n", 100 * rate, matches, all.size()));
+}
+
+void generate(const Arguments& arguments) {
+  job::generate_text(job::recipe_for_model(arguments.model, arguments.words),
+                     {arguments.prompt, arguments.raw, arguments.max_tokens}, print);
+  print("\n");
+}
+
+}  // namespace shardtune::cli

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+// Each verb calls the library and prints its result.
+namespace shardtune::cli {
+
+struct Arguments {
+  std::string model;
+  std::vector<std::string> words;  // A recipe file, where the verb takes one, and key=value overrides.
+  int ranks = 1;
+  bool json = false;
+  bool exact_match = false;
+  int64_t show = 0;
+  std::string prompt;
+  int64_t max_tokens = 256;
+  bool raw = false;
+};
+
+void train(const Arguments& arguments);
+void data(const Arguments& arguments);
+void eval(const Arguments& arguments);
+void generate(const Arguments& arguments);
+
+}  // namespace shardtune::cli

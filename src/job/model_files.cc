@@ -1,0 +1,86 @@
+#include "job/model_files.h"
+
+#include "base/log.h"
+#include "base/quantity.h"
+#include "base/spelling.h"
+
+namespace shardtune::job {
+namespace {
+
+model::Config read_config(const hub::ModelSource& source) {
+  const fs::path& folder = source.folder();
+  if (fs::exists(folder / "config.json")) return model::Config::read(folder / "config.json");
+  for (const fs::path& adapter : {folder, folder / "adapter"}) {
+    if (!fs::exists(adapter / model::kAdapterConfigFile)) continue;
+    throw InputError("{} holds an adapter, not a model; to train it further, use {} {}", source.name(),
+                     shell_quote("model=" + model::AdapterBase::read(adapter).name),
+                     shell_quote("lora.init=" + adapter.string()));
+  }
+  throw InputError("{} has no config.json; {}", source.name(),
+                   fs::exists(folder / "model" / "config.json")
+                       ? "use " + shell_quote("model=" + (folder / "model").string())
+                       : "name a Hugging Face model folder or Hub id");
+}
+
+}  // namespace
+
+hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe) {
+  if (recipe.model.empty()) {
+    throw InputError("`model` is not set; add a folder or Hub id, as in model=HuggingFaceTB/SmolLM2-135M-Instruct");
+  }
+  hub::ModelSource source(recipe.model, recipe.revision);
+  source.fetch_settings();
+  return source;
+}
+
+fs::path folder_with(const std::string& file, const hub::ModelSource& source, const recipe::Recipe& recipe) {
+  const fs::path adapter = recipe.lora.init;
+  return !adapter.empty() && fs::exists(adapter / file) ? adapter : source.folder();
+}
+
+data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recipe& recipe) {
+  return data::ChatFormat::load(folder_with("tokenizer.json", source, recipe), recipe.data.chat_template);
+}
+
+ModelSettings::ModelSettings(const recipe::Recipe& recipe)
+    : source(fetch_model_settings(recipe)), config(read_config(source)) {
+  if (!recipe.lora.init.empty()) {
+    adapter_folder = recipe.lora.init;
+    adapter = model::Adapter::read(recipe.lora.init, config);
+  } else if (recipe.lora.rank > 0) {
+    adapter = model::Adapter::from_options(recipe.lora, config);
+  }
+}
+
+void ModelSettings::check_fits(const data::Dataset& samples) const {
+  const data::LargestId& largest = samples.largest_id();
+  if (largest.id >= config.vocabulary) {
+    throw InputError(
+        "{}: the token id {} is outside the model's vocabulary of {}; use the tokenizer that belongs to {}",
+        largest.place, largest.id, format_count(config.vocabulary), source.name());
+  }
+  if (samples.longest_sample() > config.max_positions) {
+    log::warn("a sample has {} tokens, more than the {} that the model was made for; data.max_length={} would cut it",
+              format_count(samples.longest_sample()), format_count(config.max_positions), config.max_positions);
+  }
+}
+
+ModelFiles ModelFiles::open(const ModelSettings& settings, const recipe::Recipe& recipe, bool training) {
+  std::optional<fs::path> folder;
+  if (!recipe.train.from_scratch) {
+    settings.source.fetch_weights();
+    folder = settings.source.folder();
+  }
+  model::Config config = settings.config;
+  model::StartingWeights weights(folder, settings.adapter_folder, recipe.seed, config);
+  model::Architecture architecture(config, settings.adapter, training);
+  weights.bind(architecture);
+  return {std::move(architecture), std::move(weights)};
+}
+
+ops::DType ModelFiles::stored_type() const {
+  const model::LayerPlan& layer = architecture.layers.front();
+  return architecture.units[layer.unit].parameters[layer.linears[model::kGateUp].projections.front().weight].stored;
+}
+
+}  // namespace shardtune::job

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "base/file.h"
+#include "recipe/recipe.h"
+
+namespace shardtune::job {
+
+// Trains on `ranks` ranks of this host, unless the output folder holds this very run, finished.
+// Returns the folder of the resulting model or adapter.
+fs::path train(recipe::Recipe recipe, int ranks);
+
+// Prints the recipe's training samples to standard output: all as JSON lines, or the first few for people.
+void show_data(const recipe::Recipe& recipe, bool as_json);
+
+}  // namespace shardtune::job

@@ -1,0 +1,40 @@
+import pytest
+from harness import shared, unavailable
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A tiny model without a tokenizer. Copy it before changing it."""
+    from reference import make_model
+
+    return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def token_file(tmp_path_factory):
+    """22 samples of unequal length for the tiny model."""
+    from reference import random_rows, write_lines
+
+    return write_lines(tmp_path_factory.mktemp("tokens") / "tokens.jsonl", random_rows(22))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny model with SmolLM2's tokenizer and a chat template."""
+    from reference import make_model
+
+    tokenizer = shared("data/tokenizers/smollm2")
+    return make_model(tmp_path_factory.mktemp("chat"), tokenizer=tokenizer, vocab_size=49152, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    """The id of the real model, once it is in the cache."""
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns=["model.safetensors", "*config.json", "tokenizer.json"])
+    except Exception as error:
+        unavailable(f"needs {name} from the Hub: {error}")
+    return name
