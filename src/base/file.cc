@@ -49,6 +49,17 @@ File::File(fs::path path, Mode mode)
   }
 }
 
+File File::create_unnamed(const fs::path& folder, std::string_view purpose) {
+  std::string name = folder / fmt::format(".{}-XXXXXX", purpose);
+  const int descriptor = mkstemp(name.data());
+  if (descriptor < 0) throw RunError("cannot create a file in {}: {}", folder.string(), std::strerror(errno));
+  close(descriptor);
+  File file(name, Mode::kUpdate);
+  unlink(name.c_str());
+  file.path_ = fmt::format("the {} file in {}", purpose, folder.string());
+  return file;
+}
+
 File::File(File&& other) noexcept : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 
 File& File::operator=(File&& other) noexcept {
@@ -92,6 +103,12 @@ void File::append(std::string_view text) const { write_at(size(), std::as_bytes(
 
 void File::resize(int64_t bytes) const {
   if (ftruncate(descriptor_, bytes) != 0) fail("resize");
+}
+
+void File::reserve(int64_t offset, int64_t bytes) const {
+  if (fallocate(descriptor_, 0, offset, bytes) == 0) return;
+  if (errno != EOPNOTSUPP) fail("make room in");
+  if (size() < offset + bytes) resize(offset + bytes);
 }
 
 void File::sync() const {

@@ -22,6 +22,10 @@ class File {
   };
 
   File(fs::path path, Mode mode);
+
+  // A new file in `folder` that vanishes when it is closed. Messages call it by its `purpose`.
+  static File create_unnamed(const fs::path& folder, std::string_view purpose);
+
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   ~File();
@@ -36,6 +40,7 @@ class File {
 
   void append(std::string_view text) const;
   void resize(int64_t bytes) const;
+  void reserve(int64_t offset, int64_t bytes) const;  // Takes the space, which reads as zeros.
   void sync() const;
 
   // An exclusive lock that lasts until the file is closed or the process ends.

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -38,7 +39,8 @@ struct Exchange {
   std::span<std::byte> receive;
 };
 
-// Ranks that work together. Every one of them makes the same calls in the same order.
+// Ranks that work together. Any two of them make their transfers with each other in the same order, one thread at a
+// time.
 class Group {
  public:
   virtual ~Group() = default;
@@ -61,6 +63,16 @@ class Group {
     return values;
   }
 
+  // The text of the rank `from`.
+  std::string broadcast(std::string text, int from = 0) {
+    text.resize(gather(text.size())[from]);
+    exchange([&](int peer) {
+      if (rank() == from) return Exchange{.send = std::as_bytes(std::span(text))};
+      return peer == from ? Exchange{.receive = std::as_writable_bytes(std::span(text))} : Exchange{};
+    }).wait();
+    return text;
+  }
+
   void barrier() { gather(char{}); }
 };
 
@@ -70,6 +82,43 @@ class Alone final : public Group {
   int rank() const override { return 0; }
   int size() const override { return 1; }
   Event exchange(const std::function<Exchange(int peer)>& /*with*/) override { return {}; }
+};
+
+// Every `stride`th rank of a group, starting at `first`, which must include this one.
+class Subgroup final : public Group {
+ public:
+  Subgroup(Group& all, int first, int stride, int size) : all_(all), first_(first), stride_(stride), size_(size) {}
+
+  int rank() const override { return (all_.rank() - first_) / stride_; }
+  int size() const override { return size_; }
+
+  Event exchange(const std::function<Exchange(int peer)>& with) override {
+    return all_.exchange([&](int peer) {
+      const int distance = peer - first_;
+      const bool member = distance >= 0 && distance % stride_ == 0 && distance / stride_ < size_;
+      return member ? with(distance / stride_) : Exchange{};
+    });
+  }
+
+ private:
+  Group& all_;
+  int first_;
+  int stride_;
+  int size_;
+};
+
+// Rank 0 of ranks that do not exist, for planning.
+class Imaginary final : public Group {
+ public:
+  explicit Imaginary(int size) : size_(size) {}
+  int rank() const override { return 0; }
+  int size() const override { return size_; }
+  Event exchange(const std::function<Exchange(int peer)>& /*with*/) override {
+    report_bug("no transfer in a plan", std::source_location::current());
+  }
+
+ private:
+  int size_;
 };
 
 }  // namespace shardtune::comm

@@ -36,7 +36,8 @@ std::vector<std::string> matching_modules(const Config& config, const std::strin
 
 Settings read_adapter_config(const fs::path& folder) {
   if (!fs::exists(folder / kAdapterConfigFile)) {
-    throw InputError("{} is missing; name a folder that holds a PEFT adapter", (folder / kAdapterConfigFile).string());
+    throw InputError("{} is missing; name a folder that holds a PEFT adapter{}", (folder / kAdapterConfigFile).string(),
+                     fs::exists(folder / "adapter") ? ", such as " + (folder / "adapter").string() : "");
   }
   return Settings(folder / kAdapterConfigFile);
 }

@@ -108,6 +108,11 @@ Architecture::Architecture(Config model_config, std::optional<Adapter> model_ada
   add_parameter(units.emplace_back("model.norm"), "model.norm.weight", {config.hidden}, trains_base);
   head = config.tied ? embedding : add_vocabulary(*this, kHeadName, block_rows);
 
+  for (unit::Unit& unit : units) {
+    for (unit::Parameter& parameter : unit.parameters)
+      parameter.stored = is_lora(parameter) ? ops::DType::kF32 : config.stored;
+  }
+
   const auto is_trained = [](const LayerPlan& layer) {
     return std::ranges::any_of(layer.linears, &LinearPlan::trained);
   };

@@ -14,6 +14,8 @@ namespace shardtune::model {
 inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 inline constexpr const char* kHeadName = "lm_head.weight";
 
+inline bool is_lora(const unit::Parameter& parameter) { return parameter.name.find(".lora_") != std::string::npos; }
+
 // An index into a unit's parameters.
 using Slot = int;
 inline constexpr Slot kAbsent = -1;

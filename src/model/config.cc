@@ -55,6 +55,11 @@ void check_family(const Settings& settings) {
                                             "the type \"llama\", such as Llama 2 or 3, SmolLM2 or TinyLlama",
                                             family));
   }
+  const Json classes = settings.json().value("architectures", Json());
+  if (classes.is_array() && !classes.empty() && classes.dump().find("ForCausalLM") == std::string::npos) {
+    settings.fail("architectures",
+                  fmt::format("is {}; use a model that generates text, a LlamaForCausalLM", classes.dump()));
+  }
   if (settings.has("quantization_config")) {
     settings.fail("quantization_config", "marks a quantised model; use the one that it was made from");
   }
@@ -84,6 +89,9 @@ Config Config::read(const fs::path& file) {
   config.mlp_bias = settings.flag("mlp_bias", false);
   config.attention_dropout = settings.number("attention_dropout", 0);
   config.initializer_range = settings.number("initializer_range", 0.02);
+  const std::string stored = settings.text("dtype", settings.text("torch_dtype", ""));
+  if (stored == "bfloat16") config.stored = ops::DType::kBF16;
+  if (stored == "float16") config.stored = ops::DType::kF16;
   if (config.heads % config.key_heads != 0) {
     settings.fail("num_key_value_heads",
                   fmt::format("is {} but must divide the {} heads", config.key_heads, config.heads));

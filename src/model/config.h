@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/file.h"
+#include "ops/matrix.h"
 
 namespace shardtune::model {
 
@@ -29,7 +30,8 @@ struct Config {
   bool mlp_bias = false;
   double attention_dropout = 0;
   double initializer_range = 0;
-  std::vector<float> rope_frequencies;  // head_dim / 2 of them, already scaled.
+  ops::DType stored = ops::DType::kF32;  // What the file says of the weights, which have the last word.
+  std::vector<float> rope_frequencies;   // head_dim / 2 of them, already scaled.
 };
 
 }  // namespace shardtune::model

@@ -9,38 +9,37 @@ using ops::DType;
 using ops::Matrix;
 using ops::Write;
 
-int64_t pass_tokens(const DecoderOptions& options) { return options.micro_batch_tokens * options.micro_batches; }
-
 }  // namespace
 
-Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels,
+Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, ops::Arena& arena,
                  unit::UnitStore& store)
     : model_(model),
       options_(options),
       kernels_(kernels),
       store_(store),
-      arena_(kernels),
-      layer_(model, kernels, arena_, options.micro_batch_tokens, options.compute, options.training),
-      head_(model, kernels, arena_, pass_tokens(options), options.compute, options.training,
-            options.kept_softmax_bytes) {
+      layer_(model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
+             options.training()),
+      head_(model, kernels, arena, options.pass_tokens, options.trained_tokens, options.compute, options.kept_ids) {
   const Config& config = model.config;
-  const int64_t tokens = pass_tokens(options);
-  const int64_t backward_layers = options.training ? config.layers - model.lowest_trained_layer : 0;
-  for (int64_t i = 0; i <= backward_layers; ++i) streams_.push_back(arena_.matrix(tokens, config.hidden, DType::kF32));
-  if (options.training && !options.recompute) {
+  const int64_t tokens = options.pass_tokens;
+  const int64_t backward_layers = options.training() ? config.layers - model.lowest_trained_layer : 0;
+  arena.use_for(ops::Purpose::kActivations);
+  for (int64_t i = 0; i <= backward_layers; ++i) streams_.push_back(arena.matrix(tokens, config.hidden, DType::kF32));
+  if (options.training() && !options.recompute) {
     for (int64_t i = 0; i < backward_layers; ++i) {
-      saved_.push_back(SavedActivations::allocate(arena_, model, tokens, options.compute));
+      saved_.push_back(SavedActivations::allocate(arena, model, tokens, options.compute));
     }
   } else {
-    saved_.push_back(SavedActivations::allocate(arena_, model, options.micro_batch_tokens, options.compute));
+    saved_.push_back(SavedActivations::allocate(arena, model, options.micro_batch_tokens, options.compute));
   }
-  ids_ = arena_.matrix(tokens, 1, DType::kI32);
-  angles_ = arena_.matrix(tokens, config.head_dim, DType::kF32);
-  scored_rows_ = arena_.matrix(tokens, 1, DType::kI32);
-  scored_stream_ = arena_.matrix(tokens, config.hidden, DType::kF32);
-  scored_normed_ = arena_.matrix(tokens, config.hidden, options.compute);
-  if (options.training) grad_scored_ = arena_.matrix(tokens, config.hidden, DType::kF32);
-  host_angles_.resize(angles_.size());
+  arena.use_for(ops::Purpose::kWorkspace);
+  ids_ = arena.matrix(tokens, 1, DType::kI32);
+  angles_ = arena.matrix(tokens, config.head_dim, DType::kF32);
+  host_angles_ = arena.matrix(tokens, config.head_dim, DType::kF32, ops::Place::kHost);
+  scored_rows_ = arena.matrix(tokens, 1, DType::kI32);
+  scored_stream_ = arena.matrix(tokens, config.hidden, DType::kF32);
+  scored_normed_ = arena.matrix(tokens, config.hidden, options.compute);
+  grad_scored_ = arena.matrix(options.trained_tokens, config.hidden, DType::kF32);
   plan_visits();
 }
 
@@ -96,7 +95,7 @@ std::span<const float> Decoder::score(Batches batches) {
 }
 
 std::span<const float> Decoder::forward(Batches batches) {
-  expect(options_.training, "a decoder made for training");
+  expect(options_.training(), "a decoder made for training");
   store_.begin_pass(training_visits_);
   load_batches(batches);
   return run_head(run_layers(/*keep=*/true, {}), /*for_backward=*/true);
@@ -134,13 +133,14 @@ void Decoder::predict(const unit::PackedBatch& batch, const KeyValueCache& cache
 }
 
 void Decoder::load_batches(Batches batches) {
-  expect(!batches.empty() && std::ssize(batches) <= options_.micro_batches, "as many micro-batches as were planned");
+  expect(!batches.empty(), "a micro-batch, if only an empty one");
   batches_ = batches;
   joined_.clear();
   const std::vector<float>& frequencies = model_.config.rope_frequencies;
-  float* angles = host_angles_.data();
+  float* angles = host_angles_.row<float>(0);
   for (const unit::PackedBatch& batch : batches) {
-    expect(batch.tokens() <= options_.micro_batch_tokens, "a micro-batch within the planned size");
+    expect(batch.tokens() <= options_.micro_batch_tokens && joined_.tokens() + batch.tokens() <= options_.pass_tokens,
+           "a pass within the planned size");
     for (const int32_t row : batch.scored_rows) joined_.scored_rows.push_back(joined_.tokens() + row);
     joined_.ids.insert(joined_.ids.end(), batch.ids.begin(), batch.ids.end());
     joined_.targets.insert(joined_.targets.end(), batch.targets.begin(), batch.targets.end());
@@ -155,7 +155,7 @@ void Decoder::load_batches(Batches batches) {
   kernels_.copy(ops::host_matrix(std::span(joined_.ids)), ids_.top(tokens).flat());
   kernels_.copy(ops::host_matrix(std::span(joined_.scored_rows)),
                 scored_rows_.top(std::ssize(joined_.scored_rows)).flat());
-  kernels_.copy(ops::host_matrix(std::span(host_angles_.data(), angles)), angles_.top(tokens).flat());
+  kernels_.copy(host_angles_.top(tokens), angles_.top(tokens));
 }
 
 // Returns the final norm's output for the scored rows. With `keep`, leaves what the backward pass needs.

@@ -12,10 +12,12 @@ namespace shardtune::model {
 struct DecoderOptions {
   ops::DType compute = ops::DType::kF32;
   int64_t micro_batch_tokens = 0;
-  int64_t micro_batches = 1;  // In one pass, which visits each unit once for all of them.
-  bool training = false;
-  bool recompute = false;  // Keep only each layer's input, and run the layer again before its backward pass.
-  int64_t kept_softmax_bytes = int64_t{256} << 20;
+  int64_t pass_tokens = 0;     // A pass visits each unit once for all its micro-batches.
+  int64_t trained_tokens = 0;  // The most in a pass that goes backward, or 0 if none does.
+  bool recompute = false;      // Keep only each layer's input, and run the layer again before its backward pass.
+  int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
+
+  bool training() const { return trained_tokens > 0; }
 };
 
 // Each layer's keys and values side by side, a row for each token.
@@ -26,7 +28,8 @@ class Decoder {
  public:
   using Batches = std::span<const unit::PackedBatch>;
 
-  Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, unit::UnitStore& store);
+  Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, ops::Arena& arena,
+          unit::UnitStore& store);
 
   // The log-probability of each target, batch after batch. Valid until the next pass.
   std::span<const float> score(Batches batches);
@@ -41,7 +44,7 @@ class Decoder {
   void predict(const unit::PackedBatch& batch, const KeyValueCache& cache, const ops::Matrix& logits);
 
   const DecoderOptions& options() const { return options_; }
-  int64_t planned_bytes() const { return arena_.bytes(); }
+  std::span<const unit::Visit> training_visits() const { return training_visits_; }
 
  private:
   void plan_visits();
@@ -57,7 +60,6 @@ class Decoder {
   DecoderOptions options_;
   ops::Kernels& kernels_;
   unit::UnitStore& store_;
-  ops::Arena arena_;
   Layer layer_;
   TiledHead head_;
 
@@ -69,6 +71,7 @@ class Decoder {
   std::vector<SavedActivations> saved_;  // For each such layer, or one that all of them share.
   ops::Matrix ids_;
   ops::Matrix angles_;
+  ops::Matrix host_angles_;
   ops::Matrix scored_rows_;
   ops::Matrix scored_stream_;
   ops::Matrix scored_normed_;
@@ -77,7 +80,6 @@ class Decoder {
   // The pass under way.
   Batches batches_;
   unit::PackedBatch joined_;
-  std::vector<float> host_angles_;
 };
 
 }  // namespace shardtune::model

@@ -53,8 +53,8 @@ Matrix TiledHead::row_scales(int64_t first, int64_t count, const Scale& scale_of
   return scales_.top(count);
 }
 
-TiledHead::TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, DType compute,
-                     bool training, int64_t kept_bytes)
+TiledHead::TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens,
+                     int64_t trained_tokens, DType compute, int64_t kept_ids)
     : kernels_(kernels),
       blocks_(model.head),
       targets_(arena.matrix(tokens, 1, DType::kI32)),
@@ -64,24 +64,26 @@ TiledHead::TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Aren
       host_scales_(tokens),
       log_probs_(tokens),
       weight_over_sum_(tokens) {
-  if (!training) return;
+  if (trained_tokens == 0) return;
   const int64_t width = model.config.hidden;
-  exponentials_ = arena.matrix(logits_.rows, kTileIds, compute);
-  running_ = arena.matrix(tokens, width, DType::kF32);
-  target_rows_ = arena.matrix(tokens, width, DType::kF32);
-  scales_ = arena.matrix(tokens, 1, DType::kF32);
+  const int64_t tile_tokens = std::min(trained_tokens, kTileTokens);
+  exponentials_ = arena.matrix(tile_tokens, kTileIds, compute);
+  running_ = arena.matrix(trained_tokens, width, DType::kF32);
+  target_rows_ = arena.matrix(trained_tokens, width, DType::kF32);
+  scales_ = arena.matrix(trained_tokens, 1, DType::kF32);
   if (!model.trains_base) return;
 
-  spare_state_ = arena.matrix(logits_.rows, ops::kSoftmaxStateSize, DType::kF32);
-  scaled_hidden_ = arena.matrix(logits_.rows, width, compute);
+  spare_state_ = arena.matrix(tile_tokens, ops::kSoftmaxStateSize, DType::kF32);
+  scaled_hidden_ = arena.matrix(tile_tokens, width, compute);
+  arena.use_for(ops::Purpose::kActivations);
   for (const VocabularyBlock& block : blocks_) {
-    if ((block.first_id + block.ids) * tokens * bytes_of(compute) > kept_bytes) break;
+    if (block.first_id + block.ids > kept_ids) break;
     kept_ids_ = block.first_id + block.ids;
     for (int64_t row = 0; row < block.ids; row += kTileIds) {
-      kept_.push_back(arena.matrix(tokens, std::min(kTileIds, block.ids - row), compute));
+      kept_.push_back(arena.matrix(trained_tokens, std::min(kTileIds, block.ids - row), compute));
     }
   }
-  kept_max_ = arena.matrix(tokens, std::ssize(kept_), DType::kF32);
+  kept_max_ = arena.matrix(trained_tokens, std::ssize(kept_), DType::kF32);
   host_kept_max_.resize(kept_max_.size());
 }
 

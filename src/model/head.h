@@ -17,9 +17,10 @@ namespace shardtune::model {
 // gives the loss and dh. Only dW needs a second. Keeping the target out of the sums avoids the cancellation in p - 1.
 class TiledHead {
  public:
-  // Up to `kept_bytes` of the e_v are kept from the first sweep for the second, which computes the rest again.
-  TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, ops::DType compute,
-            bool training, int64_t kept_bytes);
+  // The e_v of the blocks within the first `kept_ids` are kept from the first sweep for the second, which computes
+  // the rest again. A backward pass has at most `trained_tokens` of the `tokens`; 0 means that there is none.
+  TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, int64_t trained_tokens,
+            ops::DType compute, int64_t kept_ids);
 
   // The first sweep: begin, add every block in order, finish. `hidden` must last until the second sweep's end.
   void begin(const ops::Matrix& hidden, std::span<const int32_t> targets, bool for_backward);

@@ -68,7 +68,7 @@ Layer::Layer(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena
       normed_(arena.matrix(tokens, config_.hidden, compute)),
       activated_(arena.matrix(tokens, config_.intermediate, compute)) {
   const std::vector<float> ones(tokens, 1);
-  kernels.copy(ops::host_matrix(std::span(ones)), ones_.flat());
+  if (arena.is_real()) kernels.copy(ops::host_matrix(std::span(ones)), ones_.flat());
   if (!training) return;
   if (compute != DType::kF32) grad_rounded_ = arena.matrix(tokens, config_.hidden, compute);
   grad_normed_ = arena.matrix(tokens, config_.hidden, DType::kF32);

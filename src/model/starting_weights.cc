@@ -11,9 +11,6 @@ namespace shardtune::model {
 namespace {
 
 bool is_lora_a(const unit::Parameter& parameter) { return parameter.name.ends_with(".lora_A.weight"); }
-bool is_lora(const unit::Parameter& parameter) {
-  return is_lora_a(parameter) || parameter.name.ends_with(".lora_B.weight");
-}
 
 }  // namespace
 
@@ -35,11 +32,13 @@ void StartingWeights::bind(Architecture& model) const {
   std::vector<std::string> unused = base_ ? base_->names() : std::vector<std::string>();
   for (unit::Unit& unit : model.units) {
     for (unit::Parameter& parameter : unit.parameters) {
-      if (!is_lora(parameter) && base_) {
-        parameter.stored = base_->require(name_in_files(parameter), parameter.shape, "config.json");
-        std::erase(unused, name_in_files(parameter));
+      if (!is_in_files(parameter)) {
+        parameter.stored = ops::DType::kF32;
       } else if (is_lora(parameter) && adapter_) {
         parameter.stored = adapter_->require(parameter.name, parameter.shape, "the adapter's rank on this model");
+      } else if (base_) {
+        parameter.stored = base_->require(name_in_files(parameter), parameter.shape, "config.json");
+        std::erase(unused, name_in_files(parameter));
       }
     }
   }

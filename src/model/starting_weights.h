@@ -20,6 +20,10 @@ class StartingWeights {
   // Checks that every parameter is there in its shape, and sets its stored type. Throws InputError.
   void bind(Architecture& model) const;
 
+  bool is_in_files(const unit::Parameter& parameter) const {
+    return (is_lora(parameter) ? adapter_ : base_).has_value();
+  }
+
   // Fills `values`, a host vector in the parameter's stored type, from `first_element` of its tensor.
   void read(const unit::Parameter& parameter, int64_t first_element, const ops::Matrix& values) const;
 

@@ -14,6 +14,9 @@ namespace shardtune::ops {
 // the block does not depend on the layout.
 constexpr int64_t kBlockElements = 256;
 
+// A block in scaled fp8, as 32-bit words: its E4M3 codes, and then the fp32 power of two that they are multiplied by.
+constexpr int64_t kFp8BlockWords = kBlockElements / 4 + 1;
+
 enum class Write : uint8_t { kOverwrite, kAdd };
 
 // A factor of a product.
@@ -88,6 +91,9 @@ class Kernels {
  public:
   virtual ~Kernels() = default;
 
+  // Kernels of the same kind, for another thread to call.
+  virtual std::unique_ptr<Kernels> another() const = 0;
+
   // Zeroed memory on the device.
   virtual Allocation allocate(int64_t bytes) = 0;
 
@@ -95,6 +101,13 @@ class Kernels {
 
   // Converts between types and moves between places.
   virtual void copy(Matrix in, Matrix out, Write write = Write::kOverwrite) = 0;
+
+  // out = scale * (the vectors' sum, taken in order in fp32). `out` may be one of them.
+  virtual void sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) = 0;
+
+  // Between bf16 [blocks, kBlockElements] and words [blocks, kFp8BlockWords]. Decoding is exact.
+  virtual void encode_fp8(Matrix blocks, Matrix packed) = 0;
+  virtual void decode_fp8(Matrix packed, Matrix blocks) = 0;
 
   // out[i] = scales[i] * in[i], with `scales` [rows, 1].
   virtual void scale_rows(Matrix in, Matrix scales, Matrix out, Write write = Write::kOverwrite) = 0;
@@ -143,5 +156,8 @@ std::unique_ptr<Kernels> make_tuned_kernels();
 
 // The threads that every kernel uses from now on.
 void set_threads(int count);
+
+// Keeps the kernels that this thread calls on this thread, so that work in the background starts no second team.
+void run_kernels_on_this_thread_only();
 
 }  // namespace shardtune::ops

@@ -21,8 +21,9 @@ Allocation allocate_host(int64_t bytes) {
   const size_t length = std::max<int64_t>(bytes, 1);
   void* memory = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
-    throw RunError("out of memory: cannot allocate {}; lower train.micro_batch_tokens or data.max_length, or use LoRA",
-                   format_bytes(bytes));
+    throw RunError(
+        "out of memory: cannot allocate {}; free some, or tell `train` what there is with parallel.memory_limit",
+        format_bytes(bytes));
   }
   // A product walks its operands with strides of several small pages, which would miss the TLB at every row.
   madvise(memory, length, MADV_HUGEPAGE);
@@ -31,15 +32,21 @@ Allocation allocate_host(int64_t bytes) {
 
 Matrix Arena::matrix(int64_t rows, int64_t cols, DType type, Place place) {
   const int64_t bytes = round_up(std::max<int64_t>(rows * cols * bytes_of(type), 1), kAlignment);
+  bytes_[static_cast<size_t>(purpose_)][static_cast<size_t>(place)] += bytes;
+  static std::byte nowhere;
+  if (!is_real()) return {&nowhere, type, place, rows, cols, cols};
+
   std::span<std::byte>& unused = unused_[static_cast<size_t>(place)];
   if (bytes > std::ssize(unused)) {
-    const int64_t slab = std::max(bytes, kSlabBytes);
-    allocations_.push_back(place == Place::kHost ? allocate_host(slab) : kernels_.allocate(slab));
-    unused = {allocations_.back().get(), static_cast<size_t>(slab)};
+    // A large matrix has an allocation to itself: the end of a slab that it left unused would cost a huge page.
+    const bool alone = bytes > kSlabBytes / 8;
+    const int64_t size = alone ? bytes : kSlabBytes;
+    allocations_.push_back(place == Place::kHost ? allocate_host(size) : kernels_->allocate(size));
+    if (alone) return {allocations_.back().get(), type, place, rows, cols, cols};
+    unused = {allocations_.back().get(), static_cast<size_t>(size)};
   }
   const Matrix matrix{unused.data(), type, place, rows, cols, cols};
   unused = unused.subspan(bytes);
-  bytes_ += bytes;
   return matrix;
 }
 

@@ -1,38 +1,87 @@
 #include "shard/layout.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
+#include <charconv>
 
 #include "base/quantity.h"
 
 namespace shardtune::shard {
+namespace {
 
-std::vector<Piece> FlatLayout::pieces_of(int rank) const {
-  const int64_t shard_begin = rank * shard_elements;
+using ops::DType;
+
+// Trained weights are seen in the compute type. Frozen ones keep their own, unless the compute type is narrower.
+DType natural_type(const unit::Parameter& parameter, DType compute) {
+  return parameter.trained || compute != DType::kF32 ? compute : parameter.stored;
+}
+
+Placement place(const unit::Parameter& parameter, const StoreOptions& options, int ranks) {
+  const bool whole = ranks == 1 || std::ranges::any_of(options.keep_whole, [&](const std::string& entry) {
+                       return keeps_whole(entry, parameter);
+                     });
+  const Strategy strategy = whole ? Strategy::kNoShard : options.strategy;
+  Placement placement{.trained = parameter.trained,
+                      .type = natural_type(parameter, options.compute),
+                      .weights_sharded = strategy == Strategy::kOptimGradsParams,
+                      .grads_sharded = parameter.trained && strategy >= Strategy::kOptimGrads};
+  if (parameter.trained ? strategy >= Strategy::kOptim : placement.weights_sharded) placement.owners = ranks;
+  if (placement.owners == 1 || !options.gather_type) return placement;
+
+  placement.type = options.gather_type == GatherType::kFp32 ? natural_type(parameter, DType::kF32) : DType::kBF16;
+  // A norm's gains lie close to each other, and three bits would merge them.
+  placement.fp8 = options.gather_type == GatherType::kFp8 && parameter.shape.size() > 1;
+  return placement;
+}
+
+}  // namespace
+
+std::vector<Piece> FlatLayout::pieces_in(Range range) const {
   std::vector<Piece> pieces;
   for (const Piece& whole : parameters) {
-    const int64_t begin = std::max(whole.offset, shard_begin);
-    const int64_t end = std::min(whole.offset + whole.count, shard_begin + shard_elements);
-    if (begin < end) pieces.push_back({whole.parameter, begin - whole.offset, end - begin, begin - shard_begin});
+    const int64_t begin = std::max(whole.offset, range.first);
+    const int64_t end = std::min(whole.offset + whole.count, range.first + range.count);
+    if (begin < end) pieces.push_back({whole.parameter, begin - whole.offset, end - begin, begin - range.first});
   }
   return pieces;
 }
 
-std::vector<FlatLayout> lay_out(const unit::Unit& unit, ops::DType compute, int ranks) {
+void FlatLayout::zero_gaps(ops::Kernels& kernels, Range range, const ops::Matrix& values) const {
+  int64_t covered = 0;
+  for (const Piece& piece : pieces_in(range)) {
+    kernels.zero(values.col_range(covered, piece.offset - covered));
+    covered = piece.offset + piece.count;
+  }
+  kernels.zero(values.col_range(covered, range.count - covered));
+}
+
+std::vector<FlatLayout> lay_out(const unit::Unit& unit, const StoreOptions& options, int ranks) {
   std::vector<FlatLayout> layouts;
   for (int index = 0; index < std::ssize(unit.parameters); ++index) {
     const unit::Parameter& parameter = unit.parameters[index];
-    const ops::DType type = parameter.trained || compute != ops::DType::kF32 ? compute : parameter.stored;
-    auto layout = std::ranges::find_if(
-        layouts, [&](const FlatLayout& other) { return other.trained == parameter.trained && other.type == type; });
-    if (layout == layouts.end()) layout = layouts.insert(layout, {.trained = parameter.trained, .type = type});
+    const Placement placement = place(parameter, options, ranks);
+    auto layout = std::ranges::find_if(layouts, [&](const Placement& other) { return other == placement; });
+    if (layout == layouts.end()) layout = layouts.insert(layout, {placement});
     layout->parameters.push_back({index, 0, parameter.size(), layout->elements});
     layout->elements += round_up(parameter.size(), ops::kBlockElements);
   }
   for (FlatLayout& layout : layouts) {
-    layout.shard_elements = round_up(ceil_div(layout.elements, ranks), ops::kBlockElements);
-    layout.elements = layout.shard_elements * ranks;
+    layout.shard_elements = round_up(ceil_div(layout.elements, layout.owners), ops::kBlockElements);
+    layout.elements = layout.shard_elements * layout.owners;
   }
   return layouts;
+}
+
+bool keeps_whole(const std::string& entry, const unit::Parameter& parameter) {
+  double most = 0;
+  const char* const end = entry.data() + entry.size();
+  if (std::from_chars(entry.data(), end, most).ptr == end) {
+    return static_cast<double>(parameter.shape.size() == 1 ? parameter.cols()
+                                                           : parameter.shape[0] * parameter.cols()) <= most;
+  }
+  if (entry.find('*') != std::string::npos) return fnmatch(entry.c_str(), parameter.name.c_str(), 0) == 0;
+  return parameter.name.find(entry) != std::string::npos;
 }
 
 }  // namespace shardtune::shard

@@ -3,32 +3,68 @@
 #include <cstdint>
 #include <vector>
 
+#include "shard/options.h"
 #include "unit/unit.h"
 
 namespace shardtune::shard {
+
+// Elements [first, first + count) of a flat buffer.
+struct Range {
+  int64_t first = 0;
+  int64_t count = 0;
+
+  ops::Matrix of(const ops::Matrix& vector) const { return vector.col_range(first, count); }
+};
+
+// Calls body(range) on the ranges of at most `length` that cover [0, count).
+template <typename Body>
+void for_each_range(int64_t count, int64_t length, const Body& body) {
+  for (int64_t first = 0; first < count; first += length) body(Range{first, std::min(length, count - first)});
+}
 
 // A run of one parameter's elements in a flat buffer.
 struct Piece {
   int parameter = 0;  // In its unit.
   int64_t first = 0;  // In the parameter.
   int64_t count = 0;
-  int64_t offset = 0;  // In the buffer, or in the shard.
+  int64_t offset = 0;  // In the buffer, or in the range that was asked about.
 };
 
-// How the parameters of a unit that are alike lie in one flat buffer, of which each rank owns an equal shard. Every
-// parameter and every shard starts on a block boundary. The gaps hold zeros.
-struct FlatLayout {
-  // The pieces in the shard of `rank`. There may be none.
-  std::vector<Piece> pieces_of(int rank) const;
+// The one declared placement of a flat buffer.
+struct Placement {
+  bool operator==(const Placement&) const = default;
 
   bool trained = false;
   ops::DType type = ops::DType::kF32;  // In which the model sees the weights.
-  std::vector<Piece> parameters;       // Each one whole.
+  int owners = 1;                      // The ranks over which it is cut. With 1, each rank owns all of it.
+  bool weights_sharded = false;        // Otherwise each rank also keeps the weights that it does not own,
+  bool grads_sharded = false;          // and likewise their gradients until the step's end.
+  bool fp8 = false;                    // The weights are gathered in fp8.
+};
+
+// How the parameters of a unit that are placed alike lie in one flat buffer, of which each owner has an equal shard.
+// Every parameter and every shard starts on a block boundary. The gaps hold zeros.
+struct FlatLayout : Placement {
+  // For a rank of those that share a copy.
+  Range owned_by(int rank) const { return {owners == 1 ? 0 : rank * shard_elements, shard_elements}; }
+  Range all() const { return {0, elements}; }
+
+  // There may be none.
+  std::vector<Piece> pieces_in(Range range) const;
+
+  // Zeroes what no parameter covers in `values`, which holds `range`.
+  void zero_gaps(ops::Kernels& kernels, Range range, const ops::Matrix& values) const;
+
+  std::vector<Piece> parameters;  // Each one whole.
   int64_t shard_elements = 0;
   int64_t elements = 0;
 };
 
-// Trained weights are seen in the compute type. Frozen ones keep their own, unless the compute type is narrower.
-std::vector<FlatLayout> lay_out(const unit::Unit& unit, ops::DType compute, int ranks);
+// `ranks` share one copy of the unit.
+std::vector<FlatLayout> lay_out(const unit::Unit& unit, const StoreOptions& options, int ranks);
+
+// Whether an entry of `keep_whole` means this parameter: a number is the most elements, a pattern with * must match the
+// whole name, and any other text a part of it.
+bool keeps_whole(const std::string& entry, const unit::Parameter& parameter);
 
 }  // namespace shardtune::shard

@@ -8,110 +8,141 @@ namespace {
 
 using ops::DType;
 using ops::Matrix;
-using ops::Write;
 
-constexpr int64_t kTileElements = 1 << 20;
-
-// Cuts `piece` into tiles, and calls body(first element in the tensor, offset in the shard, count).
-template <typename Body>
-void for_each_tile(const unit::Parameter& parameter, const Piece& piece, const Body& body) {
-  for (int64_t done = 0; done < piece.count; done += kTileElements) {
-    body(parameter.first_element() + piece.first + done, piece.offset + done,
-         std::min(kTileElements, piece.count - done));
+Flats place_units(std::span<const unit::Unit> units, const StoreOptions& options, const comm::Group& world,
+                  Homes& homes) {
+  expect(world.size() % options.replicas == 0, "replicas that divide the ranks");
+  const int ranks = world.size() / options.replicas;
+  Flats flats(units.size());
+  for (size_t i = 0; i < units.size(); ++i) {
+    for (FlatLayout& layout : lay_out(units[i], options, ranks)) {
+      flats[i].emplace_back(units[i], std::move(layout), world.rank() % ranks, options, homes);
+    }
   }
+  return flats;
 }
 
-Matrix vector_in(std::byte* memory, DType type, ops::Place place, int64_t count) {
-  return {memory, type, place, 1, count, count};
-}
+// Host memory for a tile, for as long as a load or a save takes.
+struct HostTile {
+  Matrix as(DType type, int64_t count) const { return {memory.get(), type, ops::Place::kHost, 1, count, count}; }
 
-Matrix shard_of(const Matrix& whole, const FlatLayout& layout, int rank) {
-  return whole.col_range(rank * layout.shard_elements, layout.shard_elements);
-}
+  ops::Allocation memory = ops::allocate_host(kTileElements * bytes_of(DType::kF32));
+};
 
 }  // namespace
 
 ShardedStore::ShardedStore(std::span<const unit::Unit> units, const StoreOptions& options, ops::Kernels& kernels,
-                           comm::Group& group)
-    : units_(units), kernels_(kernels), group_(group), arena_(kernels) {
-  int64_t most_weight_bytes = 0;
-  int64_t largest_trained_shard = 0;
-  for (const unit::Unit& unit : units) {
-    std::vector<Flat>& flats = flats_.emplace_back();
-    int64_t weight_bytes = 0;
-    for (const FlatLayout& layout : lay_out(unit, options.compute, group.size())) {
-      const int64_t shard = layout.shard_elements;
-      Flat& flat = flats.emplace_back(layout, arena_.matrix(1, shard, layout.type));
-      weight_bytes += layout.elements * bytes_of(layout.type);
-      flat.master = flat.weights;
-      if (!layout.trained) continue;
-      if (layout.type != DType::kF32) flat.master = arena_.matrix(1, shard, DType::kF32);
-      flat.grad = arena_.matrix(1, shard, DType::kF32);
-      flat.state = arena_.matrix(options.optimizer_vectors, shard, DType::kF32);
-      largest_trained_shard = std::max(largest_trained_shard, shard);
+                           ops::Arena& arena, comm::Group& world)
+    : options_(options),
+      kernels_(kernels),
+      homes_(options, arena, traffic_),
+      flats_(place_units(units, options, world, homes_)),
+      transport_(options, flats_, kernels, arena, world, traffic_),
+      weights_(options, flats_, transport_, arena),
+      gradients_(options, flats_, transport_, kernels, arena),
+      owned_(options, flats_, transport_, arena) {}
+
+// A job under way uses the members that would be destroyed before the worker.
+ShardedStore::~ShardedStore() { transport_.worker.stop(); }
+
+template <typename Body>
+void ShardedStore::for_each_trained(const Body& body) const {
+  for (const std::vector<Flat>& of_unit : flats_) {
+    for (const Flat& flat : of_unit) {
+      if (flat.layout.trained) body(flat);
     }
-    most_weight_bytes = std::max(most_weight_bytes, weight_bytes);
-  }
-  if (group.size() == 1) return;
-  for (GatherSlot& slot : gathers_) slot.memory = arena_.matrix(1, most_weight_bytes / 4, DType::kF32);
-  for (ReduceSlot& slot : reductions_) {
-    slot.own = arena_.matrix(1, group.size() * largest_trained_shard, DType::kF32);
-    slot.received = arena_.matrix(group.size() - 1, largest_trained_shard, DType::kF32);
   }
 }
 
-void ShardedStore::load(const TileCallback& read) {
-  const ops::Allocation staging = ops::allocate_host(kTileElements * bytes_of(DType::kF32));
-  for (size_t unit = 0; unit < units_.size(); ++unit) {
-    for (const Flat& flat : flats_[unit]) {
-      for (const Piece& piece : flat.layout.pieces_of(group_.rank())) {
-        const unit::Parameter& parameter = units_[unit].parameters[piece.parameter];
-        for_each_tile(parameter, piece, [&](int64_t first, int64_t offset, int64_t count) {
-          const Matrix values = vector_in(staging.get(), parameter.stored, ops::Place::kHost, count);
-          read(parameter, first, values);
-          kernels_.copy(values, flat.master.col_range(offset, count));
-        });
-      }
-      if (flat.master.data != flat.weights.data) kernels_.copy(flat.master, flat.weights);
+void ShardedStore::load(const TileCallback& start, const StateReader& saved) {
+  const HostTile tile;
+  const auto fill = [&](const Flat& flat, const TileCallback& read, std::optional<DType> type, Range range,
+                        const Home& home, const Home* rounded) {
+    for_each_range(range.count, kTileElements, [&](Range part) {
+      const Matrix values = tile.as(home.type(), part.count);
+      flat.read_parameters(read, type, {range.first + part.first, part.count}, values, transport_.tile, kernels_);
+      home.write(kernels_, part.first, values);
+      if (rounded == nullptr) return;
+      const Matrix narrow = as_vector(transport_.tile, rounded->type(), part.count);
+      kernels_.copy(values, narrow);
+      rounded->write(kernels_, part.first, narrow);
+    });
+  };
+
+  for (const std::vector<Flat>& of_unit : flats_) {
+    for (const Flat& flat : of_unit) {
+      if (!flat.layout.trained && !flat.streamed)
+        fill(flat, start, std::nullopt, flat.kept_weights(), flat.weights, nullptr);
     }
   }
-  for (GatherSlot& slot : gathers_) slot.unit = -1;
+  for_each_trained([&](const Flat& flat) {
+    const Home owned_weights = flat.owned_weights();
+    const Home* rounded = flat.is_rounded() ? &owned_weights : nullptr;
+    if (!saved) return fill(flat, start, std::nullopt, flat.owned, flat.state[0], rounded);
+    for (int vector = 0; vector < std::ssize(flat.state); ++vector) {
+      const auto read = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
+        saved({&parameter, vector, first, values.cols}, values);
+      };
+      fill(flat, read, DType::kF32, flat.owned, flat.state[vector], vector == 0 ? rounded : nullptr);
+    }
+  });
+  weights_.set_source(start);
+  weights_.forget();
 }
 
 void ShardedStore::stream_trained(const TileCallback& write) {
-  const ops::Allocation staging = ops::allocate_host(kTileElements * bytes_of(DType::kF32));
-  const int rank = group_.rank();
-  for (int unit = 0; unit < std::ssize(units_); ++unit) {
-    const Flat* flat = trained_flat(unit);
-    for (int owner = 0; flat != nullptr && owner < group_.size(); ++owner) {
-      for (const Piece& piece : flat->layout.pieces_of(owner)) {
-        const unit::Parameter& parameter = units_[unit].parameters[piece.parameter];
-        for_each_tile(parameter, piece, [&](int64_t first, int64_t offset, int64_t count) {
-          const Matrix values = vector_in(staging.get(), DType::kF32, ops::Place::kHost, count);
-          if (rank == owner) kernels_.copy(flat->master.col_range(offset, count), values);
-          group_
-              .exchange([&](int peer) {
-                if (rank == owner && peer == 0) return comm::Exchange{.send = values.bytes()};
-                if (rank == 0 && peer == owner) return comm::Exchange{.receive = values.bytes()};
-                return comm::Exchange{};
-              })
-              .wait();
-          if (rank == 0) write(parameter, first, values);
+  if (transport_.replica_group.rank() != 0) return;
+  const HostTile tile;
+  comm::Group& group = transport_.copy_group;
+  const int rank = group.rank();
+  for_each_trained([&](const Flat& flat) {
+    for (int owner = 0; owner < flat.layout.owners; ++owner) {
+      for (const Piece& piece : flat.layout.pieces_in(flat.layout.owned_by(owner))) {
+        const unit::Parameter& parameter = flat.unit->parameters[piece.parameter];
+        for_each_range(piece.count, kTileElements, [&](Range part) {
+          const Matrix values = tile.as(DType::kF32, part.count);
+          if (rank == owner) flat.state[0].read(kernels_, piece.offset + part.first, values);
+          const auto to_rank_0 = [&](int peer) {
+            if (rank == owner && peer == 0) return comm::Exchange{.send = values.bytes()};
+            return rank == 0 && peer == owner ? comm::Exchange{.receive = values.bytes()} : comm::Exchange{};
+          };
+          group.exchange(to_rank_0).wait();
+          if (rank == 0) write(parameter, parameter.first_element() + piece.first + part.first, values);
         });
       }
     }
-  }
+  });
 }
 
-// Calls body(flat, its whole weights in the slot) for each flat buffer of the unit.
-template <typename Body>
-void ShardedStore::for_each_whole(int unit, const GatherSlot& slot, const Body& body) {
-  std::byte* memory = slot.memory.data;
-  for (const Flat& flat : flats_[unit]) {
-    const Matrix whole = vector_in(memory, flat.layout.type, ops::Place::kDevice, flat.layout.elements);
-    body(flat, whole);
-    memory += whole.bytes().size();
-  }
+std::vector<StateRange> ShardedStore::state_to_save() const {
+  std::vector<StateRange> ranges;
+  if (transport_.replica_group.rank() != 0) return ranges;
+  for_each_trained([&](const Flat& flat) {
+    if (transport_.copy_group.rank() >= flat.layout.owners) return;
+    for (int vector = 0; vector < std::ssize(flat.state); ++vector) {
+      for (const Piece& piece : flat.layout.pieces_in(flat.owned)) {
+        const unit::Parameter& parameter = flat.unit->parameters[piece.parameter];
+        ranges.push_back({&parameter, vector, parameter.first_element() + piece.first, piece.count});
+      }
+    }
+  });
+  return ranges;
+}
+
+void ShardedStore::read_state(const StateRange& range, const Matrix& values, ops::Kernels& kernels) const {
+  for_each_trained([&](const Flat& flat) {
+    for (const Piece& piece : flat.layout.parameters) {
+      if (&flat.unit->parameters[piece.parameter] != range.parameter) continue;
+      const int64_t in_flat = piece.offset + range.first_element - range.parameter->first_element();
+      flat.state[range.vector].read(kernels, in_flat - flat.owned.first, values);
+    }
+  });
+}
+
+double ShardedStore::begin_step(double count) {
+  const bool averages = options_.average_in_collective && transport_.world.size() > 1;
+  gradients_.begin_step(averages ? static_cast<float>(1 / count) : 1);
+  return averages ? 1 : 1 / count;
 }
 
 void ShardedStore::begin_pass(std::span<const unit::Visit> visits) {
@@ -121,139 +152,54 @@ void ShardedStore::begin_pass(std::span<const unit::Visit> visits) {
 
 const unit::UnitView& ShardedStore::acquire(int unit) {
   expect(!visits_.empty() && visits_.front().unit == unit, "the visit that was announced");
-  const unit::Visit& visit = visits_.front();
-  view_.parameters.assign(units_[unit].parameters.size(), {});
-  if (group_.size() == 1) {
-    for (const Flat& flat : flats_[unit]) {
-      if (visit.weights) set_views(flat, flat.weights, &unit::ParameterView::weight);
-    }
-  } else if (visit.weights) {
-    GatherSlot& slot = start_gather(unit, nullptr);
-    prefetch(&slot);
-    for (comm::Event& arrival : slot.arrivals) arrival.wait();
-    for_each_whole(unit, slot, [&](const Flat& flat, const Matrix& whole) {
-      set_views(flat, whole, &unit::ParameterView::weight);
-    });
+  view_.parameters.assign(flats_[unit].front().unit->parameters.size(), {});
+  if (visits_.front().weights) {
+    const std::span later = visits_.subspan(1);
+    const auto next = std::ranges::find_if(later, &unit::Visit::weights);
+    weights_.lend(unit, next == later.end() ? -1 : next->unit, view_);
   }
-  if (Flat* flat = visit.gradients ? trained_flat(unit) : nullptr) lend_gradient(*flat);
+  if (visits_.front().gradients) gradients_.lend(unit, view_);
   return view_;
 }
 
 void ShardedStore::release() {
   visits_ = visits_.subspan(1);
-  ReduceSlot& written = reductions_[0];
-  if (written.flat == nullptr) return;
-  written.arrival = group_.exchange([&](int peer) {
-    return comm::Exchange{shard_of(written.own, written.flat->layout, peer).bytes(),
-                          received_from(written, peer).bytes()};
-  });
-  finish_reduction(reductions_[1]);
-  std::swap(reductions_[0], reductions_[1]);
+  gradients_.collect();
 }
 
 void ShardedStore::end_pass() {
   expect(visits_.empty(), "every announced visit to have been made");
-  finish_reduction(reductions_[1]);
-}
-
-void ShardedStore::drop_gradients() {
-  for (std::vector<Flat>& flats : flats_) {
-    for (Flat& flat : flats) flat.has_gradient = false;
-  }
+  transport_.worker.wait_for_all();
 }
 
 double ShardedStore::gradient_norm() {
-  ops::ExactSum own;
-  for (int unit = 0; unit < std::ssize(units_); ++unit) {
-    const Flat* flat = trained_flat(unit);
-    if (flat == nullptr) continue;
-    expect(flat->has_gradient, "a gradient for every trained unit");
-    kernels_.sum_squares(flat->grad, own);
-  }
+  for_each_trained([](const Flat& flat) { expect(flat.has_gradient, "a gradient for every trained weight"); });
+  // What every rank holds whole is counted once, and so is what the replicas hold alike.
   ops::ExactSum all;
-  for (const ops::ExactSum& part : group_.gather(own)) all.add(part);
+  ops::ExactSum sharded;
+  owned_.read_gradients(
+      [&](const OwnedTile& tile) { kernels_.sum_squares(tile.grad, tile.layout.owners == 1 ? all : sharded); });
+  for (const ops::ExactSum& part : transport_.copy_group.gather(sharded)) all.add(part);
   return std::sqrt(all.value());
 }
 
-void ShardedStore::update(const std::function<void(const OwnedTile&)>& optimizer) {
-  for (int unit = 0; unit < std::ssize(units_); ++unit) {
-    if (const Flat* flat = trained_flat(unit)) {
-      optimizer({flat->master, flat->grad, flat->state, flat->layout.type == DType::kF32 ? Matrix() : flat->weights});
-    }
-  }
-  for (GatherSlot& slot : gathers_) slot.unit = -1;
+void ShardedStore::update(const OwnedTiles::Visitor& optimizer) {
+  owned_.update(optimizer);
+  weights_.forget();
 }
 
-// The slot that holds the unit, or will once its arrivals have been waited for.
-ShardedStore::GatherSlot& ShardedStore::start_gather(int unit, const GatherSlot* in_use) {
-  for (GatherSlot& slot : gathers_) {
-    if (slot.unit == unit) return slot;
-  }
-  GatherSlot& slot = gathers_[in_use == gathers_.data() ? 1 : 0];
-  slot.unit = unit;
-  slot.arrivals.clear();
-  for_each_whole(unit, slot, [&](const Flat& flat, const Matrix& whole) {
-    slot.arrivals.push_back(group_.exchange(
-        [&](int peer) { return comm::Exchange{flat.weights.bytes(), shard_of(whole, flat.layout, peer).bytes()}; }));
-    kernels_.copy(flat.weights, shard_of(whole, flat.layout, group_.rank()));
-  });
-  return slot;
+TrafficEstimate ShardedStore::estimate_traffic(std::span<const unit::Visit> visits, int64_t passes) const {
+  TrafficEstimate estimate;
+  weights_.add_estimate(visits, passes, estimate);
+  gradients_.add_estimate(passes, estimate);
+  owned_.add_estimate(estimate);
+  return estimate;
 }
 
-void ShardedStore::prefetch(const GatherSlot* in_use) {
-  const std::span later = visits_.subspan(1);
-  const auto next = std::ranges::find_if(later, &unit::Visit::weights);
-  if (next != later.end()) start_gather(next->unit, in_use);
-}
-
-void ShardedStore::set_views(const Flat& flat, const Matrix& whole, Matrix unit::ParameterView::* member) {
-  const unit::Unit& unit = units_[visits_.front().unit];
-  for (const Piece& piece : flat.layout.parameters) {
-    const unit::Parameter& parameter = unit.parameters[piece.parameter];
-    view_.parameters[piece.parameter].*member =
-        whole.col_range(piece.offset, piece.count).shaped(parameter.rows, parameter.cols());
-  }
-}
-
-ShardedStore::Flat* ShardedStore::trained_flat(int unit) {
-  const auto found = std::ranges::find_if(flats_[unit], [](const Flat& flat) { return flat.layout.trained; });
-  return found == flats_[unit].end() ? nullptr : &*found;
-}
-
-void ShardedStore::lend_gradient(Flat& flat) {
-  if (group_.size() == 1) {
-    view_.grad_write = std::exchange(flat.has_gradient, true) ? Write::kAdd : Write::kOverwrite;
-    set_views(flat, flat.grad, &unit::ParameterView::grad);
-    return;
-  }
-  ReduceSlot& slot = reductions_[0];
-  slot.flat = &flat;
-  view_.grad_write = Write::kOverwrite;
-  set_views(flat, slot.own, &unit::ParameterView::grad);
-  // The gaps between parameters still hold another unit's gradient.
-  int64_t next = flat.layout.elements;
-  for (auto piece = flat.layout.parameters.rbegin(); piece != flat.layout.parameters.rend(); ++piece) {
-    const int64_t end = piece->offset + piece->count;
-    kernels_.zero(slot.own.col_range(end, next - end));
-    next = piece->offset;
-  }
-}
-
-Matrix ShardedStore::received_from(const ReduceSlot& slot, int peer) const {
-  return slot.received.row_range(peer < group_.rank() ? peer : peer - 1, 1)
-      .col_range(0, slot.flat->layout.shard_elements);
-}
-
-// Each element is summed here once, by its owner, in the order of the ranks.
-void ShardedStore::finish_reduction(ReduceSlot& slot) {
-  if (slot.flat == nullptr) return;
-  slot.arrival.wait();
-  Flat& flat = *slot.flat;
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    const Matrix part = rank == group_.rank() ? shard_of(slot.own, flat.layout, rank) : received_from(slot, rank);
-    kernels_.copy(part, flat.grad, std::exchange(flat.has_gradient, true) ? Write::kAdd : Write::kOverwrite);
-  }
-  slot.flat = nullptr;
+int64_t ShardedStore::owned_elements() const {
+  int64_t elements = 0;
+  for_each_trained([&](const Flat& flat) { elements += flat.owned.count; });
+  return elements;
 }
 
 }  // namespace shardtune::shard

@@ -1,104 +1,83 @@
 #pragma once
 
-#include <array>
 #include <functional>
 #include <span>
 #include <vector>
 
 #include "comm/group.h"
-#include "ops/memory.h"
-#include "shard/layout.h"
-#include "unit/unit.h"
+#include "shard/gradient_sink.h"
+#include "shard/owned_tiles.h"
+#include "shard/weight_supply.h"
 
 namespace shardtune::shard {
 
-struct StoreOptions {
-  ops::DType compute = ops::DType::kF32;
-  int optimizer_vectors = 0;  // The fp32 values that the optimizer keeps for each trained weight.
+// Elements of one trained tensor, with one of the vectors kept for them: 0 is the fp32 master weights, and the
+// optimizer's follow. Says nothing of any layout.
+struct StateRange {
+  const unit::Parameter* parameter;
+  int vector;
+  int64_t first_element;
+  int64_t count;
 };
 
-// A stretch of trained weights that this rank owns, as vectors of whole blocks.
-struct OwnedTile {
-  ops::Matrix weight;  // The fp32 master.
-  ops::Matrix grad;
-  ops::Matrix state;    // A row for each of the optimizer's vectors.
-  ops::Matrix rounded;  // Absent, or where the new weight must also be written.
-};
+// Fills an fp32 host vector.
+using StateReader = std::function<void(const StateRange&, const ops::Matrix& values)>;
 
-// Takes or fills a host vector: the elements of the parameter's tensor from `first_element` on.
-using TileCallback = std::function<void(const unit::Parameter&, int64_t first_element, const ops::Matrix& values)>;
-
-// Owns every weight, gradient and optimizer value, each sharded over the group's ranks, and is the only code that
-// moves or sums them. While the model works on one unit, the next is gathered and the one before is reduced.
-// Every rank makes the same calls in the same order.
+// Owns every weight, gradient and optimizer value, each with one declared placement, and is the only code that moves
+// or sums them. Every rank makes the same calls in the same order.
 class ShardedStore final : public unit::UnitStore {
  public:
-  ShardedStore(std::span<const unit::Unit> units, const StoreOptions& options, ops::Kernels& kernels,
-               comm::Group& group);
+  ShardedStore(std::span<const unit::Unit> units, const StoreOptions& options, ops::Kernels& kernels, ops::Arena& arena,
+               comm::Group& world);
+  ~ShardedStore() override;
 
-  // Asks `read` for this rank's shards alone, in each parameter's stored type.
-  void load(const TileCallback& read);
+  // Asks `start` only for what this rank keeps, in each parameter's stored type, and keeps it to stream frozen weights
+  // from. If there is `saved` state, trained parameters come from that instead.
+  void load(const TileCallback& start, const StateReader& saved = {});
 
   // Hands every trained weight to `write` on rank 0, in fp32.
   void stream_trained(const TileCallback& write);
+
+  // What this rank is to save. Over all ranks, that is every value once.
+  std::vector<StateRange> state_to_save() const;
+
+  // Reads part of such a range. Another thread may call it with kernels of its own, until the next `update`.
+  void read_state(const StateRange& range, const ops::Matrix& values, ops::Kernels& kernels) const;
+
+  // Forgets the gradients. Returns what the model must multiply its loss by for them to be those of loss / `count`.
+  double begin_step(double count);
+
+  // The next pass is the step's last, and completes the gradients.
+  void expect_last_pass() { gradients_.expect_last_pass(); }
 
   void begin_pass(std::span<const unit::Visit> visits) override;
   const unit::UnitView& acquire(int unit) override;
   void release() override;
   void end_pass() override;
 
-  // Until this is called, each pass adds to the gradients.
-  void drop_gradients();
-
   // Over the whole model. The same bits on every rank; NaN if any gradient is not finite.
   double gradient_norm();
 
-  void update(const std::function<void(const OwnedTile&)>& optimizer);
+  void update(const OwnedTiles::Visitor& optimizer);
 
-  int64_t planned_bytes() const { return arena_.bytes(); }
+  const Traffic& traffic() const { return traffic_; }
+  TrafficEstimate estimate_traffic(std::span<const unit::Visit> visits, int64_t passes) const;
+  int64_t disk_bytes() const { return homes_.disk_bytes(); }
+  int64_t owned_elements() const;
 
  private:
-  struct Flat {
-    FlatLayout layout;
-    ops::Matrix weights;  // This rank's shard, as the model sees it.
-    ops::Matrix master;   // The same memory, unless trained weights are seen rounded.
-    ops::Matrix grad;
-    ops::Matrix state;
-    bool has_gradient = false;
-  };
-
-  // Room for one whole unit's weights.
-  struct GatherSlot {
-    ops::Matrix memory;
-    int unit = -1;
-    std::vector<comm::Event> arrivals;
-  };
-
-  // Room for one unit's whole gradient, and for the other ranks' parts of this rank's shard.
-  struct ReduceSlot {
-    ops::Matrix own;
-    ops::Matrix received;
-    Flat* flat = nullptr;
-    comm::Event arrival;
-  };
-
   template <typename Body>
-  void for_each_whole(int unit, const GatherSlot& slot, const Body& body);
-  GatherSlot& start_gather(int unit, const GatherSlot* in_use);
-  void prefetch(const GatherSlot* in_use);
-  void set_views(const Flat& flat, const ops::Matrix& whole, ops::Matrix unit::ParameterView::* member);
-  Flat* trained_flat(int unit);
-  void lend_gradient(Flat& flat);
-  ops::Matrix received_from(const ReduceSlot& slot, int peer) const;
-  void finish_reduction(ReduceSlot& slot);
+  void for_each_trained(const Body& body) const;
 
-  std::span<const unit::Unit> units_;
+  StoreOptions options_;
   ops::Kernels& kernels_;
-  comm::Group& group_;
-  ops::Arena arena_;
-  std::vector<std::vector<Flat>> flats_;  // By unit.
-  std::array<GatherSlot, 2> gathers_;
-  std::array<ReduceSlot, 2> reductions_;  // The one being written, and the one on its way.
+  Traffic traffic_;
+  Homes homes_;
+  Flats flats_;
+  Transport transport_;
+  WeightSupply weights_;
+  GradientSink gradients_;
+  OwnedTiles owned_;
 
   std::span<const unit::Visit> visits_;  // Starting with the current one.
   unit::UnitView view_;

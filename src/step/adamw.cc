@@ -32,8 +32,7 @@ void apply_adamw(const OptimizerOptions& options, int64_t step, double rate, dou
       .eps = std::max(static_cast<float>(options.eps), std::numeric_limits<float>::min()),
   };
   store.update([&](const shard::OwnedTile& tile) {
-    kernels.adamw({tile.weight, tile.grad, tile.state.row_range(0, 1), tile.state.row_range(1, 1), tile.rounded},
-                  constants);
+    kernels.adamw({tile.state[0], tile.grad, tile.state[1], tile.state[2], tile.rounded}, constants);
   });
 }
 

@@ -31,7 +31,8 @@ std::optional<std::vector<Hand>> fill_hands(std::span<const int64_t> longest_fir
 
 }  // namespace
 
-std::vector<std::vector<Hand>> deal(std::span<const int64_t> lengths, int ranks, int64_t tokens) {
+std::vector<std::vector<Pass>> deal(std::span<const int64_t> lengths, int ranks, const Batching& batching) {
+  const int64_t tokens = batching.micro_batch_tokens;
   std::vector<int64_t> order(lengths.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater(), [&](int64_t sample) { return lengths[sample]; });
@@ -42,8 +43,10 @@ std::vector<std::vector<Hand>> deal(std::span<const int64_t> lengths, int ranks,
   for (int64_t rounds = std::max<int64_t>(ceil_div(total, ranks * tokens), 1);; rounds += 1 + rounds / 32) {
     std::optional<std::vector<Hand>> hands = fill_hands(order, lengths, rounds * ranks, tokens);
     if (!hands) continue;
-    std::vector<std::vector<Hand>> by_rank(ranks);
-    for (size_t i = 0; i < hands->size(); ++i) by_rank[i % ranks].push_back(std::move((*hands)[i]));
+    const int64_t passes = ceil_div(rounds, batching.micro_batches);
+    std::vector by_rank(ranks, std::vector<Pass>(passes));
+    for (int64_t i = 0; i < rounds * ranks; ++i)
+      by_rank[i % ranks][i / ranks % passes].push_back(std::move((*hands)[i]));
     return by_rank;
   }
 }

@@ -6,12 +6,17 @@
 
 namespace shardtune::step {
 
+struct Batching {
+  int64_t micro_batch_tokens = 0;  // A longer sample runs alone.
+  int64_t micro_batches = 1;       // The most in one pass over the units.
+};
+
 // The indices of the samples in one micro-batch, longest first.
 using Hand = std::vector<int64_t>;
+using Pass = std::vector<Hand>;
 
-// Deals samples of these `lengths` into micro-batches, by rank and then by round. All ranks get equally many, perhaps
-// empty, and about equally many tokens in each round, so that none waits long for another. No micro-batch exceeds
-// `tokens` unless it holds a single sample.
-std::vector<std::vector<Hand>> deal(std::span<const int64_t> lengths, int ranks, int64_t tokens);
+// Deals samples of these `lengths` into each rank's passes. All ranks get equally many passes and micro-batches,
+// perhaps empty, with about equally many tokens in each, so that none waits long for another.
+std::vector<std::vector<Pass>> deal(std::span<const int64_t> lengths, int ranks, const Batching& batching);
 
 }  // namespace shardtune::step

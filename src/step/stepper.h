@@ -7,6 +7,7 @@
 #include "comm/group.h"
 #include "model/decoder.h"
 #include "shard/sharded_store.h"
+#include "step/deal.h"
 #include "step/objective.h"
 #include "step/options.h"
 
@@ -24,30 +25,31 @@ struct Totals {
 // Runs samples through a sharded model. Every rank passes all the samples, and works on its share of them.
 class Stepper {
  public:
-  // A sample longer than `micro_batch_tokens` runs alone, and the decoder must have room for it.
+  // The decoder must have room for what `batching` makes of each step.
   Stepper(model::Decoder& decoder, shard::ShardedStore& store, const Objective& objective, ops::Kernels& kernels,
-          comm::Group& group, int64_t micro_batch_tokens);
+          comm::Group& group, const Batching& batching);
+
+  // Hears after each pass how many of how many are done. If it throws on every rank, the work is dropped cleanly.
+  using PassListener = std::function<void(int64_t done, int64_t passes)>;
 
   // A step up to its commit: forward, backward, reduce, norm. Changes no weight, so it can be dropped and redone.
-  Totals compute(std::span<const unit::Sample> samples);
+  Totals compute(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
   // Applies the gradients of the last `compute`. If they or its loss are not finite, throws and changes nothing.
   void commit(const Totals& computed, const OptimizerOptions& optimizer, int64_t step, double rate);
 
-  // The loss alone. `on_progress` hears how many of how many passes are done.
-  Totals evaluate(std::span<const unit::Sample> samples,
-                  const std::function<void(int64_t done, int64_t passes)>& on_progress = {});
+  // The loss alone.
+  Totals evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
  private:
-  Totals run(std::span<const unit::Sample> samples, bool backward,
-             const std::function<void(int64_t, int64_t)>& on_progress);
+  Totals run(std::span<const unit::Sample> samples, bool backward, const PassListener& on_progress);
 
   model::Decoder& decoder_;
   shard::ShardedStore& store_;
   const Objective& objective_;
   ops::Kernels& kernels_;
   comm::Group& group_;
-  int64_t micro_batch_tokens_;
+  Batching batching_;
 
   std::vector<unit::PackedBatch> batches_;
   std::vector<const unit::Sample*> pass_samples_;

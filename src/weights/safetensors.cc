@@ -69,6 +69,18 @@ std::optional<ops::DType> float_type(std::string_view name) {
   return std::nullopt;
 }
 
+std::string safetensors_header(std::span<const TensorInfo> tensors) {
+  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  for (int64_t end = 0; const TensorInfo& info : tensors) {
+    header[info.name] = {{"dtype", info.type}, {"shape", info.shape}, {"data_offsets", {end, end + info.bytes()}}};
+    end += info.bytes();
+  }
+  std::string text = header.dump();
+  text.resize(round_up(std::ssize(text), 8), ' ');
+  const uint64_t length = text.size();
+  return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
+}
+
 SafetensorsFile SafetensorsFile::open(const fs::path& path) {
   SafetensorsFile result(File(path, File::Mode::kRead));
   const std::string text = read_header(result.file_);
@@ -109,20 +121,12 @@ SafetensorsFile SafetensorsFile::create(const fs::path& path, std::vector<Tensor
   // Widest first, which keeps every tensor aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const TensorInfo& info) { return bits_per_element(info.type); });
   SafetensorsFile result(File(path, File::Mode::kCreate));
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
-  int64_t end = 0;
-  for (const TensorInfo& info : tensors) {
-    header[info.name] = {{"dtype", info.type}, {"shape", info.shape}, {"data_offsets", {end, end + info.bytes()}}};
-    result.entries_[info.name] = {info, end};
-    end += info.bytes();
+  const std::string header = safetensors_header(tensors);
+  result.file_.append(header);
+  for (int64_t offset = std::ssize(header); const TensorInfo& info : tensors) {
+    result.entries_[info.name] = {info, offset};
+    offset += info.bytes();
   }
-
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), 8), ' ');
-  const uint64_t length = text.size();
-  result.file_.write_at(0, std::as_bytes(std::span(&length, 1)));
-  result.file_.append(text);
-  for (auto& [name, entry] : result.entries_) entry.offset += kLengthBytes + std::ssize(text);
   return result;
 }
 

@@ -25,6 +25,9 @@ std::string type_name(ops::DType type);
 // Empty unless the type is one that weights are computed with.
 std::optional<ops::DType> float_type(std::string_view name);
 
+// The bytes that come before these tensors' own, if those follow in this order.
+std::string safetensors_header(std::span<const TensorInfo> tensors);
+
 // A safetensors file, read and written by tensor name and byte range, so that nobody holds more than they ask for.
 class SafetensorsFile {
  public:

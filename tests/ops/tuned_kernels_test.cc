@@ -121,6 +121,40 @@ TEST(TunedKernels, ScaleGatherAndScatterRows) {
   }
 }
 
+TEST(TunedKernels, SumVectorsOfMixedTypesInPlace) {
+  expect_same(DType::kF32, [](Bench& b) {
+    const std::array vectors = {b.random(1, 5001, DType::kBF16), b.random(1, 5001), b.random(1, 5001, DType::kBF16)};
+    b.kernels.sum(vectors, 0.25F, b.random(1, 5001), Write::kAdd);
+    b.kernels.sum(vectors, 1, vectors[1], Write::kOverwrite);
+  });
+}
+
+TEST(TunedKernels, Fp8HasTheBitsOfTorchAndIsWithinASixteenth) {
+  const auto round_trip = [](Kernels& kernels) {
+    Bench b(kernels);
+    constexpr int64_t kBlocks = 40;
+    std::vector<float> values(kBlocks * kBlockElements);
+    // Each block has its own scale, and within it the values span every exponent of fp8. The first is all zeros.
+    for (size_t i = kBlockElements; i < values.size(); ++i) {
+      values[i] = std::ldexp(RandomStream(1).normal(i),
+                             static_cast<int>(i / kBlockElements) * 3 - 60 - static_cast<int>(i % 20));
+    }
+    const Matrix blocks = b.from(values, kBlocks, DType::kBF16);
+    const Matrix packed = b.from(std::vector<int32_t>(kBlocks * kFp8BlockWords), kBlocks, DType::kI32);
+    const std::vector<float> before = b.read(blocks);
+    kernels.encode_fp8(blocks, packed);
+    kernels.decode_fp8(packed, blocks);
+    const std::vector<float> after = b.read(blocks);
+    for (size_t i = 0; i < before.size(); ++i) {
+      const float scale = packed.row<float>(i / kBlockElements)[kFp8BlockWords - 1];
+      EXPECT_LE(std::abs(after[i] - before[i]), std::max(std::abs(before[i]) / 16, scale / 1024)) << i;
+    }
+    return std::pair(after, std::vector(packed.bytes().begin(), packed.bytes().end()));
+  };
+  const auto want = round_trip(*make_portable_kernels());
+  for_each_target([&](Kernels& tuned) { EXPECT_TRUE(round_trip(tuned) == want); });
+}
+
 TEST(TunedKernels, MultiplyInEveryOrientationAndType) {
   for (const DType type : kActivationTypes) {
     expect_same(type, [&](Bench& b) {

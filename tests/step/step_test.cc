@@ -1,39 +1,23 @@
 #include <gtest/gtest.h>
 
-#include <cmath>
-#include <map>
-#include <numeric>
-
-#include "base/random.h"
-#include "step/adamw.h"
-#include "step/deal.h"
-#include "step/stepper.h"
 #include "step/thread_ranks.h"
+#include "step/tiny_model.h"
 
 namespace shardtune::step {
 namespace {
 
 using ops::DType;
 using ops::Matrix;
-using Tensors = std::map<std::string, std::vector<float>>;
-
-std::span<float> floats(const Matrix& vector) { return {vector.row<float>(0), static_cast<size_t>(vector.size())}; }
-
-// Complete on rank 0.
-Tensors trained_weights(shard::ShardedStore& store) {
-  Tensors tensors;
-  store.stream_trained([&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
-    std::vector<float>& tensor = tensors[parameter.name];
-    tensor.resize(std::max<size_t>(tensor.size(), first + values.cols));
-    std::ranges::copy(floats(values), tensor.begin() + first);
-  });
-  return tensors;
-}
+using testing::floats;
+using testing::Tensors;
+using testing::TinyModel;
+using testing::TinySettings;
+using testing::trained_weights;
 
 // A store of vectors of ones, whose gradients the test writes itself.
 struct BareStore {
   BareStore(const std::vector<int64_t>& sizes, DType compute, comm::Group& group)
-      : units(make_units(sizes)), store(units, {compute, kAdamWVectors}, *kernels, group) {
+      : units(make_units(sizes)), store(units, {compute, kAdamWVectors}, *kernels, arena, group) {
     store.load([](const unit::Parameter&, int64_t, const Matrix& values) { std::ranges::fill(floats(values), 1.0F); });
   }
 
@@ -49,7 +33,8 @@ struct BareStore {
   // Gives every element of parameter i the gradient values[i], and returns the first weight as the model sees it.
   float visit(const std::vector<float>& values) {
     const unit::Visit one{0, true, true};
-    store.drop_gradients();
+    store.begin_step(1);
+    store.expect_last_pass();
     store.begin_pass({&one, 1});
     const unit::UnitView& view = store.acquire(0);
     for (size_t i = 0; i < values.size(); ++i) std::ranges::fill(floats(view.parameters[i].grad), values[i]);
@@ -61,6 +46,7 @@ struct BareStore {
   }
 
   std::unique_ptr<ops::Kernels> kernels = ops::make_tuned_kernels();
+  ops::Arena arena{*kernels};
   std::vector<unit::Unit> units;
   shard::ShardedStore store;
 };
@@ -77,7 +63,7 @@ TEST(Pitfalls, ClippingAcrossShards) {
       // With beta1 at 0, the optimizer's mean is the gradient that it was given.
       apply_adamw({.beta1 = 0, .clip = 1}, 1, 1e-3, norm, *bare.kernels, bare.store);
       bare.store.update([&](const shard::OwnedTile& tile) {
-        EXPECT_NEAR(floats(tile.state.top(1))[0], (std::array{0.6, 0.8, 0.0}[group.rank()]), 1e-6);
+        EXPECT_NEAR(floats(tile.state[1])[0], (std::array{0.6, 0.8, 0.0}[group.rank()]), 1e-6);
       });
     });
   }
@@ -105,7 +91,7 @@ TEST(ShardedStore, EachRankReadsOnlyItsOwnShard) {
   EXPECT_EQ(read, (std::array<std::vector<int64_t>, 3>{{{0, 1024}, {1024, 1024}, {2048, 952}}}));
 }
 
-TEST(Deal, GivesEverySampleOnceAndEveryRankEquallyManyMicroBatches) {
+TEST(Deal, GivesEverySampleOnceAndEveryRankEquallyManyPasses) {
   const RandomStream random(1);
   for (uint64_t trial = 0; trial < 300; ++trial) {
     const RandomStream draw = random.at(trial);
@@ -114,64 +100,35 @@ TEST(Deal, GivesEverySampleOnceAndEveryRankEquallyManyMicroBatches) {
     const int ranks = 1 + static_cast<int>(draw.bits(2) % 5);
     const int64_t tokens = 1 + draw.bits(3) % 600;
 
-    const std::vector<std::vector<Hand>> hands = deal(lengths, ranks, tokens);
+    const int64_t per_pass = 1 + draw.bits(4) % 3;
+
+    const std::vector<std::vector<Pass>> by_rank = deal(lengths, ranks, {tokens, per_pass});
     std::vector<int> dealt(lengths.size());
-    for (const std::vector<Hand>& of_rank : hands) {
-      ASSERT_EQ(of_rank.size(), hands[0].size());
-      for (const Hand& hand : of_rank) {
-        int64_t total = 0;
-        for (const int64_t sample : hand) {
-          ++dealt[sample];
-          total += lengths[sample];
+    for (const std::vector<Pass>& passes : by_rank) {
+      ASSERT_EQ(passes.size(), by_rank[0].size());
+      for (const Pass& pass : passes) {
+        ASSERT_LE(std::ssize(pass), per_pass);
+        for (const Hand& hand : pass) {
+          int64_t total = 0;
+          for (const int64_t sample : hand) {
+            ++dealt[sample];
+            total += lengths[sample];
+          }
+          ASSERT_TRUE(total <= tokens || hand.size() == 1);
         }
-        ASSERT_TRUE(total <= tokens || hand.size() == 1);
       }
     }
     ASSERT_EQ(dealt, std::vector<int>(lengths.size(), 1));
   }
 }
 
-constexpr int64_t kVocabulary = 2700;
-
-struct TinyModel {
-  TinyModel(comm::Group& group, const model::DecoderOptions& options, int64_t block_rows = 0)
-      : architecture({.vocabulary = kVocabulary,
-                      .hidden = 24,
-                      .intermediate = 40,
-                      .layers = 2,
-                      .heads = 4,
-                      .key_heads = 2,
-                      .head_dim = 6,
-                      .norm_eps = 1e-5F,
-                      .tied = true,
-                      .rope_frequencies = {1, 0.1F, 0.01F}},
-                     std::nullopt, /*training=*/true, block_rows),
-        store(architecture.units, {options.compute, kAdamWVectors}, *kernels, group),
-        decoder(architecture, options, *kernels, store),
-        stepper(decoder, store, objective, *kernels, group, options.micro_batch_tokens) {
-    store.load([](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
-      const RandomStream random = RandomStream(3).at(parameter.name);
-      for (float& value : floats(values)) value = 0.3F * random.normal(first++);
-    });
-  }
-
-  std::unique_ptr<ops::Kernels> kernels = ops::make_tuned_kernels();
-  model::Architecture architecture;
-  shard::ShardedStore store;
-  model::Decoder decoder;
-  TokenCrossEntropy objective;
-  Stepper stepper;
-};
-
 std::vector<int32_t> random_ids(uint64_t seed, int64_t count) {
-  std::vector<int32_t> ids(count);
-  for (int64_t i = 0; i < count; ++i) ids[i] = static_cast<int32_t>(RandomStream(seed).bits(i) % kVocabulary);
-  return ids;
+  return testing::random_ids(seed, count, TinySettings().vocabulary);
 }
 
 TEST(Pitfalls, Packing) {
   comm::Alone group;
-  TinyModel tiny(group, {.micro_batch_tokens = 64});
+  TinyModel tiny({}, group);
   const std::vector<int32_t> b = random_ids(2, 11);
   const auto scores_after = [&](const std::vector<int32_t>& a) {
     unit::PackedBatch batch;
@@ -190,42 +147,40 @@ TEST(Pitfalls, Packing) {
 }
 
 // The gradients of one step on 1,200 tokens, which is more than one tile of the head.
-std::vector<float> gradients(const model::DecoderOptions& options, int64_t block_rows) {
+Tensors gradients(TinySettings settings) {
   comm::Alone group;
-  TinyModel tiny(group, options, block_rows);
-  const std::vector<int32_t> ids = random_ids(5, 1200);
+  settings.vocabulary = 2700;
+  TinyModel tiny(settings, group);
+  const std::vector<int32_t> ids = testing::random_ids(5, 1200, settings.vocabulary);
   std::vector<unit::Sample> samples;
   for (size_t first = 0; first < ids.size(); first += 100) {
     samples.push_back({{std::span(ids).subspan(first, 100), std::span(ids).subspan(first, 100)}});
   }
   tiny.stepper.compute(std::span(samples).first(2));  // A step that is dropped leaves no trace.
   tiny.stepper.compute(samples);
-  tiny.store.update([&](const shard::OwnedTile& tile) { tiny.kernels->copy(tile.grad, tile.weight); });
-  std::vector<float> all;
-  for (const auto& [name, values] : trained_weights(tiny.store)) all.insert(all.end(), values.begin(), values.end());
-  return all;
+  tiny.store.update([&](const shard::OwnedTile& tile) { tiny.kernels->copy(tile.grad, tile.state[0]); });
+  return trained_weights(tiny.store);
 }
 
 TEST(Decoder, GradientsDoNotDependOnBlocksTilesOrWhatIsKept) {
-  const std::vector<float> want = gradients({.micro_batch_tokens = 100, .training = true}, 0);
-  const double norm = std::sqrt(std::inner_product(want.begin(), want.end(), want.begin(), 0.0));
+  const Tensors want = gradients({.block_rows = 0, .batching = {100}});
+  Tensors zeros = want;
+  for (auto& [name, values] : zeros) std::ranges::fill(values, 0.0F);
+  const double norm = testing::distance(want, zeros);
   ASSERT_GT(norm, 0.01);
-  for (const auto& [options, block_rows] : std::vector<std::pair<model::DecoderOptions, int64_t>>{
-           {{.micro_batch_tokens = 1200, .training = true}, 256},
-           {{.micro_batch_tokens = 1200, .training = true, .kept_softmax_bytes = 0}, 0},
-           {{.micro_batch_tokens = 1200, .training = true, .kept_softmax_bytes = int64_t{1200} * 4 * 1300}, 1280},
-           {{.micro_batch_tokens = 300, .micro_batches = 3, .training = true}, 512},
-           {{.micro_batch_tokens = 300, .micro_batches = 3, .training = true, .recompute = true}, 512}}) {
-    const std::vector<float> got = gradients(options, block_rows);
-    double distance = 0;
-    for (size_t i = 0; i < want.size(); ++i) distance += std::pow(got[i] - want[i], 2);
-    EXPECT_LT(std::sqrt(distance), 1e-5 * norm) << "blocks of " << block_rows;
+  for (const TinySettings& settings :
+       std::vector<TinySettings>{{.block_rows = 256, .batching = {1200}},
+                                 {.block_rows = 0, .kept_ids = 0, .batching = {1200}},
+                                 {.block_rows = 1280, .kept_ids = 1300, .batching = {1200}},
+                                 {.block_rows = 512, .batching = {300, 3}},
+                                 {.block_rows = 512, .recompute = true, .batching = {300, 3}}}) {
+    EXPECT_LT(testing::distance(want, gradients(settings)), 1e-5 * norm) << "blocks of " << settings.block_rows;
   }
 }
 
 TEST(Stepper, ANonFiniteStepNeverReachesTheWeights) {
   comm::Alone group;
-  TinyModel tiny(group, {.micro_batch_tokens = 64, .training = true});
+  TinyModel tiny({}, group);
   const std::vector<int32_t> ids = random_ids(0, 20);
   const Tensors before = trained_weights(tiny.store);
   const Totals totals = tiny.stepper.compute(std::vector<unit::Sample>{{{ids, ids}}});

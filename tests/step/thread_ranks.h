@@ -28,19 +28,20 @@ void on_thread_ranks(int size, const Body& body) {
     int size() const override { return size_; }
 
     comm::Event exchange(const std::function<comm::Exchange(int)>& with) override {
-      const int tag = ++exchanges_;
-      std::vector<std::pair<int, std::span<std::byte>>> wanted;
+      std::vector<std::tuple<int, int, std::span<std::byte>>> wanted;
       for (int peer = 0; peer < size_; ++peer) {
         if (peer == rank_) continue;
         const comm::Exchange bytes = with(peer);
-        wanted.emplace_back(peer, bytes.receive);
+        if (bytes.send.empty() && bytes.receive.empty()) continue;
+        const int tag = ++exchanges_[peer];
+        wanted.emplace_back(tag, peer, bytes.receive);
         const std::scoped_lock lock(mail_.mutex);
         mail_.boxes[{tag, rank_, peer}].assign(bytes.send.begin(), bytes.send.end());
       }
       mail_.posted.notify_all();
-      return comm::Event([this, tag, wanted] {
+      return comm::Event([this, wanted] {
         std::unique_lock lock(mail_.mutex);
-        for (const auto& [peer, destination] : wanted) {
+        for (const auto& [tag, peer, destination] : wanted) {
           const std::tuple key{tag, peer, rank_};
           mail_.posted.wait(lock, [&] { return mail_.boxes.contains(key); });
           const std::vector<std::byte> letter = std::move(mail_.boxes.extract(key).mapped());
@@ -54,7 +55,7 @@ void on_thread_ranks(int size, const Body& body) {
     Mail& mail_;
     int rank_;
     int size_;
-    int exchanges_ = 0;
+    std::map<int, int> exchanges_;  // By peer.
   };
 
   std::vector<std::jthread> threads;

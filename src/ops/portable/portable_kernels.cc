@@ -2,6 +2,10 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 #include "ops/portable/tensor.h"
 
 namespace shardtune::ops {
@@ -11,6 +15,8 @@ namespace {
 class PortableKernels final : public Kernels {
  public:
   explicit PortableKernels(at::Device device) : view_{device} {}
+
+  std::unique_ptr<Kernels> another() const override { return std::make_unique<PortableKernels>(view_.device); }
 
   Allocation allocate(int64_t bytes) override {
     if (view_.device.is_cpu()) return allocate_host(bytes);
@@ -25,6 +31,27 @@ class PortableKernels final : public Kernels {
 
   void copy(Matrix in, Matrix out, Write write) override {
     if (out.size() > 0) store(view_(in), out, write);
+  }
+
+  void sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) override {
+    if (out.size() == 0) return;
+    const at::Tensor total = view_(vectors.front()).to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    for (const Matrix& vector : vectors.subspan(1)) total.add_(view_(vector));
+    store(total.mul_(scale), out, write);
+  }
+
+  void encode_fp8(Matrix blocks, Matrix packed) override {
+    const at::Tensor values = view_.fp32(blocks);
+    // The power of two that brings the block's largest value into [128, 256).
+    const at::Tensor exponent = values.abs().amax(1, /*keepdim=*/true).view(at::kInt).bitwise_right_shift(23);
+    const at::Tensor scale = exponent.clamp(16, 254).sub_(7).bitwise_left_shift(23).view(at::kFloat);
+    view_(packed.col_range(0, kFp8BlockWords - 1)).copy_(values.div(scale).to(at::kFloat8_e4m3fn).view(at::kInt));
+    view_(packed.col_range(kFp8BlockWords - 1, 1)).copy_(scale.view(at::kInt));
+  }
+
+  void decode_fp8(Matrix packed, Matrix blocks) override {
+    const at::Tensor codes = view_(packed.col_range(0, kFp8BlockWords - 1)).view(at::kFloat8_e4m3fn);
+    view_(blocks).copy_(codes.to(at::kFloat).mul_(view_(packed.col_range(kFp8BlockWords - 1, 1)).view(at::kFloat)));
   }
 
   void scale_rows(Matrix in, Matrix scales, Matrix out, Write write) override {
@@ -171,5 +198,13 @@ std::unique_ptr<Kernels> make_tuned_kernels() { return nullptr; }
 
 // libtorch, oneDNN and the vector kernels share one OpenMP runtime.
 void set_threads(int count) { at::set_num_threads(count); }
+
+void run_kernels_on_this_thread_only() {
+  // ATen would otherwise apply the process's setting to this thread at its first parallel loop.
+  at::get_num_threads();
+#ifdef _OPENMP
+  omp_set_num_threads(1);
+#endif
+}
 
 }  // namespace shardtune::ops

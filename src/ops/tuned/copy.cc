@@ -75,6 +75,20 @@ void TunedKernels::copy(Matrix in, Matrix out, Write write) {
   parallel_pieces(out, [&](const auto& part) { copy_piece(part(in), part(out), write); });
 }
 
+void TunedKernels::sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) {
+  // The running sum of a stretch stays in the first-level cache.
+  constexpr int64_t kStretch = 2048;
+  parallel_ranges(out.cols, kStretch, [&](int64_t begin, int64_t end) {
+    std::array<float, kStretch> memory;
+    const Matrix total = host_matrix(std::span(memory).first(end - begin));
+    for (const Matrix& vector : vectors) {
+      copy_piece(vector.col_range(begin, total.cols), total,
+                 &vector == vectors.data() ? Write::kOverwrite : Write::kAdd);
+    }
+    HWY_DYNAMIC_DISPATCH(copy_rows)(total, host_matrix(std::span(&scale, 1)), out.col_range(begin, total.cols), write);
+  });
+}
+
 void TunedKernels::scale_rows(Matrix in, Matrix scales, Matrix out, Write write) {
   parallel_rows(out.rows, out.cols, [&](int64_t begin, int64_t end) {
     const int64_t rows = end - begin;

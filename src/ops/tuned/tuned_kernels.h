@@ -9,6 +9,10 @@ namespace shardtune::ops::tuned {
 class TunedKernels final : public Kernels {
  public:
   Allocation allocate(int64_t bytes) override { return allocate_host(bytes); }
+  std::unique_ptr<Kernels> another() const override { return std::make_unique<TunedKernels>(); }
+  void sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) override;
+  void encode_fp8(Matrix blocks, Matrix packed) override;
+  void decode_fp8(Matrix packed, Matrix blocks) override;
   void zero(Matrix out) override;
   void copy(Matrix in, Matrix out, Write write) override;
   void scale_rows(Matrix in, Matrix scales, Matrix out, Write write) override;

@@ -1,0 +1,108 @@
+#include "shard/collectives.h"
+
+#include <algorithm>
+
+#include "base/quantity.h"
+#include "shard/home.h"
+
+namespace shardtune::shard {
+
+using ops::DType;
+using ops::kBlockElements;
+using ops::Matrix;
+using ops::Write;
+
+Collectives::Collectives(const StoreOptions& options, int64_t longest, int ranks, ops::Kernels& kernels,
+                         ops::Arena& arena, Traffic& traffic)
+    : bucket_(std::min(options.bucket_elements, longest + ranks * kBlockElements)),
+      reduce_type_(options.reduce_type),
+      kernels_(kernels),
+      traffic_(traffic) {
+  if (ranks == 1) return;
+  // However small the bucket, each rank's share is a block.
+  const int64_t elements = std::max(bucket_, ranks * kBlockElements);
+  arena.use_for(ops::Purpose::kTransfers);
+  incoming_ = arena.matrix(1, elements, reduce_type_);
+  if (reduce_type_ != DType::kF32) outgoing_ = arena.matrix(1, elements, reduce_type_);
+}
+
+int64_t Collectives::bucket_share(const comm::Group& group) const {
+  return std::max<int64_t>(bucket_ / group.size() / kBlockElements, 1) * kBlockElements;
+}
+
+void Collectives::all_gather(comm::Group& group, const Matrix& whole, bool fp8) {
+  const int64_t shard = whole.cols / group.size();
+  for_each_range(shard, bucket_share(group), [&](Range part) {
+    const PartOf part_of = [&](int rank) { return whole.col_range(rank * shard + part.first, part.count); };
+    if (!fp8) return exchange(group, [&](int) { return part_of(group.rank()); }, part_of, traffic_.gather_bytes);
+
+    const int64_t blocks = part.count / kBlockElements;
+    const PartOf packed = [&](int rank) {
+      return staged(incoming_, group, rank, DType::kI32, blocks * ops::kFp8BlockWords)
+          .shaped(blocks, ops::kFp8BlockWords);
+    };
+    kernels_.encode_fp8(part_of(group.rank()).shaped(blocks, kBlockElements), packed(group.rank()));
+    exchange(group, [&](int) { return packed(group.rank()); }, packed, traffic_.gather_bytes);
+    for (int rank = 0; rank < group.size(); ++rank)
+      kernels_.decode_fp8(packed(rank), part_of(rank).shaped(blocks, kBlockElements));
+  });
+}
+
+void Collectives::reduce_scatter(comm::Group& group, const Matrix& whole, Range part, float scale, const Matrix& out,
+                                 Write write) {
+  const int64_t shard = whole.cols / group.size();
+  sum_parts(group, [&](int rank) { return whole.col_range(rank * shard + part.first, part.count); }, scale, out, write);
+}
+
+void Collectives::all_reduce(comm::Group& group, const Matrix& values, float scale) {
+  if (group.size() == 1) return;
+  for_each_range(values.cols, bucket_share(group) * group.size(), [&](Range bucket) {
+    const int64_t share = round_up(ceil_div(bucket.count, group.size()), kBlockElements);
+    const PartOf part_of = [&](int rank) {
+      const int64_t first = std::min(rank * share, bucket.count);
+      return values.col_range(bucket.first + first, std::min(share, bucket.count - first));
+    };
+    const bool narrow = reduce_type_ != DType::kF32;
+    const PartOf on_wire = [&](int rank) {
+      return narrow ? staged(incoming_, group, rank, reduce_type_, part_of(rank).cols) : part_of(rank);
+    };
+    sum_parts(group, part_of, scale, on_wire(group.rank()), Write::kOverwrite);
+    exchange(group, [&](int) { return on_wire(group.rank()); }, on_wire, traffic_.reduce_bytes);
+    for (int rank = 0; narrow && rank < group.size(); ++rank) kernels_.copy(on_wire(rank), part_of(rank));
+  });
+}
+
+void Collectives::exchange(comm::Group& group, const PartOf& send, const PartOf& receive,
+                           std::atomic<int64_t>& sent_bytes) {
+  ++traffic_.collectives;
+  const auto with = [&](int peer) {
+    const comm::Exchange bytes{send(peer).bytes(), receive(peer).bytes()};
+    sent_bytes += std::ssize(bytes.send);
+    return bytes;
+  };
+  group.exchange(with).wait();
+}
+
+// Sends each rank its part, and sums what comes for this one.
+void Collectives::sum_parts(comm::Group& group, const PartOf& part_of, float scale, const Matrix& out, Write write) {
+  const Matrix own = part_of(group.rank());
+  const PartOf received = [&](int rank) { return staged(incoming_, group, rank, reduce_type_, own.cols); };
+  const PartOf sent = [&](int rank) {
+    if (reduce_type_ == DType::kF32) return part_of(rank);
+    const Matrix rounded = staged(outgoing_, group, rank, reduce_type_, part_of(rank).cols);
+    kernels_.copy(part_of(rank), rounded);
+    return rounded;
+  };
+  exchange(group, sent, received, traffic_.reduce_bytes);
+  terms_.clear();
+  for (int rank = 0; rank < group.size(); ++rank) terms_.push_back(rank == group.rank() ? own : received(rank));
+  kernels_.sum(terms_, scale, out, write);
+  if (scale != 1) traffic_.averaged_elements += own.cols;
+}
+
+Matrix Collectives::staged(const Matrix& staging, const comm::Group& group, int rank, DType type, int64_t count) const {
+  const int64_t share = bucket_share(group);
+  return as_vector(staging.col_range(rank * share, share), type, count);
+}
+
+}  // namespace shardtune::shard

@@ -1,0 +1,45 @@
+#include "shard/flat.h"
+
+namespace shardtune::shard {
+
+using ops::DType;
+using ops::Matrix;
+using ops::Purpose;
+
+Flat::Flat(const unit::Unit& of_unit, FlatLayout flat_layout, int rank, const StoreOptions& options, Homes& homes)
+    : unit(&of_unit),
+      layout(std::move(flat_layout)),
+      owned(layout.owned_by(rank)),
+      streamed(!layout.trained && options.offload == Offload::kDisk) {
+  if (!streamed) weights = homes.make(Purpose::kWeights, kept_weights().count, layout.type);
+  if (!layout.trained) return;
+  grads = homes.make(Purpose::kGradients, kept_grads().count, DType::kF32);
+  state.push_back(is_rounded() ? homes.make(Purpose::kOptimizer, owned.count, DType::kF32) : owned_weights());
+  for (int i = 0; i < options.optimizer_vectors; ++i)
+    state.push_back(homes.make(Purpose::kOptimizer, owned.count, DType::kF32));
+}
+
+void Flat::read_parameters(const TileCallback& read, std::optional<DType> type, Range range, const Matrix& values,
+                           const Matrix& tile, ops::Kernels& kernels) const {
+  layout.zero_gaps(kernels, range, values);
+  for (const Piece& piece : layout.pieces_in(range)) {
+    const unit::Parameter& parameter = unit->parameters[piece.parameter];
+    const DType given = type.value_or(parameter.stored);
+    for_each_range(piece.count, kTileElements, [&](Range part) {
+      const Matrix destination = values.col_range(piece.offset + part.first, part.count);
+      const Matrix staged = given == values.type ? destination : as_vector(tile, given, part.count);
+      read(parameter, parameter.first_element() + piece.first + part.first, staged);
+      if (given != values.type) kernels.copy(staged, destination);
+    });
+  }
+}
+
+void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::* member, unit::UnitView& view) const {
+  for (const Piece& piece : layout.parameters) {
+    const unit::Parameter& parameter = unit->parameters[piece.parameter];
+    view.parameters[piece.parameter].*member =
+        whole.col_range(piece.offset, piece.count).shaped(parameter.rows, parameter.cols());
+  }
+}
+
+}  // namespace shardtune::shard

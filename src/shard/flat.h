@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "shard/home.h"
+#include "shard/layout.h"
+
+namespace shardtune::shard {
+
+// Takes or fills a host vector: the elements of the parameter's tensor from `first_element` on.
+using TileCallback = std::function<void(const unit::Parameter&, int64_t first_element, const ops::Matrix& values)>;
+
+// One flat buffer as one rank holds it.
+struct Flat {
+  // `rank` counts among those that share a copy.
+  Flat(const unit::Unit& of_unit, FlatLayout flat_layout, int rank, const StoreOptions& options, Homes& homes);
+
+  Range kept_weights() const { return layout.weights_sharded ? owned : layout.all(); }
+  Range kept_grads() const { return layout.grads_sharded ? owned : layout.all(); }
+  Home owned_weights() const { return weights.part({owned.first - kept_weights().first, owned.count}); }
+  Home owned_grads() const { return grads.part({owned.first - kept_grads().first, owned.count}); }
+
+  // Whether the model's weights are a rounded copy of the master's.
+  bool is_rounded() const { return layout.trained && layout.type != ops::DType::kF32; }
+
+  // Fills `values` with `range`, converting from what `read` gives: each parameter's stored type, or else `type`.
+  // `tile` is host memory for kTileElements floats.
+  void read_parameters(const TileCallback& read, std::optional<ops::DType> type, Range range, const ops::Matrix& values,
+                       const ops::Matrix& tile, ops::Kernels& kernels) const;
+
+  // Points one member of each of its parameters' views into `whole`.
+  void lend(const ops::Matrix& whole, ops::Matrix unit::ParameterView::* member, unit::UnitView& view) const;
+
+  const unit::Unit* unit;
+  FlatLayout layout;
+  Range owned;
+  bool streamed;  // Frozen and offloaded to disk: it has no home but the model's own files.
+  Home weights;
+  Home grads;
+  std::vector<Home> state;  // The fp32 master weights and then the optimizer's vectors, for `owned`.
+
+  bool has_gradient = false;
+  bool stale = false;  // The kept weights that other ranks own are out of date.
+};
+
+// By unit.
+using Flats = std::vector<std::vector<Flat>>;
+
+}  // namespace shardtune::shard

@@ -1,0 +1,152 @@
+#include "shard/gradient_sink.h"
+
+#include <algorithm>
+
+namespace shardtune::shard {
+namespace {
+
+using ops::DType;
+using ops::Matrix;
+using ops::Write;
+
+bool writable_in_place(const Flat& flat) { return flat.grads.on_device() && !flat.layout.grads_sharded; }
+
+// The most, over the units, of the elements of their trained flat buffers that `counts`.
+template <typename Counts>
+int64_t most_elements(const Flats& flats, const Counts& counts) {
+  int64_t most = 0;
+  for (const std::vector<Flat>& of_unit : flats) {
+    int64_t elements = 0;
+    for (const Flat& flat : of_unit) elements += flat.layout.trained && counts(flat) ? flat.layout.elements : 0;
+    most = std::max(most, elements);
+  }
+  return most;
+}
+
+Write write_for(bool adds) { return adds ? Write::kAdd : Write::kOverwrite; }
+
+}  // namespace
+
+GradientSink::GradientSink(const StoreOptions& options, Flats& flats, Transport& transport, ops::Kernels& kernels,
+                           ops::Arena& arena)
+    : options_(options), flats_(flats), transport_(transport), kernels_(kernels) {
+  arena.use_for(ops::Purpose::kTransfers);
+  const int64_t staged = most_elements(flats, [](const Flat& flat) { return !writable_in_place(flat); });
+  const int64_t largest = most_elements(flats, [](const Flat&) { return true; });
+  for (int i = 0; i < (options.overlap ? 2 : 1); ++i) slots_.push_back({arena.matrix(1, staged, DType::kF32)});
+  if (!options.fuse_grad_accumulation) unfused_ = arena.matrix(1, largest, DType::kF32);
+  if (options.offload != Offload::kNone) {
+    const int64_t share = transport.collectives.bucket_share(transport.copy_group);
+    staging_ = arena.matrix(1, std::min(largest, std::max(share, kTileElements)), DType::kF32);
+  }
+}
+
+void GradientSink::begin_step(float scale) {
+  scale_ = scale;
+  last_pass_ = false;
+  for (std::vector<Flat>& of_unit : flats_) {
+    for (Flat& flat : of_unit) flat.has_gradient = false;
+  }
+}
+
+void GradientSink::lend(int unit, unit::UnitView& view) {
+  transport_.worker.wait(slots_.front().departure);
+  view.grad_write = Write::kOverwrite;
+  int64_t staged = 0;
+  int64_t apart = 0;
+  for (Flat& flat : flats_[unit]) {
+    if (!flat.layout.trained) continue;
+    const int64_t count = flat.layout.elements;
+    const bool in_place = writable_in_place(flat);
+    const Matrix buffer =
+        in_place ? flat.grads.memory() : slots_.front().memory.col_range(std::exchange(staged, staged + count), count);
+    loans_.push_back(
+        {&flat, buffer, unfused_ ? unfused_.col_range(std::exchange(apart, apart + count), count) : buffer});
+    if (in_place && !unfused_ && flat.has_gradient) view.grad_write = Write::kAdd;
+  }
+  for (const Loan& loan : loans_) {
+    loan.flat->lend(loan.lent, &unit::ParameterView::grad, view);
+    if (writable_in_place(*loan.flat) && !unfused_) continue;
+    // This memory still holds another unit's gradient.
+    if (view.grad_write == Write::kAdd) {
+      kernels_.zero(loan.lent);
+    } else {
+      loan.flat->layout.zero_gaps(kernels_, loan.flat->layout.all(), loan.lent);
+    }
+  }
+}
+
+void GradientSink::collect() {
+  if (loans_.empty()) return;
+  for (const Loan& loan : loans_) {
+    const bool adds = std::exchange(loan.flat->has_gradient, true);
+    const bool in_place = writable_in_place(*loan.flat);
+    if (unfused_) {
+      kernels_.copy(loan.lent, loan.buffer, write_for(adds && in_place));
+      transport_.traffic.unfused_bytes += std::ssize(loan.lent.bytes());
+    }
+    if (in_place && !(last_pass_ && transport_.world.size() > 1)) continue;
+    const Delivery delivery{*loan.flat, loan.buffer, adds && !in_place, last_pass_, scale_};
+    const Worker::Ticket ticket = transport_.start([this, delivery] { deliver(delivery); });
+    if (!in_place) slots_.front().departure = ticket;
+  }
+  loans_.clear();
+  std::ranges::rotate(slots_, slots_.begin() + 1);
+}
+
+// Calls change(values) on a range of the home, which are read first if `read`.
+template <typename Change>
+void GradientSink::change_home(const Home& home, Range range, bool read, const Change& change) const {
+  if (home.on_device()) return change(range.of(home.memory()));
+  const Matrix values = staging_.col_range(0, range.count);
+  if (read) home.read(*transport_.kernels, range.first, values);
+  change(values);
+  home.write(*transport_.kernels, range.first, values);
+}
+
+void GradientSink::deliver(const Delivery& delivery) const {
+  const Flat& flat = delivery.flat;
+  if (flat.layout.grads_sharded) return reduce(delivery, delivery.adds);
+
+  ops::Kernels& kernels = *transport_.kernels;
+  if (delivery.adds) {
+    for_each_range(flat.layout.elements, staging_.cols, [&](Range range) {
+      flat.grads.read(kernels, range.first, staging_.col_range(0, range.count));
+      kernels.copy(staging_.col_range(0, range.count), range.of(delivery.whole), Write::kAdd);
+    });
+  }
+  if (delivery.last && flat.layout.owners > 1) return reduce(delivery, /*adds=*/false);
+  if (delivery.last) transport_.collectives.all_reduce(transport_.world, delivery.whole, delivery.scale);
+  if (!writable_in_place(flat)) flat.grads.write(kernels, 0, delivery.whole);
+}
+
+// Sums over the ranks of this copy into the owned shard, and after the last pass over the copies.
+void GradientSink::reduce(const Delivery& delivery, bool adds) const {
+  Collectives& collectives = transport_.collectives;
+  const Home home = delivery.flat.owned_grads();
+  for_each_range(delivery.flat.owned.count, collectives.bucket_share(transport_.copy_group), [&](Range part) {
+    change_home(home, part, adds, [&](const Matrix& sum) {
+      collectives.reduce_scatter(transport_.copy_group, delivery.whole, part, delivery.scale, sum, write_for(adds));
+      if (delivery.last) collectives.all_reduce(transport_.replica_group, sum, 1);
+    });
+  });
+}
+
+void GradientSink::add_estimate(int64_t passes, TrafficEstimate& estimate) const {
+  for (const std::vector<Flat>& of_unit : flats_) {
+    for (const Flat& flat : of_unit) {
+      const FlatLayout& layout = flat.layout;
+      if (!layout.trained) continue;
+      const int64_t copies = transport_.world.size() / layout.owners;
+      const int64_t scattered = (layout.grads_sharded ? passes : 1) * (layout.owners - 1) * layout.shard_elements;
+      estimate.network_bytes +=
+          (scattered + 2 * (copies - 1) * layout.shard_elements / copies) * bytes_of(options_.reduce_type);
+      if (flat.grads.on_device()) continue;
+      // Each pass but the last writes what is kept and the next reads it back.
+      const int64_t moved = 2 * (passes - 1) * flat.kept_grads().count + flat.owned.count;
+      (flat.grads.memory() ? estimate.host_bytes : estimate.disk_bytes) += moved * bytes_of(DType::kF32);
+    }
+  }
+}
+
+}  // namespace shardtune::shard

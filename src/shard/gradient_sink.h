@@ -1,0 +1,65 @@
+#pragma once
+
+#include <vector>
+
+#include "shard/transport.h"
+
+namespace shardtune::shard {
+
+// Takes a unit's gradient from the model to its home and its owner. This is the only place where gradients are summed
+// over ranks: sharded ones after each pass, and whole ones, and any over replicas, only after the step's last.
+class GradientSink {
+ public:
+  GradientSink(const StoreOptions& options, Flats& flats, Transport& transport, ops::Kernels& kernels,
+               ops::Arena& arena);
+
+  // Forgets the gradients. The new ones will be multiplied by `scale` as they are reduced.
+  void begin_step(float scale);
+  void expect_last_pass() { last_pass_ = true; }
+
+  void lend(int unit, unit::UnitView& view);
+
+  // Starts what the lent gradients still need.
+  void collect();
+
+  void add_estimate(int64_t passes, TrafficEstimate& estimate) const;
+
+ private:
+  // Room for those of a unit's gradients that cannot be written where they are kept.
+  struct Slot {
+    ops::Matrix memory;
+    Worker::Ticket departure = 0;
+  };
+
+  struct Loan {
+    Flat* flat;
+    ops::Matrix buffer;  // Its home, or part of a slot.
+    ops::Matrix lent;    // The same, unless accumulation is not fused.
+  };
+
+  struct Delivery {
+    const Flat& flat;
+    ops::Matrix whole;
+    bool adds;  // To what earlier passes left at home.
+    bool last;
+    float scale;
+  };
+
+  void deliver(const Delivery& delivery) const;
+  void reduce(const Delivery& delivery, bool adds) const;
+  template <typename Change>
+  void change_home(const Home& home, Range range, bool read, const Change& change) const;
+
+  StoreOptions options_;
+  Flats& flats_;
+  Transport& transport_;
+  ops::Kernels& kernels_;
+  std::vector<Slot> slots_;  // The next to be written is first.
+  ops::Matrix unfused_;
+  ops::Matrix staging_;  // For a part of a home that is not on the device.
+  std::vector<Loan> loans_;
+  float scale_ = 1;
+  bool last_pass_ = false;
+};
+
+}  // namespace shardtune::shard

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <optional>
+
+#include "base/file.h"
+#include "ops/memory.h"
+#include "shard/layout.h"
+#include "shard/traffic.h"
+
+namespace shardtune::shard {
+
+// The elements that go to or from a disk at once.
+constexpr int64_t kTileElements = 1 << 20;
+
+// Where one vector is kept between uses: on the device, on the host or in a file.
+class Home {
+ public:
+  ops::DType type() const { return memory_.type; }
+  bool on_device() const { return memory_ && memory_.place == ops::Place::kDevice; }
+
+  // Absent if the vector is in a file.
+  const ops::Matrix& memory() const { return memory_; }
+
+  // Shares this one's storage.
+  Home part(Range range) const;
+
+  // `values` has the vector's type.
+  void read(ops::Kernels& kernels, int64_t first, const ops::Matrix& values) const;
+  void write(ops::Kernels& kernels, int64_t first, const ops::Matrix& values) const;
+
+ private:
+  friend class Homes;
+  void count_copy(const ops::Matrix& values) const;
+
+  ops::Matrix memory_;
+  const File* file_ = nullptr;
+  int64_t file_offset_ = 0;
+  Traffic* traffic_ = nullptr;
+};
+
+// Makes zeroed homes where the offload setting says. The file has no name, so even a killed run leaves none behind.
+class Homes {
+ public:
+  Homes(const StoreOptions& options, ops::Arena& arena, Traffic& traffic);
+
+  Home make(ops::Purpose purpose, int64_t elements, ops::DType type);
+
+  int64_t disk_bytes() const { return disk_bytes_; }
+
+ private:
+  Offload offload_;
+  ops::Arena& arena_;
+  Traffic& traffic_;
+  std::optional<File> file_;
+  int64_t disk_bytes_ = 0;
+};
+
+// The memory of `bytes` as a vector of another type.
+inline ops::Matrix as_vector(const ops::Matrix& bytes, ops::DType type, int64_t count) {
+  expect(count * bytes_of(type) <= std::ssize(bytes.bytes()), "room for the vector");
+  return {bytes.data, type, bytes.place, 1, count, count};
+}
+
+}  // namespace shardtune::shard

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "ops/matrix.h"
+
+namespace shardtune::shard {
+
+// What the ranks that share a copy divide among themselves. Each adds to the one before.
+enum class Strategy : uint8_t { kNoShard, kOptim, kOptimGrads, kOptimGradsParams };
+
+// Where weights, gradients and optimizer state are kept between uses.
+enum class Offload : uint8_t { kNone, kCpu, kDisk };
+
+enum class GatherType : uint8_t { kFp32, kBf16, kFp8 };
+
+struct StoreOptions {
+  ops::DType compute = ops::DType::kF32;
+  int optimizer_vectors = 0;  // The fp32 values that the optimizer keeps for each trained weight.
+
+  Strategy strategy = Strategy::kOptimGradsParams;
+  int replicas = 1;  // Divides the ranks. Neighbouring ranks share a copy.
+  Offload offload = Offload::kNone;
+  std::string offload_dir;  // Needed only for trained weights.
+
+  // Tensors that are never sharded: patterns for their names, or the most elements that they have.
+  std::vector<std::string> keep_whole;
+  int64_t bucket_elements = int64_t{4} << 20;  // The most in one collective, over all its ranks.
+  bool average_in_collective = false;          // Otherwise the loss is scaled before the backward pass.
+  ops::DType reduce_type = ops::DType::kF32;
+  std::optional<GatherType> gather_type;  // By default, the type that the model would see anyway.
+  bool reshard_after_forward = true;
+  bool overlap = true;
+  bool fuse_grad_accumulation = true;
+};
+
+}  // namespace shardtune::shard

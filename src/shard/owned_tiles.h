@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "shard/transport.h"
+
+namespace shardtune::shard {
+
+// A stretch of trained weights that this rank owns, as vectors of whole blocks, where they are kept or read from disk.
+struct OwnedTile {
+  const FlatLayout& layout;
+  ops::Matrix grad;
+  std::span<const ops::Matrix> state;  // The fp32 master weights, and then the optimizer's vectors.
+  ops::Matrix rounded;                 // Absent, or where the new weights must also be written.
+};
+
+// Walks over all that a rank owns. From disk, it reads one tile ahead and writes one behind.
+class OwnedTiles {
+ public:
+  using Visitor = std::function<void(const OwnedTile&)>;
+
+  OwnedTiles(const StoreOptions& options, const Flats& flats, Transport& transport, ops::Arena& arena);
+
+  // Offers only `grad`.
+  void read_gradients(const Visitor& visit) { walk(/*update=*/false, visit); }
+
+  // Keeps what `visit` leaves in `state` and `rounded`.
+  void update(const Visitor& visit) { walk(/*update=*/true, visit); }
+
+  void add_estimate(TrafficEstimate& estimate) const;
+
+ private:
+  struct Stretch {
+    const Flat* flat;
+    Range range;  // In what is owned.
+  };
+
+  // The vectors of one tile from disk.
+  struct Staging {
+    ops::Matrix grad;
+    ops::Matrix state;  // A row for each.
+    ops::Matrix rounded;
+  };
+
+  void walk(bool update, const Visitor& visit);
+  void walk_on_disk(bool update, const Visitor& visit);
+
+  Transport& transport_;
+  bool on_disk_;
+  std::vector<Stretch> stretches_;
+  std::array<Staging, 2> staging_;
+  std::vector<ops::Matrix> state_;
+};
+
+}  // namespace shardtune::shard

@@ -1,0 +1,109 @@
+#include "shard/weight_supply.h"
+
+#include <algorithm>
+
+namespace shardtune::shard {
+namespace {
+
+using ops::Matrix;
+
+bool usable_in_place(const Flat& flat) { return flat.weights.on_device() && !flat.layout.weights_sharded; }
+
+int64_t slot_words(const Flat& flat) {
+  return usable_in_place(flat) ? 0 : flat.layout.elements * bytes_of(flat.layout.type) / 4;
+}
+
+int64_t slot_words(const std::vector<Flat>& flats) {
+  int64_t words = 0;
+  for (const Flat& flat : flats) words += slot_words(flat);
+  return words;
+}
+
+}  // namespace
+
+WeightSupply::WeightSupply(const StoreOptions& options, Flats& flats, Transport& transport, ops::Arena& arena)
+    : flats_(flats), transport_(transport), slot_per_unit_(!options.reshard_after_forward) {
+  std::vector<int64_t> sizes(flats.size());
+  std::ranges::transform(flats, sizes.begin(), [](const std::vector<Flat>& of_unit) { return slot_words(of_unit); });
+  if (!slot_per_unit_) sizes.assign(options.overlap ? 2 : 1, std::ranges::max(sizes));
+  arena.use_for(ops::Purpose::kTransfers);
+  for (const int64_t words : sizes) slots_.push_back({arena.matrix(1, words, ops::DType::kI32)});
+}
+
+// Calls body(flat, where its whole weights are used) for each flat buffer of the unit.
+template <typename Body>
+void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) const {
+  int64_t used = 0;
+  for (Flat& flat : flats_[unit]) {
+    const Matrix room = slot.memory.col_range(used, slot_words(flat));
+    body(flat, usable_in_place(flat) ? flat.weights.memory() : as_vector(room, flat.layout.type, flat.layout.elements));
+    used += room.cols;
+  }
+}
+
+void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
+  const Slot& slot = request(unit, nullptr);
+  if (next >= 0 && transport_.overlap) request(next, &slot);
+  transport_.worker.wait(slot.arrival);
+  for_each_whole(unit, slot,
+                 [&](const Flat& flat, const Matrix& whole) { flat.lend(whole, &unit::ParameterView::weight, view); });
+}
+
+void WeightSupply::forget() {
+  for (Slot& slot : slots_) slot.unit = -1;
+  for (std::vector<Flat>& of_unit : flats_) {
+    for (Flat& flat : of_unit) flat.stale = flat.layout.owners > 1 && !flat.layout.weights_sharded;
+  }
+}
+
+WeightSupply::Slot& WeightSupply::request(int unit, const Slot* in_use) {
+  if (const auto held = std::ranges::find(slots_, unit, &Slot::unit); held != slots_.end()) return *held;
+  Slot& slot = slots_[slot_per_unit_ ? unit : in_use == slots_.data() ? 1 : 0];
+  slot.unit = unit;
+  slot.arrival = 0;
+  for_each_whole(unit, slot, [&](Flat& flat, const Matrix& whole) {
+    const bool stale = std::exchange(flat.stale, false);
+    if (stale || !usable_in_place(flat))
+      slot.arrival = transport_.start([this, &flat, stale, whole] { fetch(flat, stale, whole); });
+  });
+  return slot;
+}
+
+void WeightSupply::fetch(const Flat& flat, bool stale, const Matrix& whole) const {
+  ops::Kernels& kernels = *transport_.kernels;
+  const bool gather = stale || flat.layout.weights_sharded;
+  const Range local = gather ? flat.owned : flat.layout.all();
+  if (flat.streamed) {
+    const auto read = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
+      source_(parameter, first, values);
+      transport_.traffic.disk_read_bytes += std::ssize(values.bytes());
+    };
+    flat.read_parameters(read, std::nullopt, local, local.of(whole), transport_.tile, kernels);
+  } else if (!usable_in_place(flat)) {
+    flat.weights.read(kernels, local.first - flat.kept_weights().first, local.of(whole));
+  }
+  if (gather) transport_.collectives.all_gather(transport_.copy_group, whole, flat.layout.fp8);
+  if (stale && !usable_in_place(flat)) flat.weights.write(kernels, 0, whole);
+}
+
+void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t passes, TrafficEstimate& estimate) const {
+  std::vector<int64_t> fetches(flats_.size());
+  for (const unit::Visit& visit : visits) {
+    if (visit.weights) fetches[visit.unit] = slot_per_unit_ ? 1 : fetches[visit.unit] + passes;
+  }
+  for (size_t unit = 0; unit < flats_.size(); ++unit) {
+    for (const Flat& flat : flats_[unit]) {
+      const FlatLayout& layout = flat.layout;
+      const int64_t width = bytes_of(layout.type);
+      const int64_t shard_bytes = layout.fp8 ? layout.shard_elements / ops::kBlockElements * ops::kFp8BlockWords * 4
+                                             : layout.shard_elements * width;
+      estimate.network_bytes += (layout.weights_sharded ? fetches[unit] : 1) * (layout.owners - 1) * shard_bytes;
+      if (flat.weights.on_device()) continue;
+      const int64_t refreshed = layout.owners > 1 && !layout.weights_sharded ? flat.owned.count : 0;
+      (flat.weights.memory() ? estimate.host_bytes : estimate.disk_bytes) +=
+          (fetches[unit] * flat.kept_weights().count + refreshed) * width;
+    }
+  }
+}
+
+}  // namespace shardtune::shard

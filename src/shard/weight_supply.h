@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "shard/transport.h"
+
+namespace shardtune::shard {
+
+// Brings a unit's whole weights to the device: from its homes or the model's files, and from the other ranks.
+class WeightSupply {
+ public:
+  WeightSupply(const StoreOptions& options, Flats& flats, Transport& transport, ops::Arena& arena);
+
+  // Where streamed weights come from.
+  void set_source(TileCallback read) { source_ = std::move(read); }
+
+  // Waits for `unit` and lends its weights. They stay until the next call, and meanwhile `next` is fetched, unless it
+  // is negative.
+  void lend(int unit, int next, unit::UnitView& view);
+
+  // The trained weights have changed.
+  void forget();
+
+  void add_estimate(std::span<const unit::Visit> visits, int64_t passes, TrafficEstimate& estimate) const;
+
+ private:
+  // Room for those of a unit's flat buffers that cannot be used where they are kept.
+  struct Slot {
+    ops::Matrix memory;
+    int unit = -1;
+    Worker::Ticket arrival = 0;
+  };
+
+  template <typename Body>
+  void for_each_whole(int unit, const Slot& slot, const Body& body) const;
+  Slot& request(int unit, const Slot* in_use);
+  void fetch(const Flat& flat, bool stale, const ops::Matrix& whole) const;
+
+  Flats& flats_;
+  Transport& transport_;
+  bool slot_per_unit_;
+  std::vector<Slot> slots_;
+  TileCallback source_;
+};
+
+}  // namespace shardtune::shard

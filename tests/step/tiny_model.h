@@ -1,0 +1,118 @@
+#pragma once
+
+#include <map>
+
+#include "base/random.h"
+#include "step/adamw.h"
+#include "step/stepper.h"
+
+namespace shardtune::testing {
+
+using Tensors = std::map<std::string, std::vector<float>>;
+
+inline std::span<float> floats(const ops::Matrix& vector) {
+  return {vector.row<float>(0), static_cast<size_t>(vector.size())};
+}
+
+// Complete on rank 0.
+inline Tensors trained_weights(shard::ShardedStore& store) {
+  Tensors tensors;
+  store.stream_trained([&](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
+    std::vector<float>& tensor = tensors[parameter.name];
+    tensor.resize(std::max<size_t>(tensor.size(), first + values.cols));
+    std::ranges::copy(floats(values), tensor.begin() + first);
+  });
+  return tensors;
+}
+
+inline double distance(const Tensors& first, const Tensors& second) {
+  double squares = 0;
+  for (const auto& [name, values] : first) {
+    for (size_t i = 0; i < values.size(); ++i) squares += std::pow(values[i] - second.at(name).at(i), 2);
+  }
+  return std::sqrt(squares);
+}
+
+inline std::vector<int32_t> random_ids(uint64_t seed, int64_t count, int64_t vocabulary) {
+  std::vector<int32_t> ids(count);
+  for (int64_t i = 0; i < count; ++i) ids[i] = static_cast<int32_t>(RandomStream(seed).bits(i) % vocabulary);
+  return ids;
+}
+
+struct TinySettings {
+  int64_t vocabulary = 300;
+  int64_t block_rows = 256;
+  bool tied = true;
+  bool lora = false;
+  bool portable = false;
+  int64_t kept_ids = 1 << 20;
+  bool recompute = false;
+  step::Batching batching{64};
+  shard::StoreOptions store{.optimizer_vectors = step::kAdamWVectors};
+  bool reduce_every_pass = false;  // A planted fault.
+};
+
+// One rank of a model with random weights, of which no size is a multiple of a block.
+struct TinyModel {
+  // Stands between the decoder and the store.
+  struct Lender final : unit::UnitStore {
+    Lender(shard::ShardedStore& real, bool faulty) : store(real), reduce_every_pass(faulty) {}
+    void begin_pass(std::span<const unit::Visit> visits) override {
+      if (reduce_every_pass) store.expect_last_pass();
+      store.begin_pass(visits);
+    }
+    const unit::UnitView& acquire(int unit) override { return store.acquire(unit); }
+    void release() override { store.release(); }
+    void end_pass() override { store.end_pass(); }
+
+    shard::ShardedStore& store;
+    bool reduce_every_pass;
+  };
+
+  static model::Architecture describe(const TinySettings& settings) {
+    const model::Config config{.vocabulary = settings.vocabulary,
+                               .hidden = 24,
+                               .intermediate = 40,
+                               .layers = 2,
+                               .heads = 4,
+                               .key_heads = 2,
+                               .head_dim = 6,
+                               .norm_eps = 1e-5F,
+                               .tied = settings.tied,
+                               .rope_frequencies = {1, 0.1F, 0.01F}};
+    std::optional<model::Adapter> adapter;
+    if (settings.lora) adapter = model::Adapter::from_options({.rank = 3, .alpha = 6}, config);
+    return {config, adapter, /*training=*/true, settings.block_rows};
+  }
+
+  static model::DecoderOptions room_for(const TinySettings& settings) {
+    const int64_t tokens = std::max<int64_t>(settings.batching.micro_batch_tokens, 100);
+    const int64_t pass = tokens * settings.batching.micro_batches;
+    return {settings.store.compute, tokens, pass, pass, settings.recompute, settings.kept_ids};
+  }
+
+  TinyModel(const TinySettings& settings, comm::Group& group)
+      : kernels(settings.portable ? ops::make_portable_kernels() : ops::make_tuned_kernels()),
+        arena(*kernels),
+        architecture(describe(settings)),
+        store(architecture.units, settings.store, *kernels, arena, group),
+        lender(store, settings.reduce_every_pass),
+        decoder(architecture, room_for(settings), *kernels, arena, lender),
+        stepper(decoder, store, objective, *kernels, group, settings.batching) {
+    store.load([](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
+      const RandomStream random = RandomStream(3).at(parameter.name);
+      for (float& value : floats(values)) value = 0.3F * random.normal(first++);
+    });
+  }
+
+  std::unique_ptr<ops::Kernels> kernels;
+  ops::Arena arena;
+  model::Architecture architecture;
+  shard::ShardedStore store;
+  Lender lender;
+  model::Decoder decoder;
+  step::TokenCrossEntropy objective;
+  step::Stepper stepper;
+};
+
+}  // namespace shardtune::testing
