@@ -46,9 +46,9 @@ class Measurement:
     peak_mib: float  # Of the largest process.
 
 
-def run_measuring_memory(command: list[str | Path], threads: int) -> tuple[str, float]:
+def run_measuring_memory(command: list[str | Path], threads: int | None = None) -> tuple[str, float]:
     """Returns the command's output, and the peak resident memory of its largest process in MiB."""
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
         process = subprocess.Popen(command, stdout=output, stderr=messages, env=environment)
         _, status, usage = os.wait4(process.pid, 0)
@@ -86,7 +86,7 @@ def measure_shardtune(work: Work, model: Path, precision: str, threads: int) -> 
         command: list[str | Path] = [PROGRAM, "train", f"--nproc={work.ranks}", f"model={model}", f"output={folder}"]
         command += [f"data.train={data}", "data.template=none", "data.shuffle=false", "optimizer.lr=1e-5"]
         command += [f"train.steps={STEPS}", f"train.batch={batch}", f"train.precision={precision}"]
-        command += [f"lora.rank={work.lora_rank}", "checkpoint.every=0"]
+        command += [f"lora.rank={work.lora_rank}", "checkpoint.every=0", "parallel.sharding=optim_grads_params"]
         _, peak_mib = run_measuring_memory(command, threads)
         steps = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
     return Measurement(statistics.median(step["tokens"] / step["seconds"] for step in steps[UNTIMED_STEPS:]), peak_mib)
@@ -103,7 +103,7 @@ def write_random_rows(path: Path, model: Path, rows: int) -> Path:
 
 def make_model(folder: Path, changes: list[str]) -> Path:
     inputs = [SHARED / "data/configs/SmolLM2-135M", SHARED / "data/tokenizers/smollm2"]
-    run_measuring_memory([sys.executable, SHARED / "peer/make_model.py", *inputs, folder, *changes], threads=1)
+    run_measuring_memory([sys.executable, SHARED / "peer/make_model.py", *inputs, folder, *changes])
     return folder
 
 

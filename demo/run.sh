@@ -15,7 +15,7 @@ rm -rf "$work"
 bash "$here/make_data.sh" "$work" 400 32
 
 heading "Fetching $model"
-if ! "$program" generate "$model" --prompt Hello --max-tokens 0 >/dev/null; then
+if ! "$program" data "$here/recipe.yaml" >/dev/null; then
   heading "The model cannot be fetched from the Hub, so a tiny one is trained from scratch instead"
   bash "$here/make_tiny_model.sh" "$work/tiny" "$work/train.csv" "$work/test.csv"
   overrides=("model=$work/tiny" train.from_scratch=true lora.rank=0)

@@ -6,6 +6,7 @@ dependencies:
   - python=3.13
   - pytorch=2.14.*=cpu_mkl*
   - numpy
+  - openmpi=5.0
   - pip
   - pip:
       - transformers==5.17.*

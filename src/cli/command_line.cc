@@ -1,10 +1,12 @@
 #include "cli/command_line.h"
 
+#include <fmt/ranges.h>
+
 #include <CLI/CLI.hpp>
+#include <csignal>
 #include <cstdio>
 
 #include "base/error.h"
-#include "base/spelling.h"
 #include "cli/verbs.h"
 #include "recipe/recipe.h"
 
@@ -27,11 +29,28 @@ void add_recipe(CLI::App& verb, Arguments& arguments) {
   verb.footer(recipe::keys_help());
 }
 
+void add_rank_counts(CLI::App& verb, job::LaunchFlags& launch) {
+  verb.add_option("--nproc,--nproc-per-node,--nproc_per_node", launch.ranks_per_host, "The ranks on each host")
+      ->check(CLI::Range(1, 1024));
+  verb.add_option("--nnodes", launch.hosts, "The number of hosts")->check(CLI::Range(1, 4096));
+}
+
 void add_verbs(CLI::App& app, Arguments& arguments) {
+  job::LaunchFlags& launch = arguments.launch;
   CLI::App& train = add_verb(app, "train", "Fine-tune a model", cli::train, arguments);
   add_recipe(train, arguments);
-  train.add_option("--nproc", arguments.ranks, "The ranks to shard the model over, on this host")
-      ->check(CLI::Range(1, 1024));
+  add_rank_counts(train, launch);
+  train.add_option("--node-rank,--node_rank", launch.host_index, "Which of the hosts this is, from 0")
+      ->check(CLI::NonNegativeNumber);
+  train.add_option("--master-addr,--master_addr", launch.master_address, "The host of rank 0");
+  train.add_option("--master-port,--master_port", launch.master_port, "The port on it at which the ranks meet (29500)")
+      ->check(CLI::Range(1, 65535));
+
+  CLI::App& plan =
+      add_verb(app, "plan", "Predict a run's memory and traffic, without its weights", cli::plan, arguments);
+  add_recipe(plan, arguments);
+  add_rank_counts(plan, launch);
+  plan.add_flag("--json", arguments.json, "Print the plan as JSON");
 
   CLI::App& data = add_verb(app, "data", "Show the training samples and what is trained in them", cli::data, arguments);
   add_recipe(data, arguments);
@@ -59,8 +78,8 @@ void check_verb(CLI::App& app, std::string_view word) {
   std::vector<std::string> verbs;
   for (const CLI::App* verb : app.get_subcommands({})) verbs.push_back(verb->get_name());
   if (word.starts_with('-') || std::ranges::find(verbs, word) != verbs.end()) return;
-  throw InputError("there is no verb \"{}\"; the nearest is \"{}\", and --help lists them all", word,
-                   nearest_word(word, verbs));
+  throw InputError("this version has no verb \"{}\"; it has {}, and --help describes them", word,
+                   fmt::join(verbs, ", "));
 }
 
 void parse_and_run(int argc, const char* const* argv) {
@@ -72,6 +91,12 @@ void parse_and_run(int argc, const char* const* argv) {
   add_verbs(app, arguments);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
   check_verb(app, argv[1]);
+  for (const std::string_view word : std::span(argv, argc)) {
+    if (word.starts_with("--") && word.substr(0, word.find('=')).find('.') != std::string_view::npos &&
+        word.find(' ') == std::string_view::npos) {
+      throw InputError("a recipe key takes no dashes; write {} as {}", word, word.substr(2));
+    }
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -84,6 +109,8 @@ void parse_and_run(int argc, const char* const* argv) {
 }  // namespace
 
 int run(int argc, const char* const* argv) noexcept {
+  // A file that outgrows its limit is then an error with a message, like a full disk.
+  std::signal(SIGXFSZ, SIG_IGN);
   try {
     parse_and_run(argc, argv);
     return 0;

@@ -5,8 +5,10 @@
 #include <cstring>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/quantity.h"
 #include "job/inference.h"
+#include "job/plan_report.h"
 #include "job/train.h"
 
 namespace shardtune::cli {
@@ -35,14 +37,25 @@ std::string on_one_line(std::string text) {
 }  // namespace
 
 void train(const Arguments& arguments) {
-  print(job::train(recipe_from(arguments.words), arguments.ranks).string() + "\n");
+  const job::Launch launch = job::Launch::detect(arguments.launch);
+  log::set_quiet(launch.first_rank != 0);
+  const fs::path result = job::train(recipe_from(arguments.words), launch);
+  if (launch.first_rank == 0) print(result.string() + "\n");
+}
+
+void plan(const Arguments& arguments) {
+  const job::LaunchFlags& flags = arguments.launch;
+  const job::Plan plan =
+      job::make_plan(recipe_from(arguments.words), flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
+  for (const std::string& warning : plan.layout.warnings) log::warn("{}", warning);
+  print(arguments.json ? job::plan_as_json(plan) : job::plan_as_text(plan));
 }
 
 void data(const Arguments& arguments) { job::show_data(recipe_from(arguments.words), arguments.json); }
 
 void eval(const Arguments& arguments) {
   const bool predict = arguments.exact_match || arguments.show > 0;
-  const job::Score score = job::evaluate(job::recipe_for_model(arguments.model, arguments.words), predict);
+  const job::Score score = job::evaluate(job::find_model(arguments.model, arguments.words, job::Use::kScore), predict);
   const std::span all = score.predictions;
   const std::span shown = all.first(std::min(arguments.show, std::ssize(all)));
   const int64_t matches = std::ranges::count_if(all, &eval::Prediction::matches);
@@ -66,9 +79,10 @@ void eval(const Arguments& arguments) {
 }
 
 void generate(const Arguments& arguments) {
-  job::generate_text(job::recipe_for_model(arguments.model, arguments.words),
-                     {arguments.prompt, arguments.raw, arguments.max_tokens}, print);
+  const job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kGenerate);
+  const bool ended = job::generate_text(model.recipe, {arguments.prompt, arguments.raw, arguments.max_tokens}, print);
   print("\n");
+  if (!ended) log::info("stopped at --max-tokens {}", arguments.max_tokens);
 }
 
 }  // namespace shardtune::cli

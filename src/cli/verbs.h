@@ -4,13 +4,15 @@
 #include <string>
 #include <vector>
 
+#include "job/launch.h"
+
 // Each verb calls the library and prints its result.
 namespace shardtune::cli {
 
 struct Arguments {
   std::string model;
   std::vector<std::string> words;  // A recipe file, where the verb takes one, and key=value overrides.
-  int ranks = 1;
+  job::LaunchFlags launch;
   bool json = false;
   bool exact_match = false;
   int64_t show = 0;
@@ -20,6 +22,7 @@ struct Arguments {
 };
 
 void train(const Arguments& arguments);
+void plan(const Arguments& arguments);
 void data(const Arguments& arguments);
 void eval(const Arguments& arguments);
 void generate(const Arguments& arguments);

@@ -39,10 +39,13 @@ std::vector<Prediction> predict_answers(const data::Dataset& samples, const gene
     for (int64_t i = first; i < first + count; ++i) {
       const data::Sample sample = samples[i];
       const auto [begin, end] = last_answer(sample);
-      requests.push_back({{sample.input_ids.begin(), sample.input_ids.begin() + begin}, end - begin + kSpareTokens});
       const auto answer = sample.labels.subspan(begin, end - begin);
-      predictions[i].expected =
-          trimmed(text.decode({answer.begin(), std::ranges::find_first_of(answer, text.stop_tokens())}).text);
+      const auto stop = std::ranges::find_first_of(answer, text.stop_tokens());
+      const generate::CompletionText::Decoded expected = text.decode({answer.begin(), stop});
+      // Of an answer that max_length cut, only the start can be compared.
+      const int64_t spare = stop != answer.end() || expected.stopped ? kSpareTokens : 0;
+      requests.push_back({{sample.input_ids.begin(), sample.input_ids.begin() + begin}, end - begin + spare});
+      predictions[i].expected = trimmed(expected.text);
     }
     const std::vector<generate::Tokens> answers =
         generate::complete(config, decoder, kernels, requests, text.stop_tokens());

@@ -13,62 +13,83 @@ namespace {
 using recipe::KernelChoice;
 using recipe::Precision;
 
-// Products reach full speed at about this height, and more only costs memory.
-constexpr int64_t kMicroBatchTokens = 1024;
-// With recomputation a layer's input is all that a token keeps, so one gather can serve this many micro-batches.
-constexpr int64_t kRecomputedMicroBatches = 8;
-
 #ifdef SHARDTUNE_TUNED_KERNELS
 constexpr bool kHasTunedKernels = true;
 #else
 constexpr bool kHasTunedKernels = false;
 #endif
 
+ops::DType type_of(Precision precision) { return precision == Precision::kBf16 ? ops::DType::kBF16 : ops::DType::kF32; }
+
 }  // namespace
 
-EngineOptions EngineOptions::resolve(recipe::TrainOptions& train, int ranks, int64_t longest_sample, bool training) {
-  const KernelChoice kernels =
-      train.kernels.value_or(kHasTunedKernels ? KernelChoice::kTuned : KernelChoice::kPortable);
-  if (kernels == KernelChoice::kTuned && !kHasTunedKernels) {
+void resolve_arithmetic(recipe::Recipe& recipe, bool training) {
+  recipe::TrainOptions& train = recipe.train;
+  recipe.device = recipe.device.value_or(recipe::Device::kCpu);
+  train.kernels = train.kernels.value_or(kHasTunedKernels ? KernelChoice::kTuned : KernelChoice::kPortable);
+  if (train.kernels == KernelChoice::kTuned && !kHasTunedKernels) {
     throw InputError("train.kernels is tuned, but this build has no tuned kernels; use train.kernels=portable");
   }
+  const bool bf16_pays =
+      recipe.device == recipe::Device::kCuda || (train.kernels == KernelChoice::kTuned && ops::has_bf16_instructions());
   // Scores and generated text are exact unless asked otherwise.
-  const bool bf16_pays = training && kernels == KernelChoice::kTuned && ops::has_bf16_instructions();
-  const Precision precision = train.precision.value_or(bf16_pays ? Precision::kBf16 : Precision::kFp32);
-  // Sharded ranks exchange the whole model for each micro-batch.
-  const int64_t tokens = train.micro_batch_tokens.value_or(kMicroBatchTokens * (ranks > 1 ? 2 : 1));
-  const bool recompute = train.recompute.value_or(false);
-  train.kernels = kernels;
-  train.precision = precision;
-  train.micro_batch_tokens = tokens;
-  train.recompute = recompute;
-
-  const int64_t most_useful = training ? train.batch * longest_sample : kMicroBatchTokens * 64;
-  return {.kernels = kernels,
-          .micro_batch_tokens = std::min(tokens, std::max(most_useful, longest_sample)),
-          .decoder = {.compute = precision == Precision::kBf16 ? ops::DType::kBF16 : ops::DType::kF32,
-                      .micro_batch_tokens = std::max(std::min(tokens, most_useful), longest_sample),
-                      .micro_batches = training && recompute && ranks > 1 ? kRecomputedMicroBatches : 1,
-                      .training = training,
-                      .recompute = recompute}};
+  train.precision = train.precision.value_or(training && bf16_pays ? Precision::kBf16 : Precision::kFp32);
 }
 
-Engine::Engine(const ModelFiles& files, const EngineOptions& options, comm::Group& group)
+ops::DType save_type(const recipe::Recipe& recipe, const model::Architecture& model) {
+  if (model.adapter || recipe.train.save_dtype == recipe::SaveType::kFp32) return ops::DType::kF32;
+  if (recipe.train.save_dtype)
+    return recipe.train.save_dtype == recipe::SaveType::kBf16 ? ops::DType::kBF16 : ops::DType::kF16;
+  // Norms are often stored wider than the rest.
+  const model::LayerPlan& layer = model.layers.front();
+  return model.units[layer.unit].parameters[layer.linears[model::kGateUp].projections.front().weight].stored;
+}
+
+EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
+  const recipe::TrainOptions& train = recipe.train;
+  const recipe::ParallelOptions& parallel = recipe.parallel;
+  const ops::DType compute = type_of(train.precision.value_or(Precision::kFp32));
+  return {
+      .kernels = train.kernels.value_or(KernelChoice::kPortable),
+      .batching = {train.micro_batch_tokens.value_or(1024), train.micro_batches_per_pass.value_or(1)},
+      .decoder = {.compute = compute, .recompute = train.recompute.value_or(false)},
+      .store = {.compute = compute,
+                .optimizer_vectors = step::kAdamWVectors,
+                .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),
+                .replicas = static_cast<int>(parallel.replicas),
+                .offload = parallel.offload.value_or(shard::Offload::kNone),
+                .offload_dir = parallel.offload_dir.value_or(""),
+                .keep_whole = parallel.keep_whole,
+                .bucket_elements = parallel.bucket_size / bytes_of(ops::DType::kF32),
+                .average_in_collective = parallel.average_in_collective,
+                .reduce_type = type_of(parallel.reduce_dtype),
+                .gather_type = parallel.gather_dtype,
+                .reshard_after_forward = parallel.reshard_after_forward,
+                .overlap = parallel.overlap,
+                .fuse_grad_accumulation = parallel.fuse_grad_accumulation},
+  };
+}
+
+Engine::Engine(const model::Architecture& model, const EngineOptions& options, comm::Group& group, Memory memory)
     : kernels(options.kernels == KernelChoice::kTuned ? ops::make_tuned_kernels() : ops::make_portable_kernels()),
-      store(files.architecture.units, {options.decoder.compute, step::kAdamWVectors}, *kernels, group),
-      decoder(files.architecture, options.decoder, *kernels, store),
-      stepper(decoder, store, objective, *kernels, group, options.micro_batch_tokens) {
-  store.load([&](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
-    files.weights.read(parameter, first, values);
-  });
+      arena(memory == kReal ? ops::Arena(*kernels) : ops::Arena::imaginary()),
+      store(model.units, options.store, *kernels, arena, group),
+      decoder(model, options.decoder, *kernels, arena, store),
+      stepper(decoder, store, objective, *kernels, group, options.batching) {}
+
+void Engine::load(const model::StartingWeights& weights, const shard::StateReader& saved) {
+  store.load([&weights](const unit::Parameter& parameter, int64_t first,
+                        const ops::Matrix& values) { weights.read(parameter, first, values); },
+             saved);
 }
 
-step::Totals Engine::evaluate(const data::Dataset& samples) {
+step::Totals Engine::evaluate(const data::Dataset& samples, const std::function<void()>& between_passes) {
   std::vector<int64_t> all(samples.size());
   std::iota(all.begin(), all.end(), 0);
   std::optional<Progress> progress;
   const step::Totals totals = stepper.evaluate(samples_at(samples, all), [&](int64_t done, int64_t passes) {
     if (done == passes) return;
+    if (between_passes) between_passes();
     if (!progress) progress.emplace("validate", passes, done);
     progress->update(done, fmt::format("{}%", 100 * done / passes));
   });

@@ -14,25 +14,38 @@
 
 namespace shardtune::job {
 
-// How a rank computes. None of it changes a result by more than rounding.
+// Resolves `device`, `train.kernels` and `train.precision`.
+void resolve_arithmetic(recipe::Recipe& recipe, bool training);
+
+// The type in which the result is saved.
+ops::DType save_type(const recipe::Recipe& recipe, const model::Architecture& model);
+
+// How a rank computes and where it keeps things.
 struct EngineOptions {
-  // Resolves each `auto` of `train` that concerns the engine, in place. `longest_sample` is the most tokens that must
-  // run at once.
-  static EngineOptions resolve(recipe::TrainOptions& train, int ranks, int64_t longest_sample, bool training);
+  // From a recipe whose layout is resolved. The decoder's sizes, which follow from the data, are left to the caller.
+  static EngineOptions from(const recipe::Recipe& recipe);
 
   recipe::KernelChoice kernels = recipe::KernelChoice::kTuned;
-  int64_t micro_batch_tokens = 0;
+  step::Batching batching;
   model::DecoderOptions decoder;
+  shard::StoreOptions store;
 };
 
-// One rank's part of a model, loaded and ready to run.
+// One rank's part of a model.
 struct Engine {
-  Engine(const ModelFiles& files, const EngineOptions& options, comm::Group& group);
+  enum Memory : uint8_t { kReal, kImaginary };
 
-  // The loss on a whole set, with a progress bar. Throws RunError unless it is finite.
-  step::Totals evaluate(const data::Dataset& samples);
+  Engine(const model::Architecture& model, const EngineOptions& options, comm::Group& group, Memory memory = kReal);
+
+  // `weights` must outlive the engine.
+  void load(const model::StartingWeights& weights, const shard::StateReader& saved = {});
+
+  // The loss on a whole set, with a progress bar. Calls `between_passes` on every rank. Throws RunError unless the
+  // loss is finite.
+  step::Totals evaluate(const data::Dataset& samples, const std::function<void()>& between_passes = {});
 
   std::unique_ptr<ops::Kernels> kernels;
+  ops::Arena arena;
   shard::ShardedStore store;
   model::Decoder decoder;
   step::TokenCrossEntropy objective;

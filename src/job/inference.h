@@ -12,9 +12,18 @@
 // Using a model: scoring it and generating with it.
 namespace shardtune::job {
 
-// The recipe that uses `model`, which is a model folder, a Hub id, an adapter folder or a finished run, with
-// `overrides` applied. A run lends its data settings. Throws InputError for an override that only training heeds.
-recipe::Recipe recipe_for_model(const std::string& model, std::span<const std::string> overrides);
+enum class Use : uint8_t { kScore, kGenerate };
+
+struct ModelInUse {
+  recipe::Recipe recipe;
+  // If the model is a run, which lends its data settings:
+  std::string run_data_digest;
+  std::optional<data::DataOptions> without_run_columns;
+};
+
+// `model` is a model folder, a Hub id, an adapter folder or a finished run. Warns of overrides that `use` does not
+// heed.
+ModelInUse find_model(const std::string& model, std::span<const std::string> overrides, Use use);
 
 struct Score {
   double loss = 0;
@@ -23,7 +32,7 @@ struct Score {
 };
 
 // Scores the recipe's validation set.
-Score evaluate(recipe::Recipe recipe, bool with_predictions);
+Score evaluate(const ModelInUse& model, bool with_predictions);
 
 struct Prompt {
   std::string text;
@@ -31,7 +40,8 @@ struct Prompt {
   int64_t max_tokens = 256;
 };
 
-// Hands the greedy completion to `print`, piece by piece as it is written.
-void generate_text(recipe::Recipe recipe, const Prompt& prompt, const std::function<void(std::string_view)>& print);
+// Hands the greedy completion to `print`, piece by piece as it is written. Returns whether the model ended it.
+bool generate_text(const recipe::Recipe& recipe, const Prompt& prompt,
+                   const std::function<void(std::string_view)>& print);
 
 }  // namespace shardtune::job

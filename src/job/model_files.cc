@@ -7,22 +7,36 @@
 namespace shardtune::job {
 namespace {
 
-model::Config read_config(const hub::ModelSource& source) {
+// Catches a run or an adapter given where a model is wanted.
+void check_is_not_result(const hub::ModelSource& source) {
   const fs::path& folder = source.folder();
-  if (fs::exists(folder / "config.json")) return model::Config::read(folder / "config.json");
+  if (fs::exists(folder / "config.json")) return;
   for (const fs::path& adapter : {folder, folder / "adapter"}) {
     if (!fs::exists(adapter / model::kAdapterConfigFile)) continue;
-    throw InputError("{} holds an adapter, not a model; to train it further, use {} {}", source.name(),
+    throw InputError("{} holds an adapter, not a model; use {} {}", source.name(),
                      shell_quote("model=" + model::AdapterBase::read(adapter).name),
                      shell_quote("lora.init=" + adapter.string()));
   }
-  throw InputError("{} has no config.json; {}", source.name(),
-                   fs::exists(folder / "model" / "config.json")
-                       ? "use " + shell_quote("model=" + (folder / "model").string())
-                       : "name a Hugging Face model folder or Hub id");
+  if (fs::exists(folder / "model" / "config.json")) {
+    throw InputError("{} has no config.json; use {}", source.name(),
+                     shell_quote("model=" + (folder / "model").string()));
+  }
+}
+
+model::Config read_config(const hub::ModelSource& source) {
+  const fs::path file = source.folder() / "config.json";
+  if (!fs::exists(file))
+    throw InputError("{} has no config.json; name a Hugging Face model folder or Hub id", source.name());
+  return model::Config::read(file);
 }
 
 }  // namespace
+
+void require_cpu(const recipe::Recipe& recipe) {
+  if (recipe.device == recipe::Device::kCuda) {
+    throw InputError("this version does not support 'cuda' for device, except in `plan`; use device=cpu");
+  }
+}
 
 hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe) {
   if (recipe.model.empty()) {
@@ -30,6 +44,8 @@ hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe) {
   }
   hub::ModelSource source(recipe.model, recipe.revision);
   source.fetch_settings();
+  check_is_not_result(source);
+  if (source.commit().empty() && recipe.revision != "main") log::warn("revision has no effect on a model folder");
   return source;
 }
 
@@ -39,7 +55,11 @@ fs::path folder_with(const std::string& file, const hub::ModelSource& source, co
 }
 
 data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recipe& recipe) {
-  return data::ChatFormat::load(folder_with("tokenizer.json", source, recipe), recipe.data.chat_template);
+  const fs::path tokenizer = folder_with("tokenizer.json", source, recipe);
+  const fs::path template_file = folder_with("chat_template.jinja", source, recipe) / "chat_template.jinja";
+  const bool apart = recipe.data.chat_template == "auto" && tokenizer == source.folder() &&
+                     template_file != tokenizer / "chat_template.jinja";
+  return data::ChatFormat::load(tokenizer, apart ? template_file.string() : recipe.data.chat_template);
 }
 
 ModelSettings::ModelSettings(const recipe::Recipe& recipe)
@@ -76,11 +96,6 @@ ModelFiles ModelFiles::open(const ModelSettings& settings, const recipe::Recipe&
   model::Architecture architecture(config, settings.adapter, training);
   weights.bind(architecture);
   return {std::move(architecture), std::move(weights)};
-}
-
-ops::DType ModelFiles::stored_type() const {
-  const model::LayerPlan& layer = architecture.layers.front();
-  return architecture.units[layer.unit].parameters[layer.linears[model::kGateUp].projections.front().weight].stored;
 }
 
 }  // namespace shardtune::job

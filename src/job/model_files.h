@@ -30,12 +30,12 @@ struct ModelSettings {
 struct ModelFiles {
   static ModelFiles open(const ModelSettings& settings, const recipe::Recipe& recipe, bool training);
 
-  // The type that most of the base model is stored in.
-  ops::DType stored_type() const;
-
   model::Architecture architecture;
   model::StartingWeights weights;
 };
+
+// Throws InputError for a device that this version cannot compute on.
+void require_cpu(const recipe::Recipe& recipe);
 
 // The recipe's model with its small files fetched. Throws InputError if it names none.
 hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe);

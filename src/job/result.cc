@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "generate/completion_text.h"
 
 namespace shardtune::job {
@@ -12,11 +13,6 @@ namespace {
 using ops::DType;
 
 constexpr const char* kGenerationConfig = "generation_config.json";
-
-DType save_type(const recipe::Recipe& recipe) {
-  if (recipe.train.save_dtype == recipe::SaveType::kBf16) return DType::kBF16;
-  return recipe.train.save_dtype == recipe::SaveType::kFp16 ? DType::kF16 : DType::kF32;
-}
 
 std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, DType type) {
   std::vector<weights::TensorInfo> tensors;
@@ -30,43 +26,80 @@ std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& mode
   return tensors;
 }
 
-void write_model_config(const TrainingPlan& plan, const model::Config& config, const fs::path& folder) {
-  Json json = read_json_object(plan.settings.source.folder() / "config.json");
-  const DType type = save_type(plan.recipe);
+void write_model_config(const PreparedRun& run, DType type, const fs::path& folder) {
+  Json json = read_json_object(run.inputs.settings.source.folder() / "config.json");
   const char* name = type == DType::kBF16 ? "bfloat16" : type == DType::kF16 ? "float16" : "float32";
   // transformers 4 reads the one key, and 5 prefers the other.
   json["torch_dtype"] = name;
   json["dtype"] = name;
-  json["tie_word_embeddings"] = config.tied;
+  json["tie_word_embeddings"] = run.files.architecture.config.tied;
   write_json_file(folder / "config.json", json);
 }
 
-void write_generation_config(const TrainingPlan& plan, const fs::path& folder) {
-  const fs::path base = folder_with(kGenerationConfig, plan.settings.source, plan.recipe);
+Json generation_config(const TrainingInputs& inputs) {
+  const fs::path base = folder_with(kGenerationConfig, inputs.settings.source, inputs.recipe);
   Json json = fs::exists(base / kGenerationConfig) ? read_json_object(base / kGenerationConfig) : Json::object();
   // With this mark, transformers would take the stop tokens from config.json instead.
   json.erase("_from_model_config");
-  const std::vector<int32_t> stop_tokens = generate::CompletionText(plan.format, base).stop_tokens();
+  const std::vector<int32_t> stop_tokens = generate::CompletionText(inputs.format, base).stop_tokens();
   if (!stop_tokens.empty()) json["eos_token_id"] = stop_tokens;
-  write_json_file(folder / kGenerationConfig, json);
+  return json;
 }
 
-weights::TensorFiles start_folder(const TrainingPlan& plan, const model::Architecture& model, const fs::path& folder) {
+weights::TensorFiles start_folder(const PreparedRun& run, DType type, const fs::path& folder) {
+  const model::Architecture& model = run.files.architecture;
   fs::remove_all(folder);
   create_folder(folder);
-  plan.format.save(folder);
-  write_generation_config(plan, folder);
-  const std::vector<weights::TensorInfo> tensors = trained_tensors(model, save_type(plan.recipe));
+  run.inputs.format.save(folder);
+  write_json_file(folder / kGenerationConfig, generation_config(run.inputs));
+  const std::vector<weights::TensorInfo> tensors = trained_tensors(model, type);
   if (!model.adapter) {
-    write_model_config(plan, model.config, folder);
+    write_model_config(run, type, folder);
     return weights::TensorFiles::create_model(folder, tensors);
   }
-  const hub::ModelSource& source = plan.settings.source;
+  const hub::ModelSource& source = run.inputs.settings.source;
   const std::string base =
       source.commit().empty() ? fs::absolute(source.folder()).lexically_normal().string() : source.name();
   model.adapter->write_config(folder, {base, source.commit()}, model.config);
   return weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, tensors);
 }
+
+// How much of what training changed is lost by saving in a narrow type, judged by the start of each tile.
+class RoundingLoss {
+ public:
+  RoundingLoss(const model::StartingWeights& start, ops::Kernels& kernels) : start_(start), kernels_(kernels) {}
+
+  void add(const unit::Parameter& parameter, int64_t first, const ops::Matrix& trained, const ops::Matrix& rounded) {
+    const int64_t count = std::min(trained.cols, kSampled);
+    std::array<float, kSampled> stored;
+    std::array<float, kSampled> before;
+    std::array<float, kSampled> saved;
+    const ops::Matrix as_stored = shard::as_vector(ops::host_matrix(std::span<float>(stored)), parameter.stored, count);
+    start_.read(parameter, first, as_stored);
+    kernels_.copy(as_stored, ops::host_matrix(std::span<float>(before).first(count)));
+    kernels_.copy(rounded.col_range(0, count), ops::host_matrix(std::span<float>(saved).first(count)));
+    for (int64_t i = 0; i < count; ++i) {
+      learnt_ += std::pow(trained.row<float>(0)[i] - before[i], 2);
+      lost_ += std::pow(trained.row<float>(0)[i] - saved[i], 2);
+    }
+  }
+
+  void warn_if_large(DType type) const {
+    if (learnt_ == 0 || lost_ < 0.25 * learnt_) return;
+    log::warn(
+        "rounding to {} moved the weights by {:.0f}% of what training did, so the saved model may score worse than the "
+        "run's log; train.save_dtype=fp32 keeps it all",
+        ops::name_of(type), 100 * std::sqrt(lost_ / learnt_));
+  }
+
+ private:
+  static constexpr int64_t kSampled = 4096;
+
+  const model::StartingWeights& start_;
+  ops::Kernels& kernels_;
+  double learnt_ = 0;
+  double lost_ = 0;
+};
 
 void check_finite(const unit::Parameter& parameter, const ops::Matrix& values, DType type) {
   // Just under these, a value still rounds to the type's largest.
@@ -79,16 +112,20 @@ void check_finite(const unit::Parameter& parameter, const ops::Matrix& values, D
 
 }  // namespace
 
-void save_result(const TrainingPlan& plan, const model::Architecture& model, Engine& engine, comm::Group& group,
-                 const fs::path& folder) {
+void check_result_can_be_described(const TrainingInputs& inputs) { generation_config(inputs); }
+
+void save_result(const PreparedRun& run, Engine& engine, comm::Group& group) {
   if (group.rank() != 0) {
     engine.store.stream_trained({});
     return;
   }
+  const fs::path folder = run.result();
   const fs::path staged = folder.string() + ".partial";
-  const DType type = save_type(plan.recipe);
+  const fs::path replaced = folder.string() + ".replaced";
+  const DType type = save_type(run.recipe, run.files.architecture);
   try {
-    const weights::TensorFiles files = start_folder(plan, model, staged);
+    const weights::TensorFiles files = start_folder(run, type, staged);
+    RoundingLoss rounding(run.files.weights, *engine.kernels);
     std::vector<std::byte> memory;
     engine.store.stream_trained([&](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
       check_finite(parameter, values, type);
@@ -96,8 +133,14 @@ void save_result(const TrainingPlan& plan, const model::Architecture& model, Eng
       const ops::Matrix rounded{memory.data(), type, ops::Place::kHost, 1, values.cols, values.cols};
       engine.kernels->copy(values, rounded);
       files.write(parameter.name, first, rounded);
+      if (type != DType::kF32) rounding.add(parameter, first, values, rounded);
     });
+    // The result of fewer steps goes only once the new one is whole.
+    fs::remove_all(replaced);
+    if (fs::exists(folder)) fs::rename(folder, replaced);
     publish_folder(staged, folder);
+    fs::remove_all(replaced);
+    rounding.warn_if_large(type);
   } catch (...) {
     std::error_code ignored;
     fs::remove_all(staged, ignored);

@@ -1,5 +1,9 @@
 #include "job/run_folder.h"
 
+#include <chrono>
+#include <ranges>
+#include <thread>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/spelling.h"
@@ -10,44 +14,52 @@ namespace {
 constexpr int kFormatVersion = 1;
 constexpr const char* kRunFile = "run.json";
 constexpr std::array kResults = {"model", "adapter"};
+// The ranks of a run that was just killed hold its lock until the system has freed their memory.
+constexpr auto kLockPatience = std::chrono::seconds(2);
 
-std::string suggest_output(const fs::path& taken) {
-  const std::string stem = (taken / "").parent_path();
-  int number = 2;
-  while (fs::exists(fmt::format("{}-{}", stem, number))) ++number;
-  return "choose a new folder, as in " + shell_quote(fmt::format("output={}-{}", stem, number));
+// Also drops a last line that a kill cut short.
+void keep_lines_up_to(const fs::path& log, int64_t last_step) {
+  const std::string contents = fs::exists(log) ? read_file(log) : "";
+  std::string kept;
+  for (const auto part : std::views::split(contents, '\n')) {
+    const std::string_view line(part.begin(), part.end());
+    const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (entry.is_object() && entry.value("step", Json(0)) <= last_step) kept.append(line).append("\n");
+  }
+  write_file_atomically(log, kept);
 }
 
 }  // namespace
 
-void JsonLog::add(const Json& line) const {
-  file_.append(line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
-}
+RunFolder::RunFolder(fs::path path) : path_(std::move(path)) { read(); }
 
-RunFolder::RunFolder(fs::path path) : path_(std::move(path)) {
-  if (fs::exists(path_) && !fs::is_directory(path_)) {
-    throw InputError("output: {} is a file; {}", path_.string(), suggest_output(path_));
-  }
+void RunFolder::read() {
+  earlier_.reset();
+  if (fs::exists(path_) && !fs::is_directory(path_))
+    throw InputError("output: {} is a file; {}", path_.string(), suggest_another());
   if (!holds_run(path_)) {
+    if (fs::exists(path_ / "config.json") || fs::exists(path_ / model::kAdapterConfigFile)) {
+      throw InputError("output: {} is a model's own folder; {}", path_.string(), suggest_another());
+    }
     for (const char* name : {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kResults[0], kResults[1]}) {
       if (!fs::exists(path_ / name)) continue;
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", (path_ / name).string(),
-                       suggest_output(path_));
+                       suggest_another());
     }
     return;
   }
 
-  const Json run = read_json_object(path_ / kRunFile);
+  const std::string file = path_ / kRunFile;
+  const Json run = read_json_object(file);
   const Json version = run.value("shardtune_run_format", Json());
   if (version != kFormatVersion) {
-    throw InputError("{}: the format version is {}, and this shardtune reads version {}; upgrade it, or {}",
-                     (path_ / kRunFile).string(), version.dump(), kFormatVersion, suggest_output(path_));
+    throw InputError("{}: the format version is {}, and this shardtune reads version {}; upgrade it, or {}", file,
+                     version.dump(), kFormatVersion, suggest_another());
   }
+  finished_ = run.value("finished", Json()) == true;
   // A run that never took a step has nothing to protect.
   const bool has_steps = fs::exists(path_ / kMetricsFile) && !fs::is_empty(path_ / kMetricsFile);
-  if (!has_steps && !result()) return;
-  earlier_recipe_ = recipe::read_recipe(path_ / kRecipeFile, {});
-  earlier_data_digest_ = run.value("data_digest", "");
+  if (has_steps || result()) earlier_ = Fingerprint::from_json(run.value("fingerprint", Json()), file);
 }
 
 bool RunFolder::holds_run(const fs::path& path) {
@@ -62,34 +74,42 @@ std::optional<fs::path> RunFolder::result() const {
   return std::nullopt;
 }
 
-void RunFolder::check_same_run(const recipe::Recipe& recipe, const std::string& data_digest) const {
-  if (!earlier_recipe_) return;
-  if (const std::optional<recipe::Difference> change = recipe::first_difference(*earlier_recipe_, recipe)) {
-    throw InputError("{} holds a run with {}: {}, and this one has {}; {}", path_.string(), change->key, change->before,
-                     change->after, suggest_output(path_));
-  }
-  if (data_digest != earlier_data_digest_) {
-    throw InputError(
-        "{} holds a run on other samples: the contents of data.train, data.validation, the template or the "
-        "tokenizer have changed; {}",
-        path_.string(), suggest_output(path_));
-  }
+std::string RunFolder::suggest_another() const {
+  const std::string stem = (path_ / "").parent_path();
+  int number = 2;
+  while (fs::exists(fmt::format("{}-{}", stem, number))) ++number;
+  return "choose a new folder, as in " + shell_quote(fmt::format("output={}-{}", stem, number));
 }
 
 void RunFolder::claim() {
+  if (lock_) return;
   create_folder(path_);
   File lock(path_ / ".lock", File::Mode::kUpdate);
-  if (!lock.try_lock())
-    throw InputError("another run is writing to {}; wait for it, or {}", path_.string(), suggest_output(path_));
-  // Another run may have come and gone since the folder was read.
-  *this = RunFolder(path_);
+  const auto deadline = std::chrono::steady_clock::now() + kLockPatience;
+  while (!lock.try_lock()) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      throw InputError("another run is writing to {}; wait for it, or {}", path_.string(), suggest_another());
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
   lock_ = std::move(lock);
+  // Another run may have come and gone since the folder was read.
+  read();
 }
 
-void RunFolder::start(const recipe::Recipe& recipe, const std::string& data_digest) const {
-  write_json_file(path_ / kRunFile, {{"shardtune_run_format", kFormatVersion}, {"data_digest", data_digest}});
+void RunFolder::start(const recipe::Recipe& recipe, const Fingerprint& fingerprint, int64_t step) const {
+  record(fingerprint, /*finished=*/false);
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe));
-  for (const char* name : {kMetricsFile, kEvalFile, kEventsFile}) write_file_atomically(path_ / name, "");
+  keep_lines_up_to(path_ / kMetricsFile, step);
+  // The validation of that step may have been cut short, and is done again.
+  keep_lines_up_to(path_ / kEvalFile, step - 1);
+  keep_lines_up_to(path_ / kEventsFile, step == 0 ? -1 : step);
+}
+
+void RunFolder::record(const Fingerprint& fingerprint, bool finished) const {
+  write_json_file(
+      path_ / kRunFile,
+      {{"shardtune_run_format", kFormatVersion}, {"finished", finished}, {"fingerprint", fingerprint.to_json()}});
 }
 
 }  // namespace shardtune::job

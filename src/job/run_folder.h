@@ -5,19 +5,9 @@
 
 #include "base/file.h"
 #include "base/json_fwd.h"
-#include "recipe/recipe.h"
+#include "job/fingerprint.h"
 
 namespace shardtune::job {
-
-// A file of JSON lines, each of which is written out at once.
-class JsonLog {
- public:
-  explicit JsonLog(const fs::path& path) : file_(path, File::Mode::kUpdate) {}
-  void add(const Json& line) const;
-
- private:
-  File file_;
-};
 
 // A run's output folder.
 class RunFolder {
@@ -26,34 +16,42 @@ class RunFolder {
   static constexpr const char* kMetricsFile = "metrics.jsonl";
   static constexpr const char* kEvalFile = "eval.jsonl";
   static constexpr const char* kEventsFile = "events.jsonl";
+  static constexpr const char* kCheckpoints = "checkpoints";
 
-  // Changes nothing on disk. Throws InputError if the folder holds something that a run would overwrite, and that no
-  // run of this or an earlier version wrote.
+  // Changes nothing on disk. Throws InputError if the folder holds something that a run would overwrite or hide, and
+  // that no run of this or an earlier version wrote.
   explicit RunFolder(fs::path path);
 
   static bool holds_run(const fs::path& path);
 
   const fs::path& path() const { return path_; }
 
-  // The resolved recipe of the run that has trained here, if one has.
-  const std::optional<recipe::Recipe>& earlier_recipe() const { return earlier_recipe_; }
+  // The run that has trained here, if one has.
+  const std::optional<Fingerprint>& earlier() const { return earlier_; }
 
-  // Its model/ or adapter/, if it has finished.
+  // Its model/ or adapter/. A run whose steps were raised keeps its old result until it has a new one.
   std::optional<fs::path> result() const;
+  bool is_finished() const { return finished_ && result(); }
 
-  // Throws InputError, naming the key, if this run would give another result than the earlier one.
-  void check_same_run(const recipe::Recipe& recipe, const std::string& data_digest) const;
+  // "choose a new folder, as in output=..."
+  std::string suggest_another() const;
 
-  // Keeps other runs out for as long as this object or a forked copy lives.
+  // Keeps other runs out for as long as this object or a forked copy lives, creating the folder if need be.
   void claim();
 
-  // Records the recipe, and empties the logs.
-  void start(const recipe::Recipe& recipe, const std::string& data_digest) const;
+  // Records the run, and drops what its logs hold from after `step`.
+  void start(const recipe::Recipe& recipe, const Fingerprint& fingerprint, int64_t step) const;
+
+  // Records that the result is that of this run.
+  void finish(const Fingerprint& fingerprint) const { record(fingerprint, /*finished=*/true); }
 
  private:
+  void read();
+  void record(const Fingerprint& fingerprint, bool finished) const;
+
   fs::path path_;
-  std::optional<recipe::Recipe> earlier_recipe_;
-  std::string earlier_data_digest_;
+  std::optional<Fingerprint> earlier_;
+  bool finished_ = false;
   std::optional<File> lock_;
 };
 

@@ -2,97 +2,96 @@
 
 #include "base/log.h"
 #include "base/quantity.h"
-#include "base/random.h"
 #include "base/spelling.h"
 #include "data/preview.h"
+#include "job/agreement.h"
 #include "job/launcher.h"
-#include "job/run_folder.h"
+#include "job/plan_report.h"
+#include "job/stop_request.h"
 #include "job/training_loop.h"
 
 namespace shardtune::job {
 namespace {
 
-// Tells one set of samples from another. Stored in run folders, so it must never change.
-std::string digest(const data::LoadedData& data) {
-  RandomStream hash(0);
-  for (const data::Dataset* set : {&data.train, data.validation ? &*data.validation : nullptr}) {
-    for (int64_t index = 0; set != nullptr && index < set->size(); ++index) {
-      const data::Sample sample = (*set)[index];
-      hash = hash.at(sample.size());
-      for (int64_t i = 0; i < sample.size(); ++i) {
-        hash = hash.at(uint64_t{static_cast<uint32_t>(sample.input_ids[i])} << 32 |
-                       static_cast<uint32_t>(sample.labels[i]));
-      }
-    }
-    hash = hash.at("end of set");
+void announce(const PreparedRun& run, const Launch& launch) {
+  if (run.already_finished) {
+    log::info("this run has already finished; its result is {}", run.result().string());
+    return;
   }
-  return fmt::format("{:016x}", hash.bits(0));
-}
-
-// What `auto` chose when the run began holds on any machine and day.
-void keep_earlier_choices(recipe::Recipe& recipe, const recipe::Recipe& earlier) {
-  if (!recipe.train.precision) recipe.train.precision = earlier.train.precision;
-  if (!recipe.train.save_dtype && recipe.lora.rank == earlier.lora.rank)
-    recipe.train.save_dtype = earlier.train.save_dtype;
-  if (recipe.model == earlier.model && recipe.revision == "main") recipe.revision = earlier.revision;
-}
-
-void announce(const TrainingPlan& plan, const model::Architecture& model) {
+  const TrainingInputs& inputs = run.inputs;
+  const model::Architecture& model = run.files.architecture;
   const int64_t trained = model.trained_parameter_count();
-  log::info("steps: {}, of {} ({:.3g} epochs)", format_count(plan.steps),
-            counted(std::min(plan.recipe.train.batch, plan.data.train.size()), "sample"),
-            static_cast<double>(plan.steps) / static_cast<double>(plan.order.steps_per_epoch()));
+  log::info("steps: {}, of {}; epochs: {:.3g}", format_count(inputs.steps),
+            counted(std::min(run.recipe.train.batch, inputs.data.train.size()), "sample"),
+            static_cast<double>(inputs.steps) / static_cast<double>(inputs.order.steps_per_epoch()));
   log::info("trained parameters: {} ({})", format_count(trained),
             model.adapter ? fmt::format("LoRA of rank {} on {} frozen", model.adapter->rank,
                                         format_count(model.parameter_count() - trained))
                           : "all weights");
-  log::info("layout: {} x {}, {}; {} products on {} kernels; micro-batches of up to {} tokens{}",
-            counted(plan.ranks, "rank"), counted(threads_per_rank(plan.ranks), "thread"),
-            plan.ranks > 1 ? "sharding optim_grads_params" : "nothing to shard",
-            ops::name_of(plan.engine.decoder.compute),
-            plan.engine.kernels == recipe::KernelChoice::kTuned ? "tuned" : "portable",
-            format_count(plan.engine.decoder.micro_batch_tokens), plan.engine.decoder.recompute ? ", recomputed" : "");
+  log::info("layout: {}", describe_layout(run.layout, {launch.ranks, launch.local_ranks}));
+  log::info("memory: {} for each rank, of {}", format_bytes(run.layout.footprint.peak_host_bytes()),
+            format_bytes(run.recipe.parallel.memory_limit.value_or(0)));
 }
 
-void show_how_to_try(const TrainingPlan& plan, const fs::path& result) {
+void show_how_to_try(const PreparedRun& run) {
   const std::string program = shell_quote(program_invocation_name);
-  if (!plan.format.has_tokenizer()) {
-    log::info("try it: {} eval {} data.validation=FILE", program, shell_quote(result.string()));
+  const std::string result = shell_quote(run.result().string());
+  if (!run.already_finished) log::info("saved {}", run.result().string());
+  if (!run.inputs.format.has_tokenizer()) {
+    log::info("try it: {} eval {} data.validation=FILE", program, result);
     return;
   }
   const bool chats =
-      plan.recipe.data.format == data::Format::kPromptAnswer || plan.recipe.data.format == data::Format::kMessages;
-  log::info("try it: {} generate {} {}", program, shell_quote(result.string()),
+      run.recipe.data.format == data::Format::kPromptAnswer || run.recipe.data.format == data::Format::kMessages;
+  log::info("try it: {} generate {} {}", program, result,
             chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
+}
+
+// As one of ranks that were started apart. Rank 0 prepares the run, and the others follow it.
+void join_and_train(const recipe::Recipe& recipe, const Launch& launch, comm::Group& group) {
+  const bool leads = group.rank() == 0;
+  std::optional<PreparedRun> run;
+  check_same_recipe(group, recipe);
+  check_together(group, [&] {
+    if (leads) run.emplace(PreparedRun::lead(recipe, launch));
+  });
+  // A run that has finished needs no followers.
+  const std::string briefing = group.broadcast(run && !run->already_finished ? run->briefing() : "");
+  if (!briefing.empty()) {
+    check_together(group, [&] {
+      if (!leads) run.emplace(PreparedRun::follow(recipe, briefing, launch));
+    });
+  }
+  if (!run) return;
+  if (!run->already_finished && recipe.checkpoint.every != 0) check_shared_output(group, run->output());
+  announce(*run, launch);
+  if (!run->already_finished) run_training(*run, group);
+  show_how_to_try(*run);
 }
 
 }  // namespace
 
-fs::path train(recipe::Recipe recipe, int ranks) {
-  RunFolder folder(output_folder(recipe));
-  if (const auto& earlier = folder.earlier_recipe()) keep_earlier_choices(recipe, *earlier);
-  TrainingPlan plan(std::move(recipe), ranks);
-  const std::string data_digest = digest(plan.data);
-  folder.check_same_run(plan.recipe, data_digest);
-  if (const std::optional<fs::path> result = folder.result()) {
-    log::info("this run has already finished; its result is {}", result->string());
-    show_how_to_try(plan, *result);
-    return *result;
+fs::path train(const recipe::Recipe& recipe, const Launch& launch) {
+  require_cpu(recipe);
+  if (!launch.starts_all()) {
+    require_training_data(recipe);
+    // A process that forks must catch them first, to share them. A lone rank stays easy to end while it waits.
+    if (launch.own_ranks > 1) catch_stop_signals();
+    run_ranks(launch, [&](comm::Group& group) {
+      if (launch.own_ranks == 1) catch_stop_signals();
+      join_and_train(recipe, launch, group);
+    });
+    return output_folder(recipe) / (recipe.lora.rank > 0 || !recipe.lora.init.empty() ? "adapter" : "model");
   }
 
-  const ModelFiles files = plan.open_weights();
-  folder.claim();
-  folder.check_same_run(plan.recipe, data_digest);
-  if (const std::optional<fs::path> result = folder.result()) return *result;
-  if (folder.earlier_recipe()) log::info("{} holds an unfinished run; starting it again", folder.path().string());
-  folder.start(plan.recipe, data_digest);
-  announce(plan, files.architecture);
-
-  fs::path result = folder.path() / (files.architecture.adapter ? "adapter" : "model");
-  run_ranks(ranks, [&](comm::Group& group) { run_training(plan, files, folder.path(), result, group); });
-  log::info("saved {}", result.string());
-  show_how_to_try(plan, result);
-  return result;
+  const PreparedRun run = PreparedRun::lead(recipe, launch);
+  announce(run, launch);
+  if (!run.already_finished) {
+    catch_stop_signals();
+    run_ranks(launch, [&](comm::Group& group) { run_training(run, group); });
+  }
+  show_how_to_try(run);
+  return run.result();
 }
 
 void show_data(const recipe::Recipe& recipe, bool as_json) {

@@ -1,13 +1,14 @@
 #pragma once
 
 #include "base/file.h"
+#include "job/launch.h"
 #include "recipe/recipe.h"
 
 namespace shardtune::job {
 
-// Trains on `ranks` ranks of this host, unless the output folder holds this very run, finished.
+// Trains, continues a run, or finds that the output folder holds this very run, finished.
 // Returns the folder of the resulting model or adapter.
-fs::path train(recipe::Recipe recipe, int ranks);
+fs::path train(const recipe::Recipe& recipe, const Launch& launch);
 
 // Prints the recipe's training samples to standard output: all as JSON lines, or the first few for people.
 void show_data(const recipe::Recipe& recipe, bool as_json);

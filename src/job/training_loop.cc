@@ -1,100 +1,150 @@
 #include "job/training_loop.h"
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 
 #include "base/json.h"
-#include "base/log.h"
-#include "base/progress.h"
-#include "base/quantity.h"
+#include "checkpoint/saved_state.h"
+#include "checkpoint/saver.h"
 #include "job/result.h"
-#include "job/run_folder.h"
+#include "job/run_log.h"
+#include "job/stop_request.h"
 #include "step/schedule.h"
 
 namespace shardtune::job {
 namespace {
 
-// What a run shows and records as it goes.
-class Reporter {
+using Clock = std::chrono::steady_clock;
+constexpr auto kAutomaticInterval = std::chrono::minutes(10);
+
+class TrainingLoop {
  public:
-  Reporter(const fs::path& output, int64_t steps)
-      : metrics_(output / RunFolder::kMetricsFile),
-        evaluations_(output / RunFolder::kEvalFile),
-        events_(output / RunFolder::kEventsFile),
-        steps_(steps) {}
+  TrainingLoop(const PreparedRun& run, comm::Group& group)
+      : run_(run),
+        inputs_(run.inputs),
+        group_(group),
+        engine_(run.files.architecture, run.layout.engine, group),
+        log_(group.rank() == 0, run.output(), inputs_.steps),
+        saver_(run.shelf, run.recipe.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store, *engine_.kernels,
+               group),
+        done_(run.first_step - 1),
+        saved_(done_) {}
 
-  void begin_steps() {
-    progress_.emplace("train", steps_);
-    last_line_ = Clock::now();
-  }
-
-  void stepped(int64_t step, const step::Totals& totals, double rate) {
-    const Clock::time_point now = Clock::now();
-    const double seconds = std::chrono::duration<double>(now - std::exchange(last_line_, now)).count();
-    metrics_.add({{"step", step},
-                  {"loss", totals.loss},
-                  {"grad_norm", totals.grad_norm},
-                  {"lr", rate},
-                  {"samples", totals.samples},
-                  {"tokens", totals.tokens},
-                  {"trained_tokens", totals.trained_tokens},
-                  {"seconds", seconds}});
-    // The speed shown is that of the last ten steps or so.
-    recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
-    recent_seconds_ = 0.9 * recent_seconds_ + seconds;
-    if (!progress_) return;
-    progress_->update(step, fmt::format("step {}/{}  loss {:.4f}  {} tokens/s", step, steps_, totals.loss,
-                                        format_count(std::llround(recent_tokens_ / recent_seconds_))));
-  }
-
-  void validated(int64_t step, double loss) const {
-    evaluations_.add({{"step", step}, {"loss", loss}});
-    log::info("validation loss {:.4f} {}", loss, step == 0 ? "before training" : fmt::format("after step {}", step));
-  }
-
-  void saved(const fs::path& result) const {
-    events_.add({{"event", "save"}, {"step", steps_}, {"path", result.filename().string()}});
+  void run() {
+    load();
+    try {
+      validate_if_due();
+      log_.begin_steps(done_);
+      while (done_ < inputs_.steps) take_step();
+    } catch (const Stopped&) {
+      save_and_stop();
+    }
+    finish_checkpoint();
+    check_last_update();
+    save_result(run_, engine_, group_);
+    if (run_.folder && group_.rank() == 0) run_.folder->finish(run_.fingerprint);
+    log_.event("save", done_, run_.result());
+    log_.finished(run_.layout.footprint, engine_.store.traffic());
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
+  void load() {
+    if (done_ == 0) return engine_.load(run_.files.weights);
+    const checkpoint::SavedState state(run_.resumed_from);
+    engine_.load(run_.files.weights,
+                 [&](const shard::StateRange& range, const ops::Matrix& values) { state.read(range, values); });
+    log_.event("resume", done_, run_.resumed_from);
+  }
 
-  JsonLog metrics_;
-  JsonLog evaluations_;
-  JsonLog events_;
-  int64_t steps_;
-  std::optional<Progress> progress_;
-  Clock::time_point last_line_;
-  double recent_tokens_ = 0;
-  double recent_seconds_ = 0;
+  void take_step() {
+    const int64_t step = done_ + 1;
+    const step::OptimizerOptions& optimizer = run_.recipe.optimizer;
+    const double rate = step::learning_rate(optimizer, step, inputs_.steps);
+    stop_if_asked();
+    const step::Totals totals = engine_.stepper.compute(samples_of(step), [&](int64_t done, int64_t passes) {
+      if (done < passes) stop_if_asked();
+    });
+    finish_checkpoint();
+    engine_.stepper.commit(totals, optimizer, step, rate);
+    done_ = step;
+    log_.stepped(step, totals, rate);
+    if (is_checkpoint_due()) start_checkpoint();
+    validate_if_due();
+  }
+
+  std::vector<unit::Sample> samples_of(int64_t step) const {
+    return samples_at(inputs_.data.train, inputs_.order.samples(step));
+  }
+
+  void validate_if_due() {
+    const int64_t every = run_.recipe.train.eval_every.value_or(0);
+    if (!inputs_.data.validation || !(done_ == 0 || done_ == inputs_.steps || (every > 0 && done_ % every == 0)))
+      return;
+    log_.validated(done_, engine_.evaluate(*inputs_.data.validation, [&] { stop_if_asked(); }).loss);
+  }
+
+  // No step's loss has seen the weights that the last one left. A few tokens are enough to show that they blew up.
+  void check_last_update() {
+    constexpr size_t kTokens = 16;
+    const std::span<const int32_t> ids = inputs_.data.train[0].input_ids;
+    const std::span<const int32_t> start = ids.first(std::min(ids.size(), kTokens));
+    if (std::isfinite(engine_.stepper.evaluate(std::vector<unit::Sample>{{{start, start}}}).loss)) return;
+    throw RunError(
+        "the loss is not finite after the last step, so no result was saved; lower optimizer.lr, and choose a new "
+        "output");
+  }
+
+  bool anyone(bool mine) { return std::ranges::count(group_.gather(char{mine}), 1) > 0; }
+
+  void stop_if_asked() {
+    if (anyone(stop_requested())) throw Stopped("");
+  }
+
+  [[noreturn]] void save_and_stop() {
+    finish_checkpoint();
+    if (saves() && saved_ < done_) start_checkpoint();
+    finish_checkpoint();
+    log_.event("stop", done_);
+    // A rank that left earlier would have the launcher kill rank 0 while it publishes.
+    group_.broadcast("saved");
+    throw Stopped(
+        "stopped by a signal after step {} of {}; {}", done_, inputs_.steps,
+        saved_ < done_ ? "checkpoint.every is 0, so nothing was saved" : "the same command continues the run");
+  }
+
+  bool saves() const { return run_.recipe.checkpoint.every != 0; }
+
+  bool is_checkpoint_due() {
+    if (!saves() || done_ == inputs_.steps) return saves();
+    if (const std::optional<int64_t>& every = run_.recipe.checkpoint.every) return done_ % *every == 0;
+    return anyone(Clock::now() - last_save_ >= kAutomaticInterval);
+  }
+
+  void start_checkpoint() {
+    saver_.start(done_);
+    saved_ = done_;
+    last_save_ = Clock::now();
+    log_.sync();
+  }
+
+  void finish_checkpoint() {
+    if (const std::optional<int64_t> step = saver_.finish()) log_.event("save", *step, run_.shelf.folder_of(*step));
+  }
+
+  const PreparedRun& run_;
+  const TrainingInputs& inputs_;
+  comm::Group& group_;
+  Engine engine_;
+  RunLog log_;
+  checkpoint::Saver saver_;
+  int64_t done_;   // The last step that was committed,
+  int64_t saved_;  // and the last that is, or is being, saved.
+  Clock::time_point last_save_ = Clock::now();
 };
 
 }  // namespace
 
-void run_training(const TrainingPlan& plan, const ModelFiles& files, const fs::path& output, const fs::path& result,
-                  comm::Group& group) {
-  const recipe::Recipe& recipe = plan.recipe;
-  Engine engine(files, plan.engine, group);
-  std::optional<Reporter> reporter;
-  if (group.rank() == 0) reporter.emplace(output, plan.steps);
-  const auto validate = [&](int64_t step) {
-    if (!plan.data.validation) return;
-    const double loss = engine.evaluate(*plan.data.validation).loss;
-    if (reporter) reporter->validated(step, loss);
-  };
-
-  validate(0);
-  if (reporter) reporter->begin_steps();
-  const int64_t eval_every = recipe.train.eval_every.value_or(0);
-  for (int64_t step = 1; step <= plan.steps; ++step) {
-    const double rate = step::learning_rate(recipe.optimizer, step, plan.steps);
-    const step::Totals totals = engine.stepper.compute(samples_at(plan.data.train, plan.order.samples(step)));
-    engine.stepper.commit(totals, recipe.optimizer, step, rate);
-    if (reporter) reporter->stepped(step, totals, rate);
-    if (step == plan.steps || (eval_every > 0 && step % eval_every == 0)) validate(step);
-  }
-
-  save_result(plan, files.architecture, engine, group, result);
-  if (reporter) reporter->saved(result);
-}
+void run_training(const PreparedRun& run, comm::Group& group) { TrainingLoop(run, group).run(); }
 
 }  // namespace shardtune::job

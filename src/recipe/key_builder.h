@@ -26,6 +26,9 @@ class KeyBuilder {
   KeyBuilder& unsupported(std::vector<std::string> words) { return with(key_.unsupported, std::move(words)); }
   KeyBuilder& known_as(std::vector<std::string> names) { return with(key_.known_as, std::move(names)); }
   KeyBuilder& may_change() { return with(key_.may_change, true); }
+  KeyBuilder& size(int64_t bytes_per_count = 1) {
+    return above(0).at_most(0x1p53).with(key_.type, Type::kSize).with(key_.bytes_per_count, bytes_per_count);
+  }
 
  private:
   template <typename T>

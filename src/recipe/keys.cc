@@ -7,6 +7,9 @@ namespace {
 using data::DataOptions;
 using data::Format;
 using model::LoraOptions;
+using shard::GatherType;
+using shard::Offload;
+using shard::Strategy;
 using step::OptimizerOptions;
 using step::Schedule;
 
@@ -29,6 +32,14 @@ Field<T> in(T OptimizerOptions::* member) {
 template <typename T>
 Field<T> in(T LoraOptions::* member) {
   return field(&Recipe::lora, member);
+}
+template <typename T>
+Field<T> in(T ParallelOptions::* member) {
+  return field(&Recipe::parallel, member);
+}
+template <typename T>
+Field<T> in(T CheckpointOptions::* member) {
+  return field(&Recipe::checkpoint, member);
 }
 
 double automatic_rate(const Recipe& recipe) { return recipe.lora.rank > 0 || !recipe.lora.init.empty() ? 2e-4 : 2e-5; }
@@ -68,7 +79,9 @@ std::vector<Key> make_keys() {
           .may_change()
           .known_as({"output_dir"}),
       key("seed", in(&Recipe::seed), "Decides the order of samples and the initial LoRA weights.").at_most(0x1p63),
-      fixed("device", {"auto", "cpu"}, "Where to compute."),
+      choice("device", in(&Recipe::device), {{"auto", std::nullopt}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
+             "Where to compute. Only `plan` takes cuda.")
+          .may_change(),
 
       key("data.train", in(&DataOptions::train), "The file to train on.").known_as({"dataset"}),
       validation_key("data.validation", "A file to validate on, or the fraction of data.train to hold out for that.")
@@ -100,11 +113,13 @@ std::vector<Key> make_keys() {
 
       key("train.epochs", in(&TrainOptions::epochs), "Passes over the data.")
           .at_least(1)
+          .may_change()
           .known_as({"num_train_epochs"}),
       key("train.steps", in(&TrainOptions::steps),
           "Optimizer steps. Wins over train.epochs, and repeats the data as needed.")
           .unset_by("none")
           .at_least(1)
+          .may_change()
           .known_as({"max_steps"}),
       key("train.batch", in(&TrainOptions::batch), "Samples in one optimizer step, over all ranks.")
           .at_least(1)
@@ -114,6 +129,12 @@ std::vector<Key> make_keys() {
           .may_change()
           .unset_by("auto")
           .at_least(1),
+      key("train.micro_batches_per_pass", in(&TrainOptions::micro_batches_per_pass),
+          "Micro-batches that one gather or disk read of a layer serves. More take more memory, but little with "
+          "recompute.")
+          .unset_by("auto")
+          .at_least(1)
+          .may_change(),
       choice("train.precision", in(&TrainOptions::precision),
              {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}},
              "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
@@ -166,23 +187,73 @@ std::vector<Key> make_keys() {
           "A PEFT folder to start from. Its rank, alpha and targets replace the recipe's.")
           .unset_by("none"),
 
-      fixed("parallel.sharding", {"auto", "optim_grads_params"}, "What the ranks divide among themselves."),
-      fixed("parallel.replicas", {"1"}, "Whole copies of the model among the ranks."),
-      fixed("parallel.offload", {"auto", "none"}, "Where state lives while it is not in use."),
-      fixed("parallel.offload_dir", {"auto"}, "The folder for offloaded state."),
-      fixed("parallel.memory_limit", {"auto"}, "The memory that a rank may use."),
-      fixed("parallel.bucket_size", {}, "The size of one collective."),
-      fixed("parallel.average_in_collective", {}, "Whether the collective itself averages gradients."),
-      fixed("parallel.reduce_dtype", {}, "The type in which gradients are reduced."),
-      fixed("parallel.gather_dtype", {}, "The type in which weights are gathered."),
-      fixed("parallel.reshard_after_forward", {}, "Whether gathered weights are freed between the passes."),
-      fixed("parallel.overlap", {}, "Whether collectives run beside compute."),
-      fixed("parallel.fuse_grad_accumulation", {}, "Whether gradients are added straight into their buffer."),
-      fixed("parallel.keep_whole", {}, "Tensors that are never sharded."),
+      choice("parallel.sharding", in(&ParallelOptions::sharding),
+             {{"auto", std::nullopt},
+              {"no_shard", Strategy::kNoShard},
+              {"optim", Strategy::kOptim},
+              {"optim_grads", Strategy::kOptimGrads},
+              {"optim_grads_params", Strategy::kOptimGradsParams}},
+             "What the ranks of one copy divide among themselves: nothing, optimizer state, gradients too, or weights "
+             "too.")
+          .may_change()
+          .known_as({"data_parallel_sharding_strategy"}),
+      key("parallel.replicas", in(&ParallelOptions::replicas),
+          "Copies of the model, each sharded over an equal part of the ranks.")
+          .at_least(1)
+          .may_change(),
+      choice("parallel.offload", in(&ParallelOptions::offload),
+             {{"auto", std::nullopt}, {"none", Offload::kNone}, {"cpu", Offload::kCpu}, {"disk", Offload::kDisk}},
+             "Where weights, gradients and optimizer state are kept between uses.")
+          .may_change(),
+      key("parallel.offload_dir", in(&ParallelOptions::offload_dir),
+          "The folder for offload to disk. auto is the output folder.")
+          .unset_by("auto")
+          .may_change(),
+      key("parallel.memory_limit", in(&ParallelOptions::memory_limit),
+          "The memory that a rank may use, as in 6GiB. auto is its share of what is free.")
+          .unset_by("auto")
+          .size()
+          .may_change(),
+      key("parallel.bucket_size", in(&ParallelOptions::bucket_size),
+          "The most in one collective: a number of elements, or the size that they have in fp32.")
+          .size(/*bytes_per_count=*/4)
+          .may_change(),
+      key("parallel.average_in_collective", in(&ParallelOptions::average_in_collective),
+          "Whether the reduction divides by the step's token count. Otherwise the loss is divided first.")
+          .may_change(),
+      choice("parallel.reduce_dtype", in(&ParallelOptions::reduce_dtype),
+             {{"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}},
+             "The type in which gradients travel. They are summed in fp32.")
+          .may_change(),
+      choice(
+          "parallel.gather_dtype", in(&ParallelOptions::gather_dtype),
+          {{"auto", std::nullopt}, {"fp32", GatherType::kFp32}, {"bf16", GatherType::kBf16}, {"fp8", GatherType::kFp8}},
+          "The type in which weights travel. auto is the one that the products use.")
+          .may_change(),
+      key("parallel.reshard_after_forward", in(&ParallelOptions::reshard_after_forward),
+          "Whether a layer's whole weights are dropped after each use. Otherwise they stay until the update.")
+          .may_change(),
+      key("parallel.overlap", in(&ParallelOptions::overlap), "Whether transfers run while the model computes.")
+          .may_change(),
+      key("parallel.fuse_grad_accumulation", in(&ParallelOptions::fuse_grad_accumulation),
+          "Whether products write weight gradients straight into the buffer that gathers them.")
+          .may_change(),
+      key("parallel.keep_whole", in(&ParallelOptions::keep_whole),
+          "Tensors that are never sharded: parts of names, patterns with *, or a number for all with at most so many "
+          "elements.")
+          .unset_by("none")
+          .may_change(),
 
-      fixed("checkpoint.every", {"auto", "0"}, "Steps between checkpoints. None are written."),
-      fixed("checkpoint.keep", {"2"}, "How many checkpoints to keep."),
-      fixed("checkpoint.resume", {"auto", "none"}, "The checkpoint to continue from."),
+      key("checkpoint.every", in(&CheckpointOptions::every),
+          "Steps between checkpoints. auto is about ten minutes, and 0 is never. Otherwise the last step is saved too.")
+          .unset_by("auto")
+          .may_change()
+          .known_as({"save_steps"}),
+      key("checkpoint.keep", in(&CheckpointOptions::keep), "How many checkpoints to keep.").at_least(1).may_change(),
+      key("checkpoint.resume", in(&CheckpointOptions::resume),
+          "A checkpoint folder to continue from. auto is the output's newest, and none starts at step 1.")
+          .special({"auto", "none"})
+          .may_change(),
 
       fixed("fault_tolerance.lighthouse", {"none"}, "The address of the membership service."),
       fixed("fault_tolerance.replica", {"auto"}, "This replica's name."),

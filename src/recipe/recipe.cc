@@ -35,6 +35,11 @@ void check_combinations(const Recipe& recipe, const Given& given) {
 
 }  // namespace
 
+void assign(Recipe& recipe, const std::string& key_and_value) {
+  const Assignment assignment = parse_override(key_and_value);
+  assignment.key->set(recipe, parse_setting(assignment));
+}
+
 Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::string> overrides,
                    const std::optional<Recipe>& start) {
   std::vector<Assignment> assignments;

@@ -4,10 +4,12 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/file.h"
 #include "data/options.h"
 #include "model/lora_options.h"
+#include "shard/options.h"
 #include "step/options.h"
 
 namespace shardtune::recipe {
@@ -15,6 +17,7 @@ namespace shardtune::recipe {
 enum class Precision { kFp32, kBf16 };
 enum class SaveType { kFp32, kBf16, kFp16 };
 enum class KernelChoice { kTuned, kPortable };
+enum class Device { kCpu, kCuda };
 
 // In all of these an empty optional stands for `auto`, which `job` resolves.
 struct TrainOptions {
@@ -22,6 +25,7 @@ struct TrainOptions {
   std::optional<int64_t> steps;  // Wins over `epochs`.
   int64_t batch = 16;
   std::optional<int64_t> micro_batch_tokens;
+  std::optional<int64_t> micro_batches_per_pass;
   std::optional<Precision> precision;
   std::optional<KernelChoice> kernels;
   std::optional<bool> recompute;
@@ -30,15 +34,40 @@ struct TrainOptions {
   std::optional<SaveType> save_dtype;
 };
 
+struct ParallelOptions {
+  std::optional<shard::Strategy> sharding;
+  int64_t replicas = 1;
+  std::optional<shard::Offload> offload;
+  std::optional<std::string> offload_dir;
+  std::optional<int64_t> memory_limit;  // In bytes, like the next.
+  int64_t bucket_size = shard::StoreOptions().bucket_elements * 4;
+  bool average_in_collective = false;
+  Precision reduce_dtype = Precision::kFp32;
+  std::optional<shard::GatherType> gather_dtype;
+  bool reshard_after_forward = true;
+  bool overlap = true;
+  bool fuse_grad_accumulation = true;
+  std::vector<std::string> keep_whole;
+};
+
+struct CheckpointOptions {
+  std::optional<int64_t> every;  // Steps, and 0 for never. `auto` goes by the clock.
+  int64_t keep = 2;
+  std::string resume = "auto";  // auto, none or a folder.
+};
+
 struct Recipe {
   std::string model;
   std::string revision = "main";
   std::optional<std::string> output;
   uint64_t seed = 0;
+  std::optional<Device> device;
   data::DataOptions data;
   TrainOptions train;
   step::OptimizerOptions optimizer;  // `lr: auto` is resolved on reading.
   model::LoraOptions lora;           // So is `alpha: auto`.
+  ParallelOptions parallel;
+  CheckpointOptions checkpoint;
 };
 
 // Applies a YAML file, if there is one, and then `key=value` overrides to `start`, or else to the defaults.
@@ -46,17 +75,19 @@ struct Recipe {
 Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::string> overrides,
                    const std::optional<Recipe>& start = {});
 
+// Applies one `key=value` and nothing else. Throws InputError.
+void assign(Recipe& recipe, const std::string& key_and_value);
+
 // Every key with its value, as YAML that reads back to the same recipe.
 std::string to_yaml(const Recipe& recipe);
 
-struct Difference {
+struct KeyValue {
   std::string key;
-  std::string before;
-  std::string after;
+  std::string value;  // As an override would give it.
+  bool may_change;    // Another value gives the same run at another cost, or a longer one.
 };
 
-// The first key whose change makes `after` another run than `before`, and not merely the same run at another cost.
-std::optional<Difference> first_difference(const Recipe& before, const Recipe& after);
+std::vector<KeyValue> key_values(const Recipe& recipe);
 
 // The keys with their defaults and meanings, for `--help` and as the Markdown of the reference page.
 std::string keys_help();

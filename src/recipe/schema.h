@@ -19,6 +19,7 @@ enum class Type {
   kChoice,
   kBoolean,
   kInteger,
+  kSize,  // Bytes, written with a unit.
   kNumber,
   kNumberPair,
   kNames,
@@ -46,6 +47,7 @@ struct Key {
   std::vector<std::string> choices;      // The values of a kChoice, or the texts that mean something special.
   std::vector<std::string> unsupported;  // Choices of the interface that this version refuses.
   std::vector<std::string> known_as;     // Other tools' names, which are refused with this key as the suggestion.
+  int64_t bytes_per_count = 1;           // What a kSize without a unit counts.
   bool may_change = false;               // A run may continue with another value.
 
   // The key's place in a Recipe. Its default is what a new Recipe has there.

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <optional>
 
+#include "base/environment.h"
 #include "base/error.h"
 
 namespace shardtune::recipe {
@@ -54,6 +55,30 @@ std::optional<int64_t> integer_within(const std::string& text, const Limits& lim
   return std::abs(*number) < 0x1p53 ? static_cast<int64_t>(*number) : read_number<int64_t>(text);
 }
 
+// 6GiB, 1.5 GB and 512M. As in `ls` and Docker, a lone letter is a power of 1024.
+std::optional<int64_t> read_size(const std::string& text, const Key& key) {
+  const size_t unit_start = text.find_last_of("0123456789.") + 1;
+  std::string unit = lower_case(text.substr(unit_start));
+  std::erase(unit, ' ');
+  double scale = unit == "b" ? 1 : static_cast<double>(key.bytes_per_count);
+  if (!unit.empty() && unit != "b") {
+    const size_t power = std::string_view("kmgt").find(unit[0]);
+    const std::string_view rest = std::string_view(unit).substr(1);
+    if (power == std::string_view::npos || !(rest.empty() || rest == "b" || rest == "ib" || rest == "i"))
+      return std::nullopt;
+    scale = std::pow(rest == "b" ? 1000 : 1024, power + 1);
+  }
+  const double bytes = read_number<double>(text.substr(0, unit_start)).value_or(0) * scale;
+  if (bytes < 1 || bytes > key.limits.highest) return std::nullopt;
+  return static_cast<int64_t>(bytes);
+}
+
+// No shell expands it in a recipe, or inside quotes.
+std::string with_home(const std::string& text) {
+  const std::optional<std::string> home = environment_variable("HOME");
+  return home && text.starts_with("~/") ? *home + text.substr(1) : text;
+}
+
 // Finds the choice however it is spelt: FP32 is fp32, False is false and 0.0 is 0.
 std::optional<std::string> choice_for(const std::string& text, const Key& key) {
   for (const std::string& choice : key.choices) {
@@ -93,10 +118,11 @@ std::optional<Setting> read_value(const Assignment& assignment) {
   if (key.type == Type::kChoice) return choice_for(text, key);
   if (key.type == Type::kBoolean) return read_boolean(text);
   if (key.type == Type::kInteger) return integer_within(text, key.limits);
+  if (key.type == Type::kSize) return read_size(text, key);
   if (key.type == Type::kNumber || (key.type == Type::kFileOrFraction && read_number<double>(text))) {
     return number_within(text, key.limits);
   }
-  return text;
+  return with_home(text);
 }
 
 // Upper limits this high only guard against overflow, and are named only to those who pass them.
@@ -116,6 +142,8 @@ std::string describe_type(const Key& key) {
       return "true or false";
     case Type::kInteger:
       return fmt::format("a whole number ({})", describe(key.limits));
+    case Type::kSize:
+      return "a size such as 6GiB";
     case Type::kNumber:
       return fmt::format("a number ({})", describe(key.limits));
     case Type::kNumberPair:
@@ -137,9 +165,6 @@ Setting parse_setting(const Assignment& assignment) {
   const Key& key = *assignment.key;
   const std::string items = fmt::format("{}", fmt::join(assignment.texts, ","));
   const std::string given = assignment.is_list ? "[" + items + "]" : items;
-  if (key.is_fixed() && key.choices.empty()) {
-    throw InputError("{}: this version does not support {}; leave it out", assignment.place, key.name);
-  }
   if (given.empty()) {
     throw InputError("{}: {} has no value; give it {}, or leave it out", assignment.place, key.name,
                      accepted_values(key));
@@ -159,7 +184,6 @@ std::string accepted_values(const Key& key) {
   std::vector<std::string> options = key.choices;
   if (!key.unset_word.empty()) options.insert(options.begin(), key.unset_word);
   if (key.type != Type::kChoice) options.push_back(describe_type(key));
-  if (options.empty()) return "left out";
   const std::string last = options.back();
   options.pop_back();
   const bool last_has_or = last.find(" or ") != std::string::npos;

@@ -35,10 +35,19 @@ std::optional<std::pair<int, size_t>> unprintable_at(std::string_view text) {
   return std::nullopt;
 }
 
+std::string exact_size(int64_t bytes) {
+  constexpr std::array kUnits = {"B", "KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (; bytes % 1024 == 0 && unit + 1 < kUnits.size(); ++unit) bytes /= 1024;
+  return fmt::format("{}{}", bytes, kUnits[unit]);
+}
+
 struct YamlText {
   std::string operator()(std::monostate /*unset*/) const { return key.unset_word; }
   std::string operator()(bool flag) const { return flag ? "true" : "false"; }
-  std::string operator()(int64_t integer) const { return std::to_string(integer); }
+  std::string operator()(int64_t integer) const {
+    return key.type == Type::kSize ? exact_size(integer) : std::to_string(integer);
+  }
 
   std::string operator()(double number) const {
     std::string text = fmt::format("{}", number);
@@ -47,7 +56,7 @@ struct YamlText {
   }
 
   std::string operator()(const std::string& text) const {
-    if (needs_no_quotes(text)) return text;
+    if (!quotes || needs_no_quotes(text)) return text;
     std::string quoted = "\"";
     for (std::string_view rest = text; !rest.empty();) {
       if (const auto character = unprintable_at(rest)) {
@@ -70,26 +79,28 @@ struct YamlText {
   }
 
   const Key& key;
+  bool quotes = true;
 };
 
 std::string value_text(const Key& key, const Recipe& recipe) {
-  if (key.is_fixed()) return key.choices.empty() ? "" : key.choices.back();
+  if (key.is_fixed()) return key.choices.back();
   return std::visit(YamlText{key}, key.get(recipe));
 }
 
 }  // namespace
 
 std::string default_text(const Key& key) {
-  if (key.is_fixed()) return key.choices.empty() ? "" : key.choices.front();
+  if (key.is_fixed()) return key.choices.front();
   return key.derive != nullptr ? key.unset_word : value_text(key, Recipe());
 }
 
-std::optional<Difference> first_difference(const Recipe& before, const Recipe& after) {
+std::vector<KeyValue> key_values(const Recipe& recipe) {
+  std::vector<KeyValue> all;
   for (const Key& key : keys()) {
-    Difference difference{key.name, value_text(key, before), value_text(key, after)};
-    if (!key.may_change && difference.before != difference.after) return difference;
+    if (!key.is_fixed())
+      all.push_back({key.name, std::visit(YamlText{key, /*quotes=*/false}, key.get(recipe)), key.may_change});
   }
-  return std::nullopt;
+  return all;
 }
 
 std::string to_yaml(const Recipe& recipe) {

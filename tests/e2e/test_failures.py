@@ -3,14 +3,13 @@
 import os
 import shutil
 import signal
-import subprocess
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from harness import BIN, shardtune
+from harness import shardtune
+from processes import is_running, ranks_of, steps_logged, training, wait_until
 from reference import edit_json, make_adapter, make_model, read_lines, read_tensors, train, write_lines
 from safetensors.torch import save_file
 
@@ -61,6 +60,7 @@ def test_a_missing_or_truncated_weights_file(token_file, tmp_path):
         ({"model_type": "mamba"}, '`model_type` is "mamba"'),
         ({"rope_parameters": {"rope_type": "spiral"}}, '`rope_parameters.rope_type` is "spiral"'),
         ({"hidden_act": "gelu"}, "`hidden_act`"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "`architectures`"),
         ({"hidden_size": None}, "`hidden_size` is missing"),
         ({"num_hidden_layers": "two"}, "`num_hidden_layers`"),
         ({"num_key_value_heads": 4}, "must divide"),
@@ -82,6 +82,28 @@ def test_an_adapter_that_is_not_plain_lora(model, token_file, tmp_path, config):
     adapter = make_adapter(tmp_path / "adapter", model, **config)
     message = error_of(model, token_file, tmp_path, f"lora.init={adapter}")
     assert str(adapter) in message and "plain LoRA" in message
+
+
+def test_settings_that_only_the_result_needs_are_checked_before_step_1(model, token_file, tmp_path):
+    (model / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    assert "generation_config.json: `eos_token_id`" in error_of(model, token_file, tmp_path)
+
+
+def test_the_output_is_never_the_model_folder(model, token_file):
+    arguments = [f"model={model}", f"data.train={token_file}", f"output={model}"]
+    assert "a model's own folder" in shardtune("train", *arguments, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("optimizer.warmup_steps=100", "never reaches optimizer.lr"),
+        ("revision=abc", "revision has no effect"),
+        ("train.eval_every=1", "train.eval_every has no effect"),
+    ],
+)
+def test_a_setting_that_cannot_act_is_pointed_out(tiny, token_file, tmp_path, setting, words):
+    assert words in train(tiny, token_file, tmp_path, setting).stderr
 
 
 def test_a_bad_row(model, tmp_path):
@@ -131,40 +153,18 @@ def test_a_finite_loss_with_a_non_finite_gradient_is_a_failure(model, token_file
 def test_weights_that_overflow_in_the_last_step_are_not_saved(model, token_file, tmp_path):
     settings = ["train.steps=1", "optimizer.lr=1e6", "train.save_dtype=fp16"]
     assert "not finite in fp16" in error_of(model, token_file, tmp_path, *settings, status=1)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    settings = ["train.steps=1", "optimizer.lr=1e30"]
+    assert "not finite after the last step" in error_of(model, token_file, tmp_path / "huge", *settings, status=1)
 
 
 @contextmanager
 def endless_run(model, data, output, ranks):
     """Yields the launcher and its ranks' process ids, once the run has taken a step."""
-    arguments = [
-        f"model={model}",
-        f"data.train={data}",
-        f"output={output}",
-        "train.steps=10000000",
-        "--nproc",
-        str(ranks),
-    ]
-    with subprocess.Popen([BIN / "shardtune", "train", *arguments], stderr=subprocess.PIPE, text=True) as launcher:
-        try:
-            wait_until(lambda: (output / "metrics.jsonl").exists() and (output / "metrics.jsonl").stat().st_size)
-            children = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text()
-            yield launcher, [int(word) for word in children.split()]
-        finally:
-            launcher.kill()
-
-
-def is_running(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except OSError:
-        return False
+    with training(
+        f"model={model}", f"data.train={data}", f"output={output}", "train.steps=1e7", "--nproc", ranks
+    ) as launcher:
+        wait_until(lambda: steps_logged(output))
+        yield launcher, ranks_of(launcher)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -202,18 +202,21 @@ def test_two_runs_cannot_share_an_output_folder(tiny, token_file, tmp_path):
         assert "another run is writing" in shardtune("train", *arguments, status=2).stderr
 
 
-def test_a_finished_run_is_never_overwritten(tiny, token_file, tmp_path):
+def test_a_finished_run_is_never_overwritten(model, token_file, tmp_path):
     data = shutil.copy(token_file, tmp_path)
     output = tmp_path / "run"
-    train(tiny, data, output)
+    train(model, data, output)
     before = {file: file.read_bytes() for file in output.rglob("*") if file.is_file()}
-    assert "already finished" in train(tiny, data, output, "train.micro_batch_tokens=50", ranks=2).stderr
+    assert "already finished" in train(model, data, output, "train.micro_batch_tokens=50", ranks=2).stderr
 
     same = [output / "recipe.yaml"]
     message = shardtune("train", *same, "optimizer.lr=0.5", status=2).stderr
     assert "optimizer.lr" in message and f"output={output}-2" in message
     write_lines(Path(data), read_lines(token_file)[:-1] + read_lines(token_file)[:1])
     assert "data.train" in shardtune("train", *same, status=2).stderr
+    shutil.copy(token_file, data)
+    save_file({name: tensor * 2 for name, tensor in read_tensors(model).items()}, model / "model.safetensors")
+    assert "started from other weights" in shardtune("train", *same, status=2).stderr
     assert {file: file.read_bytes() for file in output.rglob("*") if file.is_file()} == before
 
 

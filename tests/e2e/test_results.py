@@ -112,7 +112,7 @@ def test_the_output_folder(tiny, token_file, tmp_path):
     assert sum(line["tokens"] for line in metrics[:3]) == sum(line["tokens"] for line in metrics[3:])
     assert metrics[0]["tokens"] != metrics[3]["tokens"]
     assert [line["step"] for line in read_lines(output / "eval.jsonl")] == [0, 4, 6]
-    assert read_lines(output / "events.jsonl")[-1]["event"] == "save"
+    assert read_lines(output / "events.jsonl")[-1]["event"] == "finish"
 
     recipe = yaml.safe_load((output / "recipe.yaml").read_text())
     assert (recipe["optimizer"]["lr"], recipe["data"]["format"]) == (2e-5, "tokens")
@@ -130,6 +130,32 @@ def test_validation_loss_and_eval_of_a_run(tiny, token_file, tmp_path):
         logged[-1]["loss"], rel=1e-5
     )
     assert logged[0]["loss"] != logged[-1]["loss"]
+
+
+def test_eval_of_a_run_never_passes_other_samples_off_as_held_out(tiny, token_file, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", read_lines(token_file))
+    train(tiny, data, tmp_path / "run", "data.validation=0.25")
+    assert "not the samples" in shardtune("eval", tmp_path / "run", "data.validation=0.5", status=2).stderr
+    write_lines(data, read_lines(token_file)[1:])
+    assert "not the samples" in shardtune("eval", tmp_path / "run", status=2).stderr
+
+
+def test_eval_of_a_run_on_a_file_with_other_columns(chat_model, tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nOne?,Two.\n")
+    (tmp_path / "b.csv").write_text("prompt,response\nOne?,Two.\n")
+    run = train(chat_model, tmp_path / "a.csv", tmp_path / "run", "lora.rank=2", "data.template=none")
+    want = evaluate(run.folder.parent, tmp_path / "a.csv")
+    assert evaluate(run.folder.parent, tmp_path / "b.csv") == want
+    # The adapter's template holds even where the tokenizer must come from the base.
+    (run.folder / "tokenizer.json").unlink()
+    assert evaluate(run.folder, tmp_path / "b.csv") == want
+
+
+def test_a_save_type_that_rounds_the_learning_away_is_pointed_out(token_file, tmp_path):
+    base = make_model(tmp_path / "base", dtype=torch.bfloat16)
+    for rate, warned in (("2e-5", True), ("1e-2", False)):
+        run = train(base, token_file, tmp_path / rate, f"optimizer.lr={rate}", "train.save_dtype=auto")
+        assert ("train.save_dtype=fp32 keeps it all" in run.stderr) == warned
 
 
 def test_training_from_scratch_needs_only_a_config(tiny, token_file, tmp_path):

@@ -189,18 +189,28 @@ TEST(Recipe, RefusesBadValues) {
   });
 }
 
+TEST(Recipe, ReadsSizesAsPeopleWriteThem) {
+  for (const auto& [text, bytes] : std::vector<std::pair<std::string, int64_t>>{
+           {"6GiB", int64_t{6} << 30}, {"1.5 gb", 1'500'000'000}, {"512M", 512 << 20}, {"1e3", 1000}, {"77B", 77}}) {
+    const Recipe recipe = read_recipe(std::nullopt, std::vector{"parallel.memory_limit=" + text});
+    EXPECT_EQ(recipe.parallel.memory_limit, bytes) << text;
+    const testing::ScratchFolder folder;
+    EXPECT_EQ(read_recipe(folder.write("recipe.yaml", to_yaml(recipe)), {}).parallel.memory_limit, bytes) << text;
+  }
+  EXPECT_EQ(read_recipe(std::nullopt, std::vector<std::string>{"parallel.bucket_size=1000"}).parallel.bucket_size,
+            4000);
+  for (const std::string text : {"lots", "0", "-1GiB", "6GiBs", "GiB", "6PB"}) {
+    expect_override_errors({{"parallel.memory_limit=" + text, "a size such as 6GiB"}});
+  }
+}
+
 TEST(Recipe, RefusesWhatThisVersionCannotDo) {
   expect_override_errors({
-      {"device=cuda", "this version does not support 'cuda' for device; it accepts auto or cpu"},
       {"data.format=alpaca", "not support 'alpaca' for data.format; it accepts auto, text, prompt_answer, messages or"},
-      {"parallel.overlap=true", "this version does not support parallel.overlap; leave it out"},
   });
   for (const std::string text :
-       {"data.format=sharegpt", "data.format=preference", "train.precision=int8",
-        "optimizer.name=sgd", "lora.dropout=0.05", "lora.dora=True", "parallel.sharding=no_shard",
-        "parallel.replicas=2", "parallel.offload=disk", "parallel.offload_dir=d", "parallel.memory_limit=6GiB",
-        "checkpoint.every=10", "checkpoint.keep=1", "checkpoint.resume=d", "fault_tolerance.lighthouse=name",
-        "fault_tolerance.timeout=5s"}) {
+       {"data.format=sharegpt", "data.format=preference", "train.precision=int8", "optimizer.name=sgd",
+        "lora.dropout=0.05", "lora.dora=True", "fault_tolerance.lighthouse=name", "fault_tolerance.timeout=5s"}) {
     expect_override_errors({{text, "this version does not support"}});
   }
 }

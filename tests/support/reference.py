@@ -133,7 +133,8 @@ EXACT = ["train.precision=fp32", "optimizer.lr=1e-3", "data.shuffle=false", "tra
 
 
 def train(model, data, output, *overrides, ranks=1, **options):
-    arguments = [f"model={model}", f"data.train={data}", f"output={output}", *EXACT, *overrides]
+    arguments = [f"model={model}", f"data.train={data}", f"output={output}", *EXACT]
+    arguments += ["parallel.sharding=optim_grads_params", *overrides]
     finished = shardtune("train", *arguments, "--nproc", ranks, **options)
     result = output / ("model" if (output / "model").exists() else "adapter")
     return Run(read_lines(output / "metrics.jsonl"), read_tensors(result), result, finished.stderr)
@@ -157,4 +158,5 @@ def assert_equal_runs(run, reference, start, metric_bound=1e-4, weight_bound=1e-
     assert run.weights.keys() == reference.weights.keys()
     moved = distance(reference.weights, start)
     assert moved > 0
-    assert distance(reference.weights, run.weights) <= weight_bound * moved
+    error = distance(reference.weights, run.weights) / moved
+    assert error <= weight_bound, error

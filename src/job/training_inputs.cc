@@ -1,8 +1,8 @@
-#include "job/training_plan.h"
+#include "job/training_inputs.h"
 
 #include "base/log.h"
 #include "base/quantity.h"
-#include "job/launcher.h"
+#include "job/engine.h"
 
 namespace shardtune::job {
 namespace {
@@ -19,6 +19,7 @@ recipe::Recipe checked(recipe::Recipe recipe) {
     log::warn("train.save_dtype applies to whole models; the adapter is saved in fp32");
   }
   if (lora) recipe.train.save_dtype = SaveType::kFp32;
+  resolve_arithmetic(recipe, /*training=*/true);
   return recipe;
 }
 
@@ -30,47 +31,44 @@ int64_t validation_interval(const data::LoadedData& data, const data::SampleOrde
   return std::max(ceil_div(steps, 10), ceil_div(3 * data.validation->tokens(), step_tokens));
 }
 
-int64_t longest_sample(const data::LoadedData& data) {
-  return std::max(data.train.longest_sample(), data.validation ? data.validation->longest_sample() : 0);
+model::LoraOptions settings_of(const model::Adapter& adapter, const model::LoraOptions& given,
+                               const model::Config& config) {
+  model::LoraOptions own{adapter.rank, adapter.alpha, adapter.targets(config), given.init};
+  const bool alpha_given = given.alpha != 2 * static_cast<double>(given.rank);
+  if ((given.rank != 0 && given.rank != own.rank) || (alpha_given && given.alpha != own.alpha) ||
+      (!given.targets.empty() && given.targets != own.targets)) {
+    log::warn("lora.init has its own rank ({}), alpha ({}) and targets, which replace the recipe's", own.rank,
+              own.alpha);
+  }
+  if (adapter.dropout > 0) log::warn("lora.init asks for a dropout of {}, which is not applied", adapter.dropout);
+  return own;
 }
 
 }  // namespace
 
-TrainingPlan::TrainingPlan(recipe::Recipe given, int rank_count)
+TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
     : recipe(checked(std::move(given))),
-      ranks(rank_count),
       settings(recipe),
       format(load_format(settings.source, recipe)),
-      data(data::load_data(recipe.data, format, recipe.seed, threads_per_rank(1))),
+      data(data::load_data(recipe.data, format, recipe.seed, threads)),
       order(data.train.size(), recipe.train.batch, recipe.seed, recipe.data.shuffle),
-      steps(recipe.train.steps.value_or(recipe.train.epochs * order.steps_per_epoch())),
-      engine(EngineOptions::resolve(recipe.train, ranks, longest_sample(data), /*training=*/true)) {
+      steps(recipe.train.steps.value_or(recipe.train.epochs * order.steps_per_epoch())) {
   settings.check_fits(data.train);
   if (data.validation) settings.check_fits(*data.validation);
   if (settings.config.attention_dropout > 0) log::warn("config.json asks for attention dropout, which is not applied");
+  if (!data.validation && recipe.train.eval_every > 0)
+    log::warn("train.eval_every has no effect without data.validation");
+  if (recipe.optimizer.warmup_steps >= steps) {
+    log::warn("optimizer.warmup_steps is {} but the run has {}, so it never reaches optimizer.lr",
+              recipe.optimizer.warmup_steps, counted(steps, "step"));
+  }
 
   recipe.output = output_folder(recipe);
   recipe.data = data.resolved;
   if (!settings.source.commit().empty()) recipe.revision = settings.source.commit();
   if (!recipe.train.eval_every) recipe.train.eval_every = validation_interval(data, order, steps);
-  if (settings.adapter && settings.adapter_folder) {
-    const model::Adapter& adapter = *settings.adapter;
-    if (recipe.lora.rank != 0 && recipe.lora.rank != adapter.rank) {
-      log::warn("lora.init has the rank {}, which replaces lora.rank={}", adapter.rank, recipe.lora.rank);
-    }
-    if (adapter.dropout > 0) log::warn("lora.init asks for a dropout of {}, which is not applied", adapter.dropout);
-    recipe.lora = {adapter.rank, adapter.alpha, adapter.targets(settings.config), recipe.lora.init};
-  }
-}
-
-ModelFiles TrainingPlan::open_weights() {
-  ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/true);
-  const ops::DType stored = files.stored_type();
-  const SaveType as_stored = stored == ops::DType::kBF16  ? SaveType::kBf16
-                             : stored == ops::DType::kF16 ? SaveType::kFp16
-                                                          : SaveType::kFp32;
-  recipe.train.save_dtype = recipe.train.save_dtype.value_or(as_stored);
-  return files;
+  if (settings.adapter && settings.adapter_folder)
+    recipe.lora = settings_of(*settings.adapter, recipe.lora, settings.config);
 }
 
 fs::path output_folder(const recipe::Recipe& recipe) {
@@ -81,6 +79,11 @@ fs::path output_folder(const recipe::Recipe& recipe) {
 
 void require_training_data(const recipe::Recipe& recipe) {
   if (recipe.data.train.empty()) throw InputError("`data.train` is not set; add a file, as in data.train=train.csv");
+}
+
+int64_t bytes_of(const data::LoadedData& data) {
+  constexpr int64_t kIdAndLabel = 2 * sizeof(data::TokenId);
+  return (data.train.tokens() + (data.validation ? data.validation->tokens() : 0)) * kIdAndLabel;
 }
 
 }  // namespace shardtune::job

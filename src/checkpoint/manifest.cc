@@ -1,0 +1,57 @@
+#include "checkpoint/manifest.h"
+
+#include "base/json.h"
+#include "hub/sha256.h"
+
+namespace shardtune::checkpoint {
+namespace {
+
+constexpr int kFormatVersion = 1;
+constexpr const char* kFile = "manifest.json";
+constexpr const char* kVersionKey = "shardtune_checkpoint_format";
+
+std::string checksum(const Json& contents) {
+  hub::Sha256 hash;
+  hash.add(contents.dump());
+  return hash.finish();
+}
+
+}  // namespace
+
+Manifest Manifest::read(const fs::path& folder) {
+  const std::string path = folder / kFile;
+  if (!fs::is_regular_file(path)) throw Unusable("{} is missing", path);
+  try {
+    Json json = Json::parse(read_file(path));
+    const int64_t version = json.at(kVersionKey);
+    if (version > kFormatVersion) {
+      throw InputError(
+          "{}: the checkpoint has the format version {}, which is newer than this shardtune's {}; upgrade shardtune",
+          path, version, kFormatVersion);
+    }
+    const std::string stated = json.at("sha256");
+    json.erase("sha256");
+    if (checksum(json) != stated) throw Unusable("{} does not match its own checksum", path);
+
+    Manifest manifest{json.at("step"), json.at("fingerprint").dump()};
+    for (const Json& file : json.at("files"))
+      manifest.files.push_back({file.at("name"), file.at("bytes"), file.at("sha256")});
+    return manifest;
+  } catch (const Json::exception& error) {
+    throw Unusable("{} is damaged: {}", path, json_error_text(error));
+  }
+}
+
+void Manifest::write(const fs::path& folder) const {
+  Json json = {{kVersionKey, kFormatVersion},
+               {"step", step},
+               {"files", Json::array()},
+               {"fingerprint", Json::parse(fingerprint)}};
+  for (const Entry& file : files)
+    json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"sha256", file.sha256}});
+  const std::string own = checksum(json);
+  json["sha256"] = own;
+  write_json_file(folder / kFile, json);
+}
+
+}  // namespace shardtune::checkpoint

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "shard/sharded_store.h"
+
+// A checkpoint is a folder of safetensors files, one for each rank that owned something, and a manifest.
+namespace shardtune::checkpoint {
+
+// Damaged or incomplete, so that an earlier checkpoint should be tried.
+class Unusable : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+struct Manifest {
+  // Throws Unusable, or a plain InputError for the format of a later release.
+  static Manifest read(const fs::path& folder);
+  void write(const fs::path& folder) const;
+
+  struct Entry {
+    std::string name;
+    int64_t bytes = 0;
+    std::string sha256;
+  };
+
+  int64_t step = 0;
+  std::string fingerprint;  // A JSON object that tells the run from others. Only its writer reads it.
+  std::vector<Entry> files;
+};
+
+// A range is stored as an fp32 vector named "<tensor>/<weight, exp_avg or exp_avg_sq>/<first element>". This is that
+// name up to the number.
+inline std::string stored_prefix(const shard::StateRange& range) {
+  constexpr std::array kVectors = {"weight", "exp_avg", "exp_avg_sq"};
+  return fmt::format("{}/{}/", range.parameter->name, kVectors.at(range.vector));
+}
+
+}  // namespace shardtune::checkpoint

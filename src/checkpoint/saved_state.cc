@@ -1,0 +1,70 @@
+#include "checkpoint/saved_state.h"
+
+#include <algorithm>
+#include <future>
+
+#include "base/quantity.h"
+#include "hub/sha256.h"
+
+namespace shardtune::checkpoint {
+namespace {
+
+void verify_contents(const fs::path& path, const Manifest::Entry& entry) {
+  const File file(path, File::Mode::kRead);
+  hub::Sha256 hash;
+  std::string chunk;
+  shard::for_each_range(entry.bytes, 1 << 20, [&](shard::Range range) {
+    chunk.resize(range.count);
+    file.read_at(range.first, std::as_writable_bytes(std::span(chunk)));
+    hash.add(chunk);
+  });
+  if (hash.finish() != entry.sha256) throw Unusable("{} does not match its checksum", path.string());
+}
+
+}  // namespace
+
+void verify(const fs::path& folder, const Manifest& manifest, int threads) {
+  for (const Manifest::Entry& entry : manifest.files) {
+    const std::string path = folder / entry.name;
+    if (!fs::is_regular_file(path)) throw Unusable("{} is missing", path);
+    const auto bytes = static_cast<int64_t>(fs::file_size(path));
+    if (bytes != entry.bytes)
+      throw Unusable("{} has {} instead of {}", path, counted(bytes, "byte"), format_count(entry.bytes));
+  }
+  shard::for_each_range(std::ssize(manifest.files), threads, [&](shard::Range round) {
+    std::vector<std::future<void>> checks;
+    for (const Manifest::Entry& entry : std::span(manifest.files).subspan(round.first, round.count)) {
+      checks.push_back(std::async(std::launch::async, verify_contents, folder / entry.name, entry));
+    }
+    for (std::future<void>& check : checks) check.get();
+  });
+}
+
+SavedState::SavedState(const fs::path& folder) : folder_(folder) {
+  for (const Manifest::Entry& entry : Manifest::read(folder).files) {
+    for (const auto& [name, tensor] :
+         files_.emplace_back(weights::SafetensorsFile::open(folder / entry.name)).entries()) {
+      const size_t number = name.rfind('/') + 1;
+      ranges_[{name.substr(0, number), std::stoll(name.substr(number))}] = {files_.size() - 1, tensor.info.elements()};
+    }
+  }
+}
+
+void SavedState::read(const shard::StateRange& range, const ops::Matrix& values) const {
+  const std::string prefix = stored_prefix(range);
+  for (int64_t done = 0; done < range.count;) {
+    const int64_t element = range.first_element + done;
+    auto holder = ranges_.upper_bound({prefix, element});
+    if (holder == ranges_.begin() || (--holder)->first.first != prefix ||
+        element >= holder->first.second + holder->second.count) {
+      throw InputError("{} lacks {}{}; it was made for another model", folder_.string(), prefix, element);
+    }
+    const int64_t skipped = element - holder->first.second;
+    const int64_t count = std::min(range.count - done, holder->second.count - skipped);
+    files_[holder->second.file].read(prefix + std::to_string(holder->first.second), skipped * bytes_of(values.type),
+                                     values.col_range(done, count).bytes());
+    done += count;
+  }
+}
+
+}  // namespace shardtune::checkpoint

@@ -1,0 +1,101 @@
+#include "checkpoint/shelf.h"
+
+#include <algorithm>
+#include <charconv>
+#include <ranges>
+
+#include "base/log.h"
+#include "checkpoint/saved_state.h"
+
+namespace shardtune::checkpoint {
+namespace {
+
+constexpr std::string_view kPrefix = "step-";
+constexpr std::string_view kUnfinished = ".partial";
+
+std::vector<fs::path> entries_of(const fs::path& folder) {
+  std::error_code absent;
+  return {fs::directory_iterator(folder, absent), fs::directory_iterator()};
+}
+
+}  // namespace
+
+Checkpoint Checkpoint::open(const fs::path& folder, int threads) {
+  Checkpoint checkpoint{folder, Manifest::read(folder)};
+  verify(folder, checkpoint.manifest, threads);
+  return checkpoint;
+}
+
+fs::path Shelf::folder_of(int64_t step) const { return folder_ / fmt::format("{}{}", kPrefix, step); }
+fs::path Shelf::staging_of(int64_t step) const { return folder_of(step) += kUnfinished; }
+
+std::vector<int64_t> Shelf::steps() const {
+  std::vector<int64_t> steps;
+  for (const fs::path& entry : entries_of(folder_)) {
+    const std::string name = entry.filename();
+    int64_t step = 0;
+    if (name.starts_with(kPrefix)) std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
+    if (entry == folder_of(step)) steps.push_back(step);
+  }
+  std::ranges::sort(steps);
+  return steps;
+}
+
+int64_t Shelf::bytes() const {
+  int64_t total = 0;
+  for (const fs::path& checkpoint : entries_of(folder_)) {
+    if (checkpoint.has_extension() && checkpoint.extension() != kUnfinished) continue;
+    for (const fs::path& file : entries_of(checkpoint)) total += fs::is_regular_file(file) ? fs::file_size(file) : 0;
+  }
+  return total;
+}
+
+std::optional<Checkpoint> Shelf::newest_usable(int threads) {
+  const std::vector<int64_t> all = steps();
+  for (const int64_t step : std::views::reverse(all)) {
+    try {
+      return Checkpoint::open(folder_of(step), threads);
+    } catch (const Unusable& error) {
+      if (step == all.front()) {
+        throw InputError(
+            "the checkpoint of step {} is unusable ({}), and there is no earlier one; restore it, or start "
+            "again with checkpoint.resume=none",
+            step, error.what());
+      }
+      log::warn("the checkpoint of step {} is unusable ({}); trying the one before", step, error.what());
+      unusable_.insert(step);
+    }
+  }
+  return std::nullopt;
+}
+
+void Shelf::continue_from(int64_t step) const {
+  for (const fs::path& entry : entries_of(folder_)) {
+    if (entry.filename().string().starts_with(kPrefix) && entry.extension() == kUnfinished) fs::remove_all(entry);
+  }
+  for (const int64_t later : steps()) {
+    if (later > step && !unusable_.contains(later)) put_aside(later, "superseded");
+  }
+}
+
+void Shelf::publish(int64_t step, int64_t keep) {
+  if (fs::exists(folder_of(step))) put_aside(step, unusable_.erase(step) > 0 ? "unusable" : "superseded");
+  publish_folder(staging_of(step), folder_of(step));
+  std::vector<int64_t> usable = steps();
+  std::erase_if(usable, [&](int64_t other) { return unusable_.contains(other); });
+  for (int64_t i = 0; i + keep < std::ssize(usable); ++i) {
+    // Renamed first, so that a kill cannot leave half a checkpoint.
+    fs::rename(folder_of(usable[i]), staging_of(usable[i]));
+    fs::remove_all(staging_of(usable[i]));
+  }
+}
+
+void Shelf::put_aside(int64_t step, std::string_view reason) const {
+  std::string name = fmt::format("{}.{}", folder_of(step).string(), reason);
+  for (int number = 2; fs::exists(name); ++number)
+    name = fmt::format("{}.{}-{}", folder_of(step).string(), reason, number);
+  fs::rename(folder_of(step), name);
+  log::info("kept the earlier checkpoint of step {} as {}", step, name);
+}
+
+}  // namespace shardtune::checkpoint

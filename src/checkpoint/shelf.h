@@ -1,0 +1,48 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "checkpoint/manifest.h"
+
+namespace shardtune::checkpoint {
+
+struct Checkpoint {
+  // Reads the manifest and checks every file. Throws as Manifest::read does.
+  static Checkpoint open(const fs::path& folder, int threads);
+
+  fs::path folder;
+  Manifest manifest;
+};
+
+// A run's checkpoints, as the folders step-N. One rank manages it. It deletes only what `keep` says to: a checkpoint
+// that is damaged, or that a run goes back before, is at most renamed.
+class Shelf {
+ public:
+  explicit Shelf(fs::path folder) : folder_(std::move(folder)) {}
+
+  fs::path folder_of(int64_t step) const;
+  fs::path staging_of(int64_t step) const;
+
+  // In rising order.
+  std::vector<int64_t> steps() const;
+  int64_t bytes() const;
+
+  // Warns of each newer one that is unusable. Throws InputError if there are checkpoints but none can be used.
+  std::optional<Checkpoint> newest_usable(int threads);
+
+  // Clears away unfinished saves, and puts aside checkpoints from after `step` that a later resume would prefer.
+  void continue_from(int64_t step) const;
+
+  // Makes the staged folder the checkpoint of `step`, and only then removes all but the newest `keep`.
+  void publish(int64_t step, int64_t keep);
+
+ private:
+  void put_aside(int64_t step, std::string_view reason) const;
+
+  fs::path folder_;
+  std::set<int64_t> unusable_;
+};
+
+}  // namespace shardtune::checkpoint

@@ -1,0 +1,101 @@
+#include "job/fingerprint.h"
+
+#include <algorithm>
+
+#include "base/json.h"
+#include "base/quantity.h"
+#include "hub/sha256.h"
+
+namespace shardtune::job {
+namespace {
+
+template <typename T>
+void add(hub::Sha256& hash, std::span<T> values) {
+  hash.add({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+}
+
+}  // namespace
+
+Fingerprint Fingerprint::from_json(const Json& json, const std::string& origin) {
+  try {
+    return {json.at("recipe").get<std::map<std::string, std::string>>(), json.at("steps"), json.at("ranks"),
+            json.at("data"), json.at("model")};
+  } catch (const Json::exception& error) {
+    throw InputError("{} is damaged: {}; restore it, or choose a new output", origin, json_error_text(error));
+  }
+}
+
+Json Fingerprint::to_json() const {
+  return {{"steps", steps}, {"ranks", ranks}, {"data", data}, {"model", model}, {"recipe", settings}};
+}
+
+void Fingerprint::set_recipe(const recipe::Recipe& recipe) {
+  for (const recipe::KeyValue& entry : recipe::key_values(recipe)) settings[entry.key] = entry.value;
+}
+
+recipe::Recipe Fingerprint::fill(const recipe::Recipe& recipe, std::initializer_list<std::string_view> keys) const {
+  recipe::Recipe filled = recipe;
+  for (const recipe::KeyValue& entry : recipe::key_values(recipe)) {
+    if (entry.value == "auto" && settings.contains(entry.key) && std::ranges::find(keys, entry.key) != keys.end()) {
+      recipe::assign(filled, entry.key + "=" + settings.at(entry.key));
+    }
+  }
+  return filled;
+}
+
+std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later, int64_t later_steps,
+                                                    std::string_view ignored) const {
+  const std::vector<recipe::KeyValue> defaults = recipe::key_values({});
+  for (size_t i = 0; const recipe::KeyValue& entry : recipe::key_values(later)) {
+    // A key that is newer than this run had its default in it.
+    const std::string& before = settings.contains(entry.key) ? settings.at(entry.key) : defaults[i].value;
+    ++i;
+    if (entry.may_change || entry.key == ignored || entry.value == before) continue;
+    return fmt::format("has {} {}, not {}", entry.key, before, entry.value);
+  }
+  if (later_steps >= steps) return std::nullopt;
+  return fmt::format("has {}, and {} may be raised but not lowered", counted(steps, "step"),
+                     later.train.steps ? "train.steps" : "train.epochs");
+}
+
+std::string digest(const data::LoadedData& data) {
+  hub::Sha256 hash;
+  for (const data::Dataset* set : {&data.train, data.validation ? &*data.validation : nullptr}) {
+    for (int64_t index = 0; set != nullptr && index < set->size(); ++index) {
+      const data::Sample sample = (*set)[index];
+      hash.add(fmt::format("{}:", sample.size()));
+      add(hash, sample.input_ids);
+      add(hash, sample.labels);
+    }
+    hash.add("end");
+  }
+  return hash.finish();
+}
+
+std::string digest(const ModelSettings& settings, const ModelFiles& files) {
+  constexpr int64_t kWindows = 16;
+  constexpr int64_t kWindowElements = 4096;
+  // By name, so that the order of the units does not matter.
+  std::map<std::string, const unit::Parameter*> tensors;
+  for (const unit::Unit& unit : files.architecture.units) {
+    for (const unit::Parameter& parameter : unit.parameters) {
+      if (files.weights.is_in_files(parameter)) tensors[parameter.name] = &parameter;
+    }
+  }
+
+  hub::Sha256 hash;
+  hash.add(nlohmann::json(read_json_object(settings.source.folder() / "config.json")).dump());
+  std::vector<std::byte> memory(kWindowElements * bytes_of(ops::DType::kF32));
+  for (const auto& [name, parameter] : tensors) {
+    const int64_t elements = weights::TensorInfo{.shape = parameter->shape}.elements();
+    for (int64_t first = 0; first < elements; first += std::max(kWindowElements, ceil_div(elements, kWindows))) {
+      const int64_t count = std::min(kWindowElements, elements - first);
+      const ops::Matrix window{memory.data(), parameter->stored, ops::Place::kHost, 1, count, count};
+      files.weights.read(*parameter, first, window);
+      add(hash, window.bytes());
+    }
+  }
+  return hash.finish();
+}
+
+}  // namespace shardtune::job

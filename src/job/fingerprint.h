@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "base/json_fwd.h"
+#include "data/load.h"
+#include "job/model_files.h"
+#include "recipe/recipe.h"
+
+namespace shardtune::job {
+
+// What tells one run from another. Run folders and checkpoints store it, so its digests must never change.
+struct Fingerprint {
+  // Throws InputError, naming `origin`.
+  static Fingerprint from_json(const Json& json, const std::string& origin);
+  Json to_json() const;
+
+  void set_recipe(const recipe::Recipe& recipe);
+
+  // `recipe` with this run's values for those of `keys` that it leaves on auto.
+  recipe::Recipe fill(const recipe::Recipe& recipe, std::initializer_list<std::string_view> keys) const;
+
+  // Why `later` cannot continue this run, as in "has optimizer.lr 0.001, not 0.01". It may have more steps, and another
+  // value for the key `ignored`.
+  std::optional<std::string> obstacle_to(const recipe::Recipe& later, int64_t later_steps,
+                                         std::string_view ignored = "") const;
+
+  std::map<std::string, std::string> settings;  // Every key, resolved.
+  int64_t steps = 0;
+  int ranks = 0;
+  std::string data;
+  std::string model;
+};
+
+std::string digest(const data::LoadedData& data);
+
+// Of config.json and of evenly spaced windows of each tensor, so that it takes moments for any model.
+std::string digest(const ModelSettings& settings, const ModelFiles& files);
+
+}  // namespace shardtune::job

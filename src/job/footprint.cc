@@ -1,0 +1,79 @@
+#include "job/footprint.h"
+
+#include <cmath>
+#include <numeric>
+
+#include "job/launcher.h"
+
+namespace shardtune::job {
+namespace {
+
+constexpr int64_t kMiB = 1 << 20;
+
+// Measured as the peak resident memory of runs, less their arenas: the libraries' pages, the tokenizer, compiled
+// products, and the tiles of loading and saving. A forked rank never touches the pages that start the libraries.
+constexpr int64_t kProgramBytes = 215 * kMiB;
+constexpr int64_t kForkedProgramBytes = 155 * kMiB;
+// A nominal allowance for the CUDA context, cuBLAS and NCCL.
+constexpr int64_t kGpuProgramBytes = 2048 * kMiB;
+
+// The kernels' own scratch memory, of which attention's gradients by head are nearly all.
+int64_t scratch_bytes(const model::Config& config, const model::DecoderOptions& decoder, int threads) {
+  return (2 * config.query_width() + int64_t{3} * threads * config.head_dim) * decoder.micro_batch_tokens *
+         bytes_of(ops::DType::kF32);
+}
+
+// Per second. The choice of layout must not vary with a timing, so these are constants.
+struct Rates {
+  double flops;
+  double network_bytes;
+  double updated_weights;
+};
+constexpr double kHostLinkBytes = 20e9;
+constexpr double kDiskBytes = 1e9;
+// Reading and packing the weights for one more micro-batch costs about as much as this many tokens.
+constexpr double kMicroBatchOverheadTokens = 32;
+
+double step_seconds(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
+                    const shard::TrafficEstimate& traffic, int64_t owned, const Rates& rates) {
+  const double products = 2 + (model.trains_base ? 1 : 0) + (options.decoder.recompute ? 1 : 0);
+  const double tokens = demand.tokens + kMicroBatchOverheadTokens * demand.micro_batches;
+  return 2 * products * static_cast<double>(model.parameter_count()) * tokens / rates.flops +
+         static_cast<double>(owned) / rates.updated_weights +
+         static_cast<double>(traffic.network_bytes) / rates.network_bytes +
+         static_cast<double>(traffic.host_bytes) / kHostLinkBytes +
+         static_cast<double>(traffic.disk_bytes) / kDiskBytes;
+}
+
+}  // namespace
+
+Footprint Footprint::of(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
+                        const Machine& machine, int64_t data_bytes) {
+  comm::Imaginary group(machine.ranks);
+  const Engine engine(model, options, group, Engine::kImaginary);
+  const int threads = threads_per_rank(machine.local_ranks);
+  Footprint footprint{
+      .program_on_host = (machine.forked ? kForkedProgramBytes : kProgramBytes) + data_bytes,
+      .program_on_device = machine.gpu ? kGpuProgramBytes : 0,
+      .offloaded_to_disk = engine.store.disk_bytes(),
+      .traffic = engine.store.estimate_traffic(engine.decoder.training_visits(), std::llround(demand.passes))};
+  auto& compute_memory = machine.gpu ? footprint.device : footprint.host;
+  for (size_t i = 0; i < ops::kPurposes.size(); ++i) {
+    footprint.host[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kHost);
+    compute_memory[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kDevice);
+  }
+  compute_memory[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
+      scratch_bytes(model.config, options.decoder, threads);
+
+  const double per_thread = options.decoder.compute == ops::DType::kF32 ? 100e9 : 200e9;
+  const Rates rates = machine.gpu ? Rates{400e12, 100e9, 50e9} : Rates{per_thread * threads, 1e9, 0.5e9};
+  footprint.seconds = step_seconds(model, options, demand, footprint.traffic, engine.store.owned_elements(), rates);
+  return footprint;
+}
+
+int64_t Footprint::peak_host_bytes() const { return std::accumulate(host.begin(), host.end(), program_on_host); }
+int64_t Footprint::peak_device_bytes() const {
+  return std::accumulate(device.begin(), device.end(), program_on_device);
+}
+
+}  // namespace shardtune::job

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/file.h"
+
+namespace shardtune::job {
+
+// The memory that processes started now could take, within every cgroup that this one is in. `root` is where /proc and
+// /sys are looked for.
+int64_t free_memory(const fs::path& root = "/");
+
+struct FileSystem {
+  // The one that holds `path`, or would once it is made.
+  static FileSystem of(const fs::path& path);
+
+  uint64_t id = 0;
+  int64_t free_bytes = 0;
+  bool in_memory = false;  // Such as tmpfs.
+};
+
+// This process's peak resident memory so far.
+int64_t peak_resident_bytes();
+
+}  // namespace shardtune::job

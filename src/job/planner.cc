@@ -1,0 +1,267 @@
+#include "job/planner.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "base/quantity.h"
+#include "base/spelling.h"
+#include "checkpoint/shelf.h"
+#include "job/free_space.h"
+#include "job/run_folder.h"
+#include "step/adamw.h"
+
+namespace shardtune::job {
+namespace {
+
+using recipe::Recipe;
+using shard::Offload;
+using shard::Strategy;
+
+// The most of the softmax that is kept for the head's own gradient, which otherwise costs one more product.
+constexpr int64_t kKeptSoftmaxBytes = int64_t{256} << 20;
+// Layouts this close in speed count as equally fast, and the one with the least memory is chosen.
+constexpr double kAsFast = 1.02;
+
+// The value that was given, or else all that `auto` tries.
+template <typename T>
+std::vector<T> choices(const std::optional<T>& given, std::vector<T> tried) {
+  return given ? std::vector{*given} : std::move(tried);
+}
+
+// The controls that were changed from their defaults, but have no meaning in this layout.
+std::vector<std::string> idle_controls(const recipe::ParallelOptions& parallel, int ranks) {
+  const recipe::ParallelOptions usual;
+  const bool offloads = parallel.offload != Offload::kNone;
+  const bool shards = ranks > parallel.replicas && parallel.sharding != Strategy::kNoShard;
+  std::vector<std::string> notes;
+  const auto check = [&](const char* key, bool changed, bool has_meaning, const char* reason) {
+    if (changed && !has_meaning) notes.push_back(fmt::format("parallel.{} has no effect: {}", key, reason));
+  };
+  const char* const alone = "one rank has no collectives";
+  const char* const unsharded = "nothing is sharded with no_shard, or with one rank to a copy";
+  check("bucket_size", parallel.bucket_size != usual.bucket_size, ranks > 1, alone);
+  check("average_in_collective", parallel.average_in_collective, ranks > 1, alone);
+  check("reduce_dtype", parallel.reduce_dtype != usual.reduce_dtype, ranks > 1, alone);
+  check("overlap", !parallel.overlap, ranks > 1 || offloads, "one rank without offload has no transfers");
+  check("gather_dtype", parallel.gather_dtype.has_value(), shards, unsharded);
+  check("keep_whole", !parallel.keep_whole.empty(), shards, unsharded);
+  check("reshard_after_forward", !parallel.reshard_after_forward,
+        offloads || (shards && parallel.sharding == Strategy::kOptimGradsParams),
+        "weights stay whole unless they are offloaded or sharded by optim_grads_params");
+  return notes;
+}
+
+void check_settings(const recipe::ParallelOptions& parallel, const Job& job) {
+  if (job.machine.ranks % parallel.replicas != 0) {
+    throw InputError("parallel.replicas is {}, which does not divide the {}; start a multiple of {} ranks",
+                     parallel.replicas, counted(job.machine.ranks, "rank"), parallel.replicas);
+  }
+  for (const std::string& entry : parallel.keep_whole) {
+    std::vector<std::string> names;
+    bool matched = entry.find_first_not_of("0123456789") == std::string::npos;
+    for (const unit::Unit& unit : job.model.units) {
+      for (const unit::Parameter& parameter : unit.parameters) {
+        matched = matched || shard::keeps_whole(entry, parameter);
+        names.push_back(parameter.name);
+      }
+    }
+    if (matched) continue;
+    throw InputError("parallel.keep_whole: \"{}\" matches no tensor; use a part of a name such as {}", entry,
+                     nearest_word(entry, names));
+  }
+}
+
+Layout measure(const Recipe& recipe, const Job& job) {
+  EngineOptions engine = EngineOptions::from(recipe);
+  const Demand& demand = job.workload.demand(engine.batching);
+  model::DecoderOptions& decoder = engine.decoder;
+  decoder.micro_batch_tokens = demand.micro_batch_tokens;
+  decoder.pass_tokens = demand.pass_tokens;
+  decoder.trained_tokens = demand.trained_tokens;
+  // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
+  const int64_t tokens =
+      std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;
+  decoder.kept_ids = decoder.recompute ? 0 : kKeptSoftmaxBytes / bytes_of(decoder.compute) / tokens;
+  return {recipe, engine, Footprint::of(job.model, engine, demand, job.machine, job.data_bytes)};
+}
+
+// Every layout with this recipe's offload that its `auto`s allow, from the leanest sharding to none.
+std::vector<Layout> candidates(const Recipe& given, const Job& job) {
+  std::vector strategies = {Strategy::kOptimGradsParams, Strategy::kOptimGrads, Strategy::kOptim, Strategy::kNoShard};
+  if (job.machine.ranks == given.parallel.replicas) strategies = {Strategy::kNoShard};
+  std::vector<Layout> layouts;
+  std::optional<size_t> fewest_idle;
+  Recipe recipe = given;
+  for (const Strategy strategy : choices(given.parallel.sharding, strategies)) {
+    recipe.parallel.sharding = strategy;
+    // `auto` never takes the meaning from a control that was set.
+    const size_t idle = idle_controls(recipe.parallel, job.machine.ranks).size();
+    if (idle > fewest_idle.value_or(idle)) continue;
+    fewest_idle = idle;
+    for (const bool recompute : choices(given.train.recompute, {false, true})) {
+      recipe.train.recompute = recompute;
+      for (const int64_t tokens : choices(given.train.micro_batch_tokens, {1024, 2048, 4096, 512, 256})) {
+        recipe.train.micro_batch_tokens = tokens;
+        // Someone who asks for recomputation wants memory back, so a pass then keeps well below what it saves.
+        const int64_t most = !recompute ? 1 : given.train.recompute ? 2 : 64;
+        for (const int64_t per_pass : choices(given.train.micro_batches_per_pass, {1, 2, 4, 8, 16, 32, 64})) {
+          if (per_pass > most && !given.train.micro_batches_per_pass) break;
+          recipe.train.micro_batches_per_pass = per_pass;
+          layouts.push_back(measure(recipe, job));
+          if (job.workload.demand({tokens, per_pass}).passes < 1.001) break;
+        }
+      }
+    }
+  }
+  return layouts;
+}
+
+int64_t limited_bytes(const Layout& layout, const Job& job) {
+  return job.machine.gpu ? layout.footprint.peak_device_bytes() : layout.footprint.peak_host_bytes();
+}
+
+bool fits_memory(const Layout& layout, const Job& job) {
+  return limited_bytes(layout, job) <= layout.recipe.parallel.memory_limit;
+}
+
+// Offloads only if nothing else fits.
+Layout search(const Recipe& given, const Job& job) {
+  const std::vector offloads = job.machine.gpu ? std::vector{Offload::kNone, Offload::kCpu, Offload::kDisk}
+                                               : std::vector{Offload::kNone, Offload::kDisk};
+  const auto memory = [&](const Layout& layout) { return limited_bytes(layout, job); };
+  const auto time = [](const Layout& layout) { return layout.footprint.seconds; };
+  std::vector<Layout> smallest;
+  Recipe recipe = given;
+  for (const Offload offload : choices(given.parallel.offload, offloads)) {
+    recipe.parallel.offload = offload;
+    std::vector<Layout> layouts = candidates(recipe, job);
+    smallest.push_back(std::ranges::min(layouts, {}, memory));
+    std::erase_if(layouts, [&](const Layout& layout) { return !fits_memory(layout, job); });
+    if (layouts.empty()) continue;
+    const double least_time = std::ranges::min(layouts | std::views::transform(time));
+    std::erase_if(layouts, [&](const Layout& layout) { return time(layout) > kAsFast * least_time; });
+    return std::ranges::min(layouts, {}, memory);
+  }
+  return std::ranges::min(smallest, {}, memory);
+}
+
+// Given settings to change, with their new values: those that cost least first. Empty if no change is enough.
+std::vector<std::string> changes_that_fit(const Recipe& given, const Job& job) {
+  const std::vector<std::function<void(Recipe&)>> freedoms = {
+      [](Recipe& r) {
+        r.train.recompute.reset();
+        r.train.micro_batch_tokens.reset();
+        r.train.micro_batches_per_pass.reset();
+      },
+      [](Recipe& r) {
+        r.parallel = {.offload = r.parallel.offload,
+                      .offload_dir = r.parallel.offload_dir,
+                      .memory_limit = r.parallel.memory_limit};
+      },
+      [](Recipe& r) { r.parallel.offload = std::nullopt; },
+      [](Recipe& r) { r.parallel.overlap = false; },
+  };
+  Recipe freed = given;
+  for (const auto& free_more : freedoms) {
+    free_more(freed);
+    const Layout layout = search(freed, job);
+    if (!fits_memory(layout, job)) continue;
+    const std::vector<recipe::KeyValue> before = recipe::key_values(given);
+    const std::vector<recipe::KeyValue> after = recipe::key_values(layout.recipe);
+    std::vector<std::string> changes;
+    for (size_t i = 0; i < before.size(); ++i) {
+      if (before[i].value != "auto" && before[i].value != after[i].value)
+        changes.push_back(after[i].key + "=" + after[i].value);
+    }
+    return changes;
+  }
+  return {};
+}
+
+std::string memory_obstacle(const Recipe& given, const Layout& smallest, const Job& job) {
+  const std::vector<std::string> changes = changes_that_fit(given, job);
+  std::vector<std::string> fixes = {fmt::format("a limit of {}MiB", ceil_div(limited_bytes(smallest, job), 1 << 20))};
+  if (!changes.empty()) fixes.insert(fixes.begin(), fmt::format("{}", fmt::join(changes, " ")));
+  return fmt::format(
+      "the run needs at least {} of memory for each rank, and parallel.memory_limit is {}; it would fit with {}{}",
+      format_bytes(limited_bytes(smallest, job)), format_bytes(given.parallel.memory_limit.value_or(0)),
+      fmt::join(fixes, ", or with "),
+      !changes.empty()    ? ""
+      : job.model.adapter ? ", and needs less with a lower data.max_length"
+                          : ", and needs less with LoRA (lora.rank=16) or a lower data.max_length");
+}
+
+// Sets `disk_bytes`, and returns what does not fit on this machine's disks.
+std::string plan_disk(Layout& layout, const Job& job) {
+  const Recipe& recipe = layout.recipe;
+  const int64_t trained = job.model.trained_parameter_count();
+  const int64_t checkpoint =
+      recipe.checkpoint.every == 0 ? 0 : trained * bytes_of(ops::DType::kF32) * (1 + step::kAdamWVectors);
+  const int64_t checkpoints = (recipe.checkpoint.keep + 1) * checkpoint;
+  const int64_t result = trained * bytes_of(save_type(recipe, job.model));
+  layout.disk_bytes = checkpoints + result + layout.footprint.offloaded_to_disk * job.machine.ranks;
+  if (job.machine.gpu) return "";
+
+  const fs::path output = recipe.output.value_or("");
+  const fs::path offload_dir = recipe.parallel.offload_dir.value_or(output);
+  const FileSystem for_output = FileSystem::of(output);
+  const FileSystem for_offload = FileSystem::of(offload_dir);
+  const int64_t offloaded = layout.footprint.offloaded_to_disk * job.machine.local_ranks;
+  if (offloaded > 0 && for_offload.in_memory) {
+    layout.warnings.push_back(fmt::format(
+        "{} is kept in memory, so offloading to it saves none; set parallel.offload_dir", offload_dir.string()));
+  }
+  if (offloaded > for_offload.free_bytes) {
+    return fmt::format(
+        "offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or use LoRA "
+        "(lora.rank=16)",
+        format_bytes(offloaded), offload_dir.string(), format_bytes(for_offload.free_bytes));
+  }
+  const int64_t beside = for_offload.id == for_output.id ? offloaded : 0;
+  const int64_t room =
+      for_output.free_bytes + std::min(checkpoints, checkpoint::Shelf(output / RunFolder::kCheckpoints).bytes());
+  if (checkpoints + result + beside <= room) return "";
+  const int64_t affordable = checkpoint == 0 ? 0 : (room - result - beside) / checkpoint;
+  const std::string fewer = affordable >= 2           ? fmt::format("checkpoint.keep={}, or with ", affordable - 1)
+                            : result + beside <= room ? "checkpoint.every=0, or with "
+                                                      : "";
+  return fmt::format(
+      "the run needs {} in {} ({} for {} checkpoints, {} for the result, {} for offload), where {} is free; it "
+      "would fit with {}an `output` on a larger disk",
+      format_bytes(checkpoints + result + beside), output.string(), format_bytes(checkpoints),
+      checkpoint == 0 ? 0 : recipe.checkpoint.keep + 1, format_bytes(result), format_bytes(beside), format_bytes(room),
+      fewer);
+}
+
+}  // namespace
+
+Layout choose_layout(const Recipe& recipe, const Job& job) {
+  check_settings(recipe.parallel, job);
+  Recipe given = recipe;
+  if (!given.parallel.memory_limit) {
+    if (job.machine.gpu) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
+    given.parallel.memory_limit = std::max<int64_t>(free_memory() / job.machine.local_ranks >> 20, 1) << 20;
+  }
+  if (!given.parallel.offload_dir) given.parallel.offload_dir = given.output;
+
+  Layout layout = search(given, job);
+  const recipe::ParallelOptions& parallel = layout.recipe.parallel;
+  layout.warnings = idle_controls(parallel, job.machine.ranks);
+  if (parallel.offload_dir != given.output && given.parallel.offload.value_or(Offload::kDisk) != Offload::kDisk) {
+    layout.warnings.emplace_back("parallel.offload_dir has no effect without parallel.offload=disk");
+  }
+  layout.obstacle = plan_disk(layout, job);
+  if (!fits_memory(layout, job)) {
+    layout.obstacle = memory_obstacle(given, layout, job);
+  } else if (!given.parallel.offload && parallel.offload == Offload::kDisk) {
+    layout.warnings.push_back(
+        fmt::format("the run does not fit in {} for each rank, so it offloads to disk, which is slower{}",
+                    format_bytes(parallel.memory_limit.value_or(0)),
+                    job.model.adapter ? "" : "; LoRA (lora.rank=16) needs far less"));
+  }
+  return layout;
+}
+
+}  // namespace shardtune::job

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "job/footprint.h"
+
+namespace shardtune::job {
+
+// What the planner plans for.
+struct Job {
+  const model::Architecture& model;
+  const Workload& workload;
+  Machine machine;
+  int64_t data_bytes = 0;
+};
+
+// A recipe with its layout resolved, and what that takes.
+struct Layout {
+  bool fits() const { return obstacle.empty(); }
+
+  recipe::Recipe recipe;
+  EngineOptions engine;
+  Footprint footprint;
+  int64_t disk_bytes = 0;  // Of all ranks: offload, `keep` + 1 checkpoints and the result.
+  std::string obstacle;    // Why it does not fit, and what would.
+  std::vector<std::string> warnings;
+};
+
+// Resolves each `auto` that concerns the layout, to the fastest layout that fits the memory limit, or to the smallest
+// if none does. `output`, `train.precision` and `train.kernels` must be resolved. Throws InputError for settings that
+// contradict each other or the model.
+Layout choose_layout(const recipe::Recipe& recipe, const Job& job);
+
+}  // namespace shardtune::job

@@ -1,0 +1,234 @@
+#include "job/prepared_run.h"
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/quantity.h"
+#include "base/spelling.h"
+#include "job/launcher.h"
+#include "job/result.h"
+
+namespace shardtune::job {
+namespace {
+
+using recipe::Recipe;
+
+// A run that this one must be a continuation of.
+struct Predecessor {
+  std::string place;
+  Fingerprint fingerprint;
+  std::string ignored_key;
+};
+
+bool resumes_by_name(const Recipe& recipe) {
+  return recipe.checkpoint.resume != "auto" && recipe.checkpoint.resume != "none";
+}
+
+Predecessor predecessor_in(const fs::path& folder, const checkpoint::Manifest& manifest) {
+  // The type of the result has no bearing on the state.
+  return {"the checkpoint " + folder.string(), Fingerprint::from_json(Json::parse(manifest.fingerprint), folder),
+          "train.save_dtype"};
+}
+
+template <typename Read>
+auto reading_named_checkpoint(const Recipe& recipe, const Read& read) {
+  try {
+    return read();
+  } catch (const checkpoint::Unusable& error) {
+    throw InputError("checkpoint.resume: {} is unusable ({}); name another folder step-N, or use auto",
+                     recipe.checkpoint.resume, error.what());
+  }
+}
+
+std::vector<Predecessor> find_predecessors(const Recipe& recipe, const RunFolder& folder) {
+  std::vector<Predecessor> all;
+  if (const auto& earlier = folder.earlier()) all.push_back({"the run in " + folder.path().string(), *earlier});
+  if (resumes_by_name(recipe)) {
+    const fs::path named = recipe.checkpoint.resume;
+    all.push_back(
+        predecessor_in(named, reading_named_checkpoint(recipe, [&] { return checkpoint::Manifest::read(named); })));
+  }
+  return all;
+}
+
+// What `auto` chose when the run began holds on any machine and day.
+Recipe with_earlier_choices(Recipe recipe, const Fingerprint& earlier) {
+  const auto model = earlier.settings.find("model");
+  if (model != earlier.settings.end() && model->second == recipe.model && recipe.revision == "main") {
+    recipe.revision = earlier.settings.at("revision");
+  }
+  return earlier.fill(recipe, {"train.precision", "train.eval_every"});
+}
+
+void check_continues(const Predecessor& earlier, const Recipe& recipe, const Fingerprint& now,
+                     const RunFolder& folder) {
+  // Until the weights are open, neither their digest nor their type is known.
+  const bool has_weights = !now.model.empty();
+  std::optional<std::string> obstacle =
+      earlier.fingerprint.obstacle_to(recipe, now.steps, has_weights ? earlier.ignored_key : "train.save_dtype");
+  if (!obstacle && now.data != earlier.fingerprint.data) {
+    obstacle =
+        "was trained on other samples: the contents of data.train, data.validation, the template or the tokenizer have "
+        "changed";
+  }
+  if (!obstacle && has_weights && now.model != earlier.fingerprint.model) {
+    obstacle = "started from other weights: the contents of `model` or lora.init have changed";
+  }
+  if (!obstacle) return;
+  throw InputError("{} {}; undo the change, or {}{}", earlier.place, *obstacle, folder.suggest_another(),
+                   resumes_by_name(recipe) ? " without checkpoint.resume" : "");
+}
+
+Layout plan_layout(const Recipe& recipe, const TrainingInputs& inputs, const model::Architecture& model,
+                   const Launch& launch, const Fingerprint* earlier) {
+  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks);
+  const Job job{model,
+                workload,
+                {launch.ranks, launch.local_ranks, /*gpu=*/false, /*forked=*/launch.own_ranks > 1},
+                bytes_of(inputs.data)};
+  Layout layout = choose_layout(recipe, job);
+  if (earlier != nullptr && earlier->ranks == launch.ranks) {
+    // The free memory varies from day to day, and the same layout as before gives the same bits.
+    Layout as_before =
+        choose_layout(earlier->fill(recipe, {"parallel.sharding", "train.recompute", "train.micro_batch_tokens",
+                                             "train.micro_batches_per_pass"}),
+                      job);
+    if (as_before.fits() && as_before.recipe.parallel.offload == layout.recipe.parallel.offload)
+      layout = std::move(as_before);
+  }
+  if (!layout.fits()) throw InputError("{}", layout.obstacle);
+  return layout;
+}
+
+void resolve_save_type(Recipe& recipe, const model::Architecture& model) {
+  recipe::assign(recipe, fmt::format("train.save_dtype={}", ops::name_of(save_type(recipe, model))));
+}
+
+std::optional<checkpoint::Checkpoint> choose_checkpoint(const Recipe& recipe, checkpoint::Shelf& shelf) {
+  const int threads = threads_per_rank(1);
+  if (recipe.checkpoint.resume == "none") return std::nullopt;
+  if (recipe.checkpoint.resume == "auto") return shelf.newest_usable(threads);
+  return reading_named_checkpoint(recipe,
+                                  [&] { return checkpoint::Checkpoint::open(recipe.checkpoint.resume, threads); });
+}
+
+void note_raised_steps(const Fingerprint& earlier, const Recipe& recipe, int64_t steps) {
+  if (steps == earlier.steps) return;
+  log::info("the run grows from {} to {}{}", format_count(earlier.steps), counted(steps, "step"),
+            recipe.optimizer.schedule == step::Schedule::kConstant
+                ? ""
+                : ", which changes the schedule: the steps to come get the rates of the longer run");
+}
+
+}  // namespace
+
+PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
+  RunFolder folder(output_folder(given));
+  if (RunFolder::holds_run(folder.path())) folder.claim();
+  std::vector<Predecessor> predecessors = find_predecessors(given, folder);
+  TrainingInputs inputs(predecessors.empty() ? given : with_earlier_choices(given, predecessors.front().fingerprint),
+                        threads_per_rank(1));
+  Recipe recipe = inputs.recipe;
+  Fingerprint fingerprint{.steps = inputs.steps, .ranks = launch.ranks, .data = digest(inputs.data)};
+  const auto check_predecessors = [&] {
+    for (const Predecessor& earlier : predecessors) check_continues(earlier, recipe, fingerprint, folder);
+  };
+  const auto is_finished = [&] {
+    return folder.is_finished() && predecessors.front().fingerprint.steps == inputs.steps;
+  };
+  check_predecessors();
+  check_result_can_be_described(inputs);
+  // A run that cannot fit is refused before its weights are downloaded.
+  if (!is_finished() && !inputs.settings.source.commit().empty()) {
+    plan_layout(recipe, inputs, {inputs.settings.config, inputs.settings.adapter, /*training=*/true}, launch, nullptr);
+  }
+
+  ModelFiles files = ModelFiles::open(inputs.settings, recipe, /*training=*/true);
+  resolve_save_type(recipe, files.architecture);
+  fingerprint.model = digest(inputs.settings, files);
+  check_predecessors();
+  if (is_finished()) return {std::move(inputs), std::move(files), recipe, fingerprint, /*already_finished=*/true};
+
+  checkpoint::Shelf shelf(folder.path() / RunFolder::kCheckpoints);
+  const std::optional<checkpoint::Checkpoint> resumed = choose_checkpoint(recipe, shelf);
+  if (resumed) predecessors.push_back(predecessor_in(resumed->folder, resumed->manifest));
+  check_predecessors();
+  Layout layout = plan_layout(recipe, inputs, files.architecture, launch,
+                              predecessors.empty() ? nullptr : &predecessors.front().fingerprint);
+  const bool was_used = folder.earlier().has_value();
+  folder.claim();
+  if (folder.earlier() && !was_used)
+    throw InputError("another run has just used {}; {}", folder.path().string(), folder.suggest_another());
+
+  for (const std::string& warning : layout.warnings) log::warn("{}", warning);
+  if (resumed) {
+    log::info("resuming from {}", resumed->folder.string());
+    note_raised_steps(predecessors.back().fingerprint, recipe, inputs.steps);
+  } else if (folder.earlier()) {
+    log::info("starting the run in {} again from step 1", folder.path().string());
+  }
+  const int64_t done = resumed ? resumed->manifest.step : 0;
+  fingerprint.set_recipe(layout.recipe);
+  shelf.continue_from(done);
+  folder.start(layout.recipe, fingerprint, done);
+  recipe = layout.recipe;
+  return {std::move(inputs),          std::move(files),  recipe,   fingerprint,
+          /*already_finished=*/false, std::move(layout), done + 1, resumed ? resumed->folder : fs::path(),
+          std::move(shelf),           std::move(folder)};
+}
+
+std::string PreparedRun::briefing() const {
+  return Json{
+      {"fingerprint", fingerprint.to_json()}, {"first_step", first_step}, {"resumed_from", resumed_from.string()}}
+      .dump();
+}
+
+PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing, const Launch& launch) {
+  const Json told = Json::parse(briefing);
+  const Fingerprint leader = Fingerprint::from_json(told.at("fingerprint"), "the message of rank 0");
+  // Hosts may keep their copies of the inputs, and their offload, in different places.
+  Recipe recipe = with_earlier_choices(given, leader);
+  for (const recipe::KeyValue& entry : recipe::key_values(given)) {
+    const bool is_local = entry.key == "parallel.offload_dir" && entry.value != "auto";
+    if (entry.may_change && !is_local && entry.key != "train.steps" && entry.key != "train.epochs") {
+      recipe::assign(recipe, entry.key + "=" + leader.settings.at(entry.key));
+    }
+  }
+  TrainingInputs inputs(recipe, threads_per_rank(launch.local_ranks));
+  ModelFiles files = ModelFiles::open(inputs.settings, inputs.recipe, /*training=*/true);
+  recipe = inputs.recipe;
+  resolve_save_type(recipe, files.architecture);
+
+  Recipe compared = recipe;
+  for (const char* path : {"model", "data.train", "data.validation", "data.template", "lora.init"}) {
+    recipe::assign(compared, fmt::format("{}={}", path, leader.settings.at(path)));
+  }
+  std::optional<std::string> obstacle = leader.obstacle_to(compared, leader.steps);
+  if (!obstacle && digest(inputs.data) != leader.data) obstacle = "has other samples in data.train or data.validation";
+  if (!obstacle && inputs.steps != leader.steps)
+    obstacle = fmt::format("has {}, not {}", counted(leader.steps, "step"), inputs.steps);
+  if (!obstacle && digest(inputs.settings, files) != leader.model)
+    obstacle = "has other weights in `model` or lora.init";
+  if (obstacle) throw InputError("rank 0 {}; start every rank with the same recipe and files", *obstacle);
+
+  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks);
+  const Machine machine{launch.ranks, launch.local_ranks, /*gpu=*/false, /*forked=*/launch.own_ranks > 1};
+  Layout layout = choose_layout(recipe, {files.architecture, workload, machine, bytes_of(inputs.data)});
+  if (!layout.fits()) throw InputError("{}", layout.obstacle);
+  const fs::path resumed_from = told.at("resumed_from").get<std::string>();
+  if (!resumed_from.empty() && !fs::exists(resumed_from)) {
+    throw InputError("rank 0 resumes from {}, which is not here; put it on a file system that all hosts share",
+                     fs::absolute(resumed_from).string());
+  }
+  checkpoint::Shelf shelf(fs::path(recipe.output.value_or("")) / RunFolder::kCheckpoints);
+  return {std::move(inputs),
+          std::move(files),
+          recipe,
+          leader,
+          /*already_finished=*/false,
+          std::move(layout),
+          told.at("first_step"),
+          resumed_from,
+          std::move(shelf)};
+}
+
+}  // namespace shardtune::job

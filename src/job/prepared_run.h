@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "checkpoint/shelf.h"
+#include "job/fingerprint.h"
+#include "job/launch.h"
+#include "job/planner.h"
+#include "job/run_folder.h"
+#include "job/training_inputs.h"
+
+namespace shardtune::job {
+
+// All that the ranks need for their first step.
+struct PreparedRun {
+  // For rank 0, or for the process that forks every rank: checks everything, chooses the layout and the checkpoint, and
+  // takes over the output folder. Throws InputError before it has changed anything.
+  static PreparedRun lead(const recipe::Recipe& given, const Launch& launch);
+
+  // For a rank that was started apart from rank 0, whose `briefing` gives it the same run.
+  static PreparedRun follow(const recipe::Recipe& given, const std::string& briefing, const Launch& launch);
+  std::string briefing() const;
+
+  fs::path output() const { return recipe.output.value_or(""); }
+  fs::path result() const { return output() / (files.architecture.adapter ? "adapter" : "model"); }
+
+  TrainingInputs inputs;
+  ModelFiles files;
+  recipe::Recipe recipe;  // Resolved.
+  Fingerprint fingerprint;
+  bool already_finished = false;
+  Layout layout;
+  int64_t first_step = 1;
+  fs::path resumed_from;  // The checkpoint of the step before, unless that is 0.
+  checkpoint::Shelf shelf{""};
+  std::optional<RunFolder> folder;  // Only the leader has it.
+};
+
+}  // namespace shardtune::job

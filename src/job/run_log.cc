@@ -1,0 +1,79 @@
+#include "job/run_log.h"
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/quantity.h"
+#include "job/free_space.h"
+#include "job/run_folder.h"
+
+namespace shardtune::job {
+
+RunLog::RunLog(bool writes, const fs::path& output, int64_t steps) : steps_(steps) {
+  if (!writes) return;
+  metrics_.emplace(output / RunFolder::kMetricsFile, File::Mode::kUpdate);
+  evaluations_.emplace(output / RunFolder::kEvalFile, File::Mode::kUpdate);
+  events_.emplace(output / RunFolder::kEventsFile, File::Mode::kUpdate);
+}
+
+void RunLog::begin_steps(int64_t done) {
+  progress_.emplace("train", steps_, done);
+  last_line_ = Clock::now();
+}
+
+void RunLog::stepped(int64_t step, const step::Totals& totals, double rate) {
+  const Clock::time_point now = Clock::now();
+  const double seconds = std::chrono::duration<double>(now - std::exchange(last_line_, now)).count();
+  add(metrics_, {{"step", step},
+                 {"loss", totals.loss},
+                 {"grad_norm", totals.grad_norm},
+                 {"lr", rate},
+                 {"samples", totals.samples},
+                 {"tokens", totals.tokens},
+                 {"trained_tokens", totals.trained_tokens},
+                 {"seconds", seconds}});
+  // The speed shown is that of the last ten steps or so.
+  recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
+  recent_seconds_ = 0.9 * recent_seconds_ + seconds;
+  if (!progress_) return;
+  progress_->update(step, fmt::format("step {}/{}  loss {:.4f}  {} tokens/s", step, steps_, totals.loss,
+                                      format_count(std::llround(recent_tokens_ / recent_seconds_))));
+}
+
+void RunLog::validated(int64_t step, double loss) const {
+  add(evaluations_, {{"step", step}, {"loss", loss}});
+  log::info("validation loss {:.4f} {}", loss, step == 0 ? "before training" : fmt::format("after step {}", step));
+}
+
+void RunLog::event(const char* name, int64_t step, const fs::path& path) const {
+  Json line = {{"event", name}, {"step", step}};
+  if (!path.empty()) line["path"] = path.string();
+  add(events_, line);
+}
+
+void RunLog::finished(const Footprint& planned, const shard::Traffic& traffic) const {
+  add(events_, {{"event", "finish"},
+                {"step", steps_},
+                {"planned_bytes", planned.peak_host_bytes()},
+                {"peak_bytes", peak_resident_bytes()},
+                {"collectives", traffic.collectives.load()},
+                {"gather_bytes", traffic.gather_bytes.load()},
+                {"reduce_bytes", traffic.reduce_bytes.load()},
+                {"averaged_elements", traffic.averaged_elements.load()},
+                {"overlapped_transfers", traffic.overlapped_transfers.load()},
+                {"unfused_bytes", traffic.unfused_bytes.load()},
+                {"host_bytes", traffic.host_bytes.load()},
+                {"disk_read_bytes", traffic.disk_read_bytes.load()},
+                {"disk_written_bytes", traffic.disk_written_bytes.load()}});
+}
+
+void RunLog::sync() const {
+  for (const std::optional<File>* file : {&metrics_, &evaluations_, &events_}) {
+    if (*file) (*file)->sync();
+  }
+}
+
+void RunLog::add(const std::optional<File>& file, const Json& line) {
+  if (file) file->append(line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
+}
+
+}  // namespace shardtune::job

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+#include "base/progress.h"
+#include "job/footprint.h"
+
+namespace shardtune::job {
+
+// What a run shows and records as it goes. Each line is written out at once. Does nothing unless it `writes`, which
+// only that of rank 0 does.
+class RunLog {
+ public:
+  RunLog(bool writes, const fs::path& output, int64_t steps);
+
+  void begin_steps(int64_t done);
+  void stepped(int64_t step, const step::Totals& totals, double rate);
+  void validated(int64_t step, double loss) const;
+
+  // `path` is empty for an event that has none.
+  void event(const char* name, int64_t step, const fs::path& path = {}) const;
+  void finished(const Footprint& planned, const shard::Traffic& traffic) const;
+
+  // So that after a crash the logs are not behind a checkpoint.
+  void sync() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  static void add(const std::optional<File>& file, const Json& line);
+
+  std::optional<File> metrics_;
+  std::optional<File> evaluations_;
+  std::optional<File> events_;
+  int64_t steps_;
+  std::optional<Progress> progress_;
+  Clock::time_point last_line_;
+  double recent_tokens_ = 0;
+  double recent_seconds_ = 0;
+};
+
+}  // namespace shardtune::job

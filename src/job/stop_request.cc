@@ -1,0 +1,44 @@
+#include "job/stop_request.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <ctime>
+
+#include "base/shared_memory.h"
+
+namespace shardtune::job {
+namespace {
+
+// When the first signal came, in milliseconds of the monotonic clock, or 0.
+std::shared_ptr<std::atomic<int64_t>[]> requested_at;
+
+void on_signal(int signal) {
+  timespec time{};
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  const int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1'000'000 + 1;
+  int64_t first = 0;
+  if (requested_at[0].compare_exchange_strong(first, now)) {
+    constexpr std::string_view kNote = "\nstopping; Ctrl-C again gives up without saving\n";
+    [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, kNote.data(), kNote.size());
+  } else if (signal == SIGINT && now - first >= 1000) {
+    // One key press reaches every rank, and launchers pass it on as well, so a quick repeat is no second request.
+    _exit(1);
+  }
+}
+
+}  // namespace
+
+void catch_stop_signals() {
+  requested_at = share_with_children<std::atomic<int64_t>>(1);
+  struct sigaction action{};
+  action.sa_handler = on_signal;
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGINT, &action, nullptr);
+  sigaction(SIGTERM, &action, nullptr);
+}
+
+bool stop_requested() { return requested_at && requested_at[0] != 0; }
+
+}  // namespace shardtune::job

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "base/error.h"
+
+namespace shardtune::job {
+
+// A run that ended early because it was asked to.
+class Stopped : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+// From now on SIGINT and SIGTERM only ask to stop, in this process and all that it forks. Pressing Ctrl-C again, at
+// least a second later, ends the process at once.
+void catch_stop_signals();
+
+bool stop_requested();
+
+}  // namespace shardtune::job

@@ -1,0 +1,78 @@
+#include "job/workload.h"
+
+#include <algorithm>
+
+#include "base/quantity.h"
+#include "unit/packed_batch.h"
+
+namespace shardtune::job {
+namespace {
+
+// A longer run is planned from its start, with room for the worst step that its samples could make.
+constexpr int64_t kMostSamplesDealt = 20'000;
+
+}  // namespace
+
+Workload::Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks)
+    : ranks_(ranks),
+      longest_sample_(std::max(data.train.longest_sample(), data.validation ? data.validation->longest_sample() : 0)) {
+  for (int64_t dealt = 0; std::ssize(steps_) < steps && dealt < kMostSamplesDealt;
+       dealt += std::ssize(steps_.back().lengths)) {
+    Step& step = steps_.emplace_back();
+    for (const int64_t index : order.samples(std::ssize(steps_))) {
+      const unit::Sequence sequence{data.train[index].input_ids, data.train[index].labels};
+      step.lengths.push_back(sequence.useful_length());
+      step.trained.push_back(sequence.trained_tokens());
+    }
+  }
+  has_all_steps_ = std::ssize(steps_) == steps;
+}
+
+Workload::Workload(int64_t batch, int64_t length, int ranks) : ranks_(ranks), longest_sample_(length) {
+  steps_.push_back({std::vector(batch, length), std::vector(batch, length)});
+}
+
+const Demand& Workload::demand(const step::Batching& batching) const {
+  const std::pair key{batching.micro_batch_tokens, batching.micro_batches};
+  if (!demands_.contains(key)) demands_[key] = deal_all(batching);
+  return demands_[key];
+}
+
+Demand Workload::deal_all(const step::Batching& batching) const {
+  // Validation must have room for its longest sample too.
+  Demand demand{.micro_batch_tokens = longest_sample_, .pass_tokens = longest_sample_};
+  const double share = 1.0 / static_cast<double>(steps_.size());
+  for (const Step& step : steps_) {
+    const std::vector<std::vector<step::Pass>> by_rank = step::deal(step.lengths, ranks_, batching);
+    demand.passes += share * static_cast<double>(by_rank[0].size());
+    for (size_t pass = 0; pass < by_rank[0].size(); ++pass) {
+      int64_t busiest = 0;
+      for (const std::vector<step::Pass>& passes : by_rank) {
+        int64_t tokens = 0;
+        int64_t trained = 0;
+        for (const step::Hand& hand : passes[pass]) {
+          const int64_t before = tokens;
+          for (const int64_t sample : hand) {
+            tokens += step.lengths[sample];
+            trained += step.trained[sample];
+          }
+          demand.micro_batch_tokens = std::max(demand.micro_batch_tokens, tokens - before);
+        }
+        busiest = std::max(busiest, tokens);
+        demand.trained_tokens = std::max(demand.trained_tokens, trained);
+      }
+      demand.pass_tokens = std::max(demand.pass_tokens, busiest);
+      demand.tokens += share * static_cast<double>(busiest);
+      demand.micro_batches += share * static_cast<double>(by_rank[0][pass].size());
+    }
+  }
+  if (has_all_steps_) return demand;
+
+  const int64_t batch = std::ssize(steps_.front().lengths);
+  demand.micro_batch_tokens = std::clamp(batching.micro_batch_tokens, longest_sample_, batch * longest_sample_);
+  demand.pass_tokens = std::min(demand.micro_batch_tokens * batching.micro_batches, batch * longest_sample_);
+  demand.trained_tokens = demand.pass_tokens;
+  return demand;
+}
+
+}  // namespace shardtune::job

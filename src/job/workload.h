@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <vector>
+
+#include "data/load.h"
+#include "data/sample_order.h"
+#include "step/deal.h"
+
+namespace shardtune::job {
+
+// What dealing a run's steps in one way asks of a rank.
+struct Demand {
+  // The most at any time.
+  int64_t micro_batch_tokens = 0;
+  int64_t pass_tokens = 0;
+  int64_t trained_tokens = 0;
+
+  // In an average step, on its busiest rank.
+  double tokens = 0;
+  double micro_batches = 0;
+  double passes = 0;
+};
+
+// The lengths of the samples in a run's steps, from which its memory follows.
+class Workload {
+ public:
+  Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks);
+
+  // For want of data: every sample is as long as it may be.
+  Workload(int64_t batch, int64_t length, int ranks);
+
+  int64_t longest_sample() const { return longest_sample_; }
+
+  const Demand& demand(const step::Batching& batching) const;
+
+ private:
+  struct Step {
+    std::vector<int64_t> lengths;
+    std::vector<int64_t> trained;
+  };
+
+  Demand deal_all(const step::Batching& batching) const;
+
+  int ranks_;
+  int64_t longest_sample_;
+  std::vector<Step> steps_;
+  bool has_all_steps_ = true;
+  mutable std::map<std::pair<int64_t, int64_t>, Demand> demands_;
+};
+
+}  // namespace shardtune::job
