@@ -38,6 +38,7 @@ SUITES = {
         Case("SmolLM2-135M", 4, ("parallel.sharding=optim_grads_params",)),
     ],
     "large": [
+        Case("Llama-3.2-1B", 1, ("train.precision=fp32", "parallel.offload=none")),
         Case("Llama-3.2-1B", 1, ("lora.rank=16",)),
         Case("Llama-3.2-1B", 2, ("lora.rank=16", "parallel.sharding=optim_grads_params")),
     ],

@@ -79,7 +79,10 @@ void Shelf::continue_from(int64_t step) const {
 }
 
 void Shelf::publish(int64_t step, int64_t keep) {
-  if (fs::exists(folder_of(step))) put_aside(step, unusable_.erase(step) > 0 ? "unusable" : "superseded");
+  // Under their own names, a later run would count those that were overtaken towards `keep`.
+  while (!unusable_.empty() && *unusable_.begin() <= step)
+    put_aside(unusable_.extract(unusable_.begin()).value(), "unusable");
+  if (fs::exists(folder_of(step))) put_aside(step, "superseded");
   publish_folder(staging_of(step), folder_of(step));
   std::vector<int64_t> usable = steps();
   std::erase_if(usable, [&](int64_t other) { return unusable_.contains(other); });

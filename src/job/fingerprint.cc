@@ -44,13 +44,13 @@ recipe::Recipe Fingerprint::fill(const recipe::Recipe& recipe, std::initializer_
 }
 
 std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later, int64_t later_steps,
-                                                    std::string_view ignored) const {
+                                                    std::span<const std::string_view> ignored) const {
   const std::vector<recipe::KeyValue> defaults = recipe::key_values({});
   for (size_t i = 0; const recipe::KeyValue& entry : recipe::key_values(later)) {
     // A key that is newer than this run had its default in it.
     const std::string& before = settings.contains(entry.key) ? settings.at(entry.key) : defaults[i].value;
     ++i;
-    if (entry.may_change || entry.key == ignored || entry.value == before) continue;
+    if (entry.may_change || std::ranges::count(ignored, entry.key) > 0 || entry.value == before) continue;
     return fmt::format("has {} {}, not {}", entry.key, before, entry.value);
   }
   if (later_steps >= steps) return std::nullopt;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -11,6 +12,10 @@
 
 namespace shardtune::job {
 
+// The keys that say where the contents behind each digest are.
+inline constexpr std::array<std::string_view, 3> kDataPathKeys = {"data.train", "data.validation", "data.template"};
+inline constexpr std::array<std::string_view, 2> kModelPathKeys = {"model", "lora.init"};
+
 // What tells one run from another. Run folders and checkpoints store it, so its digests must never change.
 struct Fingerprint {
   // Throws InputError, naming `origin`.
@@ -18,14 +23,17 @@ struct Fingerprint {
   Json to_json() const;
 
   void set_recipe(const recipe::Recipe& recipe);
+  bool has(const std::string& key, const std::string& value) const {
+    return settings.contains(key) && settings.at(key) == value;
+  }
 
   // `recipe` with this run's values for those of `keys` that it leaves on auto.
   recipe::Recipe fill(const recipe::Recipe& recipe, std::initializer_list<std::string_view> keys) const;
 
-  // Why `later` cannot continue this run, as in "has optimizer.lr 0.001, not 0.01". It may have more steps, and another
-  // value for the key `ignored`.
+  // Why `later` cannot continue this run, as in "has optimizer.lr 0.001, not 0.01". It may have more steps, and other
+  // values for the `ignored` keys.
   std::optional<std::string> obstacle_to(const recipe::Recipe& later, int64_t later_steps,
-                                         std::string_view ignored = "") const;
+                                         std::span<const std::string_view> ignored) const;
 
   std::map<std::string, std::string> settings;  // Every key, resolved.
   int64_t steps = 0;

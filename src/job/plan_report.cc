@@ -17,7 +17,11 @@ std::string value_of(const recipe::Recipe& recipe, std::string_view key) {
 }
 
 bool can_read_data(const recipe::Recipe& recipe, const ModelSettings& settings) {
-  if (recipe.data.train.empty() || !fs::exists(recipe.data.train)) return false;
+  if (recipe.data.train.empty()) return false;
+  if (!fs::exists(recipe.data.train)) {
+    log::warn("data.train: {} does not exist", recipe.data.train);
+    return false;
+  }
   if (load_format(settings.source, recipe).has_tokenizer()) return true;
   // Only token ids can be read without one.
   std::string start(4096, '\0');

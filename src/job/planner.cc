@@ -21,6 +21,8 @@ using shard::Strategy;
 
 // The most of the softmax that is kept for the head's own gradient, which otherwise costs one more product.
 constexpr int64_t kKeptSoftmaxBytes = int64_t{256} << 20;
+// The percentage of the free memory that a run takes unasked. The rest covers the plan's error.
+constexpr int64_t kUsableShare = 95;
 // Layouts this close in speed count as equally fast, and the one with the least memory is chosen.
 constexpr double kAsFast = 1.02;
 
@@ -206,7 +208,7 @@ std::string plan_disk(Layout& layout, const Job& job) {
 
   const fs::path output = recipe.output.value_or("");
   const fs::path offload_dir = recipe.parallel.offload_dir.value_or(output);
-  const FileSystem for_output = FileSystem::of(output);
+  const FileSystem for_output = FileSystem::of(output / RunFolder::kCheckpoints);
   const FileSystem for_offload = FileSystem::of(offload_dir);
   const int64_t offloaded = layout.footprint.offloaded_to_disk * job.machine.local_ranks;
   if (offloaded > 0 && for_offload.in_memory) {
@@ -242,7 +244,8 @@ Layout choose_layout(const Recipe& recipe, const Job& job) {
   Recipe given = recipe;
   if (!given.parallel.memory_limit) {
     if (job.machine.gpu) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
-    given.parallel.memory_limit = std::max<int64_t>(free_memory() / job.machine.local_ranks >> 20, 1) << 20;
+    given.parallel.memory_limit =
+        std::max<int64_t>(free_memory() * kUsableShare / 100 / job.machine.local_ranks >> 20, 1) << 20;
   }
   if (!given.parallel.offload_dir) given.parallel.offload_dir = given.output;
 
@@ -251,6 +254,12 @@ Layout choose_layout(const Recipe& recipe, const Job& job) {
   layout.warnings = idle_controls(parallel, job.machine.ranks);
   if (parallel.offload_dir != given.output && given.parallel.offload.value_or(Offload::kDisk) != Offload::kDisk) {
     layout.warnings.emplace_back("parallel.offload_dir has no effect without parallel.offload=disk");
+  }
+  if (const int64_t needed = layout.footprint.peak_host_bytes() * job.machine.local_ranks;
+      recipe.parallel.memory_limit && !job.machine.gpu && fits_memory(layout, job) && needed > free_memory()) {
+    layout.warnings.push_back(
+        fmt::format("parallel.memory_limit is for each rank: this host's will need {}, and only {} is free",
+                    format_bytes(needed), format_bytes(free_memory())));
   }
   layout.obstacle = plan_disk(layout, job);
   if (!fits_memory(layout, job)) {

@@ -3,80 +3,14 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
-#include "base/spelling.h"
 #include "job/launcher.h"
+#include "job/predecessor.h"
 #include "job/result.h"
 
 namespace shardtune::job {
 namespace {
 
 using recipe::Recipe;
-
-// A run that this one must be a continuation of.
-struct Predecessor {
-  std::string place;
-  Fingerprint fingerprint;
-  std::string ignored_key;
-};
-
-bool resumes_by_name(const Recipe& recipe) {
-  return recipe.checkpoint.resume != "auto" && recipe.checkpoint.resume != "none";
-}
-
-Predecessor predecessor_in(const fs::path& folder, const checkpoint::Manifest& manifest) {
-  // The type of the result has no bearing on the state.
-  return {"the checkpoint " + folder.string(), Fingerprint::from_json(Json::parse(manifest.fingerprint), folder),
-          "train.save_dtype"};
-}
-
-template <typename Read>
-auto reading_named_checkpoint(const Recipe& recipe, const Read& read) {
-  try {
-    return read();
-  } catch (const checkpoint::Unusable& error) {
-    throw InputError("checkpoint.resume: {} is unusable ({}); name another folder step-N, or use auto",
-                     recipe.checkpoint.resume, error.what());
-  }
-}
-
-std::vector<Predecessor> find_predecessors(const Recipe& recipe, const RunFolder& folder) {
-  std::vector<Predecessor> all;
-  if (const auto& earlier = folder.earlier()) all.push_back({"the run in " + folder.path().string(), *earlier});
-  if (resumes_by_name(recipe)) {
-    const fs::path named = recipe.checkpoint.resume;
-    all.push_back(
-        predecessor_in(named, reading_named_checkpoint(recipe, [&] { return checkpoint::Manifest::read(named); })));
-  }
-  return all;
-}
-
-// What `auto` chose when the run began holds on any machine and day.
-Recipe with_earlier_choices(Recipe recipe, const Fingerprint& earlier) {
-  const auto model = earlier.settings.find("model");
-  if (model != earlier.settings.end() && model->second == recipe.model && recipe.revision == "main") {
-    recipe.revision = earlier.settings.at("revision");
-  }
-  return earlier.fill(recipe, {"train.precision", "train.eval_every"});
-}
-
-void check_continues(const Predecessor& earlier, const Recipe& recipe, const Fingerprint& now,
-                     const RunFolder& folder) {
-  // Until the weights are open, neither their digest nor their type is known.
-  const bool has_weights = !now.model.empty();
-  std::optional<std::string> obstacle =
-      earlier.fingerprint.obstacle_to(recipe, now.steps, has_weights ? earlier.ignored_key : "train.save_dtype");
-  if (!obstacle && now.data != earlier.fingerprint.data) {
-    obstacle =
-        "was trained on other samples: the contents of data.train, data.validation, the template or the tokenizer have "
-        "changed";
-  }
-  if (!obstacle && has_weights && now.model != earlier.fingerprint.model) {
-    obstacle = "started from other weights: the contents of `model` or lora.init have changed";
-  }
-  if (!obstacle) return;
-  throw InputError("{} {}; undo the change, or {}{}", earlier.place, *obstacle, folder.suggest_another(),
-                   resumes_by_name(recipe) ? " without checkpoint.resume" : "");
-}
 
 Layout plan_layout(const Recipe& recipe, const TrainingInputs& inputs, const model::Architecture& model,
                    const Launch& launch, const Fingerprint* earlier) {
@@ -103,14 +37,6 @@ void resolve_save_type(Recipe& recipe, const model::Architecture& model) {
   recipe::assign(recipe, fmt::format("train.save_dtype={}", ops::name_of(save_type(recipe, model))));
 }
 
-std::optional<checkpoint::Checkpoint> choose_checkpoint(const Recipe& recipe, checkpoint::Shelf& shelf) {
-  const int threads = threads_per_rank(1);
-  if (recipe.checkpoint.resume == "none") return std::nullopt;
-  if (recipe.checkpoint.resume == "auto") return shelf.newest_usable(threads);
-  return reading_named_checkpoint(recipe,
-                                  [&] { return checkpoint::Checkpoint::open(recipe.checkpoint.resume, threads); });
-}
-
 void note_raised_steps(const Fingerprint& earlier, const Recipe& recipe, int64_t steps) {
   if (steps == earlier.steps) return;
   log::info("the run grows from {} to {}{}", format_count(earlier.steps), counted(steps, "step"),
@@ -124,13 +50,15 @@ void note_raised_steps(const Fingerprint& earlier, const Recipe& recipe, int64_t
 PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
   RunFolder folder(output_folder(given));
   if (RunFolder::holds_run(folder.path())) folder.claim();
-  std::vector<Predecessor> predecessors = find_predecessors(given, folder);
+  checkpoint::Shelf shelf(folder.path() / RunFolder::kCheckpoints);
+  const std::string resume = resume_in_effect(given, folder, shelf);
+  std::vector<Predecessor> predecessors = find_predecessors(resume, folder);
   TrainingInputs inputs(predecessors.empty() ? given : with_earlier_choices(given, predecessors.front().fingerprint),
                         threads_per_rank(1));
   Recipe recipe = inputs.recipe;
   Fingerprint fingerprint{.steps = inputs.steps, .ranks = launch.ranks, .data = digest(inputs.data)};
   const auto check_predecessors = [&] {
-    for (const Predecessor& earlier : predecessors) check_continues(earlier, recipe, fingerprint, folder);
+    for (const Predecessor& earlier : predecessors) earlier.check_continued_by(recipe, fingerprint, folder);
   };
   const auto is_finished = [&] {
     return folder.is_finished() && predecessors.front().fingerprint.steps == inputs.steps;
@@ -148,12 +76,12 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
   check_predecessors();
   if (is_finished()) return {std::move(inputs), std::move(files), recipe, fingerprint, /*already_finished=*/true};
 
-  checkpoint::Shelf shelf(folder.path() / RunFolder::kCheckpoints);
-  const std::optional<checkpoint::Checkpoint> resumed = choose_checkpoint(recipe, shelf);
-  if (resumed) predecessors.push_back(predecessor_in(resumed->folder, resumed->manifest));
+  const std::optional<checkpoint::Checkpoint> resumed = choose_checkpoint(resume, shelf, threads_per_rank(1));
+  if (resumed) predecessors.push_back(Predecessor::of(resumed->folder, resumed->manifest));
   check_predecessors();
   Layout layout = plan_layout(recipe, inputs, files.architecture, launch,
                               predecessors.empty() ? nullptr : &predecessors.front().fingerprint);
+  if (layout.engine.store.offload == shard::Offload::kDisk) create_folder(layout.engine.store.offload_dir);
   const bool was_used = folder.earlier().has_value();
   folder.claim();
   if (folder.earlier() && !was_used)
@@ -164,7 +92,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
     log::info("resuming from {}", resumed->folder.string());
     note_raised_steps(predecessors.back().fingerprint, recipe, inputs.steps);
   } else if (folder.earlier()) {
-    log::info("starting the run in {} again from step 1", folder.path().string());
+    log::warn("with no checkpoint to continue from, the run in {} starts again at step 1", folder.path().string());
   }
   const int64_t done = resumed ? resumed->manifest.step : 0;
   fingerprint.set_recipe(layout.recipe);
@@ -198,11 +126,9 @@ PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing
   recipe = inputs.recipe;
   resolve_save_type(recipe, files.architecture);
 
-  Recipe compared = recipe;
-  for (const char* path : {"model", "data.train", "data.validation", "data.template", "lora.init"}) {
-    recipe::assign(compared, fmt::format("{}={}", path, leader.settings.at(path)));
-  }
-  std::optional<std::string> obstacle = leader.obstacle_to(compared, leader.steps);
+  std::vector<std::string_view> paths(kDataPathKeys.begin(), kDataPathKeys.end());
+  paths.insert(paths.end(), kModelPathKeys.begin(), kModelPathKeys.end());
+  std::optional<std::string> obstacle = leader.obstacle_to(recipe, leader.steps, paths);
   if (!obstacle && digest(inputs.data) != leader.data) obstacle = "has other samples in data.train or data.validation";
   if (!obstacle && inputs.steps != leader.steps)
     obstacle = fmt::format("has {}, not {}", counted(leader.steps, "step"), inputs.steps);

@@ -101,6 +101,23 @@ class RoundingLoss {
   double lost_ = 0;
 };
 
+// The result of fewer steps goes only once the new one is whole, and stays if someone has added to it.
+void replace_folder(const fs::path& staged, const fs::path& folder) {
+  if (!fs::exists(folder)) return publish_folder(staged, folder);
+  std::string earlier = folder.string() + ".earlier";
+  for (int number = 2; fs::exists(earlier); ++number) earlier = fmt::format("{}.earlier-{}", folder.string(), number);
+  fs::rename(folder, earlier);
+  publish_folder(staged, folder);
+  const auto is_replaced = [&](const fs::directory_entry& entry) {
+    return fs::exists(folder / entry.path().filename());
+  };
+  if (std::ranges::all_of(fs::directory_iterator(earlier), is_replaced)) {
+    fs::remove_all(earlier);
+  } else {
+    log::info("kept the earlier result as {}, since it has files that no run wrote", earlier);
+  }
+}
+
 void check_finite(const unit::Parameter& parameter, const ops::Matrix& values, DType type) {
   // Just under these, a value still rounds to the type's largest.
   const float limit = type == DType::kF16 ? 65520.0F : type == DType::kBF16 ? 0x1.ffp127F : INFINITY;
@@ -121,7 +138,6 @@ void save_result(const PreparedRun& run, Engine& engine, comm::Group& group) {
   }
   const fs::path folder = run.result();
   const fs::path staged = folder.string() + ".partial";
-  const fs::path replaced = folder.string() + ".replaced";
   const DType type = save_type(run.recipe, run.files.architecture);
   try {
     const weights::TensorFiles files = start_folder(run, type, staged);
@@ -135,11 +151,7 @@ void save_result(const PreparedRun& run, Engine& engine, comm::Group& group) {
       files.write(parameter.name, first, rounded);
       if (type != DType::kF32) rounding.add(parameter, first, values, rounded);
     });
-    // The result of fewer steps goes only once the new one is whole.
-    fs::remove_all(replaced);
-    if (fs::exists(folder)) fs::rename(folder, replaced);
-    publish_folder(staged, folder);
-    fs::remove_all(replaced);
+    replace_folder(staged, folder);
     rounding.warn_if_large(type);
   } catch (...) {
     std::error_code ignored;

@@ -101,9 +101,7 @@ void RunFolder::start(const recipe::Recipe& recipe, const Fingerprint& fingerpri
   record(fingerprint, /*finished=*/false);
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe));
   keep_lines_up_to(path_ / kMetricsFile, step);
-  // The validation of that step may have been cut short, and is done again.
-  keep_lines_up_to(path_ / kEvalFile, step - 1);
-  keep_lines_up_to(path_ / kEventsFile, step == 0 ? -1 : step);
+  for (const char* log : {kEvalFile, kEventsFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
 }
 
 void RunFolder::record(const Fingerprint& fingerprint, bool finished) const {

@@ -44,6 +44,10 @@ void RunLog::validated(int64_t step, double loss) const {
   log::info("validation loss {:.4f} {}", loss, step == 0 ? "before training" : fmt::format("after step {}", step));
 }
 
+bool RunLog::has_validated(int64_t step) const {
+  return evaluations_ && read_file(evaluations_->path()).find(fmt::format("{{\"step\":{},", step)) != std::string::npos;
+}
+
 void RunLog::event(const char* name, int64_t step, const fs::path& path) const {
   Json line = {{"event", name}, {"step", step}};
   if (!path.empty()) line["path"] = path.string();

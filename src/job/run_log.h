@@ -19,6 +19,7 @@ class RunLog {
   void begin_steps(int64_t done);
   void stepped(int64_t step, const step::Totals& totals, double rate);
   void validated(int64_t step, double loss) const;
+  bool has_validated(int64_t step) const;
 
   // `path` is empty for an event that has none.
   void event(const char* name, int64_t step, const fs::path& path = {}) const;

@@ -10,8 +10,8 @@ class Stopped : public RunError {
   using RunError::RunError;
 };
 
-// From now on SIGINT and SIGTERM only ask to stop, in this process and all that it forks. Pressing Ctrl-C again, at
-// least a second later, ends the process at once.
+// From now on SIGINT, SIGTERM and SIGHUP only ask to stop, in this process and all that it forks. Pressing Ctrl-C
+// again, at least a second later, ends the process at once.
 void catch_stop_signals();
 
 bool stop_requested();

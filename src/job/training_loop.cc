@@ -29,18 +29,19 @@ class TrainingLoop {
         saver_(run.shelf, run.recipe.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store, *engine_.kernels,
                group),
         done_(run.first_step - 1),
-        saved_(done_) {}
+        saved_(done_ == 0 || fs::exists(run.shelf.folder_of(done_)) ? done_ : 0) {}
 
   void run() {
     load();
     try {
-      validate_if_due();
+      // The run before may have been stopped in the middle of this one.
+      if (!anyone(log_.has_validated(done_))) validate_if_due();
       log_.begin_steps(done_);
       while (done_ < inputs_.steps) take_step();
     } catch (const Stopped&) {
       save_and_stop();
     }
-    finish_checkpoint();
+    save_now();
     check_last_update();
     save_result(run_, engine_, group_);
     if (run_.folder && group_.rank() == 0) run_.folder->finish(run_.fingerprint);
@@ -102,15 +103,22 @@ class TrainingLoop {
   }
 
   [[noreturn]] void save_and_stop() {
-    finish_checkpoint();
-    if (saves() && saved_ < done_) start_checkpoint();
-    finish_checkpoint();
+    save_now();
     log_.event("stop", done_);
     // A rank that left earlier would have the launcher kill rank 0 while it publishes.
     group_.broadcast("saved");
-    throw Stopped(
-        "stopped by a signal after step {} of {}; {}", done_, inputs_.steps,
-        saved_ < done_ ? "checkpoint.every is 0, so nothing was saved" : "the same command continues the run");
+    const char* const next = !saves() ? "checkpoint.every is 0, so nothing was saved"
+                             : run_.recipe.checkpoint.resume == "none"
+                                 ? "the same command without checkpoint.resume continues the run"
+                                 : "the same command continues the run";
+    throw Stopped("stopped by a signal after step {} of {}; {}", done_, inputs_.steps, next);
+  }
+
+  void save_now() {
+    finish_checkpoint();
+    // Every rank takes the word of rank 0, which alone is sure to see the output folder.
+    if (saves() && anyone(group_.rank() == 0 && saved_ < done_)) start_checkpoint();
+    finish_checkpoint();
   }
 
   bool saves() const { return run_.recipe.checkpoint.every != 0; }

@@ -141,6 +141,18 @@ def test_the_checkpoint_alone_restores_every_bit(job, unbroken, tmp_path, settin
     assert_same_bits(finish(job, as_if_stopped(reference, tmp_path / "run", 5), *scratch, *settings), reference)
 
 
+def kill_after(arguments, output, step, delay):
+    """Kills every process of the run, `delay` seconds after it has logged `step`."""
+    # Its return shows that this attempt has taken over the folder.
+    (output / "recipe.yaml").unlink(missing_ok=True)
+    with training(*arguments) as launcher:
+        wait_until(
+            lambda: launcher.poll() is not None or (output / "recipe.yaml").exists() and steps_logged(output) >= step
+        )
+        time.sleep(delay)
+        assert launcher.poll() in (None, 0), launcher.stderr.read()
+
+
 @pytest.mark.parametrize("same_layout", [True, False])
 def test_kills_at_random_moments(job, tiny, unbroken, tmp_path, same_layout):
     """With a save after every step, most moments are inside one."""
@@ -150,18 +162,8 @@ def test_kills_at_random_moments(job, tiny, unbroken, tmp_path, same_layout):
     )
     generator = random.Random(same_layout)
     for number, goal in enumerate([0, *sorted(generator.sample(range(2, 70), 6)), 100]):
-        with training(*job, f"output={tmp_path}", *steps, *layouts[number % len(layouts)]) as launcher:
-            started = (tmp_path / "recipe.yaml").stat().st_ino if number else None
-            wait_until(
-                lambda: (
-                    (tmp_path / "recipe.yaml").exists()
-                    and (tmp_path / "recipe.yaml").stat().st_ino != started
-                    or launcher.poll() is not None
-                )
-            )  # noqa: B023
-            wait_until(lambda: steps_logged(tmp_path) >= goal or launcher.poll() is not None)  # noqa: B023
-            time.sleep(generator.uniform(0, 0.02))
-            assert launcher.poll() in (None, 0), launcher.stderr.read()
+        arguments = [*job, f"output={tmp_path}", *steps, *layouts[number % len(layouts)]]
+        kill_after(arguments, tmp_path, goal, generator.uniform(0, 0.02))
     run = finish(job, tmp_path, *steps, *SHARDED)
     assert sum(line["event"] == "resume" for line in read_lines(tmp_path / "events.jsonl")) >= 3
     assert checkpoints_in(tmp_path) == ["step-100", "step-99"]
@@ -172,7 +174,9 @@ def test_kills_at_random_moments(job, tiny, unbroken, tmp_path, same_layout):
         assert_equal_runs(run, reference, read_tensors(tiny))
 
 
-@pytest.mark.parametrize(("stop", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False)])
+@pytest.mark.parametrize(
+    ("stop", "whole_group"), [(signal.SIGINT, True), (signal.SIGTERM, False), (signal.SIGHUP, True)]
+)
 def test_a_signal_saves_and_stops(job, unbroken, tmp_path, stop, whole_group):
     settings = ("train.steps=100", "checkpoint.every=auto", *SHARDED)
     with training(*job, f"output={tmp_path}", *settings) as launcher:
@@ -216,6 +220,14 @@ def test_a_damaged_checkpoint_is_passed_over_and_left_as_it_is(job, unbroken, tm
     assert_same_bits(run, unbroken(*SHARDED))
     assert checkpoints_in(output) == ["step-10", "step-20", "step-20.unusable"]
     assert contents(output / "checkpoints/step-20.unusable") == before
+
+
+def test_a_damaged_checkpoint_never_counts_as_a_kept_one(job, unbroken, tmp_path):
+    output = as_if_stopped(unbroken(), tmp_path / "run", 10, 15)
+    flip_a_bit(output / "checkpoints/step-15/rank-0.safetensors")
+    finish(job, output)
+    finish(job, output, "train.steps=22", "checkpoint.every=1")
+    assert checkpoints_in(output) == ["step-15.unusable", "step-21", "step-22"]
 
 
 def test_a_newer_or_lone_damaged_checkpoint_stops_the_run(job, unbroken, tmp_path):
@@ -269,10 +281,29 @@ def test_a_changed_starting_adapter_is_refused(job, tiny, tmp_path):
     )
 
 
-def test_a_named_checkpoint_starts_a_new_folder(job, unbroken, tmp_path):
-    run = finish(job, tmp_path, f"checkpoint.resume={unbroken().folder.parent}/checkpoints/step-15")
+def test_a_named_checkpoint_starts_a_new_folder_and_never_rewinds_it(job, unbroken, tmp_path):
+    named = f"checkpoint.resume={unbroken().folder.parent}/checkpoints/step-15"
+    run = finish(job, tmp_path, named)
     assert [line["step"] for line in run.metrics] == [16, 17, 18, 19, 20]
     assert all(torch.equal(weight, unbroken().weights[name]) for name, weight in run.weights.items())
+    for steps in (22, 24):
+        assert f"{tmp_path}/checkpoints/step-{steps - 2}" in finish(job, tmp_path, named, f"train.steps={steps}").stderr
+    whole_run = f"checkpoint.resume={tmp_path}"
+    assert "step-24" in shardtune("train", *job, f"output={tmp_path / 'new'}", whole_run, status=2).stderr
+
+
+def test_the_last_checkpoint_saves_the_result_in_another_type(job, unbroken, tmp_path):
+    named = f"checkpoint.resume={unbroken().folder.parent}/checkpoints/step-20"
+    run = finish(job, tmp_path, named, "train.save_dtype=bf16")
+    assert all(torch.equal(weight.bfloat16().float(), run.weights[name]) for name, weight in unbroken().weights.items())
+    assert checkpoints_in(tmp_path) == ["step-20"]
+
+
+def test_inputs_may_move(job, tiny, unbroken, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "moved")
+    data = shutil.copy(job[1].removeprefix("data.train="), tmp_path)
+    output = as_if_stopped(unbroken(), tmp_path / "run", 10)
+    assert_same_bits(finish(job, output, f"model={model}/", f"data.train={data}"), unbroken())
 
 
 def test_a_finished_run_goes_on_when_its_steps_are_raised(job, unbroken, tmp_path):
@@ -283,8 +314,12 @@ def test_a_finished_run_goes_on_when_its_steps_are_raised(job, unbroken, tmp_pat
     assert_same_bits(run, unbroken(constant))
     assert "already finished" in finish(job, tmp_path / "constant", constant).stderr
 
-    finish(job, tmp_path / "cosine", "train.steps=10")
+    assert not (tmp_path / "constant/model.earlier").exists()
+
+    (finish(job, tmp_path / "cosine", "train.steps=7").folder / "notes.txt").write_text("mine")
     assert "changes the schedule" in finish(job, tmp_path / "cosine").stderr
+    assert (tmp_path / "cosine/model.earlier/notes.txt").read_text() == "mine"
+    assert [line["step"] for line in read_lines(tmp_path / "cosine/eval.jsonl")] == [0, 5, 7, 10, 15, 20]
 
 
 def test_how_many_checkpoints_are_kept(job, tmp_path):

@@ -159,6 +159,7 @@ def test_a_control_without_meaning_says_so(run_with, ranks, settings):
     [
         ("parallel.replicas=2", "does not divide the 3 ranks"),
         ("parallel.keep_whole=layrenorm", '"layrenorm" matches no tensor'),
+        ("checkpoint.resume=nowhere", "nowhere does not exist"),
         ("device=cuda", "does not support 'cuda'"),
     ],
 )

@@ -112,6 +112,11 @@ def test_the_default_limit_is_a_share_of_what_is_free(tiny):
     assert four == pytest.approx(one / 4, rel=0.2)
 
 
+def test_a_limit_beyond_the_host_is_pointed_out():
+    settings = [f"model={shared('data/configs/Llama-3.1-70B')}", "parallel.memory_limit=5000GiB", "--nproc", 64]
+    assert "parallel.memory_limit is for each rank" in shardtune("plan", *settings).stderr
+
+
 def test_auto_falls_to_disk_says_so_and_keeps_the_limit(medium, tmp_path):
     finish = finish_of(tmp_path, *medium, "parallel.memory_limit=400MiB")
     assert re.search("offloads to disk.*LoRA", finish["stderr"])

@@ -1,0 +1,90 @@
+#include "job/predecessor.h"
+
+#include "base/json.h"
+
+namespace shardtune::job {
+namespace {
+
+bool names_a_folder(const std::string& resume) { return resume != "auto" && resume != "none"; }
+
+template <typename Read>
+auto reading_named_checkpoint(const fs::path& named, const Read& read) {
+  if (!fs::exists(named))
+    throw InputError("checkpoint.resume: {} does not exist; name a folder step-N, or use auto", named.string());
+  const checkpoint::Shelf inside(RunFolder::holds_run(named) ? named / RunFolder::kCheckpoints : named);
+  if (const std::vector<int64_t> steps = inside.steps(); !steps.empty()) {
+    throw InputError("checkpoint.resume: {} holds several checkpoints; name one, such as {}", named.string(),
+                     inside.folder_of(steps.back()).string());
+  }
+  try {
+    return read();
+  } catch (const checkpoint::Unusable& error) {
+    throw InputError("checkpoint.resume: {} is unusable ({}); name another folder step-N, or use auto", named.string(),
+                     error.what());
+  }
+}
+
+}  // namespace
+
+Predecessor Predecessor::of(const fs::path& checkpoint_folder, const checkpoint::Manifest& manifest) {
+  return {"the checkpoint " + checkpoint_folder.string(),
+          Fingerprint::from_json(Json::parse(manifest.fingerprint), checkpoint_folder),
+          /*is_checkpoint=*/true};
+}
+
+void Predecessor::check_continued_by(const recipe::Recipe& recipe, const Fingerprint& now,
+                                     const RunFolder& folder) const {
+  const bool weights_open = !now.model.empty();
+  const bool same_data = now.data == fingerprint.data;
+  const bool same_model = weights_open ? now.model == fingerprint.model : fingerprint.has("revision", recipe.revision);
+  // Inputs may move, or be spelt another way, as long as their contents stay. The result's type is no part of the
+  // state.
+  std::vector<std::string_view> ignored;
+  if (same_data) ignored.insert(ignored.end(), kDataPathKeys.begin(), kDataPathKeys.end());
+  if (same_model) ignored.insert(ignored.end(), kModelPathKeys.begin(), kModelPathKeys.end());
+  if (is_checkpoint || !weights_open) ignored.emplace_back("train.save_dtype");
+
+  std::optional<std::string> obstacle = fingerprint.obstacle_to(recipe, now.steps, ignored);
+  if (!obstacle && !same_data) {
+    obstacle =
+        "was trained on other samples: the contents of data.train, data.validation, the template or the tokenizer have "
+        "changed";
+  }
+  if (!obstacle && !same_model)
+    obstacle = "started from other weights: the contents of `model` or lora.init have changed";
+  if (!obstacle) return;
+  throw InputError("{} {}; undo the change, or {}{}", place, *obstacle, folder.suggest_another(),
+                   names_a_folder(recipe.checkpoint.resume) ? " without checkpoint.resume" : "");
+}
+
+std::string resume_in_effect(const recipe::Recipe& recipe, const RunFolder& folder, const checkpoint::Shelf& shelf) {
+  const std::string& resume = recipe.checkpoint.resume;
+  const std::optional<Fingerprint>& earlier = folder.earlier();
+  const bool began_there = names_a_folder(resume) && earlier && earlier->has("checkpoint.resume", resume);
+  return began_there && !shelf.steps().empty() ? "auto" : resume;
+}
+
+std::vector<Predecessor> find_predecessors(const std::string& resume, const RunFolder& folder) {
+  std::vector<Predecessor> all;
+  if (const auto& earlier = folder.earlier()) all.push_back({"the run in " + folder.path().string(), *earlier});
+  if (names_a_folder(resume)) {
+    all.push_back(
+        Predecessor::of(resume, reading_named_checkpoint(resume, [&] { return checkpoint::Manifest::read(resume); })));
+  }
+  return all;
+}
+
+std::optional<checkpoint::Checkpoint> choose_checkpoint(const std::string& resume, checkpoint::Shelf& shelf,
+                                                        int threads) {
+  if (resume == "none") return std::nullopt;
+  if (resume == "auto") return shelf.newest_usable(threads);
+  return reading_named_checkpoint(resume, [&] { return checkpoint::Checkpoint::open(resume, threads); });
+}
+
+recipe::Recipe with_earlier_choices(recipe::Recipe recipe, const Fingerprint& earlier) {
+  if (earlier.has("model", recipe.model) && recipe.revision == "main")
+    recipe.revision = earlier.settings.at("revision");
+  return earlier.fill(recipe, {"train.precision", "train.eval_every"});
+}
+
+}  // namespace shardtune::job
