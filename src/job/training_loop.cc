@@ -80,8 +80,8 @@ class TrainingLoop {
 
   void validate_if_due() {
     const int64_t every = run_.recipe.train.eval_every.value_or(0);
-    if (!inputs_.data.validation || !(done_ == 0 || done_ == inputs_.steps || (every > 0 && done_ % every == 0)))
-      return;
+    const bool due = done_ == 0 || done_ == inputs_.steps || (every > 0 && done_ % every == 0);
+    if (!inputs_.data.validation || !due) return;
     log_.validated(done_, engine_.evaluate(*inputs_.data.validation, [&] { stop_if_asked(); }).loss);
   }
 

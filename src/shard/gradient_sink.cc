@@ -85,7 +85,8 @@ void GradientSink::collect() {
       kernels_.copy(loan.lent, loan.buffer, write_for(adds && in_place));
       transport_.traffic.unfused_bytes += std::ssize(loan.lent.bytes());
     }
-    if (in_place && !(last_pass_ && transport_.world.size() > 1)) continue;
+    const bool reduces = last_pass_ && transport_.world.size() > 1;
+    if (in_place && !reduces) continue;
     const Delivery delivery{*loan.flat, loan.buffer, adds && !in_place, last_pass_, scale_};
     const Worker::Ticket ticket = transport_.start([this, delivery] { deliver(delivery); });
     if (!in_place) slots_.front().departure = ticket;

@@ -23,9 +23,10 @@ Trained train(TinySettings settings, int ranks) {
   settings.store.offload_dir = offload_dir.path();
   // ATen has nothing to compile for a new shape, which makes hundreds of tiny runs much quicker.
   settings.portable = true;
-  std::vector<std::vector<int32_t>> texts;
-  for (uint64_t i = 0; i < 19; ++i)
-    texts.push_back(random_ids(i, 3 + RandomStream(i).bits(99) % 20, settings.vocabulary));
+  std::array<std::vector<int32_t>, 19> texts;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    texts[i] = random_ids(i, 3 + RandomStream(i).bits(99) % 20, settings.vocabulary);
+  }
 
   Trained result;
   on_thread_ranks(ranks, [&](comm::Group& group) {
