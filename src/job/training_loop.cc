@@ -85,12 +85,18 @@ class TrainingLoop {
     log_.validated(done_, engine_.evaluate(*inputs_.data.validation, [&] { stop_if_asked(); }).loss);
   }
 
-  // No step's loss has seen the weights that the last one left. A few tokens are enough to show that they blew up.
+  // No step's loss has seen the weights that the last one left. A few tokens show whether they blew up: some from the
+  // data, and some from all over the vocabulary, since an embedding that overflows a norm hides what comes after it.
   void check_last_update() {
     constexpr size_t kTokens = 16;
     const std::span<const int32_t> ids = inputs_.data.train[0].input_ids;
     const std::span<const int32_t> start = ids.first(std::min(ids.size(), kTokens));
-    if (std::isfinite(engine_.stepper.evaluate(std::vector<unit::Sample>{{{start, start}}}).loss)) return;
+    std::vector<int32_t> spread(start.size());
+    for (size_t i = 0; i < spread.size(); ++i) {
+      spread[i] = static_cast<int32_t>(i * run_.files.architecture.config.vocabulary / spread.size());
+    }
+    const std::vector<unit::Sample> probes = {{{start, start}}, {{spread, spread}}};
+    if (std::isfinite(engine_.stepper.evaluate(probes).loss)) return;
     throw RunError(
         "the loss is not finite after the last step, so no result was saved; lower optimizer.lr, and choose a new "
         "output");
