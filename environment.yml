@@ -20,4 +20,8 @@ dependencies:
   - fmt
   - libcurl=8
   - openssl=3
+  - libgrpc=1.82
+  - cpp-httplib=0.43
+  - llama.cpp=9222=cpu*
   - gtest
+  - benchmark=1.9

@@ -12,6 +12,7 @@ dependencies:
       - transformers==5.17.*
       - tokenizers==0.23.*
       - peft==0.18.*
+      - torchft==0.2.*
       - jinja2==3.1.*
       - pytest==9.*
       - mypy==2.5.*
