@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/profile.h"
 
 namespace shardtune {
 namespace {
@@ -79,6 +80,7 @@ int64_t File::size() const {
 }
 
 void File::read_at(int64_t offset, std::span<std::byte> bytes) const {
+  const profile::Span span("read", profile::Kind::kDisk);
   while (!bytes.empty()) {
     const ssize_t moved = pread(descriptor_, bytes.data(), bytes.size(), offset);
     if (moved < 0 && errno == EINTR) continue;
@@ -90,6 +92,7 @@ void File::read_at(int64_t offset, std::span<std::byte> bytes) const {
 }
 
 void File::write_at(int64_t offset, std::span<const std::byte> bytes) const {
+  const profile::Span span("write", profile::Kind::kDisk);
   while (!bytes.empty()) {
     const ssize_t moved = pwrite(descriptor_, bytes.data(), bytes.size(), offset);
     if (moved < 0 && errno == EINTR) continue;
@@ -112,6 +115,7 @@ void File::reserve(int64_t offset, int64_t bytes) const {
 }
 
 void File::sync() const {
+  const profile::Span span("sync", profile::Kind::kDisk);
   if (fsync(descriptor_) != 0) fail("write");
 }
 

@@ -1,5 +1,7 @@
 #include "base/worker.h"
 
+#include "base/profile.h"
+
 namespace shardtune {
 
 void Worker::stop() {
@@ -23,7 +25,11 @@ Worker::Ticket Worker::submit(std::function<void()> job) {
 
 void Worker::wait(Ticket ticket) {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return failure_ || done_ >= ticket; });
+  const auto is_over = [&] { return failure_ || done_ >= ticket; };
+  if (!is_over()) {
+    const profile::Span span("wait", profile::Kind::kHandover);
+    changed_.wait(lock, is_over);
+  }
   if (failure_) std::rethrow_exception(failure_);
 }
 

@@ -45,6 +45,8 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   train.add_option("--master-addr,--master_addr", launch.master_address, "The host of rank 0");
   train.add_option("--master-port,--master_port", launch.master_port, "The port on it at which the ranks meet (29500)")
       ->check(CLI::Range(1, 65535));
+  train.add_flag("--profile", arguments.profile,
+                 "Show the steps' time by kernel and by what they waited for, and write a Perfetto trace");
 
   CLI::App& plan =
       add_verb(app, "plan", "Predict a run's memory and traffic, without its weights", cli::plan, arguments);

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/profile.h"
 #include "base/quantity.h"
 #include "job/inference.h"
 #include "job/plan_report.h"
@@ -39,6 +40,7 @@ std::string on_one_line(std::string text) {
 void train(const Arguments& arguments) {
   const job::Launch launch = job::Launch::detect(arguments.launch);
   log::set_quiet(launch.first_rank != 0);
+  if (arguments.profile) profile::request();
   const fs::path result = job::train(recipe_from(arguments.words), launch);
   if (launch.first_rank == 0) print(result.string() + "\n");
 }

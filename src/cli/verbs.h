@@ -13,6 +13,7 @@ struct Arguments {
   std::string model;
   std::vector<std::string> words;  // A recipe file, where the verb takes one, and key=value overrides.
   job::LaunchFlags launch;
+  bool profile = false;
   bool json = false;
   bool exact_match = false;
   int64_t show = 0;

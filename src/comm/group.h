@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/profile.h"
 
 namespace shardtune::comm {
 
@@ -26,7 +27,9 @@ class Event {
 
   // Throws PeerLost. Waiting again does nothing.
   void wait() {
-    if (wait_) std::exchange(wait_, nullptr)();
+    if (!wait_) return;
+    const profile::Span span("exchange", profile::Kind::kPeers);
+    std::exchange(wait_, nullptr)();
   }
 
  private:

@@ -9,6 +9,7 @@
 #include "checkpoint/saver.h"
 #include "job/result.h"
 #include "job/run_log.h"
+#include "job/run_profile.h"
 #include "job/stop_request.h"
 #include "step/schedule.h"
 
@@ -26,6 +27,7 @@ class TrainingLoop {
         group_(group),
         engine_(run.files.architecture, run.layout.engine, group),
         log_(group.rank() == 0, run.output(), inputs_.steps),
+        profile_(group),
         saver_(run.shelf, run.recipe.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store, *engine_.kernels,
                group),
         done_(run.first_step - 1),
@@ -41,6 +43,7 @@ class TrainingLoop {
     } catch (const Stopped&) {
       save_and_stop();
     }
+    profile_.report(run_.output());
     save_now();
     check_last_update();
     save_result(run_, engine_, group_);
@@ -62,12 +65,14 @@ class TrainingLoop {
     const int64_t step = done_ + 1;
     const step::OptimizerOptions& optimizer = run_.recipe.optimizer;
     const double rate = step::learning_rate(optimizer, step, inputs_.steps);
+    profile_.begin_step();
     stop_if_asked();
     const step::Totals totals = engine_.stepper.compute(samples_of(step), [&](int64_t done, int64_t passes) {
       if (done < passes) stop_if_asked();
     });
     finish_checkpoint();
     engine_.stepper.commit(totals, optimizer, step, rate);
+    profile_.end_step();
     done_ = step;
     log_.stepped(step, totals, rate);
     if (is_checkpoint_due()) start_checkpoint();
@@ -111,6 +116,7 @@ class TrainingLoop {
   [[noreturn]] void save_and_stop() {
     save_now();
     log_.event("stop", done_);
+    profile_.report(run_.output());
     // A rank that left earlier would have the launcher kill rank 0 while it publishes.
     group_.broadcast("saved");
     const char* const next = !saves() ? "checkpoint.every is 0, so nothing was saved"
@@ -151,6 +157,7 @@ class TrainingLoop {
   comm::Group& group_;
   Engine engine_;
   RunLog log_;
+  RunProfile profile_;
   checkpoint::Saver saver_;
   int64_t done_;   // The last step that was committed,
   int64_t saved_;  // and the last that is, or is being, saved.

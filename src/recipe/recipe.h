@@ -14,7 +14,7 @@
 
 namespace shardtune::recipe {
 
-enum class Precision { kFp32, kBf16 };
+enum class Precision { kFp32, kBf16, kInt8 };
 enum class SaveType { kFp32, kBf16, kFp16 };
 enum class KernelChoice { kTuned, kPortable };
 enum class Device { kCpu, kCuda };
