@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/profile.h"
 #include "base/progress.h"
 #include "ops/cpu.h"
 #include "step/adamw.h"
@@ -21,6 +22,12 @@ constexpr bool kHasTunedKernels = false;
 
 ops::DType type_of(Precision precision) { return precision == Precision::kBf16 ? ops::DType::kBF16 : ops::DType::kF32; }
 
+std::unique_ptr<ops::Kernels> make_kernels(KernelChoice choice) {
+  std::unique_ptr<ops::Kernels> kernels =
+      choice == KernelChoice::kTuned ? ops::make_tuned_kernels() : ops::make_portable_kernels();
+  return profile::requested() ? ops::profiled(std::move(kernels)) : std::move(kernels);
+}
+
 }  // namespace
 
 void resolve_arithmetic(recipe::Recipe& recipe, bool training) {
@@ -34,6 +41,11 @@ void resolve_arithmetic(recipe::Recipe& recipe, bool training) {
       recipe.device == recipe::Device::kCuda || (train.kernels == KernelChoice::kTuned && ops::has_bf16_instructions());
   // Scores and generated text are exact unless asked otherwise.
   train.precision = train.precision.value_or(training && bf16_pays ? Precision::kBf16 : Precision::kFp32);
+  if (train.precision == Precision::kInt8 && training && recipe.lora.rank == 0 && recipe.lora.init.empty()) {
+    throw InputError(
+        "train.precision is int8, which is for frozen weights, but this run trains them all; add lora.rank=16, or use "
+        "train.precision=auto");
+  }
 }
 
 ops::DType save_type(const recipe::Recipe& recipe, const model::Architecture& model) {
@@ -52,7 +64,7 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
   return {
       .kernels = train.kernels.value_or(KernelChoice::kPortable),
       .batching = {train.micro_batch_tokens.value_or(1024), train.micro_batches_per_pass.value_or(1)},
-      .decoder = {.compute = compute, .recompute = train.recompute.value_or(false)},
+      .decoder = {.compute = compute, .recompute = train.recompute.value_or(false), .int8 = train.precision == Precision::kInt8},
       .store = {.compute = compute,
                 .optimizer_vectors = step::kAdamWVectors,
                 .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),
@@ -71,7 +83,7 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
 }
 
 Engine::Engine(const model::Architecture& model, const EngineOptions& options, comm::Group& group, Memory memory)
-    : kernels(options.kernels == KernelChoice::kTuned ? ops::make_tuned_kernels() : ops::make_portable_kernels()),
+    : kernels(make_kernels(options.kernels)),
       arena(memory == kReal ? ops::Arena(*kernels) : ops::Arena::imaginary()),
       store(model.units, options.store, *kernels, arena, group),
       decoder(model, options.decoder, *kernels, arena, store),

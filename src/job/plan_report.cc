@@ -71,7 +71,7 @@ std::string describe_layout(const Layout& layout, const Machine& machine) {
   text += machine.ranks > engine.store.replicas ? ", sharding " + value_of(recipe, "parallel.sharding")
                                                 : ", nothing to shard";
   if (engine.store.offload != shard::Offload::kNone) text += ", offload to " + value_of(recipe, "parallel.offload");
-  text += fmt::format("; {} products", ops::name_of(engine.decoder.compute));
+  text += fmt::format("; {} products", value_of(recipe, "train.precision"));
   if (!machine.gpu) text += fmt::format(" on {} kernels", value_of(recipe, "train.kernels"));
   text += fmt::format("; micro-batches of up to {} tokens", format_count(engine.decoder.micro_batch_tokens));
   if (engine.batching.micro_batches > 1) text += fmt::format(", {} to a pass", engine.batching.micro_batches);

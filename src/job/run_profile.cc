@@ -1,6 +1,7 @@
 #include "job/run_profile.h"
 
 #include <fmt/ranges.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 
@@ -10,6 +11,12 @@
 
 namespace shardtune::job {
 namespace {
+
+int64_t page_faults_so_far() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_minflt + usage.ru_majflt;
+}
 
 // Every rank's text on rank 0, by rank.
 std::vector<std::string> collect(comm::Group& group, const std::string& mine) {
@@ -41,10 +48,10 @@ std::string trace_events(int rank, const std::vector<profile::Event>& events) {
   return text;
 }
 
-Json summarise(const profile::Totals& totals, int64_t steps, double seconds) {
+Json summarise(const profile::Totals& totals, int64_t steps, double seconds, int64_t page_faults) {
   std::vector<std::pair<std::string_view, profile::KernelTotal>> kernels(totals.kernels.begin(), totals.kernels.end());
   std::ranges::sort(kernels, std::greater(), [](const auto& kernel) { return kernel.second.seconds; });
-  Json summary = {{"steps", steps}, {"seconds", seconds}, {"kernels", Json::array()}};
+  Json summary = {{"steps", steps}, {"seconds", seconds}, {"page_faults", page_faults}, {"kernels", Json::array()}};
   double other = seconds - totals.on_peers - totals.on_disk - totals.on_background;
   for (const auto& [name, total] : kernels) {
     summary["kernels"].push_back(
@@ -77,6 +84,7 @@ void show(const Json& summary, int ranks) {
   log::line(row("waiting on background work", summary["waiting_on_background"]));
   log::line(row("other", summary["other"]));
   log::line(row("whole step", whole));
+  log::info("  {:.0f} page faults a step", summary["page_faults"].get<double>() / steps);
 }
 
 }  // namespace
@@ -90,6 +98,7 @@ void RunProfile::begin_step() {
   }
   step_.emplace("step", profile::Kind::kStep);
   profile::take_totals();
+  faults_at_begin_ = page_faults_so_far();
   step_begin_ = Clock::now();
 }
 
@@ -99,9 +108,11 @@ void RunProfile::end_step() {
   if (steps_ == 1 && !std::exchange(warm_, true)) {
     steps_ = 0;
     seconds_ = 0;
+    page_faults_ = 0;
     totals_ = {};
   }
   ++steps_;
+  page_faults_ += page_faults_so_far() - faults_at_begin_;
   seconds_ += std::chrono::duration<double>(Clock::now() - step_begin_).count();
   const profile::Totals step = profile::take_totals();
   for (const auto& [name, more] : step.kernels) {
@@ -119,7 +130,7 @@ void RunProfile::report(const fs::path& output) {
   const std::vector<profile::Event> events = profile::stop();
   if (steps_ == 0) return log::warn("no step was taken, so there is no profile");
   const std::vector<std::string> traces = collect(group_, trace_events(group_.rank(), events));
-  const std::vector<std::string> summaries = collect(group_, summarise(totals_, steps_, seconds_).dump());
+  const std::vector<std::string> summaries = collect(group_, summarise(totals_, steps_, seconds_, page_faults_).dump());
   if (group_.rank() != 0) return;
 
   Json ranks = Json::array();

@@ -30,10 +30,12 @@ class RunProfile {
   comm::Group& group_;
   std::optional<profile::Span> step_;
   Clock::time_point step_begin_;
+  int64_t faults_at_begin_ = 0;
   bool started_ = false;
   bool warm_ = false;  // The first step compiles and touches memory, so it counts only if there is no second.
   int64_t steps_ = 0;
   double seconds_ = 0;
+  int64_t page_faults_ = 0;
   profile::Totals totals_;
 };
 

@@ -11,6 +11,17 @@ using ops::Write;
 
 }  // namespace
 
+// Where a micro-batch lies in its pass.
+struct Decoder::BatchRows {
+  Matrix tokens_of(const Matrix& per_token) const { return per_token.row_range(first_token, tokens); }
+  Matrix scored_of(const Matrix& per_scored) const { return per_scored.row_range(first_scored, scored); }
+
+  int64_t first_token = 0;
+  int64_t tokens = 0;
+  int64_t first_scored = 0;
+  int64_t scored = 0;
+};
+
 Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, ops::Arena& arena,
                  unit::UnitStore& store)
     : model_(model),
@@ -18,8 +29,9 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       kernels_(kernels),
       store_(store),
       layer_(model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
-             options.training()),
-      head_(model, kernels, arena, options.pass_tokens, options.trained_tokens, options.compute, options.kept_ids) {
+             options.training(), options.int8),
+      head_(model, kernels, arena, options.pass_tokens, options.trained_tokens, options.compute, options.kept_ids, options.int8) {
+  expect(!options.int8 || !model.trains_base, "a frozen base for products in 8 bits");
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
   const int64_t backward_layers = options.training() ? config.layers - model.lowest_trained_layer : 0;
@@ -64,24 +76,26 @@ void Decoder::plan_visits() {
   }
 }
 
-// Acquires the layer, and calls body(call, first row in the pass) for each micro-batch.
+// Acquires the layer, and calls body(call, its rows) for each micro-batch.
 template <typename Body>
 void Decoder::for_each_call(int64_t layer, bool keep, const Body& body) {
   const LayerPlan& plan = model_.layers[layer];
   const unit::UnitView& view = store_.acquire(plan.unit);
   const int64_t index = keep ? std::max<int64_t>(layer - model_.lowest_trained_layer, 0) : 0;
   const bool own_slot = keep && !options_.recompute;
-  int64_t first = 0;
+  BatchRows rows;
   for (const unit::PackedBatch& batch : batches_) {
-    const int64_t tokens = batch.tokens();
+    rows = {rows.first_token + rows.tokens, batch.tokens(), rows.first_scored + rows.scored,
+            std::ssize(batch.scored_rows)};
     LayerCall call{.plan = plan,
                    .view = view,
                    .segments = batch.segments,
-                   .angles = angles_.row_range(first, tokens),
-                   .in = streams_[index].row_range(first, tokens),
-                   .saved = own_slot ? saved_[index].rows(first, tokens) : saved_[0].rows(0, tokens)};
-    body(call, first);
-    first += tokens;
+                   .angles = rows.tokens_of(angles_),
+                   .in = rows.tokens_of(streams_[index]),
+                   .saved = own_slot ? saved_[index].rows(rows.first_token, rows.tokens) : saved_[0].rows(0, rows.tokens)};
+    // Nothing reads the last layer's other rows.
+    if (layer + 1 == model_.config.layers) call.wanted = {rows.scored_of(scored_rows_), rows.first_token};
+    body(call, rows);
   }
   store_.release();
 }
@@ -111,10 +125,7 @@ void Decoder::backward(std::span<const float> token_weights) {
                 grad_scored, norm.grad_write);
   store_.release();
 
-  // The last layer's output is needed no more, and its memory carries the gradient down.
   const Matrix grad = streams_.back().top(joined_.tokens());
-  kernels_.zero(grad);
-  if (scored > 0) kernels_.scatter_add_rows(grad_scored, scored_rows_.top(scored), 0, grad);
   layers_backward(grad);
   if (model_.trains_base) vocabulary_backward(grad);
   store_.end_pass();
@@ -126,7 +137,7 @@ void Decoder::predict(const unit::PackedBatch& batch, const KeyValueCache& cache
   const Matrix hidden = run_layers(/*keep=*/false, cache);
   for (const VocabularyBlock& block : model_.head) {
     const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
-    kernels_.matmul(hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids));
+    BaseProduct{kernels_, options_.int8}(hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids));
     store_.release();
   }
   store_.end_pass();
@@ -170,16 +181,15 @@ Matrix Decoder::run_layers(bool keep, const KeyValueCache& cache) {
   Matrix out = streams_[0];
   for (int64_t layer = 0; layer < model_.config.layers; ++layer) {
     if (keep && layer >= model_.lowest_trained_layer) out = streams_[layer - model_.lowest_trained_layer + 1];
-    for_each_call(layer, keep, [&](LayerCall& call, int64_t first) {
+    for_each_call(layer, keep, [&](LayerCall& call, const BatchRows& rows) {
       if (!cache.empty()) call.cache = cache[layer];
-      if (call.in.rows > 0) layer_.forward(call, out.row_range(first, call.in.rows));
+      if (rows.tokens > 0) layer_.forward(call, call.wanted.rows ? rows.scored_of(scored_stream_) : rows.tokens_of(out));
     });
   }
 
   const int64_t scored = std::ssize(joined_.scored_rows);
   const Matrix& weight = store_.acquire(model_.final_norm_unit).parameters[0].weight;
   if (scored > 0) {
-    kernels_.gather_rows(out.top(tokens), 0, scored_rows_.top(scored), scored_stream_.top(scored));
     kernels_.rms_norm(scored_stream_.top(scored), weight, model_.config.norm_eps, scored_normed_.top(scored));
   }
   store_.release();
@@ -198,7 +208,7 @@ std::span<const float> Decoder::run_head(const Matrix& hidden, bool for_backward
 void Decoder::layers_backward(const Matrix& grad) {
   for (int64_t layer = model_.config.layers - 1; layer >= model_.lowest_trained_layer; --layer) {
     bool written = false;
-    for_each_call(layer, /*keep=*/true, [&](const LayerCall& call, int64_t first) {
+    for_each_call(layer, /*keep=*/true, [&](const LayerCall& call, const BatchRows& rows) {
       const Write write = std::exchange(written, true) ? Write::kAdd : call.view.grad_write;
       if (call.in.rows == 0) {
         for (const unit::ParameterView& parameter : call.view.parameters) {
@@ -207,8 +217,8 @@ void Decoder::layers_backward(const Matrix& grad) {
         return;
       }
       if (options_.recompute) layer_.forward(call, {});
-      layer_.backward(call, grad.row_range(first, call.in.rows), write,
-                      /*input_grad_wanted=*/model_.trains_base || layer > model_.lowest_trained_layer);
+      layer_.backward(call, rows.tokens_of(grad), write,
+                      /*input_grad_wanted=*/model_.trains_base || layer > model_.lowest_trained_layer, rows.scored_of(grad_scored_));
     });
   }
 }

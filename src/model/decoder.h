@@ -16,6 +16,7 @@ struct DecoderOptions {
   int64_t trained_tokens = 0;  // The most in a pass that goes backward, or 0 if none does.
   bool recompute = false;      // Keep only each layer's input, and run the layer again before its backward pass.
   int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
+  bool int8 = false;           // For the products with the base's matrices, which must be frozen.
 
   bool training() const { return trained_tokens > 0; }
 };
@@ -47,6 +48,8 @@ class Decoder {
   std::span<const unit::Visit> training_visits() const { return training_visits_; }
 
  private:
+  struct BatchRows;
+
   void plan_visits();
   void load_batches(Batches batches);
   ops::Matrix run_layers(bool keep, const KeyValueCache& cache);
@@ -66,7 +69,7 @@ class Decoder {
   std::vector<unit::Visit> forward_visits_;
   std::vector<unit::Visit> training_visits_;
 
-  // The residual stream before each layer whose backward pass will run, and after the last layer.
+  // The residual stream before each layer whose backward pass will run, and then room for its gradient.
   std::vector<ops::Matrix> streams_;
   std::vector<SavedActivations> saved_;  // For each such layer, or one that all of them share.
   ops::Matrix ids_;

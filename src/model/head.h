@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "model/architecture.h"
+#include "model/base_product.h"
 #include "ops/memory.h"
 
 namespace shardtune::model {
@@ -20,7 +21,7 @@ class TiledHead {
   // The e_v of the blocks within the first `kept_ids` are kept from the first sweep for the second, which computes
   // the rest again. A backward pass has at most `trained_tokens` of the `tokens`; 0 means that there is none.
   TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, int64_t trained_tokens,
-            ops::DType compute, int64_t kept_ids);
+            ops::DType compute, int64_t kept_ids, bool int8 = false);
 
   // The first sweep: begin, add every block in order, finish. `hidden` must last until the second sweep's end.
   void begin(const ops::Matrix& hidden, std::span<const int32_t> targets, bool for_backward);
@@ -47,6 +48,7 @@ class TiledHead {
   float state_of(int64_t token, ops::SoftmaxState part) const;
 
   ops::Kernels& kernels_;
+  BaseProduct multiply_;
   const std::vector<VocabularyBlock>& blocks_;
   int64_t kept_ids_ = 0;  // The blocks below this id keep their e_v.
   bool for_backward_ = false;

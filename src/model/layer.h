@@ -23,6 +23,12 @@ struct SavedActivations {
   std::array<ops::Matrix, kLinearGroups> low_rank;
 };
 
+// The rows of a micro-batch whose output is wanted, if not all are. Past attention, a layer works on these alone.
+struct WantedRows {
+  ops::Matrix rows;   // [count, 1], rising,
+  int64_t first = 0;  // and counted so that this is the micro-batch's first.
+};
+
 // One micro-batch in one layer.
 struct LayerCall {
   const LayerPlan& plan;
@@ -32,24 +38,32 @@ struct LayerCall {
   ops::Matrix in;      // The residual stream, in fp32.
   SavedActivations saved;
   ops::Matrix cache;  // When generating: the layer's keys and values, to which this call adds its own.
+  WantedRows wanted;
 };
 
 // The arithmetic of a decoder layer, with the working memory that all layers share.
 class Layer {
  public:
   Layer(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, ops::DType compute,
-        bool training);
+        bool training, bool int8 = false);
 
-  // `out` may be `call.in`. Without it, only fills `call.saved`.
+  // `out` has the wanted rows, and may be `call.in`. Without it, only fills `call.saved`.
   void forward(const LayerCall& call, const ops::Matrix& out) const;
 
   // Turns `grad` from the gradient of the output into that of the input, or into rubbish unless `input_grad_wanted`.
-  void backward(const LayerCall& call, const ops::Matrix& grad, ops::Write grad_write, bool input_grad_wanted) const;
+  // If only some rows are wanted, their gradient comes in `grad_wanted` instead, which also ends as rubbish.
+  void backward(const LayerCall& call, const ops::Matrix& grad, ops::Write grad_write, bool input_grad_wanted,
+                const ops::Matrix& grad_wanted = {}) const;
 
  private:
-  Linear linear(const LayerCall& call, LinearGroup group) const;
+  void attend(const LayerCall& call) const;
+  void mlp_backward(const LayerCall& call, const ops::Matrix& grad, ops::Write grad_write) const;
+  ops::Matrix attention_out_backward(const LayerCall& call, const ops::Matrix& grad, ops::Write grad_write) const;
+  void spread(const WantedRows& wanted, const ops::Matrix& some, const ops::Matrix& all) const;
+  Linear linear(const LayerCall& call, LinearGroup group, int64_t rows) const;
   ops::Attention attention(const LayerCall& call) const;
   ops::Matrix normed(const LayerCall& call, const ops::Matrix& stream, Slot norm) const;
+  ops::Matrix attended(const LayerCall& call) const;
   ops::Matrix activated(const LayerCall& call) const;
   ops::Matrix in_compute_type(const ops::Matrix& grad) const;
   void linear_backward(const LayerCall& call, LinearGroup group, const ops::Matrix& in, const ops::Matrix& grad_out,
@@ -57,9 +71,10 @@ class Layer {
 
   const Config& config_;
   ops::Kernels& kernels_;
+  bool int8_;
   ops::Matrix ones_;
   ops::Matrix normed_;
-  ops::Matrix activated_;
+  ops::Matrix narrow_;  // What SwiGLU wrote, or the wanted rows of what attention did.
   ops::Matrix grad_rounded_;
   ops::Matrix grad_normed_;
   ops::Matrix grad_narrow_;  // Of what SwiGLU or attention wrote,

@@ -46,7 +46,7 @@ void Linear::forward(const Matrix& in, const Matrix& low_rank, const Matrix& out
   if (!out) return;
 
   for_each_stack(*this, &Projection::weight, [&](const unit::ParameterView& w, int64_t column) {
-    kernels.matmul(in, transposed(w.weight), out.col_range(column, w.weight.rows), write);
+    BaseProduct{kernels, int8}(in, transposed(w.weight), out.col_range(column, w.weight.rows), write);
   });
   for (const Projection& projection : plan.projections) {
     if (projection.bias != kAbsent) {
@@ -79,15 +79,15 @@ void Linear::backward(const Matrix& in, const Matrix& low_rank, const Matrix& gr
 
   // W and A each multiply the input, and so differ only in where their outputs' gradient is.
   Write write = Write::kOverwrite;
-  const auto differentiate = [&](Slot Projection::* which, const Matrix& grads) {
+  const auto differentiate = [&](Slot Projection::* which, const Matrix& grads, const BaseProduct& multiply) {
     for_each_stack(*this, which, [&](const unit::ParameterView& factor, int64_t column) {
       const Matrix grad = grads.col_range(column, factor.weight.rows);
       if (factor.grad) kernels.matmul(transposed(grad), in, factor.grad, grad_write);
-      if (grad_in) kernels.matmul(grad, factor.weight, grad_in, std::exchange(write, Write::kAdd));
+      if (grad_in) multiply(grad, factor.weight, grad_in, std::exchange(write, Write::kAdd));
     });
   };
-  differentiate(&Projection::weight, grad_out);
-  differentiate(&Projection::lora_a, grad_low_rank);
+  differentiate(&Projection::weight, grad_out, {kernels, int8});
+  differentiate(&Projection::lora_a, grad_low_rank, {kernels, /*int8=*/false});
 }
 
 }  // namespace shardtune::model

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/architecture.h"
+#include "model/base_product.h"
 #include "ops/kernels.h"
 #include "unit/unit.h"
 
@@ -21,6 +22,7 @@ struct Linear {
   const LinearPlan& plan;
   const unit::UnitView& view;
   ops::Matrix ones;  // [tokens, 1]. Adding a bias to every row is a product with it, and so is summing the rows.
+  bool int8 = false;
 };
 
 }  // namespace shardtune::model

@@ -6,6 +6,7 @@ namespace shardtune::ops {
 int usable_cores();
 
 // Whether bf16 products are faster than fp32 ones here. Without these instructions they are several times slower.
+// oneDNN runs them on AMX where there is that too, and never uses AMX without them.
 bool has_bf16_instructions();
 
 }  // namespace shardtune::ops

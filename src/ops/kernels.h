@@ -119,6 +119,9 @@ class Kernels {
   // out = scale * a b, computed in a's type. `b` may have another, and `out` has a's or is fp32.
   virtual void matmul(Operand a, Operand b, Matrix out, Write write = Write::kOverwrite, float scale = 1) = 0;
 
+  // out = a b, with fp32 `a` and `out`, and with both factors rounded to 8 bits as ops/int8.h says.
+  virtual void matmul_int8(Matrix a, Operand b, Matrix out, Write write = Write::kOverwrite) = 0;
+
   // `in` and all gradients are fp32. Backward adds to `grad_in` and, if it is wanted, to `grad_weight`.
   virtual void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) = 0;
   virtual void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
@@ -153,6 +156,9 @@ std::unique_ptr<Kernels> make_portable_kernels();
 
 // oneDNN's products and Highway's vectors. Null in a build without them.
 std::unique_ptr<Kernels> make_tuned_kernels();
+
+// The same kernels, with each call timed for base/profile.h.
+std::unique_ptr<Kernels> profiled(std::unique_ptr<Kernels> kernels);
 
 // The threads that every kernel uses from now on.
 void set_threads(int count);

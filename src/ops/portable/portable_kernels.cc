@@ -1,16 +1,42 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/zeros.h>
 
 #ifdef _OPENMP
 #include <omp.h>
 #endif
 
+#include "base/quantity.h"
+#include "ops/int8.h"
 #include "ops/portable/tensor.h"
 
 namespace shardtune::ops {
 namespace portable {
 namespace {
+
+// What `rows` are worth once rounded to codes. `extents_of` takes [rows, blocks, int8::kBlock].
+template <typename Extents>
+at::Tensor rounded_in_blocks(const at::Tensor& rows, float limit, const Extents& extents_of) {
+  const int64_t depth = rows.size(1);
+  const at::Tensor padded = at::constant_pad_nd(rows, {0, round_up(depth, int8::kBlock) - depth});
+  const at::Tensor blocks = padded.unflatten(1, {-1, int8::kBlock});
+  const at::Tensor extents = extents_of(blocks).clamp_min(int8::kLeastExtent).unsqueeze(2);
+  const at::Tensor codes = blocks.mul(extents.new_full({1}, limit).div(extents)).round_();
+  return codes.mul_(extents.div(limit)).flatten(1).narrow(1, 0, depth);
+}
+
+at::Tensor rounded_as_activations(const at::Tensor& rows) {
+  return rounded_in_blocks(rows, int8::kActivationLimit, [](const at::Tensor& blocks) { return blocks.abs().amax(2); });
+}
+
+at::Tensor rounded_as_weights(const at::Tensor& columns) {
+  return rounded_in_blocks(columns, int8::kWeightLimit, [](const at::Tensor& blocks) {
+    const auto sum_fours = [](const at::Tensor& values) { return values.unflatten(2, {-1, 2, 2, 2}).sum(5).sum(3); };
+    // The larger of the positive and the negative values' sums.
+    return sum_fours(blocks.abs()).add_(sum_fours(blocks).abs_()).mul_(0.5).amax({2, 3});
+  });
+}
 
 class PortableKernels final : public Kernels {
  public:
@@ -65,7 +91,7 @@ class PortableKernels final : public Kernels {
 
   void scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) override {
     const auto [rows, present] = find_rows(ids, first_id, table);
-    view_(table).index_add_(0, rows, view_.fp32(in).masked_fill(present.logical_not(), 0));
+    view_(table).index_add_(0, rows, view_(in).to(scalar_type(table.type)).masked_fill(present.logical_not(), 0));
   }
 
   void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override {
@@ -77,6 +103,12 @@ class PortableKernels final : public Kernels {
       // ATen would round the product to bf16 first.
       view_(out).addmm_(left.to(at::kFloat), right.to(at::kFloat), write == Write::kAdd ? 1 : 0, scale);
     }
+  }
+
+  void matmul_int8(Matrix a, Operand b, Matrix out, Write write) override {
+    if (out.size() == 0) return;
+    const at::Tensor by_column = b.transposed ? view_.fp32(b.matrix) : view_.fp32(b.matrix).t();
+    view_(out).addmm_(rounded_as_activations(view_(a)), rounded_as_weights(by_column).t(), write == Write::kAdd ? 1 : 0);
   }
 
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override {

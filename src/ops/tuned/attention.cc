@@ -77,14 +77,15 @@ void attend(const Attention& call, const HeadTask& task, const ScratchPlan& plan
 
     for (int64_t key = 0; key < position + count; key += kAttentionBlock) {
       const int64_t depth = round_up(std::min(kAttentionBlock, position + count - key), kRowGroup);
+      const auto masked = [&](Diagonal diagonal) { return key == position ? diagonal : Diagonal::kNo; };
       block_product<T>({keys.words + key * keys.row_stride, keys.row_stride, 1}, queries, {scores, kAttentionBlock},
-                       depth, columns, width, Write::kOverwrite);
+                       depth, columns, width, Write::kOverwrite, masked(Diagonal::kKeysByQueries));
       fold_scores<T>(scores, depth, columns, key - position, call.scale, softmax, scores);
       for (int64_t row = 0; key > 0 && row < count; ++row) {
         scale_row(out + row * width, width, softmax.shrink[row], out + row * width);
       }
       block_product<T>({scores, 1, kAttentionBlock}, {values.words + key / kPerWord<T> * width, width}, {out, width},
-                       round_up(count, kRowGroup), width, depth, key == 0 ? Write::kOverwrite : Write::kAdd);
+                       round_up(count, kRowGroup), width, depth, key == 0 ? Write::kOverwrite : Write::kAdd, masked(Diagonal::kQueriesOverKeys));
     }
 
     const Matrix result = task.queries_of(call.out, first, count);

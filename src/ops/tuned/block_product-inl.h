@@ -71,27 +71,37 @@ HWY_INLINE void register_tile(LeftWords a, Rows<const float> b, int64_t depth, R
   }
 }
 
+template <typename T, int kVectors>
+HWY_INLINE void narrowest_tile(int64_t vectors, LeftWords a, Rows<const float> b, int64_t depth, Rows<float> out,
+                               Write write) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return narrowest_tile<T, kVectors - 1>(vectors, a, b, depth, out, write);
+  }
+  register_tile<T, kVectors>(a, b, depth, out, write);
+}
+
+// On a block whose first key is its first query, the causal mask makes half of the scores count for nothing. This says
+// what the keys and the queries are to a product on such a block, so that it can leave that half out.
+enum class Diagonal : uint8_t { kNo, kKeysByQueries, kQueriesOverKeys, kKeysOverQueries };
+
 // out [rows, cols] = a [rows, depth] b [depth, cols], with `depth` counted in values. `rows` and `depth` are multiples
 // of kRowGroup, and `cols` of kColumnGroup.
 template <typename T>
 HWY_NOINLINE void block_product(LeftWords a, Rows<const float> b, Rows<float> out, int64_t rows, int64_t cols,
-                                int64_t depth, Write write) {
-  // AVX-512 has 32 registers, and the narrower sets 16.
-  constexpr int64_t kWidest = kLanes == 16 ? 4 : 2;
-  for (int64_t col = 0; col < cols; col += kWidest * kLanes) {
-    const int64_t vectors = std::min(kWidest, (cols - col) / kLanes);
+                                int64_t depth, Write write, Diagonal diagonal) {
+  // AVX-512 has 32 registers, and the narrower sets 16, of which a product without a fused add takes one more.
+  constexpr int64_t kWidest = kLanes == 16 ? 4 : kLanes == 8 && kPerWord<T> == 1 ? 3 : 2;
+  for (int64_t col = 0, vectors = 0; col < cols; col += vectors * kLanes) {
+    const int64_t remaining = (cols - col) / kLanes;
+    vectors = kWidest == 3 && remaining == 4 ? 2 : std::min(kWidest, remaining);
     for (int64_t row = 0; row < rows; row += kRowGroup) {
-      const LeftWords left{a.words + row * a.row_stride, a.row_stride, a.depth_stride};
-      const Rows<const float> right{b.words + col, b.stride};
+      const int64_t begin = diagonal == Diagonal::kKeysOverQueries ? row / kPerWord<T> : 0;
+      int64_t end = (diagonal == Diagonal::kQueriesOverKeys ? std::min(depth, row + kRowGroup) : depth) / kPerWord<T>;
+      if (diagonal == Diagonal::kKeysByQueries && row >= col + vectors * kLanes) end = 0;
+      const LeftWords left{a.words + row * a.row_stride + begin * a.depth_stride, a.row_stride, a.depth_stride};
+      const Rows<const float> right{b.words + begin * b.stride + col, b.stride};
       const Rows<float> result{out.words + row * out.stride + col, out.stride};
-      const int64_t words = depth / kPerWord<T>;
-      if (vectors == kWidest) {
-        register_tile<T, kWidest>(left, right, words, result, write);
-      } else if constexpr (kWidest == 4) {
-        if (vectors == 3) register_tile<T, 3>(left, right, words, result, write);
-        if (vectors == 2) register_tile<T, 2>(left, right, words, result, write);
-        if (vectors == 1) register_tile<T, 1>(left, right, words, result, write);
-      }
+      narrowest_tile<T, kWidest>(vectors, left, right, end - begin, result, write);
     }
   }
 }

@@ -2,6 +2,7 @@
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "ops/tuned/panel_product.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
 
@@ -125,6 +126,9 @@ void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float s
     if (write == Write::kOverwrite) zero(out);
     return;
   }
+  const bool wide_activations = a.matrix.type == DType::kF32 && out.type == DType::kF32;
+  if (wide_activations && multiply_in_fp32_panels({a, b, out, write, scale}, per_thread_)) return;
+
   if (!products_) products_ = std::make_shared<Products>();
   if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type);
   if (products_->run(a, b, out, write, scale)) return;

@@ -1,0 +1,237 @@
+// Each kernel, at the sizes of a micro-batch of 2 x 512 tokens in the SmolLM2-135M shape.
+#include <benchmark/benchmark.h>
+
+#include <functional>
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "base/random.h"
+#include "ops/cpu.h"
+#include "ops/kernels.h"
+
+namespace shardtune::ops {
+namespace {
+
+constexpr int64_t kTokens = 1024;
+constexpr int64_t kHidden = 576;
+constexpr int64_t kIntermediate = 1536;
+constexpr int64_t kHeadDim = 64;
+constexpr int64_t kKeyWidth = 3 * kHeadDim;
+constexpr int64_t kRank = 16;
+constexpr int64_t kLayerWeights = 3'540'992;
+constexpr std::array kSegments = {Segment{0, 512, 0, 512}, Segment{512, 512, 512, 512}};
+
+// Makes one benchmark's operands, and times its call.
+class Trial {
+ public:
+  Trial(benchmark::State& state, Kernels& under_test, DType activations)
+      : kernels(under_test), type(activations), state_(state), arena_(under_test) {}
+
+  Matrix random(int64_t rows, int64_t cols, DType as) {
+    const RandomStream stream = RandomStream(0).at(bytes_);
+    std::vector<float> values(rows * cols);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = i < kPeriod ? stream.normal(i) : values[i - kPeriod];
+    return filled(host_matrix(std::span(values), rows), as);
+  }
+  Matrix activations(int64_t rows, int64_t cols) { return random(rows, cols, type); }
+  Matrix floats(int64_t rows, int64_t cols) { return random(rows, cols, DType::kF32); }
+
+  Matrix ids() {
+    std::vector<int32_t> values(kTokens);
+    std::iota(values.rbegin(), values.rend(), 0);
+    return filled(host_matrix(std::span(values), kTokens), DType::kI32);
+  }
+
+  Matrix filled(const Matrix& values, DType as) {
+    const Matrix matrix = arena_.matrix(values.rows, values.cols, as);
+    kernels.copy(values, matrix);
+    bytes_ += std::ssize(matrix.bytes());
+    return matrix;
+  }
+
+  // Reports the rate of `operations` if there are any, and otherwise that at which the operands go by.
+  void time(const std::function<void()>& call, int64_t operations = 0) {
+    call();
+    while (state_.KeepRunning()) call();
+    if (operations == 0) return state_.SetBytesProcessed(state_.iterations() * bytes_);
+    state_.counters["operations"] = {static_cast<double>(operations), benchmark::Counter::kIsIterationInvariantRate};
+  }
+
+  Kernels& kernels;
+  DType type;
+
+ private:
+  static constexpr size_t kPeriod = 10'007;  // Drawing every value would take longer than the benchmark.
+
+  benchmark::State& state_;
+  Arena arena_;
+  int64_t bytes_ = 0;
+};
+
+using Body = std::function<void(Trial&)>;
+
+void add(const std::string& name, const Body& body, DType type = DType::kF32) {
+  for (const auto& [kind, make] : {std::pair{"tuned", &make_tuned_kernels}, {"portable", &make_portable_kernels}}) {
+    const auto run = [body, type, make](benchmark::State& state) {
+      const std::unique_ptr<Kernels> kernels = make();
+      if (!kernels) return state.SkipWithMessage("this build has no tuned kernels");
+      Trial trial(state, *kernels, type);
+      body(trial);
+    };
+    benchmark::RegisterBenchmark(kind + ("/" + name), run)->UseRealTime()->Unit(benchmark::kMicrosecond);
+  }
+}
+
+void add_in_each_type(const std::string& name, const Body& body) {
+  add(name + "/fp32", body);
+  if (has_bf16_instructions()) add(name + "/bf16", body, DType::kBF16);
+}
+
+struct Product {
+  const char* name;
+  int64_t rows;
+  int64_t cols;
+  int64_t depth;
+  bool a_transposed;
+  bool b_transposed;
+  bool frozen;  // `b` is then stored in bf16.
+};
+
+void time_product(Trial& t, const Product& p, bool int8) {
+  const Operand a(p.a_transposed ? t.activations(p.depth, p.rows) : t.activations(p.rows, p.depth), p.a_transposed);
+  const DType stored = p.frozen ? DType::kBF16 : t.type;
+  const Operand b(p.b_transposed ? t.random(p.cols, p.depth, stored) : t.random(p.depth, p.cols, stored),
+                  p.b_transposed);
+  const Matrix out = p.a_transposed ? t.floats(p.rows, p.cols) : t.activations(p.rows, p.cols);
+  t.time([&] { int8 ? t.kernels.matmul_int8(a.matrix, b, out) : t.kernels.matmul(a, b, out); },
+         2 * out.size() * p.depth);
+}
+
+void add_products() {
+  constexpr std::array kProducts = {
+      Product{"square", 2048, 2048, 2048, false, true, false},
+      Product{"forward", kTokens, 2 * kIntermediate, kHidden, false, true, true},
+      Product{"input_gradient", kTokens, kHidden, 2 * kIntermediate, false, false, true},
+      Product{"weight_gradient", 2 * kIntermediate, kHidden, kTokens, true, false, false},
+      Product{"lora_a", kTokens, kRank, kIntermediate, false, true, false},
+      Product{"lora_b", kTokens, kIntermediate, kRank, false, true, false},
+      Product{"lora_a_gradient", kRank, kIntermediate, kTokens, true, false, false},
+      Product{"lora_b_gradient", kIntermediate, kRank, kTokens, true, false, false},
+  };
+  for (const Product& p : kProducts) {
+    add_in_each_type(std::string("matmul/") + p.name, [p](Trial& t) { time_product(t, p, /*int8=*/false); });
+    if (p.frozen) add(std::string("matmul_int8/") + p.name, [p](Trial& t) { time_product(t, p, /*int8=*/true); });
+  }
+}
+
+Attention attention_call(Trial& t) {
+  return {t.activations(kTokens, kHidden), t.activations(kTokens, kKeyWidth), t.activations(kTokens, kKeyWidth),
+          t.activations(kTokens, kHidden), t.floats(kTokens, kHidden / kHeadDim), kSegments, kHeadDim, 0.125F};
+}
+
+void add_attention() {
+  // Of one product over the pairs that the mask leaves.
+  constexpr int64_t kOperations = kTokens * (512 + 1) * kHidden;
+  add_in_each_type("attention", [](Trial& t) {
+    const Attention call = attention_call(t);
+    t.time([&] { t.kernels.attention(call); }, 2 * kOperations);
+  });
+  add_in_each_type("attention_backward", [](Trial& t) {
+    const Attention call = attention_call(t);
+    const Attention grads = attention_call(t);
+    t.kernels.attention(call);
+    t.time([&] { t.kernels.attention_backward(call, {grads.out, grads.query, grads.key, grads.value}); },
+           5 * kOperations);
+  });
+}
+
+void add_row_kernels() {
+  add_in_each_type("rms_norm", [](Trial& t) {
+    t.time([&, in = t.floats(kTokens, kHidden), weight = t.floats(1, kHidden), out = t.activations(kTokens, kHidden)] {
+      t.kernels.rms_norm(in, weight, 1e-5F, out);
+    });
+  });
+  add("rms_norm_backward", [](Trial& t) {
+    const std::array rows = {t.floats(kTokens, kHidden), t.floats(kTokens, kHidden), t.floats(kTokens, kHidden)};
+    const std::array weight = {t.floats(1, kHidden), t.floats(1, kHidden)};
+    t.time([&] { t.kernels.rms_norm_backward(rows[0], weight[0], 1e-5F, rows[1], rows[2], weight[1]); });
+  });
+  add_in_each_type("rope", [](Trial& t) {
+    // A true rotation, so that repeating it neither overflows nor fades.
+    std::vector<float> angles(kTokens * kHeadDim);
+    for (size_t i = 0; i < angles.size(); ++i) angles[i] = i % kHeadDim < kHeadDim / 2 ? 0.6F : 0.8F;
+    const Matrix rotation = t.filled(host_matrix(std::span(angles), kTokens), DType::kF32);
+    t.time([&, heads = t.activations(kTokens, kHidden + kKeyWidth)] { t.kernels.rope(heads, rotation, false); });
+  });
+  add_in_each_type("swiglu", [](Trial& t) {
+    t.time([&, in = t.activations(kTokens, 2 * kIntermediate), out = t.activations(kTokens, kIntermediate)] {
+      t.kernels.swiglu(in, out);
+    });
+  });
+  add_in_each_type("swiglu_backward", [](Trial& t) {
+    t.time([&, in = t.activations(kTokens, 2 * kIntermediate), grad = t.activations(kTokens, kIntermediate),
+            out = t.activations(kTokens, 2 * kIntermediate)] { t.kernels.swiglu_backward(in, grad, out); });
+  });
+  add_in_each_type("softmax_tile", [](Trial& t) {
+    t.time([&, logits = t.floats(kTokens, 1024), targets = t.ids(), state = t.floats(kTokens, kSoftmaxStateSize),
+            others = t.activations(kTokens, 1024)] { t.kernels.softmax_tile(logits, 0, targets, state, others, {}); });
+  });
+  add("scale_rows", [](Trial& t) {
+    t.time([&, in = t.floats(kTokens, kHidden), scales = t.floats(kTokens, 1), out = t.floats(kTokens, kHidden)] {
+      t.kernels.scale_rows(in, scales, out);
+    });
+  });
+  add("gather_rows", [](Trial& t) {
+    t.time([&, table = t.random(kTokens, kHidden, DType::kBF16), ids = t.ids(), out = t.floats(kTokens, kHidden)] {
+      t.kernels.gather_rows(table, 0, ids, out);
+    });
+  });
+  add("scatter_add_rows", [](Trial& t) {
+    t.time([&, in = t.floats(kTokens, kHidden), ids = t.ids(), table = t.floats(kTokens, kHidden)] {
+      t.kernels.scatter_add_rows(in, ids, 0, table);
+    });
+  });
+}
+
+void add_vector_kernels() {
+  const auto vector = [](Trial& t) { return t.floats(1, kLayerWeights); };
+  add("zero", [=](Trial& t) { t.time([&, out = vector(t)] { t.kernels.zero(out); }); });
+  add_in_each_type("copy", [=](Trial& t) {
+    t.time([&, in = vector(t), out = t.activations(1, kLayerWeights)] { t.kernels.copy(in, out); });
+  });
+  add("sum", [=](Trial& t) {
+    t.time([&, in = std::array{vector(t), vector(t)}, out = vector(t)] { t.kernels.sum(in, 1, out, Write::kOverwrite); });
+  });
+  for (const bool decodes : {false, true}) {
+    add(decodes ? "decode_fp8" : "encode_fp8", [=](Trial& t) {
+      const Matrix blocks = t.random(kLayerWeights / kBlockElements, kBlockElements, DType::kBF16);
+      Matrix packed = t.floats(blocks.rows, kFp8BlockWords);
+      packed.type = DType::kI32;
+      t.kernels.encode_fp8(blocks, packed);
+      t.time([&] { decodes ? t.kernels.decode_fp8(packed, blocks) : t.kernels.encode_fp8(blocks, packed); });
+    });
+  }
+  add("sum_squares", [=](Trial& t) {
+    ExactSum sum;
+    t.time([&, values = vector(t)] { t.kernels.sum_squares(values, sum); });
+  });
+  add("adamw", [=](Trial& t) {
+    const AdamWTile tile{vector(t), vector(t), vector(t), vector(t)};
+    t.kernels.zero(tile.mean_square);
+    t.time([&] { t.kernels.adamw(tile, {1, 1, 0.1F, 0.999F, 0.001F, 1e-5F, 1, 1e-8F}); });
+  });
+}
+
+}  // namespace
+}  // namespace shardtune::ops
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  shardtune::ops::add_products();
+  shardtune::ops::add_attention();
+  shardtune::ops::add_row_kernels();
+  shardtune::ops::add_vector_kernels();
+  benchmark::RunSpecifiedBenchmarks();
+}

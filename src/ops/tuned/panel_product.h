@@ -1,0 +1,61 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base/quantity.h"
+#include "ops/kernels.h"
+#include "ops/tuned/parallel.h"
+#include "ops/tuned/scratch.h"
+
+// Products that lay the right operand out in narrow panels as they go, reading it in whatever type it is stored.
+// A block of panels stays in a thread's second-level cache while all the rows of the left operand pass by it.
+// How an element is summed depends on the depth alone, and so not on the threads or on the other rows.
+namespace shardtune::ops::tuned {
+
+// out = scale * a b, with `a` and `out` in fp32 and none of them empty.
+struct ProductCall {
+  Operand a;
+  Operand b;
+  Matrix out;
+  Write write;
+  float scale;
+};
+
+// False, with nothing done, where oneDNN is the better choice.
+bool multiply_in_fp32_panels(const ProductCall& call, Scratch& per_thread);
+
+struct Span {
+  int64_t first;
+  int64_t count;
+
+  int64_t end() const { return first + count; }
+};
+
+// The `index`th of `parts` nearly equal spans of [0, count), cut at multiples of `unit`. It may be empty.
+inline Span part_of(int64_t count, int64_t unit, int64_t parts, int64_t index) {
+  const int64_t units = ceil_div(count, unit);
+  const int64_t first = std::min(count, units * index / parts * unit);
+  return {first, std::min(count, units * (index + 1) / parts * unit) - first};
+}
+
+// Shares `out` among the threads, and calls body(rows, columns) for blocks of at most `most_cols` columns.
+template <typename Body>
+void parallel_blocks(const Matrix& out, int64_t tile_rows, int64_t panel_cols, int64_t most_cols, const Body& body) {
+  const int64_t threads = thread_count();
+  const int64_t panels = ceil_div(out.cols, panel_cols);
+  const int64_t fewest_blocks = ceil_div(panels, std::max<int64_t>(most_cols / panel_cols, 1));
+  // Each cut of the rows packs the right operand again, and each cut of the columns reads the left one again.
+  int64_t row_parts = 1;
+  for (int64_t parts = 2; parts <= threads; ++parts) {
+    const int64_t block_cols = out.cols / round_up(fewest_blocks, threads / row_parts);
+    if (threads % parts == 0 && out.rows / parts > 4 * block_cols) row_parts = parts;
+  }
+  const int64_t col_parts = round_up(fewest_blocks, threads / row_parts);
+  parallel_tasks(row_parts * col_parts, [&](int64_t task) {
+    const Span rows = part_of(out.rows, tile_rows, row_parts, task % row_parts);
+    const Span cols = part_of(out.cols, panel_cols, col_parts, task / row_parts);
+    if (rows.count > 0 && cols.count > 0) body(rows, cols);
+  });
+}
+
+}  // namespace shardtune::ops::tuned
