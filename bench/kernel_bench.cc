@@ -104,7 +104,7 @@ void time_product(Trial& t, const Product& p, bool int8) {
   const Operand b(p.b_transposed ? t.random(p.cols, p.depth, stored) : t.random(p.depth, p.cols, stored),
                   p.b_transposed);
   const Matrix out = p.a_transposed ? t.floats(p.rows, p.cols) : t.activations(p.rows, p.cols);
-  t.time([&] { int8 ? t.kernels.matmul_int8(a.matrix, b, out) : t.kernels.matmul(a, b, out); },
+  t.time([&] { p.frozen ? t.kernels.multiply_by_weight({a.matrix, b, out, Write::kOverwrite, int8}) : t.kernels.matmul(a, b, out); },
          2 * out.size() * p.depth);
 }
 
@@ -120,8 +120,9 @@ void add_products() {
       Product{"lora_b_gradient", kIntermediate, kRank, kTokens, true, false, false},
   };
   for (const Product& p : kProducts) {
-    add_in_each_type(std::string("matmul/") + p.name, [p](Trial& t) { time_product(t, p, /*int8=*/false); });
-    if (p.frozen) add(std::string("matmul_int8/") + p.name, [p](Trial& t) { time_product(t, p, /*int8=*/true); });
+    const std::string name = std::string(p.frozen ? "multiply_by_weight/" : "matmul/") + p.name;
+    add_in_each_type(name, [p](Trial& t) { time_product(t, p, /*int8=*/false); });
+    if (p.frozen) add(name + "/int8", [p](Trial& t) { time_product(t, p, /*int8=*/true); });
   }
 }
 

@@ -31,14 +31,24 @@ struct Rates {
 };
 constexpr double kHostLinkBytes = 20e9;
 constexpr double kDiskBytes = 1e9;
+
 // Reading and packing the weights for one more micro-batch costs about as much as this many tokens.
-constexpr double kMicroBatchOverheadTokens = 32;
+double micro_batch_overhead(const model::DecoderOptions& decoder) {
+  return decoder.compute == ops::DType::kF32 && !decoder.int8 ? 16 : 32;
+}
+
+// The weights that a token is multiplied by in a step, counted once for each time.
+double multiplied_weights(const model::Architecture& model, const model::DecoderOptions& decoder) {
+  const int64_t products = 2 + (model.trains_base ? 1 : 0) + (decoder.recompute ? 1 : 0);
+  const bool repeats_logits = model.trains_base && !decoder.recompute;
+  const int64_t repeated_ids = repeats_logits ? std::max<int64_t>(model.config.vocabulary - decoder.kept_ids, 0) : 0;
+  return static_cast<double>(products * model.parameter_count() + repeated_ids * model.config.hidden);
+}
 
 double step_seconds(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
                     const shard::TrafficEstimate& traffic, int64_t owned, const Rates& rates) {
-  const double products = 2 + (model.trains_base ? 1 : 0) + (options.decoder.recompute ? 1 : 0);
-  const double tokens = demand.tokens + kMicroBatchOverheadTokens * demand.micro_batches;
-  return 2 * products * static_cast<double>(model.parameter_count()) * tokens / rates.flops +
+  const double tokens = demand.tokens + micro_batch_overhead(options.decoder) * demand.micro_batches;
+  return 2 * multiplied_weights(model, options.decoder) * tokens / rates.flops +
          static_cast<double>(owned) / rates.updated_weights +
          static_cast<double>(traffic.network_bytes) / rates.network_bytes +
          static_cast<double>(traffic.host_bytes) / kHostLinkBytes +

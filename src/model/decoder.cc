@@ -137,7 +137,7 @@ void Decoder::predict(const unit::PackedBatch& batch, const KeyValueCache& cache
   const Matrix hidden = run_layers(/*keep=*/false, cache);
   for (const VocabularyBlock& block : model_.head) {
     const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
-    BaseProduct{kernels_, options_.int8}(hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids));
+    kernels_.multiply_by_weight({hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids), Write::kOverwrite, options_.int8});
     store_.release();
   }
   store_.end_pass();

@@ -56,7 +56,7 @@ Matrix TiledHead::row_scales(int64_t first, int64_t count, const Scale& scale_of
 TiledHead::TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens,
                      int64_t trained_tokens, DType compute, int64_t kept_ids, bool int8)
     : kernels_(kernels),
-      multiply_{kernels, int8},
+      int8_(int8),
       blocks_(model.head),
       targets_(arena.matrix(tokens, 1, DType::kI32)),
       state_(arena.matrix(tokens, ops::kSoftmaxStateSize, DType::kF32)),
@@ -106,7 +106,7 @@ void TiledHead::add_block(const VocabularyBlock& block, const Matrix& weight) {
     const Matrix running = for_backward_ ? tile.tokens_of(running_) : Matrix();
     compute_exponentials(tile, weight, tile.tokens_of(state_), running);
     if (!for_backward_) return;
-    multiply_(exponentials(tile), tile.ids_of(weight), running, Write::kAdd);
+    kernels_.multiply_by_weight({exponentials(tile), tile.ids_of(weight), running, Write::kAdd, int8_});
     if (!needs_weight_again(block)) {
       kernels_.copy(tile.tokens_of(state_).col_range(ops::kMaxLogit, 1),
                     tile.tokens_of(kept_max_).col_range(tile.column, 1));
@@ -179,7 +179,7 @@ Matrix TiledHead::exponentials(const Tile& tile) const {
 void TiledHead::compute_exponentials(const Tile& tile, const Matrix& weight, const Matrix& state,
                                      const Matrix& running) {
   const Matrix logits = logits_.shaped(tile.tokens, tile.ids);
-  multiply_(tile.tokens_of(hidden_), transposed(tile.ids_of(weight)), logits);
+  kernels_.multiply_by_weight({tile.tokens_of(hidden_), transposed(tile.ids_of(weight)), logits, Write::kOverwrite, int8_});
   kernels_.softmax_tile(logits, tile.first_id, tile.tokens_of(targets_), state,
                         for_backward_ ? exponentials(tile) : Matrix(), running);
 }

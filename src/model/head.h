@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "model/architecture.h"
-#include "model/base_product.h"
 #include "ops/memory.h"
 
 namespace shardtune::model {
@@ -48,7 +47,7 @@ class TiledHead {
   float state_of(int64_t token, ops::SoftmaxState part) const;
 
   ops::Kernels& kernels_;
-  BaseProduct multiply_;
+  bool int8_;
   const std::vector<VocabularyBlock>& blocks_;
   int64_t kept_ids_ = 0;  // The blocks below this id keep their e_v.
   bool for_backward_ = false;

@@ -169,7 +169,7 @@ void Layer::spread(const WantedRows& wanted, const Matrix& some, const Matrix& a
 }
 
 Linear Layer::linear(const LayerCall& call, LinearGroup group, int64_t rows) const {
-  return {kernels_, call.plan.linears[group], call.view, ones_.top(rows), int8_};
+  return {kernels_, call.plan.linears[group], call.view, ones_.top(rows), int8_, additions_};
 }
 
 void Layer::linear_backward(const LayerCall& call, LinearGroup group, const Matrix& in, const Matrix& grad_out,

@@ -80,6 +80,7 @@ class Layer {
   ops::Matrix grad_narrow_;  // Of what SwiGLU or attention wrote,
   ops::Matrix grad_wide_;    // and of what they read.
   ops::Matrix grad_low_rank_;
+  mutable std::vector<ops::ThinProduct> additions_;
 };
 
 // The backward pass of a norm whose weight's gradient, if it has one, is to be written as `grad_write` says.

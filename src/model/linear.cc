@@ -46,17 +46,18 @@ void Linear::forward(const Matrix& in, const Matrix& low_rank, const Matrix& out
   if (!out) return;
 
   for_each_stack(*this, &Projection::weight, [&](const unit::ParameterView& w, int64_t column) {
-    BaseProduct{kernels, int8}(in, transposed(w.weight), out.col_range(column, w.weight.rows), write);
+    additions.clear();
+    for (const Projection& projection : plan.projections) {
+      const int64_t first = projection.first_output - column;
+      if (projection.lora_b == kAbsent || first < 0 || first >= w.weight.rows) continue;
+      const Matrix& b = view.parameters[projection.lora_b].weight;
+      additions.push_back({low_rank.col_range(projection.first_rank, b.cols), transposed(b), first, plan.lora_scale});
+    }
+    kernels.multiply_by_weight({in, transposed(w.weight), out.col_range(column, w.weight.rows), write, int8, additions});
   });
   for (const Projection& projection : plan.projections) {
-    if (projection.bias != kAbsent) {
-      kernels.matmul(ones, view.parameters[projection.bias].weight, outputs_of(projection, out), Write::kAdd);
-    }
-    if (projection.lora_b != kAbsent) {
-      const Matrix& b = view.parameters[projection.lora_b].weight;
-      kernels.matmul(low_rank.col_range(projection.first_rank, b.cols), transposed(b), outputs_of(projection, out),
-                     Write::kAdd, plan.lora_scale);
-    }
+    if (projection.bias == kAbsent) continue;
+    kernels.matmul(ones, view.parameters[projection.bias].weight, outputs_of(projection, out), Write::kAdd);
   }
 }
 
@@ -77,17 +78,19 @@ void Linear::backward(const Matrix& in, const Matrix& low_rank, const Matrix& gr
     }
   }
 
-  // W and A each multiply the input, and so differ only in where their outputs' gradient is.
+  additions.clear();
+  for_each_stack(*this, &Projection::lora_a, [&](const unit::ParameterView& a, int64_t column) {
+    const Matrix grad = grad_low_rank.col_range(column, a.weight.rows);
+    if (a.grad) kernels.matmul(transposed(grad), in, a.grad, grad_write);
+    additions.push_back({grad, a.weight});
+  });
   Write write = Write::kOverwrite;
-  const auto differentiate = [&](Slot Projection::* which, const Matrix& grads, const BaseProduct& multiply) {
-    for_each_stack(*this, which, [&](const unit::ParameterView& factor, int64_t column) {
-      const Matrix grad = grads.col_range(column, factor.weight.rows);
-      if (factor.grad) kernels.matmul(transposed(grad), in, factor.grad, grad_write);
-      if (grad_in) multiply(grad, factor.weight, grad_in, std::exchange(write, Write::kAdd));
-    });
-  };
-  differentiate(&Projection::weight, grad_out, {kernels, int8});
-  differentiate(&Projection::lora_a, grad_low_rank, {kernels, /*int8=*/false});
+  for_each_stack(*this, &Projection::weight, [&](const unit::ParameterView& w, int64_t column) {
+    const Matrix grad = grad_out.col_range(column, w.weight.rows);
+    if (w.grad) kernels.matmul(transposed(grad), in, w.grad, grad_write);
+    if (grad_in) kernels.multiply_by_weight({grad, w.weight, grad_in, std::exchange(write, Write::kAdd), int8, additions});
+    additions.clear();
+  });
 }
 
 }  // namespace shardtune::model

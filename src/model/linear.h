@@ -1,7 +1,8 @@
 #pragma once
 
+#include <vector>
+
 #include "model/architecture.h"
-#include "model/base_product.h"
 #include "ops/kernels.h"
 #include "unit/unit.h"
 
@@ -22,7 +23,8 @@ struct Linear {
   const LinearPlan& plan;
   const unit::UnitView& view;
   ops::Matrix ones;  // [tokens, 1]. Adding a bias to every row is a product with it, and so is summing the rows.
-  bool int8 = false;
+  bool int8;         // For the products with W.
+  std::vector<ops::ThinProduct>& additions;  // Working memory.
 };
 
 }  // namespace shardtune::model

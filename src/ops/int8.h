@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// How `Kernels::matmul_int8` rounds its operands, which is the same on every machine.
+// How a product in 8 bits rounds its operands, which is the same on every machine.
 //
 // Both are cut into blocks along the summed dimension, each with a scale of its own, so that an outlier channel
 // coarsens only its neighbours. A code is the value times limit / extent, rounded to the nearest, ties to even.

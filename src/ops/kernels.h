@@ -30,6 +30,26 @@ struct Operand {
 };
 inline Operand transposed(const Matrix& matrix) { return {matrix, true}; }
 
+// scale * a b, for the columns of a larger product from `first_column` on.
+struct ThinProduct {
+  Matrix a;
+  Operand b;
+  int64_t first_column = 0;
+  float scale = 1;
+
+  Matrix part_of(const Matrix& out) const { return out.col_range(first_column, b.cols()); }
+};
+
+// out = in weight + the additions, with types as in `matmul`.
+struct WeightProduct {
+  Matrix in;
+  Operand weight;
+  Matrix out;
+  Write write = Write::kOverwrite;
+  bool int8 = false;  // Rounds `in` and `weight` as ops/int8.h says. `in` and `out` must be fp32.
+  std::span<const ThinProduct> additions;
+};
+
 // One sequence. Its queries are its last `queries` positions, and each sees the keys up to its own.
 struct Segment {
   int64_t first_query = 0;
@@ -118,9 +138,7 @@ class Kernels {
 
   // out = scale * a b, computed in a's type. `b` may have another, and `out` has a's or is fp32.
   virtual void matmul(Operand a, Operand b, Matrix out, Write write = Write::kOverwrite, float scale = 1) = 0;
-
-  // out = a b, with fp32 `a` and `out`, and with both factors rounded to 8 bits as ops/int8.h says.
-  virtual void matmul_int8(Matrix a, Operand b, Matrix out, Write write = Write::kOverwrite) = 0;
+  virtual void multiply_by_weight(const WeightProduct& call) = 0;
 
   // `in` and all gradients are fp32. Backward adds to `grad_in` and, if it is wanted, to `grad_weight`.
   virtual void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) = 0;

@@ -1,17 +1,15 @@
-#include <algorithm>
-
 #include "base/profile.h"
 #include "ops/kernels.h"
 
 namespace shardtune::ops {
 namespace {
 
-// Below this, a product's time goes more to moving its operands than to multiplying them.
-constexpr int64_t kThin = 64;
+// The model uses plain products for its weights' gradients, and for thin ones.
+std::string_view name_product(const Operand& a) { return a.transposed ? "product, weight gradient" : "product, LoRA or bias"; }
 
-std::string_view name_product(const Operand& a, const Operand& b) {
-  if (std::min({a.rows(), a.cols(), b.cols()}) < kThin) return "matmul, thin";
-  return a.transposed ? "matmul, weight gradient" : b.transposed ? "matmul, forward" : "matmul, input gradient";
+std::string_view name_product(const WeightProduct& call) {
+  if (call.int8) return call.weight.transposed ? "int8 product, forward" : "int8 product, backward";
+  return call.weight.transposed ? "product, forward" : "product, backward";
 }
 
 double operations_of(const Operand& a, const Matrix& out) { return 2 * static_cast<double>(out.size() * a.cols()); }
@@ -75,13 +73,15 @@ class ProfiledKernels final : public Kernels {
   }
 
   void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override {
-    const profile::Span span = timed(name_product(a, b), operations_of(a, out));
+    const profile::Span span = timed(name_product(a), operations_of(a, out));
     inner_->matmul(a, b, out, write, scale);
   }
 
-  void matmul_int8(Matrix a, Operand b, Matrix out, Write write) override {
-    const profile::Span span = timed(b.transposed ? "matmul_int8, forward" : "matmul_int8, input gradient", operations_of(a, out));
-    inner_->matmul_int8(a, b, out, write);
+  void multiply_by_weight(const WeightProduct& call) override {
+    double operations = operations_of(call.in, call.out);
+    for (const ThinProduct& thin : call.additions) operations += operations_of(thin.a, thin.part_of(call.out));
+    const profile::Span span = timed(name_product(call), operations);
+    inner_->multiply_by_weight(call);
   }
 
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override {

@@ -105,10 +105,17 @@ class PortableKernels final : public Kernels {
     }
   }
 
-  void matmul_int8(Matrix a, Operand b, Matrix out, Write write) override {
-    if (out.size() == 0) return;
-    const at::Tensor by_column = b.transposed ? view_.fp32(b.matrix) : view_.fp32(b.matrix).t();
-    view_(out).addmm_(rounded_as_activations(view_(a)), rounded_as_weights(by_column).t(), write == Write::kAdd ? 1 : 0);
+  void multiply_by_weight(const WeightProduct& call) override {
+    if (call.out.size() == 0) return;
+    if (call.int8) {
+      const at::Tensor weight = view_.fp32(call.weight.matrix);
+      view_(call.out).addmm_(rounded_as_activations(view_(call.in)),
+                             rounded_as_weights(call.weight.transposed ? weight : weight.t()).t(),
+                             call.write == Write::kAdd ? 1 : 0);
+    } else {
+      matmul(call.in, call.weight, call.out, call.write, 1);
+    }
+    for (const ThinProduct& thin : call.additions) matmul(thin.a, thin.b, thin.part_of(call.out), Write::kAdd, thin.scale);
   }
 
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override {

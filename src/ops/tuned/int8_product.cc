@@ -2,13 +2,12 @@
 
 #include "ops/int8.h"
 #include "ops/tuned/panel_product.h"
-#include "ops/tuned/tuned_kernels.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/tuned/int8_product.cc"
 #include <hwy/foreach_target.h>
 
-#include "ops/tuned/panel-inl.h"
+#include "ops/tuned/fp32_strip-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
@@ -25,7 +24,6 @@ constexpr int64_t kBlockWords = int8::kBlock / 4;
 constexpr int32_t kBias = 128;
 constexpr int64_t kMostBlocks = 16;  // Along the depth at a time.
 constexpr int64_t kMostCols = 512;
-constexpr int64_t kCachedBytes = 256 << 10;  // Of rounded weights.
 
 // One block of a tile's rows. A word is four codes.
 struct ActivationBlock {
@@ -38,6 +36,15 @@ struct alignas(kLineBytes) WeightBlock {
   int32_t words[kBlockWords][kPanelCols];
   int32_t unbias[kPanelCols];  // What takes the activations' bias out of a sum again.
   float scales[kPanelCols];
+};
+
+// Half of the smallest second-level cache.
+constexpr int64_t kCachedBlocks = (256 << 10) / sizeof(WeightBlock);
+
+struct ThreadScratch {
+  WeightBlock panels[kCachedBlocks];
+  float unrounded[int8::kBlock * std::max(kMostCols, kMostBlocks * kPanelCols)];
+  float additions[BlockAdditions::floats_for(kMostCols)];
 };
 
 // Of magnitudes, by their bits. Unlike Max it keeps a NaN, which then reaches the result through the scale.
@@ -69,6 +76,7 @@ void round_tile(const Matrix& rows, ActivationBlock* blocks) {
   for (int64_t row = 0; row < kTileRows; ++row) {
     const float* values = rows.row<float>(std::min(row, rows.rows - 1));
     for (int64_t block = 0; block < whole; ++block, values += int8::kBlock) {
+      prefetch_bytes(values + kTileRows * rows.stride, int8::kBlock * sizeof(float));
       blocks[block].scales[row] = round_activations(values, blocks[block].words[row]);
     }
     if (rows.cols % int8::kBlock == 0) continue;
@@ -127,7 +135,7 @@ HWY_INLINE IntVec add_products(IntVec a0, IntVec a1, IntVec w0, IntVec w1, IntVe
 #endif
 }
 
-HWY_NOINLINE void multiply_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
+HWY_NOINLINE void multiply_int8_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
                                 const TileTarget& target) {
   Vec totals[kTileRows][kPanelVectors];
   HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) totals[row][0] = totals[row][1] = splat(0);
@@ -177,6 +185,31 @@ void round_panels(const Operand& b, Span depth, Span cols, float* unrounded, Wei
   }
 }
 
+void multiply_block(const ProductCall& call, const ActivationBlock* activations, Span rows, Span cols,
+                    int64_t depth_parts, ThreadScratch& scratch) {
+  constexpr int64_t kGroupRows = 24;  // Whole tiles of both kinds.
+  const int64_t all_blocks = ceil_div(call.a.cols(), int8::kBlock);
+  const BlockAdditions additions(call, cols, scratch.additions);
+  for (int64_t part = 0; part < depth_parts; ++part) {
+    const Span depth = part_of(call.a.cols(), int8::kBlock, depth_parts, part);
+    const int64_t blocks = ceil_div(depth.count, int8::kBlock);
+    round_panels(call.b, depth, cols, scratch.unrounded, scratch.panels);
+    for (int64_t first = rows.first; first < rows.end(); first += kGroupRows) {
+      const Span group{first, std::min(kGroupRows, rows.end() - first)};
+      for (int64_t row = first; row < group.end(); row += kTileRows) {
+        const ActivationBlock* const tile = activations + row / kTileRows * all_blocks + depth.first / int8::kBlock;
+        for (int64_t panel = 0, col = 0; col < cols.count; ++panel, col += kPanelCols) {
+          if (panel < blocks) prefetch_bytes(tile + all_blocks + panel, sizeof(ActivationBlock));
+          multiply_int8_tile(tile, scratch.panels + panel * blocks, blocks,
+                        {call.out.row<float>(row) + cols.first + col, call.out.stride, rows.end() - row,
+                         cols.count - col, part == 0 ? call.write : Write::kAdd, call.scale});
+        }
+      }
+      if (part + 1 == depth_parts) additions.add_to(group);
+    }
+  }
+}
+
 void multiply(const ProductCall& call, Scratch& shared, Scratch& per_thread) {
   const Matrix& a = call.a.matrix;
   const int64_t blocks = ceil_div(a.cols, int8::kBlock);
@@ -189,27 +222,10 @@ void multiply(const ProductCall& call, Scratch& shared, Scratch& per_thread) {
   });
 
   const int64_t depth_parts = ceil_div(blocks, kMostBlocks);
-  const int64_t deepest = ceil_div(blocks, depth_parts);
-  const int64_t most_panels = std::min<int64_t>(kCachedBytes / (deepest * sizeof(WeightBlock)), kMostCols / kPanelCols);
-  // Four blocks have room for one that is not yet rounded.
-  const int64_t thread_blocks = most_panels * deepest + 4 * std::max(most_panels, deepest);
-  auto* const scratch = per_thread.get<WeightBlock>(thread_count() * thread_blocks);
-  parallel_blocks(call.out, kTileRows, kPanelCols, most_panels * kPanelCols, [&](Span rows, Span cols) {
-    WeightBlock* const panels = scratch + thread_index() * thread_blocks;
-    for (int64_t part = 0; part < depth_parts; ++part) {
-      const Span depth = part_of(a.cols, int8::kBlock, depth_parts, part);
-      const int64_t count = ceil_div(depth.count, int8::kBlock);
-      round_panels(call.b, depth, cols, reinterpret_cast<float*>(panels + most_panels * deepest), panels);
-      for (int64_t row = rows.first; row < rows.end(); row += kTileRows) {
-        const ActivationBlock* const tile = activations + row / kTileRows * blocks + depth.first / int8::kBlock;
-        for (int64_t col = 0; col < cols.count; col += kPanelCols) {
-          if (col / kPanelCols < count) prefetch_bytes(tile + blocks + col / kPanelCols, sizeof(ActivationBlock));
-          multiply_tile(tile, panels + col / kPanelCols * count, count,
-                        {call.out.row<float>(row) + cols.first + col, call.out.stride, rows.end() - row,
-                         cols.count - col, part == 0 ? call.write : Write::kAdd, call.scale});
-        }
-      }
-    }
+  const int64_t most_panels = kCachedBlocks / ceil_div(blocks, depth_parts);
+  auto* const scratch = per_thread.get<ThreadScratch>(thread_count());
+  parallel_blocks(call.out, kTileRows, kPanelCols, std::min(most_panels * kPanelCols, kMostCols), [&](Span rows, Span cols) {
+    multiply_block(call, activations, rows, cols, depth_parts, scratch[thread_index()]);
   });
 }
 
@@ -222,10 +238,8 @@ namespace shardtune::ops::tuned {
 
 HWY_EXPORT(multiply);
 
-void TunedKernels::matmul_int8(Matrix a, Operand b, Matrix out, Write write) {
-  expect(a.type == DType::kF32 && out.type == DType::kF32, "activations in fp32");
-  expect(a.rows == out.rows && a.cols == b.rows() && b.cols() == out.cols && a.cols > 0, "shapes that can be multiplied");
-  if (out.size() > 0) HWY_DYNAMIC_DISPATCH(multiply)({a, b, out, write, 1}, partial_sums_, per_thread_);
+void multiply_in_int8_panels(const ProductCall& call, Scratch& shared, Scratch& per_thread) {
+  HWY_DYNAMIC_DISPATCH(multiply)(call, shared, per_thread);
 }
 
 }  // namespace shardtune::ops::tuned

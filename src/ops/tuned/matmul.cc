@@ -52,6 +52,10 @@ struct Product {
   uint64_t last_use = 0;
 };
 
+bool has_fp32_activations(const Matrix& in, const Matrix& out) { return in.type == DType::kF32 && out.type == DType::kF32; }
+
+bool is_fusable(const ThinProduct& thin) { return thin.a.type == DType::kF32 && thin.a.cols <= kDeepestAddition; }
+
 }  // namespace
 
 class TunedKernels::Products {
@@ -126,8 +130,7 @@ void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float s
     if (write == Write::kOverwrite) zero(out);
     return;
   }
-  const bool wide_activations = a.matrix.type == DType::kF32 && out.type == DType::kF32;
-  if (wide_activations && multiply_in_fp32_panels({a, b, out, write, scale}, per_thread_)) return;
+  if (has_fp32_activations(a.matrix, out) && multiply_in_fp32_panels({a, b, out, write, scale}, per_thread_)) return;
 
   if (!products_) products_ = std::make_shared<Products>();
   if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type);
@@ -143,6 +146,28 @@ void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float s
   const Matrix wide = host_matrix(std::span(partial_sums_.get<float>(out.size()), out.size()), out.rows);
   products_->run(a, b, wide, Write::kOverwrite, scale);
   copy(wide, out, write);
+}
+
+void TunedKernels::multiply_by_weight(const WeightProduct& call) {
+  const Matrix& out = call.out;
+  expect(call.in.rows == out.rows && call.in.cols == call.weight.rows() && call.weight.cols() == out.cols,
+         "shapes that can be multiplied");
+  if (out.size() == 0) return;
+  const bool in_panels = has_fp32_activations(call.in, out) && call.in.cols > 0;
+  expect(in_panels || !call.int8, "fp32 activations to round to 8 bits");
+  ProductCall product{call.in, call.weight, out, call.write, 1};
+  if (std::ssize(call.additions) <= kMostAdditions && std::ranges::all_of(call.additions, is_fusable)) {
+    product.additions = call.additions;
+  }
+  if (call.int8) {
+    multiply_in_int8_panels(product, partial_sums_, per_thread_);
+  } else if (!in_panels || !multiply_in_fp32_panels(product, per_thread_)) {
+    matmul(call.in, call.weight, out, call.write, 1);
+    product.additions = {};
+  }
+  for (const ThinProduct& thin : call.additions.subspan(product.additions.size())) {
+    matmul(thin.a, thin.b, thin.part_of(out), Write::kAdd, thin.scale);
+  }
 }
 
 }  // namespace shardtune::ops::tuned

@@ -12,17 +12,24 @@
 // How an element is summed depends on the depth alone, and so not on the threads or on the other rows.
 namespace shardtune::ops::tuned {
 
-// out = scale * a b, with `a` and `out` in fp32 and none of them empty.
+// The most additions, and the deepest, that are made while their part of the result is still in the nearest cache.
+constexpr int64_t kMostAdditions = 3;
+constexpr int64_t kDeepestAddition = 64;
+
+// out = scale * a b + the additions, with activations in fp32 and nothing empty.
 struct ProductCall {
   Operand a;
   Operand b;
   Matrix out;
   Write write;
   float scale;
+  std::span<const ThinProduct> additions;
 };
 
 // False, with nothing done, where oneDNN is the better choice.
 bool multiply_in_fp32_panels(const ProductCall& call, Scratch& per_thread);
+
+void multiply_in_int8_panels(const ProductCall& call, Scratch& shared, Scratch& per_thread);
 
 struct Span {
   int64_t first;
