@@ -6,21 +6,30 @@ Run it on an otherwise idle machine. Only the ratios carry over to another one.
 import argparse
 import json
 import os
-import random
 import statistics
-import subprocess
 import sys
-import tempfile
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-SHARED = ROOT.parent / "shared"
-PROGRAM = Path(os.environ.get("SHARDTUNE_BUILD", ROOT / "build")) / "bin/shardtune"
-GSM8K = SHARED / "data/datasets/gsm8k-train.jsonl"
-STEPS = 6
+from measure import (
+    GSM8K,
+    PROGRAM,
+    SHARED,
+    Measurement,
+    make_model,
+    measure_training,
+    median_and_range,
+    print_header,
+    print_row,
+    run_measuring_memory,
+    scratch_folder,
+    write_random_rows,
+)
+
 UNTIMED_STEPS = 2  # As in the baseline.
-ROW_TOKENS = 512
+# Without these instructions, bf16 is several times slower than fp32 on both sides.
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 @dataclass(frozen=True)
@@ -41,114 +50,138 @@ WORKS = {
 
 
 @dataclass(frozen=True)
-class Measurement:
-    tokens_per_second: float
-    peak_mib: float  # Of the largest process.
+class Peer:
+    precision: str
+    compiled: bool
+
+    def __str__(self) -> str:
+        return f"{self.precision}, {'compiled' if self.compiled else 'eager'}"
 
 
-def run_measuring_memory(command: list[str | Path], threads: int | None = None) -> tuple[str, float]:
-    """Returns the command's output, and the peak resident memory of its largest process in MiB."""
-    environment = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as messages:
-        process = subprocess.Popen(command, stdout=output, stderr=messages, env=environment)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        output.seek(0)
-        messages.seek(0)
-        if process.returncode != 0:
-            sys.exit(f"{' '.join(map(str, command))} failed:\n{messages.read()}")
-        return output.read(), usage.ru_maxrss / 1024
+@dataclass(frozen=True)
+class Contest:
+    work: Work
+    model: Path
+    steps: int
+    threads: int  # Over all ranks.
+
+    @property
+    def threads_per_rank(self) -> int:
+        return max(self.threads // self.work.ranks, 1)
+
+    def run_peer(self, peer: Peer, steps: int) -> Measurement:
+        work = self.work
+        command: list[str | Path] = [sys.executable]
+        if work.ranks > 1:
+            command += ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            command += [f"--nproc-per-node={work.ranks}"]
+        command += [SHARED / "peer/train.py", self.model, f"--batch={work.rows_per_rank}", f"--steps={steps}"]
+        command += [f"--lora={work.lora_rank}", f"--precision={peer.precision}"]
+        command += [f"--data={GSM8K}"] if work.gsm8k else []
+        command += ["--compile"] if peer.compiled else []
+        report = json.loads(run_measuring_memory(command, self.threads_per_rank)[0].splitlines()[-1])
+        return self.noted(f"PyTorch, {peer}", Measurement(report["tokens_per_second"], report["peak_rss_mib"]))
+
+    def run_shardtune(self, precision: str) -> Measurement:
+        work = self.work
+        batch = work.rows_per_rank * work.ranks
+        data = GSM8K if work.gsm8k else write_random_rows(self.model.parent / "rows.jsonl", self.model, batch)
+        settings = [f"--nproc={work.ranks}", f"train.steps={self.steps}", f"train.batch={batch}"]
+        settings += [f"train.precision={precision}", f"lora.rank={work.lora_rank}"]
+        settings += ["parallel.sharding=optim_grads_params"]
+        measurement = measure_training(self.model, data, settings, UNTIMED_STEPS, self.threads_per_rank)
+        return self.noted(f"shardtune, {precision}", measurement)
+
+    def fastest(self, peers: list[Peer]) -> Peer:
+        if len(peers) == 1:
+            return peers[0]
+        return max(peers, key=lambda peer: self.run_peer(peer, UNTIMED_STEPS + 1).tokens_per_second)
+
+    def noted(self, side: str, measurement: Measurement) -> Measurement:
+        print(f"{self.work.title}: {side}: {summarise([measurement])}", file=sys.stderr, flush=True)
+        return measurement
 
 
-def measure_peer(work: Work, model: Path, precision: str, threads: int, compiled: bool) -> Measurement:
-    command: list[str | Path] = [sys.executable]
-    if work.ranks > 1:
-        command += [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr=127.0.0.1",
-            f"--nproc-per-node={work.ranks}",
-        ]
-    command += [SHARED / "peer/train.py", model, f"--batch={work.rows_per_rank}", f"--steps={STEPS}"]
-    command += [f"--lora={work.lora_rank}", f"--precision={precision}"]
-    command += [f"--data={GSM8K}"] if work.gsm8k else []
-    command += ["--compile"] if compiled else []
-    output, _ = run_measuring_memory(command, threads)
-    report = json.loads(output.splitlines()[-1])
-    return Measurement(report["tokens_per_second"], report["peak_rss_mib"])
+def product_peak(precision: str, threads: int) -> float:
+    """The operations a second of the fastest large product, be it ours, oneDNN's or ATen's."""
+    command: list[str | Path] = [PROGRAM.parent / "kernel_bench", f"--benchmark_filter=square/{precision}"]
+    output, _ = run_measuring_memory([*command, "--benchmark_min_time=2x", "--benchmark_format=json"], threads)
+    return max(float(result["operations"]) for result in json.loads(output)["benchmarks"])
 
 
-def measure_shardtune(work: Work, model: Path, precision: str, threads: int) -> Measurement:
-    batch = work.rows_per_rank * work.ranks
-    with tempfile.TemporaryDirectory(dir=model.parent) as folder:
-        data = GSM8K if work.gsm8k else write_random_rows(Path(folder) / "rows.jsonl", model, batch * STEPS)
-        command: list[str | Path] = [PROGRAM, "train", f"--nproc={work.ranks}", f"model={model}", f"output={folder}"]
-        command += [f"data.train={data}", "data.template=none", "data.shuffle=false", "optimizer.lr=1e-5"]
-        command += [f"train.steps={STEPS}", f"train.batch={batch}", f"train.precision={precision}"]
-        command += [f"lora.rank={work.lora_rank}", "checkpoint.every=0", "parallel.sharding=optim_grads_params"]
-        _, peak_mib = run_measuring_memory(command, threads)
-        steps = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
-    return Measurement(statistics.median(step["tokens"] / step["seconds"] for step in steps[UNTIMED_STEPS:]), peak_mib)
+def summarise(runs: list[Measurement]) -> str:
+    speed = statistics.median(run.tokens_per_second for run in runs)
+    return f"{speed:,.0f} tokens/s, {statistics.median(run.peak_mib for run in runs):,.0f} MiB"
 
 
-def write_random_rows(path: Path, model: Path, rows: int) -> Path:
-    ids = range(json.loads((model / "config.json").read_text())["vocab_size"])
-    generator = random.Random(0)
-    path.write_text(
-        "".join(json.dumps({"input_ids": generator.choices(ids, k=ROW_TOKENS)}) + "\n" for _ in range(rows))
-    )
-    return path
+def compare(contest: Contest, rivals: dict[str, list[Peer]], rounds: int) -> None:
+    """`rivals` gives, for each of our precisions, the settings of which the baseline may use its fastest."""
+    fastest = {peers: contest.fastest(list(peers)) for peers in dict.fromkeys(map(tuple, rivals.values()))}
+    ours: dict[str, list[Measurement]] = defaultdict(list)
+    theirs: dict[Peer, list[Measurement]] = defaultdict(list)
+    peaks: dict[str, float] = defaultdict(float)
+    for _ in range(rounds):
+        for precision in rivals:
+            peaks[precision] = max(peaks[precision], product_peak(precision, contest.threads))
+            ours[precision].append(contest.run_shardtune(precision))
+            peaks[precision] = max(peaks[precision], product_peak(precision, contest.threads))
+        for peer in dict.fromkeys(fastest.values()):
+            theirs[peer].append(contest.run_peer(peer, contest.steps))
+
+    for precision, peers in rivals.items():
+        peer = fastest[tuple(peers)]
+        pairs = list(zip(ours[precision], theirs[peer], strict=True))
+        rate = statistics.median(run.operations_per_second for run in ours[precision])
+        print_row(
+            contest.work.title,
+            f"{precision}: {summarise(ours[precision])}",
+            f"{peer}: {summarise(theirs[peer])}",
+            median_and_range([our.tokens_per_second / their.tokens_per_second for our, their in pairs], "x"),
+            f"{statistics.median(our.peak_mib / their.peak_mib for our, their in pairs):.2f}",
+            f"{rate / peaks[precision]:.0%} of {peaks[precision] / 1e9:,.0f} G/s",
+        )
 
 
-def make_model(folder: Path, changes: list[str]) -> Path:
-    inputs = [SHARED / "data/configs/SmolLM2-135M", SHARED / "data/tokenizers/smollm2"]
-    run_measuring_memory([sys.executable, SHARED / "peer/make_model.py", *inputs, folder, *changes])
-    return folder
+def choose_rivals(work: Work, precisions: list[str] | None, modes: list[bool]) -> dict[str, list[Peer]]:
+    def peers(*types: str) -> list[Peer]:
+        return [Peer(precision, compiled) for precision in types for compiled in modes]
 
-
-def table_row(work: Work, precision: str, pairs: list[tuple[Measurement, Measurement]]) -> str:
-    cells = [work.title, precision]
-    for side in (0, 1):
-        speed = statistics.median(pair[side].tokens_per_second for pair in pairs)
-        memory = statistics.median(pair[side].peak_mib for pair in pairs)
-        cells.append(f"{speed:,.0f} tokens/s, {memory:,.0f} MiB")
-    speedups = [ours.tokens_per_second / peer.tokens_per_second for ours, peer in pairs]
-    cells.append(f"{statistics.median(speedups):.2f}x ({min(speedups):.2f} to {max(speedups):.2f})")
-    cells.append(f"{statistics.median(ours.peak_mib / peer.peak_mib for ours, peer in pairs):.2f}")
-    return "| " + " | ".join(cells) + " |"
+    if precisions:
+        usable = [precision for precision in precisions if precision != "int8" or work.lora_rank]
+        return {precision: peers("fp32" if precision == "int8" else precision) for precision in usable}
+    automatic = {"bf16": peers("fp32", "bf16")} if HAS_BF16 else {"fp32": peers("fp32")}
+    return automatic | ({"int8": peers("fp32")} if work.gsm8k else {})
 
 
 def main() -> None:
-    cpu = Path("/proc/cpuinfo").read_text()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--work", nargs="+", choices=WORKS, default=["full", "lora"])
-    parser.add_argument("--precision", nargs="+", choices=["fp32", "bf16"], help="default: bf16 too if the CPU has it")
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
-    parser.add_argument("--compile", action="store_true", help="run the baseline under torch.compile")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="over all ranks")
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument(
-        "--config", nargs="+", default=[], metavar="KEY=JSON", help="changes to the model's config.json"
+        "--precision",
+        nargs="+",
+        choices=["fp32", "bf16", "int8"],
+        help="of both sides, with int8 against fp32; default: each side's fastest, and int8 too on GSM8K",
     )
+    parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
+    parser.add_argument("--steps", type=int, default=6, help=f"of each run; the first {UNTIMED_STEPS} are not timed")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--compile", action="store_true", help="run the baseline only under torch.compile")
+    mode.add_argument("--eager", action="store_true", help="run it only without; default: the faster in a trial")
+    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="over all ranks")
+    parser.add_argument("--config", nargs="+", default=[], metavar="KEY=JSON", help="changes to config.json")
     arguments = parser.parse_args()
-    if not (SHARED / "peer/train.py").exists():
-        sys.exit(f"the baseline {SHARED / 'peer/train.py'} is missing; put the shared folder beside this checkout")
+    if arguments.steps <= UNTIMED_STEPS or arguments.rounds < 1:
+        parser.error(f"nothing would be timed; ask for a round or more, of more than {UNTIMED_STEPS} steps")
+    if "bf16" in (arguments.precision or []) and not HAS_BF16:
+        parser.error("this CPU has no bf16 instructions; leave --precision out")
+    modes = [True] if arguments.compile else [False] if arguments.eager else [False, True]
 
-    print(f"| Work | Products | shardtune | PyTorch, {'compiled' if arguments.compile else 'eager'} | Speed | Memory |")
-    print("| --- | --- | --- | --- | --- | --- |", flush=True)
-    with tempfile.TemporaryDirectory(dir=PROGRAM.parent) as folder:
+    with scratch_folder() as folder:
         model = make_model(Path(folder) / "model", arguments.config)
+        print_header("Work", "shardtune", "PyTorch", "Speed (range)", "Memory", "Share of product peak")
         for work in (WORKS[name] for name in arguments.work):
-            threads = max(arguments.threads // work.ranks, 1)
-            for precision in arguments.precision or ["fp32", *(["bf16"] if "avx512_bf16" in cpu else [])]:
-                pairs = [
-                    (
-                        measure_shardtune(work, model, precision, threads),
-                        measure_peer(work, model, precision, threads, arguments.compile),
-                    )
-                    for _ in range(arguments.rounds)
-                ]
-                print(table_row(work, precision, pairs), flush=True)
+            contest = Contest(work, model, arguments.steps, arguments.threads)
+            compare(contest, choose_rivals(work, arguments.precision, modes), arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -104,13 +104,18 @@ void time_product(Trial& t, const Product& p, bool int8) {
   const Operand b(p.b_transposed ? t.random(p.cols, p.depth, stored) : t.random(p.depth, p.cols, stored),
                   p.b_transposed);
   const Matrix out = p.a_transposed ? t.floats(p.rows, p.cols) : t.activations(p.rows, p.cols);
-  t.time([&] { p.frozen ? t.kernels.multiply_by_weight({a.matrix, b, out, Write::kOverwrite, int8}) : t.kernels.matmul(a, b, out); },
-         2 * out.size() * p.depth);
+  t.time(
+      [&] {
+        p.frozen ? t.kernels.multiply_by_weight({a.matrix, b, out, Write::kOverwrite, int8})
+                 : t.kernels.matmul(a, b, out);
+      },
+      2 * out.size() * p.depth);
 }
 
 void add_products() {
   constexpr std::array kProducts = {
       Product{"square", 2048, 2048, 2048, false, true, false},
+      Product{"square", 2048, 2048, 2048, false, true, true},
       Product{"forward", kTokens, 2 * kIntermediate, kHidden, false, true, true},
       Product{"input_gradient", kTokens, kHidden, 2 * kIntermediate, false, false, true},
       Product{"weight_gradient", 2 * kIntermediate, kHidden, kTokens, true, false, false},
@@ -127,8 +132,14 @@ void add_products() {
 }
 
 Attention attention_call(Trial& t) {
-  return {t.activations(kTokens, kHidden), t.activations(kTokens, kKeyWidth), t.activations(kTokens, kKeyWidth),
-          t.activations(kTokens, kHidden), t.floats(kTokens, kHidden / kHeadDim), kSegments, kHeadDim, 0.125F};
+  return {t.activations(kTokens, kHidden),
+          t.activations(kTokens, kKeyWidth),
+          t.activations(kTokens, kKeyWidth),
+          t.activations(kTokens, kHidden),
+          t.floats(kTokens, kHidden / kHeadDim),
+          kSegments,
+          kHeadDim,
+          0.125F};
 }
 
 void add_attention() {
@@ -202,7 +213,8 @@ void add_vector_kernels() {
     t.time([&, in = vector(t), out = t.activations(1, kLayerWeights)] { t.kernels.copy(in, out); });
   });
   add("sum", [=](Trial& t) {
-    t.time([&, in = std::array{vector(t), vector(t)}, out = vector(t)] { t.kernels.sum(in, 1, out, Write::kOverwrite); });
+    t.time(
+        [&, in = std::array{vector(t), vector(t)}, out = vector(t)] { t.kernels.sum(in, 1, out, Write::kOverwrite); });
   });
   for (const bool decodes : {false, true}) {
     add(decodes ? "decode_fp8" : "encode_fp8", [=](Trial& t) {

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from compare import PROGRAM, SHARED, run_measuring_memory, write_random_rows
+from measure import PROGRAM, SHARED, run_measuring_memory, write_random_rows
 
 STRATEGIES = ["no_shard", "optim", "optim_grads", "optim_grads_params"]
 ROWS_PER_STEP = 2  # Of 512 tokens, for each rank.

@@ -100,7 +100,8 @@ Span::~Span() {
   const double end = state.now();
   const double seconds = end - begin_;
   // Within the reserved room, so that this cannot throw.
-  if (state.events.size() < state.events.capacity()) state.events.push_back({name_, kind_, thread_index, begin_, seconds});
+  if (state.events.size() < state.events.capacity())
+    state.events.push_back({name_, kind_, thread_index, begin_, seconds});
   if (thread_index != 0) {
     if (Stopwatch* watch = state.background(kind_)) watch->leave(end);
     return;

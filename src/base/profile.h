@@ -20,7 +20,7 @@ enum class Kind : uint8_t {
 struct Event {
   std::string_view name;
   Kind kind;
-  int thread;  // 0 called `start`.
+  int thread;    // 0 called `start`.
   double begin;  // In seconds since `start`.
   double seconds;
 };

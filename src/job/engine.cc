@@ -64,7 +64,9 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
   return {
       .kernels = train.kernels.value_or(KernelChoice::kPortable),
       .batching = {train.micro_batch_tokens.value_or(1024), train.micro_batches_per_pass.value_or(1)},
-      .decoder = {.compute = compute, .recompute = train.recompute.value_or(false), .int8 = train.precision == Precision::kInt8},
+      .decoder = {.compute = compute,
+                  .recompute = train.recompute.value_or(false),
+                  .int8 = train.precision == Precision::kInt8},
       .store = {.compute = compute,
                 .optimizer_vectors = step::kAdamWVectors,
                 .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),

@@ -5,6 +5,7 @@
 #include "base/quantity.h"
 #include "job/launcher.h"
 #include "job/training_inputs.h"
+#include "ops/tuned/vector_instructions.h"
 
 namespace shardtune::job {
 namespace {
@@ -73,6 +74,11 @@ std::string describe_layout(const Layout& layout, const Machine& machine) {
   if (engine.store.offload != shard::Offload::kNone) text += ", offload to " + value_of(recipe, "parallel.offload");
   text += fmt::format("; {} products", value_of(recipe, "train.precision"));
   if (!machine.gpu) text += fmt::format(" on {} kernels", value_of(recipe, "train.kernels"));
+#ifdef SHARDTUNE_TUNED_KERNELS
+  if (!machine.gpu && engine.kernels == recipe::KernelChoice::kTuned) {
+    text += fmt::format(" ({})", ops::tuned::vector_instructions());
+  }
+#endif
   text += fmt::format("; micro-batches of up to {} tokens", format_count(engine.decoder.micro_batch_tokens));
   if (engine.batching.micro_batches > 1) text += fmt::format(", {} to a pass", engine.batching.micro_batches);
   return text + (engine.decoder.recompute ? ", recomputed" : "");

@@ -34,10 +34,9 @@ std::vector<std::string> collect(comm::Group& group, const std::string& mine) {
 // In Chrome's trace event format, which Perfetto opens, without the brackets around them.
 std::string trace_events(int rank, const std::vector<profile::Event>& events) {
   constexpr std::array kCategories = {"step", "kernel", "peers", "disk", "wait"};
-  std::string text = fmt::format(
-      R"({{"ph":"M","name":"process_name","pid":{0},"args":{{"name":"rank {1}"}}}},)"
-      R"({{"ph":"M","name":"thread_name","pid":{0},"tid":{2},"args":{{"name":"model"}}}})",
-      rank + 1, rank, (rank + 1) * 1000);
+  std::string text = fmt::format(R"({{"ph":"M","name":"process_name","pid":{0},"args":{{"name":"rank {1}"}}}},)"
+                                 R"({{"ph":"M","name":"thread_name","pid":{0},"tid":{2},"args":{{"name":"model"}}}})",
+                                 rank + 1, rank, (rank + 1) * 1000);
   for (const profile::Event& event : events) {
     fmt::format_to(std::back_inserter(text),
                    ",\n"

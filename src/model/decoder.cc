@@ -30,7 +30,8 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       store_(store),
       layer_(model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
              options.training(), options.int8),
-      head_(model, kernels, arena, options.pass_tokens, options.trained_tokens, options.compute, options.kept_ids, options.int8) {
+      head_(model, kernels, arena, options.pass_tokens, options.trained_tokens, options.compute, options.kept_ids,
+            options.int8) {
   expect(!options.int8 || !model.trains_base, "a frozen base for products in 8 bits");
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
@@ -87,12 +88,13 @@ void Decoder::for_each_call(int64_t layer, bool keep, const Body& body) {
   for (const unit::PackedBatch& batch : batches_) {
     rows = {rows.first_token + rows.tokens, batch.tokens(), rows.first_scored + rows.scored,
             std::ssize(batch.scored_rows)};
-    LayerCall call{.plan = plan,
-                   .view = view,
-                   .segments = batch.segments,
-                   .angles = rows.tokens_of(angles_),
-                   .in = rows.tokens_of(streams_[index]),
-                   .saved = own_slot ? saved_[index].rows(rows.first_token, rows.tokens) : saved_[0].rows(0, rows.tokens)};
+    LayerCall call{
+        .plan = plan,
+        .view = view,
+        .segments = batch.segments,
+        .angles = rows.tokens_of(angles_),
+        .in = rows.tokens_of(streams_[index]),
+        .saved = own_slot ? saved_[index].rows(rows.first_token, rows.tokens) : saved_[0].rows(0, rows.tokens)};
     // Nothing reads the last layer's other rows.
     if (layer + 1 == model_.config.layers) call.wanted = {rows.scored_of(scored_rows_), rows.first_token};
     body(call, rows);
@@ -137,7 +139,8 @@ void Decoder::predict(const unit::PackedBatch& batch, const KeyValueCache& cache
   const Matrix hidden = run_layers(/*keep=*/false, cache);
   for (const VocabularyBlock& block : model_.head) {
     const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
-    kernels_.multiply_by_weight({hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids), Write::kOverwrite, options_.int8});
+    kernels_.multiply_by_weight({hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids),
+                                 Write::kOverwrite, options_.int8});
     store_.release();
   }
   store_.end_pass();
@@ -183,7 +186,8 @@ Matrix Decoder::run_layers(bool keep, const KeyValueCache& cache) {
     if (keep && layer >= model_.lowest_trained_layer) out = streams_[layer - model_.lowest_trained_layer + 1];
     for_each_call(layer, keep, [&](LayerCall& call, const BatchRows& rows) {
       if (!cache.empty()) call.cache = cache[layer];
-      if (rows.tokens > 0) layer_.forward(call, call.wanted.rows ? rows.scored_of(scored_stream_) : rows.tokens_of(out));
+      if (rows.tokens > 0)
+        layer_.forward(call, call.wanted.rows ? rows.scored_of(scored_stream_) : rows.tokens_of(out));
     });
   }
 
@@ -218,7 +222,8 @@ void Decoder::layers_backward(const Matrix& grad) {
       }
       if (options_.recompute) layer_.forward(call, {});
       layer_.backward(call, rows.tokens_of(grad), write,
-                      /*input_grad_wanted=*/model_.trains_base || layer > model_.lowest_trained_layer, rows.scored_of(grad_scored_));
+                      /*input_grad_wanted=*/model_.trains_base || layer > model_.lowest_trained_layer,
+                      rows.scored_of(grad_scored_));
     });
   }
 }

@@ -179,7 +179,8 @@ Matrix TiledHead::exponentials(const Tile& tile) const {
 void TiledHead::compute_exponentials(const Tile& tile, const Matrix& weight, const Matrix& state,
                                      const Matrix& running) {
   const Matrix logits = logits_.shaped(tile.tokens, tile.ids);
-  kernels_.multiply_by_weight({tile.tokens_of(hidden_), transposed(tile.ids_of(weight)), logits, Write::kOverwrite, int8_});
+  kernels_.multiply_by_weight(
+      {tile.tokens_of(hidden_), transposed(tile.ids_of(weight)), logits, Write::kOverwrite, int8_});
   kernels_.softmax_tile(logits, tile.first_id, tile.tokens_of(targets_), state,
                         for_backward_ ? exponentials(tile) : Matrix(), running);
 }

@@ -53,7 +53,8 @@ void Linear::forward(const Matrix& in, const Matrix& low_rank, const Matrix& out
       const Matrix& b = view.parameters[projection.lora_b].weight;
       additions.push_back({low_rank.col_range(projection.first_rank, b.cols), transposed(b), first, plan.lora_scale});
     }
-    kernels.multiply_by_weight({in, transposed(w.weight), out.col_range(column, w.weight.rows), write, int8, additions});
+    kernels.multiply_by_weight(
+        {in, transposed(w.weight), out.col_range(column, w.weight.rows), write, int8, additions});
   });
   for (const Projection& projection : plan.projections) {
     if (projection.bias == kAbsent) continue;
@@ -88,7 +89,8 @@ void Linear::backward(const Matrix& in, const Matrix& low_rank, const Matrix& gr
   for_each_stack(*this, &Projection::weight, [&](const unit::ParameterView& w, int64_t column) {
     const Matrix grad = grad_out.col_range(column, w.weight.rows);
     if (w.grad) kernels.matmul(transposed(grad), in, w.grad, grad_write);
-    if (grad_in) kernels.multiply_by_weight({grad, w.weight, grad_in, std::exchange(write, Write::kAdd), int8, additions});
+    if (grad_in)
+      kernels.multiply_by_weight({grad, w.weight, grad_in, std::exchange(write, Write::kAdd), int8, additions});
     additions.clear();
   });
 }

@@ -5,7 +5,9 @@ namespace shardtune::ops {
 namespace {
 
 // The model uses plain products for its weights' gradients, and for thin ones.
-std::string_view name_product(const Operand& a) { return a.transposed ? "product, weight gradient" : "product, LoRA or bias"; }
+std::string_view name_product(const Operand& a) {
+  return a.transposed ? "product, weight gradient" : "product, LoRA or bias";
+}
 
 std::string_view name_product(const WeightProduct& call) {
   if (call.int8) return call.weight.transposed ? "int8 product, forward" : "int8 product, backward";
@@ -89,7 +91,8 @@ class ProfiledKernels final : public Kernels {
     inner_->rms_norm(in, weight, eps, out);
   }
 
-  void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in, Matrix grad_weight) override {
+  void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
+                         Matrix grad_weight) override {
     const profile::Span span = timed("rms_norm_backward");
     inner_->rms_norm_backward(in, weight, eps, grad_out, grad_in, grad_weight);
   }
@@ -119,7 +122,8 @@ class ProfiledKernels final : public Kernels {
     inner_->attention_backward(call, grads);
   }
 
-  void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others, Matrix running) override {
+  void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,
+                    Matrix running) override {
     const profile::Span span = timed("softmax_tile");
     inner_->softmax_tile(logits, first_id, targets, state, others, running);
   }

@@ -135,10 +135,11 @@ std::vector<Key> make_keys() {
           .unset_by("auto")
           .at_least(1)
           .may_change(),
-      choice("train.precision", in(&TrainOptions::precision),
-             {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
-             "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
-             "otherwise fp32. int8 is for LoRA: the frozen weights' products run in 8 bits."),
+      choice(
+          "train.precision", in(&TrainOptions::precision),
+          {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
+          "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
+          "otherwise fp32. int8 is for LoRA: the frozen weights' products run in 8 bits."),
       choice("train.kernels", in(&TrainOptions::kernels),
              {{"auto", std::nullopt}, {"tuned", KernelChoice::kTuned}, {"portable", KernelChoice::kPortable}},
              "The tuned CPU kernels, or the portable ones that they are tested against.")

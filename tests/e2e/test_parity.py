@@ -90,6 +90,19 @@ def test_how_it_is_computed_does_not_change_the_result(case, tmp_path, method, r
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize("model", MODELS)
+def test_parity_on_every_instruction_set_that_the_cpu_has(case, tmp_path, model, method):
+    base, data, overrides, reference, start = case(model, method)
+    refusal = shardtune("plan", f"model={base}", env={"SHARDTUNE_VECTORS": "MMX"}, status=2).stderr
+    targets = refusal.split("one of ")[1].strip().split(", ")
+    assert targets[-1] == "SSE2"
+    for target in targets:
+        run = train(base, data, tmp_path / target, *overrides, env={"SHARDTUNE_VECTORS": target})
+        assert f"tuned kernels ({target})" in run.stderr
+        assert_equal_runs(run, reference, start)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
 @pytest.mark.parametrize(("ranks", "kernels"), [(1, "tuned"), (2, "tuned"), (1, "portable")])
 def test_bf16_stays_within_its_bounds(case, tmp_path, method, ranks, kernels):
     base, data, overrides, reference, start = case("tied", method)

@@ -1,97 +1,12 @@
 // Each tuned kernel against its portable form, on every instruction set that this CPU has.
-#include <gtest/gtest.h>
-#include <hwy/targets.h>
-
-#include <algorithm>
-#include <cmath>
-#include <functional>
 #include <limits>
-#include <vector>
 
-#include "base/random.h"
-#include "ops/kernels.h"
+#include "ops/kernel_comparison.h"
 
 namespace shardtune::ops {
 namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-constexpr std::array kActivationTypes = {DType::kF32, DType::kBF16};
-constexpr std::array kWeightTypes = {DType::kF32, DType::kBF16, DType::kF16};
-
-// Makes the same inputs for whichever kernels it is given.
-class Bench {
- public:
-  explicit Bench(Kernels& under_test) : kernels(under_test), arena_(under_test) {}
-
-  // A window on a wider matrix, so that strides are tested and a stray write shows.
-  Matrix random(int64_t rows, int64_t cols, DType type = DType::kF32, float deviation = 1) {
-    const RandomStream stream = RandomStream(7).at(made_.size());
-    std::vector<float> values(rows * (cols + 6));
-    for (size_t i = 0; i < values.size(); ++i) values[i] = deviation * stream.normal(i);
-    return from(values, rows, type).col_range(2, cols);
-  }
-
-  template <typename T>
-  Matrix from(const std::vector<T>& values, int64_t rows, DType type) {
-    const Matrix source = host_matrix(std::span(values), rows);
-    made_.push_back(arena_.matrix(rows, source.cols, type));
-    reference_->copy(source, made_.back());
-    return made_.back();
-  }
-
-  void set(const Matrix& matrix, int64_t row, int64_t col, float value) {
-    reference_->copy(host_matrix(std::span(&value, 1)), matrix.row_range(row, 1).col_range(col, 1));
-  }
-
-  std::vector<float> read(const Matrix& matrix) {
-    std::vector<float> values(matrix.size());
-    reference_->copy(matrix, host_matrix(std::span(values), matrix.rows));
-    return values;
-  }
-
-  const std::vector<Matrix>& made() const { return made_; }
-
-  Kernels& kernels;
-
- private:
-  std::unique_ptr<Kernels> reference_ = make_portable_kernels();
-  Arena arena_;
-  std::vector<Matrix> made_;
-};
-
-void for_each_target(const std::function<void(Kernels&)>& body) {
-  const int64_t supported = hwy::SupportedTargets();
-  for (const int64_t target : {HWY_AVX3_SPR, HWY_AVX3_ZEN4, HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
-    if ((supported & target) == 0) continue;
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    body(*make_tuned_kernels());
-  }
-  hwy::SetSupportedTargetsForTest(0);
-}
-
-// Runs `scenario` on both kinds of kernels, and compares every matrix that it made, relative to the matrix's largest
-// value. That allows a few roundings of `type`: 2^-24 each in fp32, where sums have many, and 2^-8 in bf16.
-void expect_same(DType type, const std::function<void(Bench&)>& scenario) {
-  const float tolerance = type == DType::kF32 ? 0x1p-19F : 0x1p-6F;
-  const std::unique_ptr<Kernels> portable = make_portable_kernels();
-  Bench expected(*portable);
-  scenario(expected);
-  for_each_target([&](Kernels& tuned) {
-    Bench actual(tuned);
-    scenario(actual);
-    for (size_t m = 0; m < actual.made().size(); ++m) {
-      const std::vector<float> want = expected.read(expected.made()[m]);
-      const std::vector<float> got = actual.read(actual.made()[m]);
-      float largest = 0;
-      for (const float value : want) largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0);
-      for (size_t i = 0; i < want.size(); ++i) {
-        ASSERT_NEAR(got[i], want[i], tolerance * largest)
-            << "matrix " << m << ", element " << i << ", " << name_of(type);
-      }
-    }
-  });
-}
 
 TEST(TunedKernels, ConvertExactlyAsThePortableOnesDo) {
   for (const DType from : kWeightTypes) {
@@ -153,24 +68,6 @@ TEST(TunedKernels, Fp8HasTheBitsOfTorchAndIsWithinASixteenth) {
   };
   const auto want = round_trip(*make_portable_kernels());
   for_each_target([&](Kernels& tuned) { EXPECT_TRUE(round_trip(tuned) == want); });
-}
-
-TEST(TunedKernels, MultiplyInEveryOrientationAndType) {
-  for (const DType type : kActivationTypes) {
-    expect_same(type, [&](Bench& b) {
-      for (const DType weight : kWeightTypes) {
-        for (const auto [m, n, k] : {std::array{33, 70, 19}, {1, 17, 64}, {9, 5, 1}}) {
-          const Matrix a = b.random(m, k, type);
-          const Matrix a_transposed = b.random(k, m, type);
-          const Matrix w = b.random(k, n, weight);
-          const Matrix w_transposed = b.random(n, k, weight);
-          b.kernels.matmul(a, transposed(w_transposed), b.random(m, n, type));
-          b.kernels.matmul(a, w, b.random(m, n, type), Write::kAdd, 0.5F);
-          b.kernels.matmul(transposed(a_transposed), w, b.random(m, n), Write::kAdd, 2);
-        }
-      }
-    });
-  }
 }
 
 TEST(TunedKernels, RmsNorm) {
@@ -246,9 +143,9 @@ TEST(TunedKernels, AttentionForwardAndBackward) {
 }
 
 TEST(TunedKernels, AttentionOverCachedKeys) {
-  const std::vector<Segment> segments = {{0, 1, 3, 130}, {1, 70, 140, 101}};
+  const std::vector<Segment> segments = {{0, 1, 3, 130}, {1, 70, 140, 101}, {71, 9, 0, 73}};
   for (const DType type : kActivationTypes) {
-    expect_same(type, [&](Bench& b) { b.kernels.attention(random_attention(b, type, 71, 250, 32, segments)); });
+    expect_same(type, [&](Bench& b) { b.kernels.attention(random_attention(b, type, 80, 250, 32, segments)); });
   }
 }
 

@@ -209,8 +209,8 @@ TEST(Recipe, RefusesWhatThisVersionCannotDo) {
       {"data.format=alpaca", "not support 'alpaca' for data.format; it accepts auto, text, prompt_answer, messages or"},
   });
   for (const std::string text :
-       {"data.format=sharegpt", "data.format=preference", "optimizer.name=sgd",
-        "lora.dropout=0.05", "lora.dora=True", "fault_tolerance.lighthouse=name", "fault_tolerance.timeout=5s"}) {
+       {"data.format=sharegpt", "data.format=preference", "optimizer.name=sgd", "lora.dropout=0.05", "lora.dora=True",
+        "fault_tolerance.lighthouse=name", "fault_tolerance.timeout=5s"}) {
     expect_override_errors({{text, "this version does not support"}});
   }
 }

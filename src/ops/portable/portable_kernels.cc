@@ -115,7 +115,8 @@ class PortableKernels final : public Kernels {
     } else {
       matmul(call.in, call.weight, call.out, call.write, 1);
     }
-    for (const ThinProduct& thin : call.additions) matmul(thin.a, thin.b, thin.part_of(call.out), Write::kAdd, thin.scale);
+    for (const ThinProduct& thin : call.additions)
+      matmul(thin.a, thin.b, thin.part_of(call.out), Write::kAdd, thin.scale);
   }
 
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override {

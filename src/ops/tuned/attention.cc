@@ -85,7 +85,8 @@ void attend(const Attention& call, const HeadTask& task, const ScratchPlan& plan
         scale_row(out + row * width, width, softmax.shrink[row], out + row * width);
       }
       block_product<T>({scores, 1, kAttentionBlock}, {values.words + key / kPerWord<T> * width, width}, {out, width},
-                       round_up(count, kRowGroup), width, depth, key == 0 ? Write::kOverwrite : Write::kAdd, masked(Diagonal::kQueriesOverKeys));
+                       round_up(count, kRowGroup), width, depth, key == 0 ? Write::kOverwrite : Write::kAdd,
+                       masked(Diagonal::kQueriesOverKeys));
     }
 
     const Matrix result = task.queries_of(call.out, first, count);

@@ -101,7 +101,8 @@ void attend_backward(const Attention& call, const AttentionGradients& grads, con
       block_product<T>({keys.words + key_words, keys.row_stride, 1}, query_columns, {blocks.scores, kAttentionBlock},
                        depth, columns, width, Write::kOverwrite, masked(Diagonal::kKeysByQueries));
       block_product<T>({values.words + key_words, keys.row_stride, 1}, grad_out_columns,
-                       {blocks.grad_probs, kAttentionBlock}, depth, columns, width, Write::kOverwrite, masked(Diagonal::kKeysByQueries));
+                       {blocks.grad_probs, kAttentionBlock}, depth, columns, width, Write::kOverwrite,
+                       masked(Diagonal::kKeysByQueries));
       differentiate_scores<T>(blocks, depth, columns, key - first, call.scale, terms);
 
       // No earlier query sees the keys on the diagonal.
@@ -109,9 +110,11 @@ void attend_backward(const Attention& call, const AttentionGradients& grads, con
       constexpr int64_t kRowWords = kAttentionBlock / kPerWord<T>;
       block_product<T>({blocks.probs, kRowWords, 1}, grad_out_pairs, {grad_values + key * width, width}, depth, width,
                        rows, write, masked(Diagonal::kKeysOverQueries));
-      block_product<T>({blocks.grads, kRowWords, 1}, query_pairs, {grad_keys + key * width, width}, depth, width, rows, write, masked(Diagonal::kKeysOverQueries));
+      block_product<T>({blocks.grads, kRowWords, 1}, query_pairs, {grad_keys + key * width, width}, depth, width, rows,
+                       write, masked(Diagonal::kKeysOverQueries));
       block_product<T>({blocks.grad_probs, 1, kAttentionBlock}, {key_pairs.words + key / kPerWord<T> * width, width},
-                       {grad_query, width}, rows, width, depth, key == 0 ? Write::kOverwrite : Write::kAdd, masked(Diagonal::kQueriesOverKeys));
+                       {grad_query, width}, rows, width, depth, key == 0 ? Write::kOverwrite : Write::kAdd,
+                       masked(Diagonal::kQueriesOverKeys));
     }
 
     const Matrix result = task.queries_of(grads.query, first, count);

@@ -46,7 +46,7 @@ void multiply_block(const ProductCall& call, Span rows, Span cols, int64_t depth
     pack_panels(call.b, depth, cols, depth.count, panels);
     for (int64_t row = rows.first; row < rows.end(); row += kStripRows) {
       const TileTarget target{call.out.row<float>(row) + cols.first, call.out.stride, rows.end() - row, cols.count,
-                              part == 0 ? call.write : Write::kAdd, call.scale};
+                              part == 0 ? call.write : Write::kAdd,  call.scale};
       if (call.a.transposed) {
         const int64_t packed = (row - rows.first) % kPackedRows;
         if (packed == 0) {
@@ -69,9 +69,10 @@ bool multiply(const ProductCall& call, Scratch& per_thread) {
   float* const scratch = per_thread.get<float>(thread_count() * thread_floats);
   const int64_t depth_parts = ceil_div(call.a.cols(), kMostDepth);
   const int64_t deepest = round_up(ceil_div(call.a.cols(), depth_parts), kUnrolled);
-  parallel_blocks(call.out, kStripRows, kPanelCols, std::min(kBlockFloats / deepest, kMostCols), [&](Span rows, Span cols) {
-    multiply_block(call, rows, cols, depth_parts, scratch + thread_index() * thread_floats);
-  });
+  parallel_blocks(call.out, kStripRows, kPanelCols, std::min(kBlockFloats / deepest, kMostCols),
+                  [&](Span rows, Span cols) {
+                    multiply_block(call, rows, cols, depth_parts, scratch + thread_index() * thread_floats);
+                  });
   return true;
 }
 

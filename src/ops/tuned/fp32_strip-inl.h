@@ -84,8 +84,9 @@ class BlockAdditions {
   void add_to(Span rows) const {
     for (const auto& [thin, cols, panels] : std::span(parts_).first(count_)) {
       for (int64_t row = rows.first; row < rows.end(); row += kStripRows) {
-        multiply_strip(RowsInPlace{thin->a.row<float>(row), thin->a.stride}, panels, thin->a.cols,
-                       {out_.row<float>(row) + cols.first, out_.stride, rows.end() - row, cols.count, Write::kAdd, thin->scale});
+        multiply_strip(
+            RowsInPlace{thin->a.row<float>(row), thin->a.stride}, panels, thin->a.cols,
+            {out_.row<float>(row) + cols.first, out_.stride, rows.end() - row, cols.count, Write::kAdd, thin->scale});
       }
     }
   }

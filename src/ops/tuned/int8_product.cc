@@ -43,7 +43,7 @@ constexpr int64_t kCachedBlocks = (256 << 10) / sizeof(WeightBlock);
 
 struct ThreadScratch {
   WeightBlock panels[kCachedBlocks];
-  float unrounded[int8::kBlock * std::max(kMostCols, kMostBlocks * kPanelCols)];
+  float unrounded[int8::kBlock * std::max(kMostCols, kMostBlocks* kPanelCols)];
   float additions[BlockAdditions::floats_for(kMostCols)];
 };
 
@@ -61,10 +61,12 @@ HWY_INLINE float round_activations(const float* values, int32_t* words) {
   const Vec factor = splat(int8::kActivationLimit / extent);
   const hn::Repartition<int16_t, Floats> shorts;
   const hn::Repartition<int8_t, Floats> bytes;
-  const auto codes = [&](int64_t k) HWY_ATTR { return hn::NearestInt(hn::Mul(hn::LoadU(kFloats, values + k), factor)); };
+  const auto codes = [&](int64_t k)
+                         HWY_ATTR { return hn::NearestInt(hn::Mul(hn::LoadU(kFloats, values + k), factor)); };
   HWY_UNROLL(4) for (int64_t k = 0; k < int8::kBlock; k += 4 * kLanes) {
-    const auto narrow = hn::OrderedDemote2To(bytes, hn::OrderedDemote2To(shorts, codes(k), codes(k + kLanes)),
-                                             hn::OrderedDemote2To(shorts, codes(k + 2 * kLanes), codes(k + 3 * kLanes)));
+    const auto narrow =
+        hn::OrderedDemote2To(bytes, hn::OrderedDemote2To(shorts, codes(k), codes(k + kLanes)),
+                             hn::OrderedDemote2To(shorts, codes(k + 2 * kLanes), codes(k + 3 * kLanes)));
     hn::StoreU(hn::BitCast(kInts, hn::Xor(narrow, hn::Set(bytes, -kBias))), kInts, words + k / 4);
   }
   return extent / int8::kActivationLimit;
@@ -129,14 +131,15 @@ HWY_INLINE IntVec add_products(IntVec a0, IntVec a1, IntVec w0, IntVec w1, IntVe
   return hn::SumOfMulQuadAccumulate(kInts, hn::BitCast(activations, a1), hn::BitCast(weights, w1), sum);
 #else
   const hn::Repartition<int16_t, Floats> shorts;
-  const auto fours = hn::Add(hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(activations, a0), hn::BitCast(weights, w0)),
-                             hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(activations, a1), hn::BitCast(weights, w1)));
+  const auto fours =
+      hn::Add(hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(activations, a0), hn::BitCast(weights, w0)),
+              hn::SatWidenMulPairwiseAdd(shorts, hn::BitCast(activations, a1), hn::BitCast(weights, w1)));
   return hn::Add(sum, hn::WidenMulPairwiseAdd(kInts, fours, hn::Set(shorts, 1)));
 #endif
 }
 
 HWY_NOINLINE void multiply_int8_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
-                                const TileTarget& target) {
+                                     const TileTarget& target) {
   Vec totals[kTileRows][kPanelVectors];
   HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) totals[row][0] = totals[row][1] = splat(0);
   target.prefetch<kTileRows>();
@@ -201,8 +204,8 @@ void multiply_block(const ProductCall& call, const ActivationBlock* activations,
         for (int64_t panel = 0, col = 0; col < cols.count; ++panel, col += kPanelCols) {
           if (panel < blocks) prefetch_bytes(tile + all_blocks + panel, sizeof(ActivationBlock));
           multiply_int8_tile(tile, scratch.panels + panel * blocks, blocks,
-                        {call.out.row<float>(row) + cols.first + col, call.out.stride, rows.end() - row,
-                         cols.count - col, part == 0 ? call.write : Write::kAdd, call.scale});
+                             {call.out.row<float>(row) + cols.first + col, call.out.stride, rows.end() - row,
+                              cols.count - col, part == 0 ? call.write : Write::kAdd, call.scale});
         }
       }
       if (part + 1 == depth_parts) additions.add_to(group);
@@ -224,9 +227,10 @@ void multiply(const ProductCall& call, Scratch& shared, Scratch& per_thread) {
   const int64_t depth_parts = ceil_div(blocks, kMostBlocks);
   const int64_t most_panels = kCachedBlocks / ceil_div(blocks, depth_parts);
   auto* const scratch = per_thread.get<ThreadScratch>(thread_count());
-  parallel_blocks(call.out, kTileRows, kPanelCols, std::min(most_panels * kPanelCols, kMostCols), [&](Span rows, Span cols) {
-    multiply_block(call, activations, rows, cols, depth_parts, scratch[thread_index()]);
-  });
+  parallel_blocks(call.out, kTileRows, kPanelCols, std::min(most_panels * kPanelCols, kMostCols),
+                  [&](Span rows, Span cols) {
+                    multiply_block(call, activations, rows, cols, depth_parts, scratch[thread_index()]);
+                  });
 }
 
 }  // namespace

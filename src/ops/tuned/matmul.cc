@@ -52,7 +52,9 @@ struct Product {
   uint64_t last_use = 0;
 };
 
-bool has_fp32_activations(const Matrix& in, const Matrix& out) { return in.type == DType::kF32 && out.type == DType::kF32; }
+bool has_fp32_activations(const Matrix& in, const Matrix& out) {
+  return in.type == DType::kF32 && out.type == DType::kF32;
+}
 
 bool is_fusable(const ThinProduct& thin) { return thin.a.type == DType::kF32 && thin.a.cols <= kDeepestAddition; }
 

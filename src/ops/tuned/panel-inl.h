@@ -109,7 +109,8 @@ struct TileTarget {
 
   template <int kRows>
   HWY_INLINE void prefetch() const {
-    HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) prefetch_bytes(corner + row * stride, kPanelCols * sizeof(float));
+    HWY_UNROLL(8)
+    for (int row = 0; row < kRows; ++row) prefetch_bytes(corner + row * stride, kPanelCols * sizeof(float));
   }
 
   HWY_INLINE Vec combine(Vec sum, Vec old) const { return hn::MulAdd(sum, splat(scale), old); }

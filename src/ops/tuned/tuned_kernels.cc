@@ -1,5 +1,7 @@
 #include "ops/tuned/tuned_kernels.h"
 
+#include "ops/tuned/vector_instructions.h"
+
 namespace shardtune::ops {
 
 Matrix tuned::TunedKernels::converted(const Matrix& matrix, DType type, int slot) {
@@ -10,6 +12,9 @@ Matrix tuned::TunedKernels::converted(const Matrix& matrix, DType type, int slot
   return result;
 }
 
-std::unique_ptr<Kernels> make_tuned_kernels() { return std::make_unique<tuned::TunedKernels>(); }
+std::unique_ptr<Kernels> make_tuned_kernels() {
+  tuned::vector_instructions();
+  return std::make_unique<tuned::TunedKernels>();
+}
 
 }  // namespace shardtune::ops

@@ -1,0 +1,100 @@
+"""The choice of `train.precision`, and LoRA in 8 bits."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from harness import shardtune, shared
+from reference import (
+    assert_equal_runs,
+    evaluate,
+    load_model,
+    make_adapter,
+    make_model,
+    random_rows,
+    read_tensors,
+    train,
+    train_reference,
+    write_lines,
+)
+
+INT8 = "train.precision=int8"
+
+
+@pytest.fixture(scope="module")
+def lora(tmp_path_factory):
+    """Gives a function that trains in 8 bits, PEFT's run in fp32, and the starting weights."""
+    folder = tmp_path_factory.mktemp("int8")
+    sizes = {"hidden_size": 128, "intermediate_size": 200, "num_attention_heads": 4, "vocab_size": 1500}
+    base = make_model(folder / "base", torch.bfloat16, initializer_range=0.08, **sizes)
+    adapter = make_adapter(folder / "adapter", base)
+    rows = random_rows(22, sizes["vocab_size"])
+    data = write_lines(folder / "rows.jsonl", rows)
+
+    def in_int8(output, *overrides, **options):
+        settings = ["train.steps=10", "train.batch=5", f"lora.init={adapter}", INT8]
+        return train(base, data, output, *settings, *overrides, **options)
+
+    return in_int8, train_reference(load_model(base, adapter), rows, 10, 5), read_tensors(adapter)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (1, []),
+        (1, ["train.kernels=portable"]),
+        (1, ["train.recompute=true", "train.micro_batch_tokens=60"]),
+        (3, ["parallel.offload=disk"]),
+    ],
+)
+def test_int8_stays_within_the_bounds_of_bf16(lora, tmp_path, ranks, settings):
+    in_int8, reference, start = lora
+    run = in_int8(tmp_path, *settings, ranks=ranks)
+    assert_equal_runs(run, reference, start, metric_bound=2e-2, weight_bound=0.15)
+    assert run.metrics[0]["loss"] != pytest.approx(reference.metrics[0]["loss"], rel=1e-6)
+    assert "int8 products" in run.stderr
+
+
+def test_every_frozen_product_runs_in_8_bits(lora, tmp_path):
+    lora[0](tmp_path, "--profile")
+    names = {kernel["name"] for kernel in json.loads((tmp_path / "profile.json").read_text())["ranks"][0]["kernels"]}
+    assert {"int8 product, forward", "int8 product, backward"} <= names
+    assert not {"product, forward", "product, backward"} & names
+
+
+def test_a_resumed_int8_run_gives_the_same_bits(lora, tmp_path):
+    settings = ["optimizer.schedule=constant", "train.micro_batch_tokens=256"]
+    whole = lora[0](tmp_path / "whole", *settings)
+    lora[0](tmp_path / "parts", *settings, "train.steps=4")
+    resumed = lora[0](tmp_path / "parts", *settings, "train.precision=auto")
+    assert all(torch.equal(weight, resumed.weights[name]) for name, weight in whole.weights.items())
+
+
+@pytest.mark.parametrize("verb", ["train", "plan"])
+def test_int8_is_refused_when_all_weights_are_trained(tiny, token_file, tmp_path, verb):
+    settings = [f"model={tiny}", f"data.train={token_file}", f"output={tmp_path / 'run'}", INT8]
+    error = shardtune(verb, *settings, status=2).stderr
+    assert "train.precision is int8" in error
+    assert "lora.rank=16" in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_auto_takes_bf16_where_the_cpu_has_it_and_never_int8(tiny, token_file, tmp_path):
+    run = train(tiny, token_file, tmp_path, "train.steps=1", "lora.rank=4", "train.precision=auto")
+    expected = "bf16" if "avx512_bf16" in Path("/proc/cpuinfo").read_text() else "fp32"
+    assert f"{expected} products" in run.stderr
+
+
+def test_int8_copes_with_the_outlier_channels_of_the_real_smollm2(smollm2, tmp_path):
+    data = tmp_path / "rows.jsonl"
+    data.write_text("".join(shared("data/datasets/gsm8k-train.jsonl").read_text().splitlines(keepends=True)[:2]))
+    settings = ["train.steps=1", "lora.rank=16", "optimizer.eps=1"]  # With this eps, the update is the gradient.
+    exact = train(smollm2, data, tmp_path / "fp32", *settings)
+    rounded = train(smollm2, data, tmp_path / "int8", *settings, INT8)
+    assert rounded.metrics[0]["loss"] == pytest.approx(exact.metrics[0]["loss"], rel=0.02)
+    updates = [
+        torch.cat([w.flatten() for name, w in run.weights.items() if "lora_B" in name]) for run in (exact, rounded)
+    ]
+    assert torch.cosine_similarity(*updates, dim=0) > 0.9
+    assert evaluate(smollm2, data, INT8)["loss"] == pytest.approx(rounded.metrics[0]["loss"], rel=1e-3)
