@@ -78,7 +78,8 @@ def test_a_layer_takes_four_products_and_the_last_skips_the_prompt(model, tmp_pa
 
 
 def test_the_backward_pass_stops_at_the_lowest_trained_weight(model, tmp_path):
-    adapter = make_adapter(tmp_path / "adapter", model, layers_to_transform=[LAYERS - 1])
+    top = {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [LAYERS - 1]}
+    adapter = make_adapter(tmp_path / "adapter", model, **top)
     [rank] = profile(model, [answered(20, 20)], tmp_path, f"lora.init={adapter}")
     assert rank["kernels"]["attention"]["calls"] == LAYERS
     assert rank["kernels"]["attention_backward"]["calls"] == 1

@@ -55,7 +55,7 @@ TEST(Products, AddThinProductsToSomeColumns) {
           // The last rank is too deep to be fused.
           for (const int64_t rank : {3, 64, 65}) {
             const std::array additions = {
-                ThinProduct{b.random(m, rank, type), random_factor(b, rank, n / 3, forward, type), 0, 2},
+                ThinProduct{b.random(m, rank, type), random_factor(b, rank, (n + 2) / 3, forward, type), 0, 2},
                 ThinProduct{b.random(m, rank, type), random_factor(b, rank, n - n / 2, forward, type), n / 2, 0.5F},
                 ThinProduct{b.random(m, 1, type), random_factor(b, 1, n, forward, type)}};
             const Matrix in = b.random(m, k, type);

@@ -135,7 +135,7 @@ void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float s
   if (has_fp32_activations(a.matrix, out) && multiply_in_fp32_panels({a, b, out, write, scale}, per_thread_)) return;
 
   if (!products_) products_ = std::make_shared<Products>();
-  if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type);
+  if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type, 2);
   if (products_->run(a, b, out, write, scale)) return;
 
   // Widening is exact, so this is the same product on a CPU that lacks the narrow type.

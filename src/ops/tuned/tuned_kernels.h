@@ -40,7 +40,7 @@ class TunedKernels final : public Kernels {
   Matrix converted(const Matrix& matrix, DType type, int slot = 0);
 
   std::shared_ptr<Products> products_;
-  std::array<Scratch, 2> conversions_;
+  std::array<Scratch, 3> conversions_;
   Scratch partial_sums_;
   Scratch per_thread_;
 };
