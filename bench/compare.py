@@ -5,8 +5,9 @@ Run it on an otherwise idle machine. Only the ratios carry over to another one.
 
 import argparse
 import json
-import os
+import re
 import statistics
+import subprocess
 import sys
 from collections import defaultdict
 from dataclasses import dataclass
@@ -69,13 +70,13 @@ class Contest:
     def threads_per_rank(self) -> int:
         return max(self.threads // self.work.ranks, 1)
 
-    def run_peer(self, peer: Peer, steps: int) -> Measurement:
+    def run_peer(self, peer: Peer) -> Measurement:
         work = self.work
         command: list[str | Path] = [sys.executable]
         if work.ranks > 1:
             command += ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
             command += [f"--nproc-per-node={work.ranks}"]
-        command += [SHARED / "peer/train.py", self.model, f"--batch={work.rows_per_rank}", f"--steps={steps}"]
+        command += [SHARED / "peer/train.py", self.model, f"--batch={work.rows_per_rank}", f"--steps={self.steps}"]
         command += [f"--lora={work.lora_rank}", f"--precision={peer.precision}"]
         command += [f"--data={GSM8K}"] if work.gsm8k else []
         command += ["--compile"] if peer.compiled else []
@@ -95,7 +96,9 @@ class Contest:
     def fastest(self, peers: list[Peer]) -> Peer:
         if len(peers) == 1:
             return peers[0]
-        return max(peers, key=lambda peer: self.run_peer(peer, UNTIMED_STEPS + 1).tokens_per_second)
+        speeds = {peer: self.run_peer(peer).tokens_per_second for peer in peers}
+        # A tie within the noise goes to the compiled one, which is seldom the slower.
+        return max(peers, key=lambda peer: speeds[peer] * (1.1 if peer.compiled else 1))
 
     def noted(self, side: str, measurement: Measurement) -> Measurement:
         print(f"{self.work.title}: {side}: {summarise([measurement])}", file=sys.stderr, flush=True)
@@ -107,6 +110,12 @@ def product_peak(precision: str, threads: int) -> float:
     command: list[str | Path] = [PROGRAM.parent / "kernel_bench", f"--benchmark_filter=square/{precision}"]
     output, _ = run_measuring_memory([*command, "--benchmark_min_time=2x", "--benchmark_format=json"], threads)
     return max(float(result["operations"]) for result in json.loads(output)["benchmarks"])
+
+
+def usual_threads(model: Path) -> int:
+    """One for each physical core, within a container's quota."""
+    plan = subprocess.run([PROGRAM, "plan", f"model={model}"], capture_output=True, text=True, check=True)
+    return int(re.findall(r"x (\d+) thread", plan.stdout + plan.stderr)[0])
 
 
 def summarise(runs: list[Measurement]) -> str:
@@ -126,7 +135,7 @@ def compare(contest: Contest, rivals: dict[str, list[Peer]], rounds: int) -> Non
             ours[precision].append(contest.run_shardtune(precision))
             peaks[precision] = max(peaks[precision], product_peak(precision, contest.threads))
         for peer in dict.fromkeys(fastest.values()):
-            theirs[peer].append(contest.run_peer(peer, contest.steps))
+            theirs[peer].append(contest.run_peer(peer))
 
     for precision, peers in rivals.items():
         peer = fastest[tuple(peers)]
@@ -167,20 +176,22 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--compile", action="store_true", help="run the baseline only under torch.compile")
     mode.add_argument("--eager", action="store_true", help="run it only without; default: the faster in a trial")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="over all ranks")
+    parser.add_argument("--threads", type=int, help="over all ranks; default: as many as shardtune would take")
     parser.add_argument("--config", nargs="+", default=[], metavar="KEY=JSON", help="changes to config.json")
     arguments = parser.parse_args()
     if arguments.steps <= UNTIMED_STEPS or arguments.rounds < 1:
         parser.error(f"nothing would be timed; ask for a round or more, of more than {UNTIMED_STEPS} steps")
     if "bf16" in (arguments.precision or []) and not HAS_BF16:
         parser.error("this CPU has no bf16 instructions; leave --precision out")
+    if arguments.precision == ["int8"] and not any(WORKS[name].lora_rank for name in arguments.work):
+        parser.error("int8 is for LoRA; add --work lora")
     modes = [True] if arguments.compile else [False] if arguments.eager else [False, True]
 
     with scratch_folder() as folder:
         model = make_model(Path(folder) / "model", arguments.config)
         print_header("Work", "shardtune", "PyTorch", "Speed (range)", "Memory", "Share of product peak")
         for work in (WORKS[name] for name in arguments.work):
-            contest = Contest(work, model, arguments.steps, arguments.threads)
+            contest = Contest(work, model, arguments.steps, arguments.threads or usual_threads(model))
             compare(contest, choose_rivals(work, arguments.precision, modes), arguments.rounds)
 
 

@@ -47,8 +47,9 @@ def main() -> None:
                 start = time.perf_counter()
                 run_measuring_memory([PROGRAM, "data", f"model={model}", f"data.train={data}"])
                 middle = time.perf_counter()
-                library.encode_batch_fast(texts, add_special_tokens=False)
+                encodings = library.encode_batch_fast(texts, add_special_tokens=False)
                 pairs.append((megabytes / (middle - start), megabytes / (time.perf_counter() - middle)))
+                del encodings  # Off the clock.
             speeds = [f"{statistics.median(side):.1f}" for side in zip(*pairs, strict=True)]
             print_row(name, *speeds, median_and_range([ours / theirs for ours, theirs in pairs], "x"))
 

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "job/launcher.h"
+#include "ops/int8.h"
 
 namespace shardtune::job {
 namespace {
@@ -14,13 +15,17 @@ constexpr int64_t kMiB = 1 << 20;
 // products, and the tiles of loading and saving. A forked rank never touches the pages that start the libraries.
 constexpr int64_t kProgramBytes = 215 * kMiB;
 constexpr int64_t kForkedProgramBytes = 155 * kMiB;
+constexpr int64_t kPanelBytes = kMiB;  // For each thread.
 // A nominal allowance for the CUDA context, cuBLAS and NCCL.
 constexpr int64_t kGpuProgramBytes = 2048 * kMiB;
 
-// The kernels' own scratch memory, of which attention's gradients by head are nearly all.
+// The kernels' own scratch memory. Attention's gradients by head share theirs with a product's 8-bit activations.
 int64_t scratch_bytes(const model::Config& config, const model::DecoderOptions& decoder, int threads) {
-  return (2 * config.query_width() + int64_t{3} * threads * config.head_dim) * decoder.micro_batch_tokens *
-         bytes_of(ops::DType::kF32);
+  constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
+  const int64_t codes = decoder.int8 ? 2 * config.intermediate * (ops::int8::kBlock + kFloat) / ops::int8::kBlock : 0;
+  const int64_t shared = std::max(2 * config.query_width() * kFloat, codes);
+  const int64_t per_thread = std::max(3 * config.head_dim * kFloat * decoder.micro_batch_tokens, kPanelBytes);
+  return shared * decoder.micro_batch_tokens + threads * per_thread;
 }
 
 // Per second. The choice of layout must not vary with a timing, so these are constants.
@@ -34,7 +39,7 @@ constexpr double kDiskBytes = 1e9;
 
 // Reading and packing the weights for one more micro-batch costs about as much as this many tokens.
 double micro_batch_overhead(const model::DecoderOptions& decoder) {
-  return decoder.compute == ops::DType::kF32 && !decoder.int8 ? 16 : 32;
+  return decoder.int8 ? 80 : decoder.compute == ops::DType::kF32 ? 16 : 32;
 }
 
 // The weights that a token is multiplied by in a step, counted once for each time.
@@ -75,7 +80,7 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
   compute_memory[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
       scratch_bytes(model.config, options.decoder, threads);
 
-  const double per_thread = options.decoder.compute == ops::DType::kF32 ? 100e9 : 200e9;
+  const double per_thread = options.decoder.compute == ops::DType::kF32 && !options.decoder.int8 ? 100e9 : 200e9;
   const Rates rates = machine.gpu ? Rates{400e12, 100e9, 50e9} : Rates{per_thread * threads, 1e9, 0.5e9};
   footprint.seconds = step_seconds(model, options, demand, footprint.traffic, engine.store.owned_elements(), rates);
   return footprint;

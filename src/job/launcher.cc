@@ -17,6 +17,7 @@
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/shared_memory.h"
+#include "comm/direct_copies.h"
 #include "comm/gloo_group.h"
 #include "job/stop_request.h"
 #include "ops/cpu.h"
@@ -180,7 +181,7 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   const std::shared_ptr<std::atomic<bool>[]> met = share_with_children<std::atomic<bool>>(1);
   const auto work_once_met = [&](comm::Group& group) {
     met[0] = true;
-    work_on_share(group);
+    work_on_share(*comm::with_direct_copies(group, launch.first_rank, launch.own_ranks));
   };
   // Ranks that wait for another host cannot heed a signal, and have nothing to save.
   const auto stop_waiting_if_asked = [&] {

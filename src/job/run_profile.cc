@@ -134,9 +134,17 @@ void RunProfile::report(const fs::path& output) {
 
   Json ranks = Json::array();
   for (const std::string& summary : summaries) ranks.push_back(Json::parse(summary));
-  write_file_atomically(output / kSummaryFile, Json{{"version", 1}, {"ranks", ranks}}.dump(2) + "\n");
-  write_file_atomically(output / kTraceFile, fmt::format("{{\"traceEvents\":[\n{}\n]}}\n", fmt::join(traces, ",\n")));
   show(ranks[0], group_.size());
+  if (events.size() == events.capacity()) {
+    log::warn("the trace ends early, after {} of each rank", counted(std::ssize(events), "event"));
+  }
+  try {
+    write_file_atomically(output / kSummaryFile, Json{{"version", 1}, {"ranks", ranks}}.dump(2) + "\n");
+    write_file_atomically(output / kTraceFile, fmt::format("{{\"traceEvents\":[\n{}\n]}}\n", fmt::join(traces, ",\n")));
+  } catch (const std::exception& error) {
+    // The run's result matters more.
+    return log::warn("the profile was not saved: {}", error.what());
+  }
   log::info("every rank's figures are in {}; open {} in Perfetto for the timeline", (output / kSummaryFile).string(),
             (output / kTraceFile).string());
 }

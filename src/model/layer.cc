@@ -158,7 +158,8 @@ void Layer::mlp_backward(const LayerCall& call, const Matrix& grad, Write grad_w
 Matrix Layer::attention_out_backward(const LayerCall& call, const Matrix& grad, Write grad_write) const {
   const Matrix all = grad_narrow_.shaped(call.in.rows, config_.query_width());
   const Matrix wanted = call.wanted.rows ? grad_wide_.shaped(grad.rows, all.cols) : all;
-  linear_backward(call, kAttentionOut, attended(call), in_compute_type(grad), wanted, grad_write);
+  linear_backward(call, kAttentionOut, call.plan.linears[kAttentionOut].trained ? attended(call) : Matrix(),
+                  in_compute_type(grad), wanted, grad_write);
   if (call.wanted.rows) spread(call.wanted, wanted, all);
   return all;
 }

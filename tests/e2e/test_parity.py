@@ -8,6 +8,7 @@ import torch
 from harness import shardtune, shared
 from reference import (
     assert_equal_runs,
+    instruction_sets,
     load_model,
     loss_on,
     make_adapter,
@@ -93,13 +94,14 @@ def test_how_it_is_computed_does_not_change_the_result(case, tmp_path, method, r
 @pytest.mark.parametrize("model", MODELS)
 def test_parity_on_every_instruction_set_that_the_cpu_has(case, tmp_path, model, method):
     base, data, overrides, reference, start = case(model, method)
-    refusal = shardtune("plan", f"model={base}", env={"SHARDTUNE_VECTORS": "MMX"}, status=2).stderr
-    targets = refusal.split("one of ")[1].strip().split(", ")
-    assert targets[-1] == "SSE2"
-    for target in targets:
-        run = train(base, data, tmp_path / target, *overrides, env={"SHARDTUNE_VECTORS": target})
+    for target in instruction_sets(base):
+        environment = {"SHARDTUNE_VECTORS": target}
+        run = train(base, data, tmp_path / target, *overrides, env=environment)
         assert f"tuned kernels ({target})" in run.stderr
         assert_equal_runs(run, reference, start)
+        if model == "tied":
+            run = train(base, data, tmp_path / f"{target}-bf16", *overrides, "train.precision=bf16", env=environment)
+            assert_equal_runs(run, reference, start, metric_bound=2e-2, weight_bound=0.15)
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])

@@ -9,6 +9,7 @@ from harness import shardtune, shared
 from reference import (
     assert_equal_runs,
     evaluate,
+    instruction_sets,
     load_model,
     make_adapter,
     make_model,
@@ -54,6 +55,13 @@ def test_int8_stays_within_the_bounds_of_bf16(lora, tmp_path, ranks, settings):
     assert_equal_runs(run, reference, start, metric_bound=2e-2, weight_bound=0.15)
     assert run.metrics[0]["loss"] != pytest.approx(reference.metrics[0]["loss"], rel=1e-6)
     assert "int8 products" in run.stderr
+
+
+def test_int8_on_every_instruction_set_that_the_cpu_has(lora, tiny, tmp_path):
+    in_int8, reference, start = lora
+    for target in instruction_sets(tiny):
+        run = in_int8(tmp_path / target, env={"SHARDTUNE_VECTORS": target})
+        assert_equal_runs(run, reference, start, metric_bound=2e-2, weight_bound=0.15)
 
 
 def test_every_frozen_product_runs_in_8_bits(lora, tmp_path):

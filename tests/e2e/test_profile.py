@@ -87,7 +87,7 @@ def test_the_backward_pass_stops_at_the_lowest_trained_weight(model, tmp_path):
     assert rank["kernels"]["product, backward"]["calls"] == 1 + 3
 
 
-def test_lora_adds_to_a_result_inside_the_product_that_makes_it(model, tmp_path):
+def test_lora_hands_its_additions_to_the_frozen_weights_product(model, tmp_path):
     [rank] = profile(model, [answered(20, 20)], tmp_path, "lora.rank=4")
     # Each group's A on the way up, and each module's B on the way down.
     assert rank["kernels"]["product, LoRA or bias"]["calls"] == (4 + 7) * LAYERS
@@ -111,3 +111,11 @@ def test_a_finished_run_has_no_profile_to_write(tiny, token_file, tmp_path):
     shardtune("train", *settings)
     shardtune("train", *settings, "--profile")
     assert not (tmp_path / "profile.json").exists()
+
+
+def test_a_profile_that_cannot_be_written_costs_no_result(tiny, token_file, tmp_path):
+    train(tiny, token_file, tmp_path, "train.steps=1")
+    (tmp_path / "trace.json/in-the-way").mkdir(parents=True)
+    run = train(tiny, token_file, tmp_path, "train.steps=2", "--profile")
+    assert "the profile was not saved" in run.stderr
+    assert len(run.metrics) == 2

@@ -82,6 +82,7 @@ TEST(Products, InEightBitsARowDependsOnNeitherThreadsNorOtherRows) {
       EXPECT_TRUE(std::equal(alone.rbegin(), alone.rend(), all.rbegin())) << threads << " threads";
     }
   });
+  set_threads(2);
 }
 
 TEST(Products, AnyNumberOfThreadsCoversTheResult) {

@@ -144,6 +144,14 @@ def evaluate(model, data, *overrides):
     return json.loads(shardtune("eval", model, f"data.validation={data}", *overrides, "--json").stdout)
 
 
+def instruction_sets(model):
+    """The values that SHARDTUNE_VECTORS can have on this CPU."""
+    refusal = shardtune("plan", f"model={model}", env={"SHARDTUNE_VECTORS": "MMX"}, status=2).stderr
+    names = refusal.split("one of ")[1].strip().split(", ")
+    assert names[-1] == "SSE2"
+    return names
+
+
 def distance(first, second):
     return math.sqrt(sum((first[name].double() - second[name].double()).square().sum().item() for name in first))
 

@@ -9,8 +9,9 @@
 namespace shardtune::ops::tuned {
 namespace {
 
-// Every new token count compiles some 25 products, of about a millisecond each. This bounds the code that is kept.
-constexpr size_t kKeptProducts = 256;
+// A micro-batch of a new size compiles some 40 products, of about a millisecond each. This bounds the code that is
+// kept.
+constexpr size_t kKeptProducts = 384;
 
 struct Layout {
   Layout(const Operand& operand)

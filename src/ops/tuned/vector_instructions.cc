@@ -20,8 +20,9 @@ std::string_view choose() {
   if (!wanted) return names.front();
   const auto found = std::ranges::find(names, *wanted);
   if (found == names.end()) {
-    throw InputError("SHARDTUNE_VECTORS is \"{}\", which this CPU cannot run; unset it, or use one of {}", *wanted,
-                     fmt::join(names, ", "));
+    throw InputError(
+        "SHARDTUNE_VECTORS is \"{}\", which names no instruction set of this CPU; unset it, or use one of {}", *wanted,
+        fmt::join(names, ", "));
   }
   // Better targets have lower bits.
   hwy::DisableTargets(targets[found - names.begin()] - 1);
