@@ -5,13 +5,14 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/untrusted_json.h"
 
 namespace shardtune::model {
 
 // An object in a JSON settings file, whose errors name the file and the key. Null counts as absent.
 class Settings {
  public:
-  explicit Settings(const fs::path& file) : Settings(read_json_object(file), file.string(), "") {}
+  explicit Settings(const fs::path& file) : Settings(read_settings(file), file.string(), "") {}
 
   const Json& json() const { return json_; }
   bool has(const std::string& key) const { return json_.contains(key) && !json_[key].is_null(); }

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+
+// Files that come with a model are anybody's work. Parsed JSON takes up to fifty times the memory of its text, and
+// copying or printing it recurses, so its size and depth are checked first.
+namespace shardtune {
+
+// Whether `text` has at most `most_values` values, nested no deeper than any real file's.
+bool is_modest_json(std::string_view text, int64_t most_values);
+
+// Throws InputError for a device, a pipe or a file of over `most_bytes`.
+std::string read_bounded_file(const fs::path& path, int64_t most_bytes);
+
+// A JSON object of the size of a config. `origin` names the text in errors. Both throw InputError.
+Json parse_settings(std::string_view text, const std::string& origin);
+Json read_settings(const fs::path& path);
+
+// An object with up to a million values, such as a model's index. Its keys are sorted, so that it parses quickly.
+nlohmann::json read_large_table(const fs::path& path);
+
+}  // namespace shardtune
