@@ -6,8 +6,10 @@
 #include <cmath>
 
 #include "base/spelling.h"
+#include "model/adapter_method.h"
 #include "model/modules.h"
 #include "model/settings_file.h"
+#include "weights/pickle.h"
 #include "weights/tensor_files.h"
 
 namespace shardtune::model {
@@ -43,19 +45,13 @@ Settings read_adapter_config(const fs::path& folder) {
 }
 
 void check_plain_lora(const Settings& settings) {
-  if (settings.text("peft_type") != "LORA") settings.fail("peft_type", "is not LORA; use a LoRA adapter");
+  check_lora_on_unchanged_base(settings);
   for (const char* key : {"use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "modules_to_save",
                           "trainable_token_indices", "layer_replication", "target_parameters",
                           "alora_invocation_tokens", "use_qalora", "arrow_config", "megatron_config"}) {
     const Json value = settings.json().value(key, Json());
     if (!value.empty() && value != false)
       settings.fail(key, "is set, which shardtune does not support; use a plain LoRA adapter");
-  }
-  const Json start = settings.json().value("init_lora_weights", Json(true));
-  if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal") {
-    settings.fail("init_lora_weights",
-                  fmt::format("is {}, which also changes the base weights; convert the adapter to plain LoRA in PEFT",
-                              start.dump()));
   }
 }
 
@@ -90,6 +86,7 @@ Adapter Adapter::read(const fs::path& folder, const Config& config) {
 
   // The tensors say which modules are adapted, whichever of PEFT's many keys chose them.
   const fs::path file = folder / kAdapterWeightsFile;
+  if (!fs::exists(file)) weights::refuse_pickle_in(folder);
   const std::vector<std::string> names = weights::TensorFiles::open_file(file).names();
   std::set<std::string> unused(names.begin(), names.end());
   for (const std::string& path : module_paths(config, config.layers)) {

@@ -4,12 +4,21 @@
 
 #include "base/json.h"
 #include "base/quantity.h"
+#include "base/untrusted_json.h"
+#include "weights/pickle.h"
 
 namespace shardtune::weights {
 namespace {
 
 constexpr int64_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeader = 100'000'000;
+// The format allows more, but these bound the memory that a header can take. The Hub itself reads no larger one.
+constexpr uint64_t kLargestReadHeader = 25'000'000;
+constexpr int64_t kMostHeaderValues = 1'000'000;
+constexpr size_t kLongestName = 1024;
+// In a large file the tensors start on a page, so that they can be written past the page cache.
+constexpr int64_t kLargeFile = int64_t{16} << 20;
+constexpr int64_t kPageBytes = 4096;
 
 int64_t bits_per_element(std::string_view type) {
   if (type == "BOOL") return 8;
@@ -31,10 +40,15 @@ std::string read_header(const File& file) {
     throw InputError("{} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder",
                      file.path().string());
   }
+  if (length > kLargestHeader && starts_like_pickle(length)) refuse_pickle(file.path());
   if (length > kLargestHeader) reject(file.path(), "not a safetensors file");
   if (static_cast<int64_t>(length) > size - kLengthBytes) reject(file.path(), "truncated inside its header");
+  if (length > kLargestReadHeader) reject(file.path(), fmt::format("its header has {}", format_bytes(length)));
   std::string header(length, ' ');
   file.read_at(kLengthBytes, std::as_writable_bytes(std::span(header)));
+  if (!is_modest_json(header, kMostHeaderValues)) {
+    reject(file.path(), "its header has too many values, or nests them too deeply");
+  }
   return header;
 }
 
@@ -42,9 +56,13 @@ std::string read_header(const File& file) {
 bool fills(const TensorInfo& info, int64_t bytes) {
   int64_t bits = bits_per_element(info.type);
   for (const int64_t extent : info.shape) {
-    if (extent < 0 || __builtin_mul_overflow(bits, extent, &bits)) return false;
+    if (extent < 0 || __builtin_mul_overflow(bits, std::max<int64_t>(extent, 1), &bits)) return false;
   }
-  return bits / 8 == bytes;
+  return bits > 0 && info.bytes() == bytes;
+}
+
+bool is_printable_name(std::string_view name) {
+  return name.size() <= kLongestName && std::ranges::none_of(name, [](unsigned char c) { return c < ' '; });
 }
 
 }  // namespace
@@ -70,27 +88,33 @@ std::optional<ops::DType> float_type(std::string_view name) {
 }
 
 std::string safetensors_header(std::span<const TensorInfo> tensors) {
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
-  for (int64_t end = 0; const TensorInfo& info : tensors) {
-    header[info.name] = {{"dtype", info.type}, {"shape", info.shape}, {"data_offsets", {end, end + info.bytes()}}};
+  // Entry by entry, as an ordered object takes quadratic time to fill.
+  std::string text = R"({"__metadata__":{"format":"pt"})";
+  int64_t end = 0;
+  for (const TensorInfo& info : tensors) {
+    const Json entry = {{"dtype", info.type}, {"shape", info.shape}, {"data_offsets", {end, end + info.bytes()}}};
+    text += fmt::format(",{}:{}", Json(info.name).dump(), entry.dump());
     end += info.bytes();
   }
-  std::string text = header.dump();
-  text.resize(round_up(std::ssize(text), 8), ' ');
+  text += '}';
+  const int64_t alignment = end < kLargeFile ? kLengthBytes : kPageBytes;
+  text.resize(round_up(kLengthBytes + std::ssize(text), alignment) - kLengthBytes, ' ');
   const uint64_t length = text.size();
   return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
 }
 
 SafetensorsFile SafetensorsFile::open(const fs::path& path) {
+  if (std::error_code absent; fs::is_other(path, absent)) reject(path, "it is a device or a pipe, not a file");
   SafetensorsFile result(File(path, File::Mode::kRead));
   const std::string text = read_header(result.file_);
   const int64_t data_start = kLengthBytes + std::ssize(text);
   std::vector<std::pair<int64_t, int64_t>> ranges;
   try {
-    const Json header = Json::parse(text);
+    const nlohmann::json header = nlohmann::json::parse(text);
     if (!header.is_object()) reject(path, "its header is not a JSON object");
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
+      if (!is_printable_name(name)) reject(path, fmt::format("{:.80?} cannot be a tensor's name", name));
       const TensorInfo info{name, entry.at("dtype"), entry.at("shape").get<std::vector<int64_t>>()};
       const auto [begin, end] = ranges.emplace_back(entry.at("data_offsets").get<std::pair<int64_t, int64_t>>());
       if (begin < 0 || end < begin || !fills(info, end - begin)) {
@@ -99,7 +123,7 @@ SafetensorsFile SafetensorsFile::open(const fs::path& path) {
       result.entries_[name] = {info, data_start + begin};
     }
   } catch (const Json::exception& error) {
-    reject(path, "its header is damaged: " + json_error_text(error));
+    reject(path, fmt::format("its header is damaged: {:.300}", json_error_text(error)));
   }
 
   std::ranges::sort(ranges);
@@ -118,9 +142,13 @@ SafetensorsFile SafetensorsFile::open(const fs::path& path) {
 }
 
 SafetensorsFile SafetensorsFile::create(const fs::path& path, std::vector<TensorInfo> tensors) {
+  return create(File(path, File::Mode::kCreate), std::move(tensors));
+}
+
+SafetensorsFile SafetensorsFile::create(File empty, std::vector<TensorInfo> tensors) {
   // Widest first, which keeps every tensor aligned.
   std::ranges::stable_sort(tensors, std::greater(), [](const TensorInfo& info) { return bits_per_element(info.type); });
-  SafetensorsFile result(File(path, File::Mode::kCreate));
+  SafetensorsFile result(std::move(empty));
   const std::string header = safetensors_header(tensors);
   result.file_.append(header);
   for (int64_t offset = std::ssize(header); const TensorInfo& info : tensors) {

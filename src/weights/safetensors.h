@@ -36,6 +36,7 @@ class SafetensorsFile {
 
   // Writes the header. The caller then writes every byte of every tensor, in any order.
   static SafetensorsFile create(const fs::path& path, std::vector<TensorInfo> tensors);
+  static SafetensorsFile create(File empty, std::vector<TensorInfo> tensors);
 
   struct Entry {
     TensorInfo info;
@@ -43,6 +44,7 @@ class SafetensorsFile {
   };
   const std::map<std::string, Entry>& entries() const { return entries_; }
   const fs::path& path() const { return file_.path(); }
+  const File& file() const { return file_; }
 
   void read(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const;
   void write(const std::string& name, int64_t first_byte, std::span<const std::byte> bytes) const;

@@ -3,36 +3,24 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <set>
 
-#include "base/json.h"
+#include "base/quantity.h"
+#include "weights/model_index.h"
+#include "weights/pickle.h"
 
 namespace shardtune::weights {
 namespace {
 
-constexpr const char* kSingleFile = "model.safetensors";
-constexpr const char* kIndexFile = "model.safetensors.index.json";
-
-std::set<std::string> indexed_files(const fs::path& index) {
-  const Json weight_map = read_json_object(index).value("weight_map", Json());
-  if (!weight_map.is_object() || !std::ranges::all_of(weight_map, &Json::is_string)) {
-    throw InputError("{}: `weight_map` must map tensor names to file names; download the file again", index.string());
-  }
-  std::set<std::string> files;
-  for (const Json& file : weight_map) files.insert(file.get<std::string>());
-  return files;
-}
+constexpr size_t kMostTensors = 500'000;  // Three times those of the largest mixtures of experts.
 
 }  // namespace
 
 TensorFiles TensorFiles::open_model(const fs::path& folder) {
   if (fs::exists(folder / kSingleFile)) return open_file(folder / kSingleFile);
   if (!fs::exists(folder / kIndexFile)) {
-    const bool pickled =
-        fs::exists(folder / "pytorch_model.bin") || fs::exists(folder / "pytorch_model.bin.index.json");
-    throw InputError("{} has neither {} nor {}; {}", folder.string(), kSingleFile, kIndexFile,
-                     pickled ? "its weights are pickled, so load it in transformers and save it again"
-                             : "download the model's weights into it");
+    refuse_pickle_in(folder);
+    throw InputError("{} has neither {} nor {}; download the model's weights into it", folder.string(), kSingleFile,
+                     kIndexFile);
   }
   TensorFiles result(folder / kIndexFile);
   for (const std::string& name : indexed_files(folder / kIndexFile)) {
@@ -52,30 +40,12 @@ TensorFiles TensorFiles::open_file(const fs::path& file) {
 
 TensorFiles TensorFiles::create_model(const fs::path& folder, const std::vector<TensorInfo>& tensors,
                                       int64_t file_bytes) {
-  std::vector<std::vector<TensorInfo>> groups;
-  int64_t room = 0;
-  int64_t total_bytes = 0;
-  int64_t total_elements = 0;
-  for (const TensorInfo& tensor : tensors) {
-    if (groups.empty() || tensor.bytes() > room) {
-      groups.emplace_back();
-      room = file_bytes;
-    }
-    groups.back().push_back(tensor);
-    room -= tensor.bytes();
-    total_bytes += tensor.bytes();
-    total_elements += tensor.elements();
-  }
-  if (groups.size() <= 1) return create_file(folder / kSingleFile, tensors);
+  const std::vector<ModelFile> files = cut_into_files(tensors, file_bytes);
+  if (files.size() == 1) return create_file(folder / kSingleFile, tensors);
 
   TensorFiles result(folder / kIndexFile);
-  Json index = {{"metadata", {{"total_parameters", total_elements}, {"total_size", total_bytes}}}};
-  for (size_t i = 0; i < groups.size(); ++i) {
-    const std::string name = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, groups.size());
-    result.add(SafetensorsFile::create(folder / name, groups[i]));
-    for (const TensorInfo& tensor : groups[i]) index["weight_map"][tensor.name] = name;
-  }
-  write_json_file(folder / kIndexFile, index);
+  for (const ModelFile& file : files) result.add(SafetensorsFile::create(folder / file.name, file.tensors));
+  write_file_atomically(folder / kIndexFile, index_text(files));
   return result;
 }
 
@@ -144,6 +114,10 @@ void TensorFiles::add(SafetensorsFile file) {
       throw InputError("{} is in both {} and {}; check that the files belong together", name,
                        files_[earlier->second].path().string(), file.path().string());
     }
+  }
+  if (file_index_.size() > kMostTensors) {
+    throw InputError("{} leads to over {}; use another copy of the model", origin_.string(),
+                     counted(kMostTensors, "tensor"));
   }
   files_.push_back(std::move(file));
 }

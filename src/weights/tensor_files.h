@@ -20,6 +20,7 @@ class TensorFiles {
                                   int64_t file_bytes = 5'000'000'000);
   static TensorFiles create_file(const fs::path& file, const std::vector<TensorInfo>& tensors);
 
+  const std::vector<SafetensorsFile>& files() const { return files_; }
   std::vector<std::string> names() const;
   const TensorInfo* find(const std::string& name) const;
 
