@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/json.h"
+#include "base/untrusted_json.h"
 #include "hub/names.h"
 #include "hub/retry.h"
 
@@ -12,15 +13,10 @@ namespace {
 
 constexpr int kMostRedirects = 20;
 constexpr size_t kLongestQuote = 300;
+constexpr int64_t kMostAnswerValues = 1'000'000;
 // Short, so that a machine with no route to the Hub hears so soon, yet above the 5 s that a dead name server costs.
 constexpr Seconds kFirstConnectTimeout{6};
 constexpr const char* kUncompressed = "Accept-Encoding: identity";
-
-std::string text_field(const Json& object, const char* key) {
-  return object.is_object() && object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
-}
-
-Json json_body(const Response& response) { return Json::parse(response.body, nullptr, /*allow_exceptions=*/false); }
 
 std::string error_text(const Response& response) {
   const std::string header = response.header("x-error-message");
@@ -42,7 +38,17 @@ std::optional<int64_t> body_offset(const Response& response) {
 
 }  // namespace
 
-Client::Client(Settings settings) : settings_(std::move(settings)), origin_(origin_of(settings_.endpoint)) {
+Json json_body(const Response& response) {
+  const bool modest = is_modest_json(response.body, kMostAnswerValues);
+  return Json::parse(modest ? std::string_view(response.body) : "", nullptr, /*allow_exceptions=*/false);
+}
+
+std::string text_field(const Json& object, const char* key) {
+  return object.is_object() && object.contains(key) && object[key].is_string() ? object[key].get<std::string>() : "";
+}
+
+Client::Client(Settings settings, bool has_answered)
+    : settings_(std::move(settings)), origin_(origin_of(settings_.endpoint)), has_answered_(has_answered) {
   if (origin_.empty()) {
     throw InputError("HF_ENDPOINT is not an http or https address; write it as in https://huggingface.co, or unset it");
   }
@@ -59,6 +65,7 @@ Listing Client::list(const std::string& repo, const std::string& revision, Patie
     throw Unreachable("{} answered, but not with a commit and its files as a Hub does", origin_);
   }
   for (const Json& file : info["siblings"]) listing.files.insert(text_field(file, "rfilename"));
+  listing.is_public = info.value("private", Json()) == false;
   return listing;
 }
 
@@ -125,7 +132,7 @@ void Client::read(const RemoteFile& file, int64_t offset, const Receiver& receiv
 }
 
 Response Client::send_once(Request request) {
-  if (!settings_.token.empty() && origin_of(request.url) == origin_) {
+  if (!settings_.token.empty() && !request.anonymous && origin_of(request.url) == origin_) {
     request.headers.push_back("Authorization: Bearer " + settings_.token);
   }
   request.connect_timeout = has_answered_ ? request.silence_timeout : kFirstConnectTimeout;
@@ -152,12 +159,17 @@ Response Client::send_following_redirects(Request request) {
 }
 
 Response Client::ask(const Request& request, const Subject& subject, Patience patience) {
+  Response response = exchange(request, patience);
+  if (!response.ok() && response.redirect.empty()) fail(response, subject);
+  return response;
+}
+
+Response Client::exchange(const Request& request, Patience patience) {
   const int retries = patience == Patience::kRetry ? kRetries : 0;
   for (int retry = 0;; ++retry) {
     try {
       Response response = send_following_redirects(request);
-      if (response.ok() || !response.redirect.empty()) return response;
-      if (!is_transient(response.status) || retry >= retries) fail(response, subject);
+      if (!is_transient(response.status) || retry >= retries) return response;
       pause_to_retry(describe_status(response), backoff(retry, response));
     } catch (const NetworkError& error) {
       // A Hub that has never answered is more likely out of reach than flaky: it gets one quick retry at most.
@@ -200,10 +212,10 @@ void Client::fail(const Response& response, const Subject& subject) const {
 
 std::string Client::describe_status(const Response& response) const {
   const std::string text = printable(error_text(response));
-  return fmt::format("{} answered HTTP {}{}", origin_, response.status, text.empty() ? "" : " (" + text + ")");
+  return fmt::format("{} answered HTTP {}{}", printable(response.origin), response.status,
+                     text.empty() ? "" : " (" + text + ")");
 }
 
-// Text from outside, made fit for a terminal and a log: short, with no control characters and no echo of the token.
 std::string Client::printable(std::string text) const {
   const std::string& token = settings_.token;
   constexpr std::string_view kMask = "***";

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "base/json_fwd.h"
 #include "hub/errors.h"
 #include "hub/http.h"
 #include "hub/settings.h"
@@ -15,6 +16,7 @@ namespace shardtune::hub {
 struct Listing {
   std::string commit;           // Safe as a file name.
   std::set<std::string> files;  // As the server spells them: check one before joining it to a path.
+  bool is_public = false;       // Only if the Hub says so.
 };
 
 struct RemoteFile {
@@ -33,13 +35,14 @@ class Client {
  public:
   enum class Patience {
     kRetry,
-    kOneTry,  // For a caller that has a cached copy to fall back on.
+    kOneTry,  // For a caller that has a cached copy to fall back on, or that retries in its own way.
   };
 
   // Bytes of a file and the offset at which they belong.
   using Receiver = std::function<void(int64_t offset, std::string_view bytes)>;
 
-  explicit Client(Settings settings);
+  // `has_answered` tells that the Hub is known to be there, so that even the first fault is worth every retry.
+  explicit Client(Settings settings, bool has_answered = false);
 
   Listing list(const std::string& repo, const std::string& revision, Patience patience);
   RemoteFile describe(const std::string& repo, const std::string& commit, const std::string& path);
@@ -47,6 +50,17 @@ class Client {
   // Hands `receive` the file from `offset` to its end, in order, resuming where a connection breaks.
   // It goes back to offset 0 if the server cannot resume.
   void read(const RemoteFile& file, int64_t offset, const Receiver& receive);
+
+  // Follows redirects, and repeats the request while its faults may pass. Returns the last answer, whatever its status.
+  Response exchange(const Request& request, Patience patience);
+
+  // As in "https://huggingface.co answered HTTP 403 (its explanation)".
+  std::string describe_status(const Response& response) const;
+
+  // Text from outside, made fit for a terminal and a log: short, with no control characters and no echo of the token.
+  std::string printable(std::string text) const;
+
+  const Settings& settings() const { return settings_; }
 
  private:
   // What a request is about, for messages.
@@ -59,13 +73,17 @@ class Client {
   Response send_following_redirects(Request request);
   Response ask(const Request& request, const Subject& subject, Patience patience);
   [[noreturn]] void fail(const Response& response, const Subject& subject) const;
-  std::string describe_status(const Response& response) const;
-  std::string printable(std::string text) const;
 
   Settings settings_;
   std::string origin_;
   Http http_;
-  bool has_answered_ = false;
+  bool has_answered_;
 };
+
+// A response's body, or a discarded value if it is not JSON of a sensible size.
+Json json_body(const Response& response);
+
+// Empty unless `object` has text under `key`.
+std::string text_field(const Json& object, const char* key);
 
 }  // namespace shardtune::hub

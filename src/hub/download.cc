@@ -1,49 +1,26 @@
 #include "hub/download.h"
 
-#include <algorithm>
 #include <optional>
 
+#include "base/disk_space.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/quantity.h"
 #include "hub/names.h"
-#include "hub/sha256.h"
+#include "hub/object_ids.h"
 
 namespace shardtune::hub {
 namespace {
 
-constexpr int64_t kHashChunkBytes = int64_t{1} << 20;
 constexpr int64_t kSmallFileBytes = int64_t{1} << 20;  // Arrives too soon to need a bar.
-
-Sha256 hash_contents(const File& file) {
-  Sha256 hash;
-  std::string chunk;
-  for (int64_t offset = 0, size = file.size(); offset < size; offset += kHashChunkBytes) {
-    chunk.resize(std::min(kHashChunkBytes, size - offset));
-    file.read_at(offset, std::as_writable_bytes(std::span(chunk)));
-    hash.add(chunk);
-  }
-  return hash;
-}
-
-void require_space(const RemoteFile& file, const File& partial) {
-  const fs::path folder = partial.path().parent_path();
-  const int64_t needed = file.size - partial.size();
-  std::error_code unknown;
-  const fs::space_info space = fs::space(folder, unknown);
-  // Some network file systems report a capacity of nothing.
-  if (unknown || space.capacity == 0 || space.available >= static_cast<uintmax_t>(needed)) return;
-  throw RunError("{} of {} needs {} in {}, which has {} free; make room, or set HF_HUB_CACHE to a larger disk",
-                 file.path, file.repo, format_bytes(needed), folder.string(),
-                 format_bytes(static_cast<int64_t>(space.available)));
-}
 
 // Fills `partial` from its present end, and tells whether the whole is sound.
 bool complete(Client& client, const RemoteFile& file, const File& partial) {
-  require_space(file, partial);
   const int64_t start = partial.size();
+  require_disk_space(partial.path().parent_path(), file.size - start, fmt::format("{} of {}", file.path, file.repo),
+                     "use a larger disk, with HF_HUB_CACHE or `shardtune download --output-dir`");
   if (start > 0) log::info("Resuming {} at {}", file.path, format_bytes(start));
-  Sha256 hash = hash_contents(partial);
+  Sha256 hash = hash_of(Body::of(partial));
   std::optional<Progress> progress;
   if (file.size >= kSmallFileBytes || is_sha256(file.tag)) progress.emplace(file.path, file.size, start);
 

@@ -17,7 +17,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kLargestHeldBody = size_t{64} << 20;
-constexpr long kReceiveBufferBytes = 1L << 20;        // libcurl's 16 KiB costs too many system calls on a fast link.
+constexpr long kReceiveBufferBytes = 1L << 20;  // libcurl's 16 KiB costs too many system calls on a fast link.
+constexpr long kSendBufferBytes = 1L << 19;
 constexpr Seconds kLongestConnectTimeout{24 * 3600};  // libcurl takes milliseconds as an integer.
 
 std::string lower_case(std::string_view text) {
@@ -32,6 +33,7 @@ struct Transfer {
   CURL* handle;
   Response response;
   Clock::time_point last_heard = Clock::now();
+  int64_t sent = 0;
   std::exception_ptr failure;  // An exception must not unwind through libcurl.
 
   void take_header(std::string_view line) {
@@ -65,6 +67,39 @@ size_t on_bytes(char* data, size_t /*item_size*/, size_t count, void* state) {
   }
   transfer.last_heard = Clock::now();
   return count;
+}
+
+size_t on_room_to_send(char* data, size_t /*item_size*/, size_t room, void* state) {
+  Transfer& transfer = *static_cast<Transfer*>(state);
+  const std::optional<Body>& body = transfer.request.body;
+  if (!body) return 0;
+  const size_t count = std::min<size_t>(room, body->size - transfer.sent);
+  try {
+    body->read(transfer.sent, std::as_writable_bytes(std::span(data, count)));
+  } catch (...) {
+    transfer.failure = std::current_exception();
+    return CURL_READFUNC_ABORT;
+  }
+  transfer.sent += static_cast<int64_t>(count);
+  transfer.last_heard = Clock::now();
+  return count;
+}
+
+// libcurl starts again when it finds that the server has closed a kept connection.
+int on_rewind(void* state, curl_off_t offset, int /*origin*/) {
+  static_cast<Transfer*>(state)->sent = offset;
+  return CURL_SEEKFUNC_OK;
+}
+
+void attach_body(const Body& body, Transfer& transfer) {
+  CURL* curl = transfer.handle;
+  curl_easy_setopt(curl, CURLOPT_UPLOAD, 1L);
+  curl_easy_setopt(curl, CURLOPT_INFILESIZE_LARGE, static_cast<curl_off_t>(body.size));
+  curl_easy_setopt(curl, CURLOPT_UPLOAD_BUFFERSIZE, kSendBufferBytes);
+  curl_easy_setopt(curl, CURLOPT_READFUNCTION, &on_room_to_send);
+  curl_easy_setopt(curl, CURLOPT_READDATA, &transfer);
+  curl_easy_setopt(curl, CURLOPT_SEEKFUNCTION, &on_rewind);
+  curl_easy_setopt(curl, CURLOPT_SEEKDATA, &transfer);
 }
 
 // Called about once a second while nothing arrives.
@@ -126,6 +161,28 @@ NetworkError network_error(CURLcode code, const Transfer& transfer, const char* 
 
 }  // namespace
 
+Body Body::of(std::string text) {
+  const auto held = std::make_shared<const std::string>(std::move(text));
+  return {std::ssize(*held), [held](int64_t offset, std::span<std::byte> bytes) {
+            std::ranges::copy(std::as_bytes(std::span(*held)).subspan(offset, bytes.size()), bytes.begin());
+          }};
+}
+
+Body Body::of(const File& file) {
+  return {file.size(), [&file](int64_t offset, std::span<std::byte> bytes) { file.read_at(offset, bytes); }};
+}
+
+Body Body::part(int64_t offset, int64_t bytes) const {
+  return {std::min(bytes, size - offset),
+          [whole = read, offset](int64_t within, std::span<std::byte> out) { whole(offset + within, out); }};
+}
+
+std::string Body::text() const {
+  std::string contents(size, '\0');
+  read(0, std::as_writable_bytes(std::span(contents)));
+  return contents;
+}
+
 std::string Response::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
@@ -155,6 +212,8 @@ Response Http::send(const Request& request) {
   std::array<char, CURL_ERROR_SIZE> detail{};
   std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)> headers(nullptr, curl_slist_free_all);
   for (const std::string& header : request.headers) headers.reset(curl_slist_append(headers.release(), header.c_str()));
+  // Waiting for "100 Continue" costs a second with servers that never send it.
+  headers.reset(curl_slist_append(headers.release(), "Expect:"));
 
   const bool secure = origin_of(request.url).starts_with("https:");
   const char* proxy = proxy_variable(secure);
@@ -168,6 +227,8 @@ Response Http::send(const Request& request) {
   curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
   curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, request.method.c_str());
   curl_easy_setopt(curl, CURLOPT_NOBODY, request.method == "HEAD" ? 1L : 0L);
+  if (request.body) attach_body(*request.body, transfer);
+  if (request.fresh_connection) curl_easy_setopt(curl, CURLOPT_FRESH_CONNECT, 1L);
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "shardtune");
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, static_cast<long>(connect_timeout.count() * 1000));
@@ -190,6 +251,7 @@ Response Http::send(const Request& request) {
   if (transfer.failure) std::rethrow_exception(transfer.failure);
   if (code != CURLE_OK) throw network_error(code, transfer, detail.data(), proxy);
 
+  transfer.response.origin = origin_of(request.url);
   const char* redirect = nullptr;
   curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &redirect);
   if (redirect != nullptr) transfer.response.redirect = redirect;

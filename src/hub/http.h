@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,16 +20,32 @@ struct Response {
   int status = 0;
   std::map<std::string, std::string> headers;  // By lower-case name.
   std::string body;                            // Empty if the request's `receive` took it.
+  std::string origin;                          // Who answered.
   std::string redirect;                        // The absolute address that a 3xx names.
 
   bool ok() const { return status >= 200 && status < 300; }
   std::string header(const std::string& name) const;  // Empty if absent.
 };
 
+// Bytes to send, read piece by piece, and again for each retry.
+struct Body {
+  static Body of(std::string text);
+  static Body of(const File& file);  // Which must outlive the result.
+  Body part(int64_t offset, int64_t bytes) const;
+  std::string text() const;
+
+  int64_t size = 0;
+  std::function<void(int64_t offset, std::span<std::byte> bytes)> read;  // May be called from several threads.
+};
+
 struct Request {
   std::string method = "GET";
   std::string url;
   std::vector<std::string> headers;  // Each as "Name: value".
+  std::optional<Body> body;
+  // For what must not arrive twice: libcurl silently repeats a request that a kept connection left unanswered.
+  bool fresh_connection = false;
+  bool anonymous = false;  // Tells the Hub's client to leave the token out.
   Seconds connect_timeout{10};
   Seconds silence_timeout{10};
   // If set, is handed the body of a 2xx piece by piece. What it throws ends the transfer and reaches the caller.

@@ -9,6 +9,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/untrusted_json.h"
 #include "hub/names.h"
 #include "hub/repo.h"
 
@@ -33,13 +34,13 @@ constexpr std::array kOlderSettings = {
 }
 
 std::set<std::string> files_in_index(const fs::path& path) {
-  const Json index = read_json_object(path);
+  const nlohmann::json index = read_large_table(path);
   if (!index.contains("weight_map") || !index["weight_map"].is_object() || index["weight_map"].empty()) {
     throw InputError("{} has no weight_map that names the weights' files; use another copy of the model",
                      path.string());
   }
   std::set<std::string> files;
-  for (const Json& file : index["weight_map"]) {
+  for (const nlohmann::json& file : index["weight_map"]) {
     const std::string name = file.is_string() ? file.get<std::string>() : "";
     if (!is_safe_path(name) || !name.ends_with(".safetensors")) {
       throw InputError("{} names {}, which is not a safetensors file inside the model; use another copy of the model",
@@ -106,6 +107,14 @@ void ModelSource::fetch_settings() const {
     if (!files.empty()) {
       log::warn("going on without {}, which {} may have but the cache lacks", fmt::join(files, ", "), name_);
     }
+  }
+  repo_->remember_revision();
+}
+
+void ModelSource::fetch_matching(const std::function<bool(const std::string&)>& wanted) const {
+  if (!repo_) return;
+  for (const std::string& file : repo_->files()) {
+    if (is_safe_path(file) && file.find('/') == std::string::npos && wanted(file)) repo_->fetch(file);
   }
   repo_->remember_revision();
 }

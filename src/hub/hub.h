@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -25,6 +26,9 @@ class ModelSource {
   // After either, the cache remembers which commit `revision` stands for.
   void fetch_settings() const;  // Configs, tokenizer and chat template: all but the weights.
   void fetch_weights() const;
+
+  // The same for the files at the top whose names pass the test; without the Hub, it makes do with the cache.
+  void fetch_matching(const std::function<bool(const std::string&)>& wanted) const;
 
   const std::string& name() const { return name_; }
   const fs::path& folder() const { return folder_; }

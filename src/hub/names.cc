@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/error.h"
+
 namespace shardtune::hub {
 namespace {
 
@@ -32,6 +34,12 @@ bool is_repo_id(std::string_view text) {
   return is_name(text.substr(0, slash), kLongestRepoName) && is_name(text.substr(slash + 1), kLongestRepoName);
 }
 
+void require_repo_id(std::string_view text) {
+  if (is_repo_id(text)) return;
+  throw InputError("{:?} is not a Hub id; write owner/name, each of up to {} letters, digits, '-', '_' or '.'", text,
+                   kLongestRepoName);
+}
+
 bool is_commit_hash(std::string_view text) { return is_hex(text, 40); }
 
 bool is_sha256(std::string_view text) { return is_hex(text, 64); }
@@ -47,6 +55,11 @@ bool is_safe_path(std::string_view text) {
     if (slash == std::string_view::npos) return true;
     text.remove_prefix(slash + 1);
   }
+}
+
+bool is_repo_path(std::string_view text) {
+  const std::string folders = fmt::format("/{}/", text);
+  return is_safe_path(text) && !has(folders, "/.git/") && !has(folders, "/.cache/");
 }
 
 }  // namespace shardtune::hub

@@ -7,6 +7,7 @@ namespace shardtune::hub {
 
 // "name" or "owner/name", by the Hub's rules.
 bool is_repo_id(std::string_view text);
+void require_repo_id(std::string_view text);  // Throws InputError.
 
 bool is_commit_hash(std::string_view text);
 bool is_sha256(std::string_view text);
@@ -16,5 +17,8 @@ bool is_safe_name(std::string_view text);
 
 // Stays below the folder that it is joined to: a file in a repository, or a revision such as "refs/pr/1".
 bool is_safe_path(std::string_view text);
+
+// A safe path that also keeps out of .git and .cache, as every file on the Hub does.
+bool is_repo_path(std::string_view text);
 
 }  // namespace shardtune::hub

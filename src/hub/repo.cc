@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "hub/download.h"
 #include "hub/names.h"
+#include "hub/plain_folder.h"
 
 namespace shardtune::hub {
 
@@ -40,8 +41,29 @@ bool Repo::contains(const std::string& path) {
 void Repo::fetch(const std::string& path) {
   if (!contains(path)) return cache_.remember_absent(commit_, path);
   if (is_cached(path)) return;
+  explain_failure(path, [&] { download_to_cache(path); });
+}
+
+std::set<std::string> Repo::files() {
+  if (is_online() && listing_) return listing_->files;
+  std::set<std::string> cached;
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder())) {
+    if (entry.is_regular_file()) cached.insert(entry.path().lexically_relative(folder()));
+  }
+  return cached;
+}
+
+void Repo::fetch_into(const std::string& path, const fs::path& destination) {
+  expect(contains(path), "a file of the commit");
+  explain_failure(path, [&] {
+    PlainFolder plain(destination);
+    is_cached(path) ? plain.copy(folder() / path, path) : plain.download(client_, client_.describe(id_, commit_, path));
+  });
+}
+
+void Repo::explain_failure(const std::string& path, const std::function<void()>& transfer) const {
   try {
-    download_to_cache(path);
+    transfer();
   } catch (const Unreachable& error) {
     throw Unreachable("cannot download {} of {}: {}; the same command continues from where this one stopped", path, id_,
                       error.what());

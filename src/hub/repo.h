@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "hub/cache.h"
@@ -29,12 +31,20 @@ class Repo {
   bool contains(const std::string& path);
   void fetch(const std::string& path);  // Leaves `path` settled: a file that the commit lacks is no error.
 
+  // Every file of the commit, as the server spells it. Without the Hub, those that are cached.
+  std::set<std::string> files();
+
+  // Like `fetch`, but to a plain file under `destination`: from the cache if that has it, and otherwise past the cache,
+  // which may be on a smaller disk. Does nothing if the right contents are there already.
+  void fetch_into(const std::string& path, const fs::path& destination);
+
   // Lets an offline run find this commit by its revision. Call it once the snapshot holds something of use.
   void remember_revision() const { cache_.remember_commit(revision_, commit_); }
 
  private:
   void ask_for_listing(const std::string& revision, Client::Patience patience);
   [[noreturn]] void fail_as_not_cached(const std::string& what) const;
+  void explain_failure(const std::string& path, const std::function<void()>& transfer) const;
   void download_to_cache(const std::string& path);
 
   Settings settings_;

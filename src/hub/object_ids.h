@@ -1,0 +1,16 @@
+#pragma once
+
+#include <string>
+
+#include "hub/http.h"
+#include "hub/sha256.h"
+
+// The Hub names a large file by its SHA-256, and a small one as git does.
+namespace shardtune::hub {
+
+Sha256 hash_of(const Body& contents);
+
+// Whether `id`, of either kind, names these contents.
+bool has_id(const Body& contents, const std::string& id);
+
+}  // namespace shardtune::hub

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "hub/client.h"
+
+namespace shardtune::hub {
+
+struct UploadOptions {
+  std::string repo;  // "owner/name", or "name" for one of the token's owner.
+  bool make_public = false;
+  std::string message = "Upload with shardtune";
+  int connections = 8;
+};
+
+struct LocalFile {
+  std::string path;  // In the repository.
+  Body contents;
+};
+
+// Throws InputError if the file's name cannot be one in a repository, or if it is small and holds the token.
+void check_can_be_published(const LocalFile& file, const Settings& settings);
+
+// One commit to the main branch of a model repository. Nothing shows there before `commit`.
+// Throws InputError for the token and its rights, and Unreachable for faults that outlast the retries.
+class Upload {
+ public:
+  // Creates the repository unless it exists.
+  Upload(Settings settings, UploadOptions options);
+
+  // Sends the large files that the Hub lacks, and keeps the small ones for the commit. It needs none afterwards.
+  void add(std::span<const LocalFile> files);
+
+  // Makes the commit delete the repository's files that pass the test and have not been added.
+  void delete_others(const std::function<bool(const std::string&)>& is_replaced);
+
+  // Commits unless nothing would change, and returns the repository's address.
+  std::string commit();
+
+ private:
+  struct Entry {
+    std::string path;
+    int64_t size = 0;
+    std::string sample;    // Its first bytes, by which the Hub tells text from binary.
+    std::string sha256;    // Of a large file,
+    std::string contents;  // or a small one itself.
+  };
+  struct Verdict {
+    bool large = false;
+    bool ignored = false;
+    std::string present_id;  // Of the file that the repository has at that path.
+  };
+
+  std::string api(std::string_view action) const;
+  bool create_repository();
+  std::vector<Verdict> ask_about(std::span<const Entry> entries);
+  bool is_committed();
+  std::string commit_lines() const;
+
+  Client client_;
+  UploadOptions options_;
+  std::set<std::string> present_;  // The repository's files before the commit.
+  std::vector<Entry> entries_;
+  std::vector<std::string> deleted_;
+  int64_t small_bytes_ = 0;
+};
+
+}  // namespace shardtune::hub
