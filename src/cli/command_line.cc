@@ -7,6 +7,7 @@
 #include <cstdio>
 
 #include "base/error.h"
+#include "cli/publish_verbs.h"
 #include "cli/verbs.h"
 #include "recipe/recipe.h"
 
@@ -91,6 +92,7 @@ void parse_and_run(int argc, const char* const* argv) {
   app.get_formatter()->enable_footer_formatting(false);
   Arguments arguments;
   add_verbs(app, arguments);
+  add_publish_verbs(app);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
   check_verb(app, argv[1]);
   for (const std::string_view word : std::span(argv, argc)) {

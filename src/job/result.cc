@@ -5,63 +5,21 @@
 
 #include "base/json.h"
 #include "base/log.h"
-#include "generate/completion_text.h"
+#include "job/result_settings.h"
 
 namespace shardtune::job {
 namespace {
 
 using ops::DType;
 
-constexpr const char* kGenerationConfig = "generation_config.json";
-
-std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, DType type) {
-  std::vector<weights::TensorInfo> tensors;
-  for (const unit::Unit& unit : model.units) {
-    for (const unit::Parameter& parameter : unit.parameters) {
-      if (parameter.trained && parameter.first_row == 0) {
-        tensors.push_back({parameter.name, weights::type_name(type), parameter.shape});
-      }
-    }
-  }
-  return tensors;
-}
-
-void write_model_config(const PreparedRun& run, DType type, const fs::path& folder) {
-  Json json = read_json_object(run.inputs.settings.source.folder() / "config.json");
-  const char* name = type == DType::kBF16 ? "bfloat16" : type == DType::kF16 ? "float16" : "float32";
-  // transformers 4 reads the one key, and 5 prefers the other.
-  json["torch_dtype"] = name;
-  json["dtype"] = name;
-  json["tie_word_embeddings"] = run.files.architecture.config.tied;
-  write_json_file(folder / "config.json", json);
-}
-
-Json generation_config(const TrainingInputs& inputs) {
-  const fs::path base = folder_with(kGenerationConfig, inputs.settings.source, inputs.recipe);
-  Json json = fs::exists(base / kGenerationConfig) ? read_json_object(base / kGenerationConfig) : Json::object();
-  // With this mark, transformers would take the stop tokens from config.json instead.
-  json.erase("_from_model_config");
-  const std::vector<int32_t> stop_tokens = generate::CompletionText(inputs.format, base).stop_tokens();
-  if (!stop_tokens.empty()) json["eos_token_id"] = stop_tokens;
-  return json;
-}
-
 weights::TensorFiles start_folder(const PreparedRun& run, DType type, const fs::path& folder) {
   const model::Architecture& model = run.files.architecture;
   fs::remove_all(folder);
   create_folder(folder);
-  run.inputs.format.save(folder);
-  write_json_file(folder / kGenerationConfig, generation_config(run.inputs));
+  write_result_settings({run.inputs.recipe, run.inputs.settings.source, run.inputs.format}, model, type, folder);
   const std::vector<weights::TensorInfo> tensors = trained_tensors(model, type);
-  if (!model.adapter) {
-    write_model_config(run, type, folder);
-    return weights::TensorFiles::create_model(folder, tensors);
-  }
-  const hub::ModelSource& source = run.inputs.settings.source;
-  const std::string base =
-      source.commit().empty() ? fs::absolute(source.folder()).lexically_normal().string() : source.name();
-  model.adapter->write_config(folder, {base, source.commit()}, model.config);
-  return weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, tensors);
+  return model.adapter ? weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, tensors)
+                       : weights::TensorFiles::create_model(folder, tensors);
 }
 
 // How much of what training changed is lost by saving in a narrow type, judged by the start of each tile.
@@ -129,7 +87,9 @@ void check_finite(const unit::Parameter& parameter, const ops::Matrix& values, D
 
 }  // namespace
 
-void check_result_can_be_described(const TrainingInputs& inputs) { generation_config(inputs); }
+void check_result_can_be_described(const TrainingInputs& inputs) {
+  generation_config({inputs.recipe, inputs.settings.source, inputs.format});
+}
 
 void save_result(const PreparedRun& run, Engine& engine, comm::Group& group) {
   if (group.rank() != 0) {

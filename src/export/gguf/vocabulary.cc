@@ -1,0 +1,196 @@
+#include "export/gguf/vocabulary.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/quantity.h"
+#include "base/untrusted_json.h"
+#include "text/tokenizer.h"
+#include "text/tokenizer/document.h"
+
+namespace shardtune::exporting::gguf {
+namespace {
+
+using text::TokenId;
+using text::tokenizer::Document;
+using text::tokenizer::Field;
+
+enum TokenType : int32_t { kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6 };
+
+// llama.cpp has each way of splitting text built in under a name, and reads no rules from the file.
+struct Splitter {
+  std::string_view name;
+  std::string_view steps;  // As `steps_of` spells them.
+  bool takes_whole_words;  // A word that is a token is not merged up from its bytes.
+};
+constexpr std::array<Splitter, 5> kSplitters = {{
+    {"gpt-2", "ByteLevel+regex;", false},
+    {"smollm", "Digits+individual;ByteLevel+regex;", false},
+    {"llama-bpe",
+     R"(Split (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     true},
+    {"qwen2",
+     R"(Split (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     false},
+    {"tekken",
+     R"(Split [^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     true},
+}};
+
+// A normalizer or pre-tokenizer as text, with every setting that changes the tokens.
+std::string steps_of(const Field& stage) {
+  if (stage.is_null()) return "";
+  std::string type = stage["type"].string();
+  if (type == "Sequence") {
+    std::string steps;
+    for (const Field& step : stage[stage.has("normalizers") ? "normalizers" : "pretokenizers"].items()) {
+      steps += steps_of(step);
+    }
+    return steps;
+  }
+  if (type == "Split") {
+    const bool isolates = stage["behavior"].string() == "Isolated" && !stage["invert"].boolean_or(false);
+    type += (isolates ? " " : "+other ") + stage["pattern"]["Regex"].string_or("");
+  } else if (type == "ByteLevel") {
+    type += stage["use_regex"].boolean_or(true) ? "+regex" : "";
+    type += stage["add_prefix_space"].boolean_or(true) ? "+space" : "";
+  } else if (type == "Digits") {
+    type += stage["individual_digits"].boolean_or(false) ? "+individual" : "";
+  } else if (type == "Metaspace") {
+    type += " " + stage["prepend_scheme"].string_or(stage["add_prefix_space"].boolean_or(true) ? "always" : "never");
+  } else if (type == "Prepend") {
+    type += " " + stage["prepend"].string();
+  } else if (type == "Replace") {
+    type += " " + stage["pattern"]["String"].string_or("") + stage["content"].string();
+  }
+  return type + ";";
+}
+
+[[noreturn]] void refuse(const Field& stage) {
+  throw InputError(
+      "{}: shardtune knows no tokenizer of llama.cpp's with these rules; export a Hugging Face folder, and "
+      "convert that with llama.cpp's own script",
+      stage.place());
+}
+
+void describe_byte_level(const Document& document, Metadata& metadata) {
+  const Field& root = document.root;
+  const auto* splitter = std::ranges::find(kSplitters, steps_of(root["pre_tokenizer"]), &Splitter::steps);
+  if (splitter == kSplitters.end()) refuse(root["pre_tokenizer"]);
+  // Qwen's composes accents, which most text has done already, and which llama.cpp leaves out for it too.
+  if (const std::string steps = steps_of(root["normalizer"]); !steps.empty() && steps != "NFC;")
+    refuse(root["normalizer"]);
+  if (splitter->takes_whole_words != root["model"]["ignore_merges"].boolean_or(false)) {
+    log::warn("llama.cpp's {} tokenizer differs in `ignore_merges`, so it may split a few words otherwise",
+              splitter->name);
+  }
+  std::vector<std::string> merges;
+  for (size_t i = 0; i + 1 < document.merges.size(); i += 2) {
+    merges.push_back(fmt::format("{} {}", document.merges[i], document.merges[i + 1]));
+  }
+  metadata.set_text("tokenizer.ggml.model", "gpt2");
+  metadata.set_text("tokenizer.ggml.pre", std::string(splitter->name));
+  metadata.set_list("tokenizer.ggml.merges", merges);
+}
+
+// llama.cpp joins the pair that makes the token of the highest score, so the scores are the merges' order.
+void describe_sentencepiece(const Document& document, const text::Tokenizer& tokenizer, int64_t rows,
+                            Metadata& metadata) {
+  constexpr float kNeverMerged = -1e9F;
+  const std::string steps = steps_of(document.root["normalizer"]) + steps_of(document.root["pre_tokenizer"]);
+  const bool adds_space =
+      steps == "Prepend ▁;Replace  ▁;" || steps == "Metaspace always;" || steps == "Metaspace first;";
+  if (!adds_space && steps != "Replace  ▁;" && steps != "Metaspace never;") refuse(document.root["pre_tokenizer"]);
+  if (steps == "Metaspace first;")
+    log::warn("llama.cpp puts a space after each special token, and this tokenizer does not");
+  std::vector<float> scores(rows, kNeverMerged);
+  for (size_t i = 0; i + 1 < document.merges.size(); i += 2) {
+    const std::optional<TokenId> id =
+        tokenizer.find_token(fmt::format("{}{}", document.merges[i], document.merges[i + 1]));
+    if (id) scores[*id] = std::max(scores[*id], -static_cast<float>(i));
+  }
+  metadata.set_text("tokenizer.ggml.model", "llama");
+  metadata.set_text("tokenizer.ggml.pre", "default");
+  metadata.set_list("tokenizer.ggml.scores", scores);
+  metadata.set_flag("tokenizer.ggml.add_space_prefix", adds_space);
+}
+
+void describe_tokens(const text::Tokenizer& tokenizer, int64_t rows, const Field& bpe, Metadata& metadata) {
+  const bool has_byte_tokens = bpe["byte_fallback"].boolean_or(false);
+  const std::string unknown = bpe["unk_token"].string_or("");
+  std::vector<std::string> tokens;
+  std::vector<int32_t> types;
+  for (TokenId id = 0; id < rows; ++id) {
+    const std::optional<std::string> token = tokenizer.token_text(id);
+    const std::string& text = tokens.emplace_back(token.value_or(fmt::format("[PAD{}]", id)));
+    const bool is_byte = has_byte_tokens && text.size() == 6 && text.starts_with("<0x") && text.ends_with('>');
+    types.push_back(!token                     ? kUnused
+                    : text == unknown          ? kUnknown
+                    : is_byte                  ? kByte
+                    : tokenizer.is_special(id) ? kControl
+                    : tokenizer.is_added(id)   ? kUserDefined
+                                               : kNormal);
+  }
+  metadata.set_list("tokenizer.ggml.tokens", tokens);
+  metadata.set_list("tokenizer.ggml.token_type", types);
+}
+
+void describe_special_tokens(const ModelPlan& model, const text::Tokenizer& tokenizer, Metadata& metadata) {
+  const auto set_id = [&](std::string_view role, int64_t id) {
+    metadata.set_count(fmt::format("tokenizer.ggml.{}_token_id", role), id);
+  };
+  for (const auto& [ours, theirs] :
+       {std::pair{"bos_token", "bos"}, {"unk_token", "unknown"}, {"pad_token", "padding"}}) {
+    const auto found = tokenizer.special_tokens().find(ours);
+    if (found == tokenizer.special_tokens().end()) continue;
+    if (const std::optional<TokenId> id = tokenizer.find_token(found->second)) set_id(theirs, *id);
+  }
+  const std::vector<TokenId>& start = tokenizer.start_tokens();
+  if (start.size() > 1) log::warn("llama.cpp starts a text with one token, and this tokenizer with {}", start.size());
+  if (!start.empty()) set_id("bos", start.front());
+  metadata.set_flag("tokenizer.ggml.add_bos_token", !start.empty());
+  metadata.set_flag("tokenizer.ggml.add_eos_token", false);
+
+  std::vector<int64_t> stops;
+  if (const std::optional<TokenId> eos = tokenizer.eos_id()) stops.push_back(*eos);
+  constexpr const char* kFile = "generation_config.json";
+  for (const Json& id : parse_settings(model.files.at(kFile), kFile).value("eos_token_id", Json())) {
+    const bool is_token = id.is_number_unsigned() && id.get<uint64_t>() < static_cast<uint64_t>(tokenizer.size());
+    if (is_token && std::ranges::count(stops, id.get<int64_t>()) == 0) stops.push_back(id);
+  }
+  // llama.cpp stops at the ends of a text, a turn and a message.
+  constexpr std::array kStops = {"eos", "eot", "eom"};
+  for (size_t i = 0; i < std::min(stops.size(), kStops.size()); ++i) set_id(kStops[i], stops[i]);
+  if (stops.size() > kStops.size()) log::warn("GGUF holds {} stop tokens, so later ones are left out", kStops.size());
+}
+
+}  // namespace
+
+void describe_vocabulary(const ModelPlan& model, int64_t rows, Metadata& metadata) {
+  const fs::path file = model.tokenizer_folder / "tokenizer.json";
+  if (!fs::exists(file)) {
+    throw InputError("{} is missing, and GGUF needs it; save the model's tokenizer there with transformers",
+                     file.string());
+  }
+  const text::Tokenizer tokenizer = text::Tokenizer::load(model.tokenizer_folder);
+  if (tokenizer.size() > rows || rows > text::tokenizer::kMaxTokenId) {
+    throw InputError("{} has {}, but the embedding has {}; use the tokenizer that belongs to the model", file.string(),
+                     counted(tokenizer.size(), "token"), counted(rows, "row"));
+  }
+  const Document document = text::tokenizer::read_document(file);
+  const Field bpe = document.root["model"];
+  if (bpe["byte_fallback"].boolean_or(false)) {
+    describe_sentencepiece(document, tokenizer, rows, metadata);
+  } else {
+    describe_byte_level(document, metadata);
+  }
+  describe_tokens(tokenizer, rows, bpe, metadata);
+  describe_special_tokens(model, tokenizer, metadata);
+  if (const std::optional<std::string> source = chat_template_in(model.files)) {
+    metadata.set_text("tokenizer.chat_template", *source);
+  }
+}
+
+}  // namespace shardtune::exporting::gguf

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "export/model_plan.h"
+
+namespace shardtune::exporting {
+
+// The last part of a folder's path or of a Hub id, which tells nothing of the machine that it was on.
+std::string short_name(const std::string& name);
+
+// A README.md with the Hub's metadata. The base's licence is carried over from its own card.
+std::string model_card(const ModelInputs& inputs, const ModelPlan& plan);
+
+}  // namespace shardtune::exporting

@@ -1,0 +1,122 @@
+#include "export/model_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/log.h"
+#include "base/quantity.h"
+#include "export/merge_plan.h"
+#include "export/model_card.h"
+#include "model/adapter.h"
+#include "model/settings_file.h"
+#include "text/tokenizer.h"
+
+namespace shardtune::exporting {
+namespace {
+
+using ops::DType;
+
+void check_base(const model::Settings& config) {
+  if (config.has("quantization_config")) {
+    config.fail("quantization_config", "marks a quantised model; use the one that it was made from");
+  }
+  // Other architectures, and models with code of their own, may define more types.
+  constexpr std::array kRopeTypes = {"default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"};
+  if (config.text("model_type", "") != "llama" || config.has("auto_map")) return;
+  for (const char* key : {"rope_scaling", "rope_parameters"}) {
+    const model::Settings rope = config.section(key);
+    const char* type_key = rope.has("rope_type") ? "rope_type" : "type";
+    const std::string type = rope.text(type_key, "default");
+    if (std::ranges::count(kRopeTypes, type) == 0) {
+      rope.fail(type_key, fmt::format("is {:?}, a RoPE type that transformers does not know; correct it", type));
+    }
+  }
+}
+
+DType commonest_type(const std::vector<TensorPlan>& tensors, const std::string& model) {
+  std::map<DType, int64_t> elements;
+  for (const TensorPlan& tensor : tensors) {
+    if (const std::optional<DType> type = weights::float_type(tensor.info.type))
+      elements[*type] += tensor.info.elements();
+  }
+  if (elements.empty()) throw InputError("{} has no tensor in F32, BF16 or F16; use another copy of the model", model);
+  return std::ranges::max_element(elements, {}, [](const auto& entry) { return entry.second; })->first;
+}
+
+// Tokens were added for training, but their rows were not saved.
+void warn_of_tokens_without_rows(const Source& base, const Source& adapter, const Json& config) {
+  const fs::path own = adapter.folder / "tokenizer.json";
+  const Json rows = config.value("vocab_size", Json());
+  std::error_code absent;
+  if (!rows.is_number_integer() || !fs::exists(own) ||
+      fs::file_size(own) == fs::file_size(base.folder / "tokenizer.json", absent))
+    return;
+  try {
+    const int64_t tokens = text::Tokenizer::load(adapter.folder).size();
+    if (tokens <= rows.get<int64_t>()) return;
+    log::warn("the tokenizer of {} has {}, but the model has only {}; save the adapter with save_embedding_layers=True",
+              adapter.name, counted(tokens, "token"), counted(rows.get<int64_t>(), "row"));
+  } catch (const InputError&) {
+    return;  // Of a kind that shardtune only copies.
+  }
+}
+
+void warn_of_tokenizer(const ModelInputs& inputs, const Source& adapter, int64_t rows) {
+  const bool has_own = tokenizer_folder(inputs.base, &adapter) == adapter.folder;
+  log::info("The adapter resizes the vocabulary to {}", counted(rows, "token"));
+  if (has_own) return;
+  log::warn("{} has no tokenizer, so the base's is used, without any token that was added; save the tokenizer there",
+            adapter.name);
+}
+
+}  // namespace
+
+void name_type_in_config(Json& config, DType type) {
+  const char* name = type == DType::kBF16 ? "bfloat16" : type == DType::kF16 ? "float16" : "float32";
+  // transformers 4 reads the one key, and 5 prefers the other.
+  for (const char* key : {"torch_dtype", "dtype"}) {
+    config[key] = name;
+    for (Json& part : config) {
+      if (part.is_object() && part.contains(key)) part[key] = name;
+    }
+  }
+}
+
+ModelPlan ModelPlan::of(const ModelInputs& inputs, std::optional<DType> type) {
+  const Source& base = inputs.base;
+  const Source* adapter = inputs.adapter ? &*inputs.adapter : nullptr;
+  const model::Settings settings(base.folder / "config.json");
+  check_base(settings);
+  Json config = settings.json();
+  ModelPlan plan{.identity = base.identity,
+                 .name = short_name(inputs.origin ? inputs.origin->name : base.name),
+                 .activity = adapter != nullptr ? "Merging" : "Exporting",
+                 .config_folder = base.folder,
+                 .tokenizer_folder = exporting::tokenizer_folder(base, adapter)};
+  if (adapter != nullptr) {
+    MergePlan merge = plan_merge(base, *adapter, config);
+    if (merge.new_vocabulary) warn_of_tokenizer(inputs, *adapter, *merge.new_vocabulary);
+    plan.tensors = std::move(merge.tensors);
+    plan.identity += adapter->identity + read_file(adapter->folder / model::kAdapterConfigFile);
+  } else {
+    for (const auto& [name, tensor] : base.tensors) plan.tensors.push_back({tensor.info, tensor});
+  }
+  std::ranges::sort(plan.tensors, [](const TensorPlan& first, const TensorPlan& second) {
+    return strverscmp(first.info.name.c_str(), second.info.name.c_str()) < 0;
+  });
+  for (TensorPlan& tensor : plan.tensors) {
+    if (type && weights::float_type(tensor.info.type)) tensor.info.type = weights::type_name(*type);
+  }
+  plan.type = commonest_type(plan.tensors, base.name);
+
+  name_type_in_config(config, plan.type);
+  config.erase("_name_or_path");
+  plan.files = companion_files(base, adapter, config);
+  if (adapter != nullptr) warn_of_tokens_without_rows(base, *adapter, config);
+  plan.files["config.json"] = config.dump(2) + "\n";
+  plan.files["README.md"] = model_card(inputs, plan);
+  return plan;
+}
+
+}  // namespace shardtune::exporting

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "weights/safetensors.h"
+
+namespace shardtune::exporting {
+
+// A tensor on disk, wherever that is: in a model's files or spread over a checkpoint's.
+struct StoredTensor {
+  explicit operator bool() const { return static_cast<bool>(read); }
+
+  // Any tensor is a matrix here, with its first dimension as the rows.
+  int64_t rows() const { return info.shape.empty() ? 1 : info.shape.front(); }
+  int64_t cols() const { return rows() == 0 ? 0 : info.elements() / rows(); }
+
+  weights::TensorInfo info;
+  std::function<void(int64_t first_byte, std::span<std::byte> bytes)> read;  // Safe to call from several threads.
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// Of the same shape and values, in whatever float types.
+bool same_values(const StoredTensor& first, const StoredTensor& second);
+
+// A model or an adapter to export.
+struct Source {
+  // Both throw InputError.
+  static Source open_model(const fs::path& folder);
+  static Source open_adapter(const fs::path& folder);
+
+  fs::path folder;  // Has its config, and any tokenizer.
+  StoredTensors tensors;
+  std::string identity;  // Changes whenever the tensors may have.
+  std::string name;      // For messages and the model card.
+  bool on_hub = false;   // Whether `name` is a Hub id.
+};
+
+}  // namespace shardtune::exporting

@@ -1,0 +1,198 @@
+#include "export/tile_merger.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "base/quantity.h"
+
+namespace shardtune::exporting {
+namespace {
+
+using ops::DType;
+using ops::Matrix;
+
+// A block is widened, added to and rounded while it is still in the cache.
+constexpr int64_t kBlockCols = 256;
+
+DType float_type_of(const weights::TensorInfo& info) {
+  const std::optional<DType> type = weights::float_type(info.type);
+  expect(type.has_value(), "a tensor of floats");
+  return type.value_or(DType::kF32);
+}
+
+std::span<float> floats_of(const Matrix& matrix) { return {matrix.row<float>(0), static_cast<size_t>(matrix.size())}; }
+
+// `a` is held block by block, as the rows of a wide matrix lie a power of two apart and evict each other from the
+// cache.
+Matrix block_of_a(const Factors& factors, int64_t rank, int64_t first_col) {
+  return factors.right.row_range(first_col / kBlockCols * rank, rank);
+}
+
+// A float is infinite or NaN if its exponent is all ones, and only then does adding one to that carry into the sign.
+bool all_finite(const Matrix& values) {
+  const uint64_t lanes = values.type == DType::kF32 ? 0x0000'0001'0000'0001 : 0x0001'0001'0001'0001;
+  const uint64_t exponent = values.type == DType::kF32 ? 0x7f80'0000 : values.type == DType::kBF16 ? 0x7f80 : 0x7c00;
+  const uint64_t lowest = exponent & (~exponent + 1);
+  const std::span<const std::byte> bytes = values.bytes();
+  uint64_t carries = 0;
+  const auto look_at = [&](size_t at, size_t count) {
+    uint64_t word = 0;
+    std::memcpy(&word, bytes.data() + at, count);
+    carries |= (word & exponent * lanes) + lowest * lanes;
+  };
+  const size_t whole = bytes.size() / sizeof(uint64_t) * sizeof(uint64_t);
+#pragma GCC unroll 4
+  for (size_t at = 0; at < whole; at += sizeof(uint64_t)) look_at(at, sizeof(uint64_t));
+  look_at(whole, bytes.size() - whole);
+  return (carries & (exponent + lowest) * lanes) == 0;
+}
+
+void check_finite(const TensorPlan& tensor, const Matrix& values) {
+  // Other tensors are masks and bounds, which may hold infinities on purpose.
+  const std::string& name = tensor.info.name;
+  if (!(tensor.is_changed() || name.ends_with("weight") || name.ends_with("bias")) || all_finite(values)) return;
+  throw InputError("{} has values that are not finite in {}{}; {}", name, ops::name_of(values.type),
+                   tensor.is_changed() ? " once it is merged" : "",
+                   values.type == DType::kF16
+                       ? "if they are only too large for it, use --dtype bf16"
+                       : "the weights are damaged, or training diverged: use an earlier checkpoint");
+}
+
+float norm_of(std::span<const float> row) {
+  constexpr size_t kSums = 8;  // Independent, so that they overlap.
+  std::array<double, kSums> sums{};
+  size_t at = 0;
+  for (; at + kSums <= row.size(); at += kSums) {
+    for (size_t i = 0; i < kSums; ++i) sums[i] += static_cast<double>(row[at + i]) * row[at + i];
+  }
+  double total = 0;
+  for (; at < row.size(); ++at) total += static_cast<double>(row[at]) * row[at];
+  for (const double sum : sums) total += sum;
+  return static_cast<float>(std::sqrt(total));
+}
+
+}  // namespace
+
+std::span<std::byte> Buffer::bytes(int64_t count) {
+  if (count > capacity_ || !memory_) {
+    memory_.reset();
+    memory_ = ops::allocate_host(count);
+    capacity_ = count;
+  }
+  return {memory_.get(), static_cast<size_t>(count)};
+}
+
+Matrix Buffer::matrix(int64_t rows, int64_t cols, DType type) {
+  return {bytes(rows * cols * bytes_of(type)).data(), type, ops::Place::kHost, rows, cols, cols};
+}
+
+TileMerger::TileMerger() : kernels_(ops::make_tuned_kernels()) {
+  if (!kernels_) kernels_ = ops::make_portable_kernels();
+}
+
+void TileMerger::read_floats(const StoredTensor& tensor, int64_t first_element, std::span<float> values) {
+  constexpr int64_t kChunk = 1 << 17;
+  const DType type = float_type_of(tensor.info);
+  if (type == DType::kF32) return tensor.read(first_element * bytes_of(type), std::as_writable_bytes(values));
+  for (int64_t done = 0; done < std::ssize(values); done += kChunk) {
+    const Matrix narrow = narrow_.matrix(1, std::min(kChunk, std::ssize(values) - done), type);
+    tensor.read((first_element + done) * bytes_of(type), narrow.bytes());
+    kernels_->copy(narrow, ops::host_matrix(values.subspan(done, narrow.cols)));
+  }
+}
+
+void TileMerger::read_right_factor(const TensorPlan& tensor, Factors& factors) {
+  if (tensor.transposed) {
+    factors.right = factors.memory.matrix(tensor.b.rows(), tensor.b.cols());
+    return read_floats(tensor.b, 0, floats_of(factors.right));
+  }
+  const int64_t rank = tensor.a.rows();
+  const int64_t cols = tensor.a.cols();
+  factors.right = factors.memory.matrix(ceil_div(cols, kBlockCols) * rank, kBlockCols);
+  std::vector<float> values(cols);
+  for (int64_t row = 0; row < rank; ++row) {
+    read_floats(tensor.a, row * cols, values);
+    for (int64_t col = 0; col < cols; col += kBlockCols) {
+      std::copy_n(&values[col], std::min(kBlockCols, cols - col), block_of_a(factors, rank, col).row<float>(row));
+    }
+  }
+}
+
+void TileMerger::read_left_factor(const TensorPlan& tensor, const TileRange& tile) {
+  const int64_t rank = tensor.a.rows();
+  if (!tensor.transposed) return read_floats(tensor.b, tile.first_row * rank, floats_of(left_.matrix(tile.rows, rank)));
+  // Only the tile's columns of `a`, which for an embedding is as long as the vocabulary.
+  const Matrix left = left_.matrix(rank, tile.rows);
+  for (int64_t row = 0; row < rank; ++row) {
+    read_floats(tensor.a, row * tensor.a.cols() + tile.first_row, floats_of(left.row_range(row, 1)));
+  }
+}
+
+void TileMerger::read(const TensorPlan& tensor, const TileRange& tile) {
+  // A type that is not computed with is cut into tiles by the byte.
+  const std::optional<DType> type = weights::float_type(tensor.start.info.type);
+  const int64_t width = type ? bytes_of(*type) : 1;
+  tensor.start.read(tile.first_element() * width, stored_.bytes(tile.rows * tile.cols * width));
+  if (tensor.a) read_left_factor(tensor, tile);
+}
+
+std::span<const std::byte> TileMerger::compute(const TensorPlan& tensor, const TileRange& tile,
+                                               const Factors& factors) {
+  if (!weights::float_type(tensor.start.info.type)) return stored_.bytes(tile.rows * tile.cols);
+  const Matrix in = stored_.matrix(tile.rows, tile.cols, float_type_of(tensor.start.info));
+  const DType type = float_type_of(tensor.info);
+  const Matrix out = type == in.type ? in : converted_.matrix(tile.rows, tile.cols, type);
+  if (tensor.is_changed()) {
+    const bool needs_whole_rows = !tensor.a || (tensor.magnitude && !tensor.transposed);
+    const int64_t step = needs_whole_rows ? tile.cols : kBlockCols;
+    for (int64_t first_col = 0; first_col < tile.cols; first_col += step) {
+      const Matrix block = block_.matrix(tile.rows, std::min(step, tile.cols - first_col));
+      kernels_->copy(in.col_range(first_col, block.cols), block);
+      change(tensor, tile, factors, first_col, block);
+      kernels_->copy(block, out.col_range(first_col, block.cols));
+    }
+  } else if (type != in.type) {
+    kernels_->copy(in.flat(), out.flat());
+  }
+  check_finite(tensor, out);
+  return out.bytes();
+}
+
+void TileMerger::change(const TensorPlan& tensor, const TileRange& tile, const Factors& factors, int64_t first_col,
+                        const Matrix& values) {
+  const auto row_of = [&](int64_t row) { return floats_of(values.row_range(row, 1)); };
+  const int64_t rank = tensor.a.rows();
+  if (tensor.a && tensor.transposed) {
+    kernels_->matmul(ops::transposed(left_.matrix(rank, tile.rows)),
+                     ops::transposed(factors.right.row_range(first_col, values.cols)), values, ops::Write::kAdd,
+                     tensor.scale);
+    for (int64_t row = 0; tensor.magnitude && row < tile.rows; ++row) {
+      for (int64_t col = first_col; float& value : row_of(row)) value *= factors.column_scales[col++];
+    }
+  } else if (tensor.a) {
+    for (int64_t col = 0; col < values.cols; col += kBlockCols) {
+      const Matrix part = values.col_range(col, std::min(kBlockCols, values.cols - col));
+      kernels_->matmul(left_.matrix(tile.rows, rank),
+                       block_of_a(factors, rank, first_col + col).col_range(0, part.cols), part, ops::Write::kAdd,
+                       tensor.scale);
+    }
+    if (tensor.magnitude) {
+      std::vector<float> scales(tile.rows);
+      read_floats(tensor.magnitude, tile.first_row, scales);
+      for (int64_t row = 0; row < tile.rows; ++row) scales[row] /= norm_of(row_of(row));
+      kernels_->scale_rows(values, ops::host_matrix(std::span(scales), tile.rows), values);
+    }
+  }
+  if (tensor.addend) {
+    std::vector<float> addend(values.size());
+    read_floats(tensor.addend, tile.first_element(), addend);
+    for (size_t i = 0; float& value : floats_of(values)) value += tensor.scale * addend[i++];
+  }
+  for (int64_t index = 0; index < std::ssize(tensor.replaced_rows); ++index) {
+    const int64_t row = tensor.replaced_rows[index] - tile.first_row;
+    if (row >= 0 && row < tile.rows) read_floats(tensor.replacement, index * tile.cols, row_of(row));
+  }
+}
+
+}  // namespace shardtune::exporting

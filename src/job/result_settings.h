@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "job/model_files.h"
+
+// All of a result but its weights' values, for the end of a run and for the export of a checkpoint.
+namespace shardtune::job {
+
+struct TrainedFrom {
+  const recipe::Recipe& recipe;
+  const hub::ModelSource& source;
+  const data::ChatFormat& format;
+};
+
+// The base's, with the stop tokens of the training format.
+Json generation_config(const TrainedFrom& start);
+
+// Writes the config, tokenizer, chat template and stop tokens into the existing `folder`.
+void write_result_settings(const TrainedFrom& start, const model::Architecture& model, ops::DType type,
+                           const fs::path& folder);
+
+std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, ops::DType type);
+
+}  // namespace shardtune::job
