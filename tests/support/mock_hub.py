@@ -49,13 +49,15 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(OSError):  # Tests kill clients.
             self.server.respond(self)
 
-    do_HEAD = do_CONNECT = do_GET
+    do_HEAD = do_CONNECT = do_POST = do_PUT = do_GET
 
     def log_message(self, *args):
         pass
 
 
 class Server(ThreadingHTTPServer):
+    request_queue_size = 64  # Parts of an upload connect all at once.
+
     def __init__(self, respond, certificate=None, host="127.0.0.1"):
         super().__init__((host, 0), Handler)
         self.respond = respond
@@ -76,7 +78,7 @@ class Server(ThreadingHTTPServer):
 
 
 def is_large(name):
-    return name.endswith((".safetensors", ".bin", ".onnx"))
+    return name.endswith((".safetensors", ".bin", ".onnx", ".gguf"))
 
 
 def git_hash(contents):
@@ -175,7 +177,8 @@ class MockHub(contextlib.ExitStack):
         files = self.commits[commit]
         if action == "revision":
             siblings = [{"rfilename": name} for name in files]
-            return 200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode()
+            info = {"id": repo, "sha": commit, "private": self.access[repo] == "private", "siblings": siblings}
+            return 200, {}, json.dumps(info).encode()
         if action == "tree":
             tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": git_hash(files[n])} for n in files]
             return 200, {}, json.dumps(tree).encode()

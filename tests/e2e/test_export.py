@@ -1,0 +1,100 @@
+"""`export` of runs and checkpoints as Hugging Face folders."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from adapters import assert_matches, config_of, contents_of, edit_tensors, merged_by_peft, stored_tensors
+from harness import ROOT, shardtune, shared
+from reference import evaluate, load_model, make_adapter, make_model, train, write_lines
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, GenerationConfig
+
+# At a constant rate, a longer run passes through the shorter one's result.
+STEPS = ["train.batch=4", "optimizer.schedule=constant", "checkpoint.every=2"]
+
+
+@pytest.mark.parametrize("kind", [["lora.rank=4"], ["train.save_dtype=bf16"]], ids=["lora", "all weights"])
+def test_a_checkpoint_exports_as_the_result_of_its_step(token_file, tmp_path, kind):
+    base = make_model(tmp_path / "base", dtype=torch.bfloat16, tie_word_embeddings=True)
+    run = train(base, token_file, tmp_path / "run", *STEPS, *kind, "train.steps=2", ranks=2)
+    shardtune("export", tmp_path / "run", tmp_path / "result")
+    result = stored_tensors(tmp_path / "result")
+    assert_matches(result, merged_by_peft(base, run.folder) if "lora.rank=4" in kind else run.weights)
+    assert not result["model.layers.0.mlp.up_proj.weight"].equal(
+        stored_tensors(base)["model.layers.0.mlp.up_proj.weight"]
+    )
+
+    train(base, token_file, tmp_path / "run", *STEPS, *kind, "train.steps=4", ranks=2)
+    moved = shutil.move(tmp_path / "run/checkpoints/step-2", tmp_path / "kept")
+    shardtune("export", moved, tmp_path / "early")
+    torch.testing.assert_close(stored_tensors(tmp_path / "early"), result, atol=0, rtol=0)
+    assert config_of(tmp_path / "early") == config_of(tmp_path / "result")
+    assert "2 of 2 steps" in (tmp_path / "early/README.md").read_text()
+
+    with open(moved / "rank-1.safetensors", "r+b") as file:
+        file.seek(-3, 2)
+        file.write(b"bad")
+    assert "does not match its checksum" in shardtune("export", moved, tmp_path / "damaged", status=2).stderr
+
+
+def test_a_run_of_format_version_1_exports_from_anywhere(tmp_path):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/run-v1", tmp_path / "fixture")
+    before = contents_of(fixture)
+    finished = shardtune("export", fixture / "run", tmp_path / "out", cwd=tmp_path, env={"HF_HUB_OFFLINE": 1})
+    assert "has not finished; using its checkpoint of step 3" in finished.stderr
+    assert contents_of(fixture) == before
+
+    pieces = {}
+    for file in (fixture / "run/checkpoints/step-3").glob("*.safetensors"):
+        for key, values in load_file(file).items():
+            name, vector, first = key.split("/")
+            if vector == "weight":
+                pieces.setdefault(name, {})[int(first)] = values
+    saved = {name: torch.cat([parts[first] for first in sorted(parts)]) for name, parts in pieces.items()}
+    exported = {name: tensor.flatten() for name, tensor in load_model(tmp_path / "out").state_dict().items()}
+    torch.testing.assert_close(exported, saved, atol=0, rtol=0)
+
+
+def test_a_run_finds_its_base_and_refuses_another(tiny, token_file, tmp_path):
+    base = shutil.copytree(tiny, tmp_path / "base")
+    run = train(base, token_file, tmp_path / "run", "lora.rank=4", "optimizer.lr=1e-2")
+    loss = evaluate(tmp_path / "run", token_file)["loss"]
+    moved = base.rename(tmp_path / "moved")
+    assert "say where it is with --base" in shardtune("export", tmp_path / "run", tmp_path / "out", status=2).stderr
+    shardtune("export", tmp_path / "run", tmp_path / "out", "--base", moved)
+    assert evaluate(tmp_path / "out", token_file)["loss"] == pytest.approx(loss, rel=1e-5)
+
+    edit_tensors(moved / "model.safetensors", lambda tensors: tensors["model.norm.weight"].add_(1))
+    refused = shardtune("merge", moved, tmp_path / "run", tmp_path / "other", status=2)
+    assert "is not the base that the run started from" in refused.stderr
+    assert "make sure that" in shardtune("merge", moved, run.folder, tmp_path / "other").stderr
+
+
+def test_an_adapter_with_a_config_beside_it_is_still_merged(tiny, tmp_path):
+    adapter = make_adapter(tmp_path / "adapter", tiny)
+    shutil.copy(tiny / "config.json", adapter)
+    shardtune("export", adapter, tmp_path / "out")
+    assert_matches(stored_tensors(tmp_path / "out"), merged_by_peft(tiny, adapter))
+
+
+@pytest.mark.parametrize("template", ["auto", "none", "zephyr.jinja"])
+def test_the_exported_template_gives_the_training_prompt(chat_model, tmp_path, template):
+    question = "What is  12 + 30?"
+    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": question, "answer": "It is 42."}])
+    choice = f"data.template={shared(f'data/chat-templates/{template}') if '.' in template else template}"
+    sample = json.loads(shardtune("data", f"model={chat_model}", f"data.train={data}", choice, "--json").stdout)
+    prompt = sample["input_ids"][: next(i for i, label in enumerate(sample["labels"]) if label != -100)]
+    last_trained = [label for label in sample["labels"] if label != -100][-1]
+    train(chat_model, data, tmp_path / "run", "lora.rank=2", choice, "checkpoint.every=1")
+
+    shardtune("merge", chat_model, tmp_path / "run/adapter", tmp_path / "merged")
+    shardtune("export", tmp_path / "run/checkpoints/step-1", tmp_path / "exported")
+    for folder in (tmp_path / "merged", tmp_path / "exported"):
+        chat = [{"role": "user", "content": question}]
+        assert (
+            AutoTokenizer.from_pretrained(folder).apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            == prompt
+        )
+        assert last_trained in GenerationConfig.from_pretrained(folder).eos_token_id
