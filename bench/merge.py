@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from compare import PROGRAM, SHARED, run_measuring_memory
+from measure import PROGRAM, SHARED, run_measuring_memory
 
 Shapes = dict[str, list[int]]
 
