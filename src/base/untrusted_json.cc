@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kDeepestNesting = 64;
 constexpr int64_t kMostSettingsBytes = int64_t{16} << 20;
-constexpr int64_t kMostSettingsValues = 100'000;  // The largest tokenizer configs have half as many.
+constexpr int64_t kMostSettingsValues = 100'000;
 constexpr int64_t kMostTableBytes = int64_t{64} << 20;
 constexpr int64_t kMostTableValues = 1'000'000;
 
@@ -69,8 +69,12 @@ Json parse_settings(std::string_view text, const std::string& origin) {
 
 Json read_settings(const fs::path& path) { return parse_settings(read_bounded_file(path, kMostSettingsBytes), path); }
 
+nlohmann::json parse_large_table(std::string_view text, const std::string& origin) {
+  return parse_object<nlohmann::json>(text, origin, kMostTableValues);
+}
+
 nlohmann::json read_large_table(const fs::path& path) {
-  return parse_object<nlohmann::json>(read_bounded_file(path, kMostTableBytes), path, kMostTableValues);
+  return parse_large_table(read_bounded_file(path, kMostTableBytes), path);
 }
 
 }  // namespace shardtune

@@ -22,6 +22,7 @@ Json parse_settings(std::string_view text, const std::string& origin);
 Json read_settings(const fs::path& path);
 
 // An object with up to a million values, such as a model's index. Its keys are sorted, so that it parses quickly.
+nlohmann::json parse_large_table(std::string_view text, const std::string& origin);
 nlohmann::json read_large_table(const fs::path& path);
 
 }  // namespace shardtune

@@ -47,11 +47,13 @@ std::vector<std::string> companions_in(const fs::path& folder) {
   return names;
 }
 
-SmallFiles read_companions(const fs::path& folder, bool with_code) {
+bool is_not_code(const std::string& name) { return !name.ends_with(".py"); }
+
+SmallFiles read_companions(const fs::path& folder, bool (*is_wanted)(const std::string&)) {
   SmallFiles files;
   int64_t bytes = 0;
   for (const std::string& name : companions_in(folder)) {
-    if (name.ends_with(".py") && !with_code) continue;
+    if (!is_wanted(name)) continue;
     bytes += std::ssize(files[name] = read_bounded_file(folder / name, kMostCompanionBytes));
     if (bytes > kMostCompanionBytes) {
       throw InputError("the tokenizer and other small files of {} come to over {}; use another copy of the model",
@@ -68,12 +70,14 @@ void overlay(SmallFiles& files, const SmallFiles& own) {
   std::erase_if(files, [&](const auto& file) {
     return (has_vocabulary && is_of_tokenizer(file.first)) || (has_template && is_template(file.first));
   });
-  for (const auto& [name, contents] : own) files[name] = contents;
+  for (const auto& [name, contents] : own) {
+    if (!is_licence(name) || !files.contains(name)) files[name] = contents;
+  }
   if (base_template && !chat_template_in(files)) files[kTemplate] = *base_template;
 
   // A reader that knows only the older place must not find the base's template there.
   if (own.contains(kTemplate) && !own.contains(kTokenizerConfig) && files.contains(kTokenizerConfig)) {
-    Json config = parse_settings(files[kTokenizerConfig], kTokenizerConfig);
+    nlohmann::json config = parse_large_table(files[kTokenizerConfig], kTokenizerConfig);
     if (config.erase("chat_template") > 0) files[kTokenizerConfig] = config.dump(2) + "\n";
   }
 }
@@ -90,10 +94,14 @@ std::string generation_config_from(const Json& config) {
 
 }  // namespace
 
+bool is_licence(const std::string& name) { return is_one_of(name, {"LICEN[CS]E*", "NOTICE*", "USE_POLICY*"}); }
+
+SmallFiles licence_files(const fs::path& folder) { return read_companions(folder, is_licence); }
+
 bool is_companion(const std::string& name) {
-  return is_of_tokenizer(name) || is_template(name) ||
-         is_one_of(name, {kGenerationConfig, "*processor_config.json", "LICEN[CS]E*", "NOTICE*", "USE_POLICY*",
-                          "configuration*.py", "model*.py", "tokeniz*.py", "*processing*.py"});
+  return is_of_tokenizer(name) || is_template(name) || is_licence(name) ||
+         is_one_of(name, {kGenerationConfig, "*processor_config.json", "configuration*.py", "model*.py", "tokeniz*.py",
+                          "*processing*.py"});
 }
 
 fs::path tokenizer_folder(const Source& base, const Source* adapter) {
@@ -102,9 +110,9 @@ fs::path tokenizer_folder(const Source& base, const Source* adapter) {
 }
 
 SmallFiles companion_files(const Source& base, const Source* adapter, const Json& config) {
-  const bool has_own_code = config.contains("auto_map");
-  SmallFiles files = read_companions(base.folder, has_own_code);
-  if (adapter != nullptr) overlay(files, read_companions(adapter->folder, has_own_code));
+  SmallFiles files = read_companions(base.folder, config.contains("auto_map") ? is_companion : is_not_code);
+  // Whoever trusts the base's code has not agreed to run that of the adapter's author.
+  if (adapter != nullptr) overlay(files, read_companions(adapter->folder, is_not_code));
   if (!files.contains(kGenerationConfig)) files[kGenerationConfig] = generation_config_from(config);
   return files;
 }
@@ -112,11 +120,14 @@ SmallFiles companion_files(const Source& base, const Source* adapter, const Json
 std::optional<std::string> chat_template_in(const SmallFiles& files) {
   if (files.contains(kTemplate)) return files.at(kTemplate);
   if (!files.contains(kTokenizerConfig)) return std::nullopt;
+  // It may list tens of thousands of added tokens.
+  using Table = nlohmann::json;
+  const Table templates =
+      parse_large_table(files.at(kTokenizerConfig), kTokenizerConfig).value("chat_template", Table());
   // A lone template iterates as a list of one.
-  for (const Json& entry :
-       parse_settings(files.at(kTokenizerConfig), kTokenizerConfig).value("chat_template", Json())) {
-    const bool is_default = entry.is_object() && entry.value("name", Json()) == "default";
-    const Json source = is_default ? entry.value("template", Json()) : entry;
+  for (const Table& entry : templates) {
+    const bool is_default = entry.is_object() && entry.value("name", Table()) == "default";
+    const Table source = is_default ? entry.value("template", Table()) : entry;
     if (source.is_string()) return source.get<std::string>();
   }
   return std::nullopt;

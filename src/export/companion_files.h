@@ -14,6 +14,9 @@ using SmallFiles = std::map<std::string, std::string>;  // Contents by path.
 // Whether a model's file of this name goes into its export: tokenizer, template, processors, licence and its own code.
 bool is_companion(const std::string& name);
 
+bool is_licence(const std::string& name);
+SmallFiles licence_files(const fs::path& folder);
+
 // The adapter's folder if that has a vocabulary, and otherwise the base's.
 fs::path tokenizer_folder(const Source& base, const Source* adapter);
 

@@ -8,6 +8,7 @@
 #include "base/quantity.h"
 #include "export/merge_plan.h"
 #include "export/model_card.h"
+#include "hub/upload.h"
 #include "model/adapter.h"
 #include "model/settings_file.h"
 #include "text/tokenizer.h"
@@ -70,6 +71,16 @@ void warn_of_tokenizer(const ModelInputs& inputs, const Source& adapter, int64_t
             adapter.name);
 }
 
+// A model's file may be a link to any file of the user's.
+void check_for_token(const SmallFiles& files, const std::string& model) {
+  const hub::Settings settings = hub::Settings::from_environment();
+  for (const auto& [name, contents] : files) {
+    if (!hub::holds_token(contents, settings)) continue;
+    throw InputError("{} of {} or its adapter contains your Hub token, so nothing was written; remove that file", name,
+                     model);
+  }
+}
+
 }  // namespace
 
 void name_type_in_config(Json& config, DType type) {
@@ -113,9 +124,11 @@ ModelPlan ModelPlan::of(const ModelInputs& inputs, std::optional<DType> type) {
   name_type_in_config(config, plan.type);
   config.erase("_name_or_path");
   plan.files = companion_files(base, adapter, config);
+  if (inputs.origin && !inputs.origin->folder.empty()) plan.files.merge(licence_files(inputs.origin->folder));
   if (adapter != nullptr) warn_of_tokens_without_rows(base, *adapter, config);
   plan.files["config.json"] = config.dump(2) + "\n";
   plan.files["README.md"] = model_card(inputs, plan);
+  check_for_token(plan.files, base.name);
   return plan;
 }
 

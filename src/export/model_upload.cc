@@ -5,6 +5,7 @@
 #include "base/disk_space.h"
 #include "base/log.h"
 #include "export/model_folder.h"
+#include "model/adapter.h"
 #include "weights/model_index.h"
 
 namespace shardtune::exporting {
@@ -41,6 +42,12 @@ std::vector<hub::LocalFile> files_under(const fs::path& folder) {
 
 bool is_model_file(const std::string& path) { return weights::is_model_file(path); }
 
+// What transformers would prefer to a new model's files, or apply on top of them.
+bool would_shadow_a_model(const std::string& path) {
+  return is_model_file(path) || path == model::kAdapterConfigFile || path == model::kAdapterWeightsFile ||
+         path == "chat_template.jinja";
+}
+
 }  // namespace
 
 std::string push_files(const fs::path& path, const hub::UploadOptions& options) {
@@ -50,9 +57,8 @@ std::string push_files(const fs::path& path, const hub::UploadOptions& options) 
   for (const hub::LocalFile& file : files) hub::check_can_be_published(file, settings);
   hub::Upload upload(settings, options);
   upload.add(files);
-  // transformers would prefer an old model.safetensors to new shards.
   if (fs::is_directory(path) && std::ranges::any_of(files, is_model_file, &hub::LocalFile::path)) {
-    upload.delete_others(is_model_file);
+    upload.delete_others(would_shadow_a_model);
   }
   return upload.commit();
 }
@@ -86,7 +92,7 @@ std::string push_model(const ModelPlan& plan, const fs::path& staging, const Sha
     upload.add({&file, 1});
   }
   upload.add(small_files);
-  upload.delete_others(is_model_file);
+  upload.delete_others(would_shadow_a_model);
   return upload.commit();
 }
 

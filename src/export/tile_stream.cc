@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <condition_variable>
 #include <deque>
 #include <future>
 #include <map>
@@ -19,7 +20,7 @@ constexpr int kMostComputeThreads = 30;  // More would only wait for the disk.
 
 // A product reads its whole right factor for each tile, so a tile should be tall. All tiles together take this much.
 constexpr int64_t kElementsInFlight = int64_t{32} << 20;
-constexpr int64_t kTallestTile = 384;
+constexpr int64_t kTallestTile = 512;
 constexpr int64_t kPlainTileElements = int64_t{1} << 20;
 
 struct Tiling {
@@ -54,6 +55,31 @@ struct Job {
   std::shared_ptr<SharedFactors> shared;
 };
 
+// Bounds the factors that all threads hold together, whatever a header claims.
+class FactorBudget {
+ public:
+  // Waits for room. A factor that is alone always has it.
+  std::shared_ptr<SharedFactors> take(const TensorPlan& tensor) {
+    const int64_t elements = tensor.a ? tensor.a.rows() * tensor.start.cols() : 0;
+    std::unique_lock lock(mutex_);
+    freed_.wait(lock, [&] { return held_ == 0 || held_ + elements <= kMostFactorElements; });
+    held_ += elements;
+    return {new SharedFactors, [this, elements](const SharedFactors* factors) {
+              delete factors;
+              const std::scoped_lock giving_back(mutex_);
+              held_ -= elements;
+              freed_.notify_all();
+            }};
+  }
+
+ private:
+  static constexpr int64_t kMostFactorElements = int64_t{1} << 27;
+
+  std::mutex mutex_;
+  std::condition_variable freed_;
+  int64_t held_ = 0;
+};
+
 // The tiles of either the adapted tensors or the others, in order.
 class TileQueue {
  public:
@@ -73,12 +99,13 @@ class TileQueue {
   Job take() {
     const size_t tensor = waiting_.front();
     const Tiling tiling(tensors_[tensor], workers_);
-    if (row_ == 0) shared_ = std::make_shared<SharedFactors>();
+    if (row_ == 0) shared_ = budget_.take(tensors_[tensor]);
     const TileRange range{row_, std::min(tiling.height, tiling.rows - row_), tiling.cols};
     done_ += range.rows * range.cols;
     row_ = (row_ + range.rows) % tiling.rows;
-    if (row_ == 0) waiting_.pop_front();
-    return {tensor, range, shared_};
+    if (row_ != 0) return {tensor, range, shared_};
+    waiting_.pop_front();
+    return {tensor, range, std::move(shared_)};
   }
 
  private:
@@ -88,6 +115,7 @@ class TileQueue {
   int64_t row_ = 0;
   int64_t done_ = 0;
   int64_t total_ = 0;
+  FactorBudget budget_;
   std::shared_ptr<SharedFactors> shared_;  // Lives on for as long as some thread works on its tensor.
 };
 

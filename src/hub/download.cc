@@ -18,7 +18,7 @@ constexpr int64_t kSmallFileBytes = int64_t{1} << 20;  // Arrives too soon to ne
 bool complete(Client& client, const RemoteFile& file, const File& partial) {
   const int64_t start = partial.size();
   require_disk_space(partial.path().parent_path(), file.size - start, fmt::format("{} of {}", file.path, file.repo),
-                     "use a larger disk, with HF_HUB_CACHE or `shardtune download --output-dir`");
+                     "set HF_HUB_CACHE to a larger disk, or use `shardtune download --output-dir`");
   if (start > 0) log::info("Resuming {} at {}", file.path, format_bytes(start));
   Sha256 hash = hash_of(Body::of(partial));
   std::optional<Progress> progress;

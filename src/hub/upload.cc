@@ -39,12 +39,15 @@ bool is_utf8(const std::string& text) {
 
 }  // namespace
 
+bool holds_token(std::string_view text, const Settings& settings) {
+  return settings.token.size() >= kShortestRealToken && text.find(settings.token) != std::string_view::npos;
+}
+
 void check_can_be_published(const LocalFile& file, const Settings& settings) {
   if (!is_repo_path(file.path) || !is_utf8(file.path)) {
     throw InputError("{:?} cannot be a file's name on the Hub; rename it", file.path);
   }
-  if (settings.token.size() >= kShortestRealToken && file.contents.size <= kLargestSearchedFile &&
-      file.contents.text().find(settings.token) != std::string::npos) {
+  if (file.contents.size <= kLargestSearchedFile && holds_token(file.contents.text(), settings)) {
     throw InputError("{} contains your Hub token, so nothing was sent; remove the token or the file", file.path);
   }
 }

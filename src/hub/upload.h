@@ -25,6 +25,8 @@ struct LocalFile {
 // Throws InputError if the file's name cannot be one in a repository, or if it is small and holds the token.
 void check_can_be_published(const LocalFile& file, const Settings& settings);
 
+bool holds_token(std::string_view text, const Settings& settings);
+
 // One commit to the main branch of a model repository. Nothing shows there before `commit`.
 // Throws InputError for the token and its rights, and Unreachable for faults that outlast the retries.
 class Upload {

@@ -104,7 +104,7 @@ exporting::Origin origin_of(const PastRun& run) {
   if (!run.base_is_on_hub()) return {recipe.model, false, recipe.model};
   try {
     const hub::ModelSource source(recipe.model, recipe.revision);
-    fetch_extras(source, [](const std::string& file) { return file == kCard; });
+    fetch_extras(source, [](const std::string& file) { return file == kCard || exporting::is_licence(file); });
     return {recipe.model, true, source.folder()};
   } catch (const std::runtime_error&) {
     return {recipe.model, true};

@@ -43,7 +43,10 @@ std::string read_header(const File& file) {
   if (length > kLargestHeader && starts_like_pickle(length)) refuse_pickle(file.path());
   if (length > kLargestHeader) reject(file.path(), "not a safetensors file");
   if (static_cast<int64_t>(length) > size - kLengthBytes) reject(file.path(), "truncated inside its header");
-  if (length > kLargestReadHeader) reject(file.path(), fmt::format("its header has {}", format_bytes(length)));
+  if (length > kLargestReadHeader) {
+    throw InputError("{}: its header has {}, and at most {} is read; save the model in more shards",
+                     file.path().string(), format_bytes(length), format_bytes(kLargestReadHeader));
+  }
   std::string header(length, ' ');
   file.read_at(kLengthBytes, std::as_writable_bytes(std::span(header)));
   if (!is_modest_json(header, kMostHeaderValues)) {

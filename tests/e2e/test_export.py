@@ -18,8 +18,10 @@ STEPS = ["train.batch=4", "optimizer.schedule=constant", "checkpoint.every=2"]
 @pytest.mark.parametrize("kind", [["lora.rank=4"], ["train.save_dtype=bf16"]], ids=["lora", "all weights"])
 def test_a_checkpoint_exports_as_the_result_of_its_step(token_file, tmp_path, kind):
     base = make_model(tmp_path / "base", dtype=torch.bfloat16, tie_word_embeddings=True)
+    (base / "LICENSE").write_text("terms")
     run = train(base, token_file, tmp_path / "run", *STEPS, *kind, "train.steps=2", ranks=2)
     shardtune("export", tmp_path / "run", tmp_path / "result")
+    assert (tmp_path / "result/LICENSE").read_text() == "terms"
     result = stored_tensors(tmp_path / "result")
     assert_matches(result, merged_by_peft(base, run.folder) if "lora.rank=4" in kind else run.weights)
     assert not result["model.layers.0.mlp.up_proj.weight"].equal(

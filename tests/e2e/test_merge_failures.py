@@ -283,3 +283,29 @@ def test_the_documented_script_converts_h2os_checkpoint(work):
     subprocess.run([sys.executable, "-c", script, "h2o", "converted"], cwd=work, check=True)
     shardtune("merge", "base", "converted", "out", cwd=work)
     assert_matches(stored_tensors(work / "out"), model.merge_and_unload().state_dict())
+
+
+def test_an_adapter_replaces_neither_the_code_nor_the_licence_of_its_base(work):
+    edit_json(work / "base/config.json", auto_map={"AutoModel": "modeling_own.Model"})
+    for name in ("modeling_own.py", "LICENSE"):
+        (work / "base" / name).write_text("the base's")
+        (work / "adapter" / name).write_text("the adapter's")
+    shardtune("merge", work / "base", work / "adapter", work / "out")
+    assert {(work / "out" / name).read_text() for name in ("modeling_own.py", "LICENSE")} == {"the base's"}
+
+
+def test_a_link_does_not_carry_the_token_into_the_output(work):
+    token = "hf_" + "madeUpForThisTest" * 2
+    (work / "token").write_text(token)
+    (work / "base/NOTICE").symlink_to(work / "token")
+    error = shardtune("merge", work / "base", work / "adapter", work / "out", env={"HF_TOKEN": token}, status=2).stderr
+    assert "NOTICE" in error and token not in error
+    assert not (work / "out").exists()
+
+
+def test_a_tokenizer_config_with_very_many_added_tokens_is_no_failure(work):
+    entry = dict.fromkeys(["lstrip", "normalized", "rstrip", "single_word", "special"], False)
+    tokens = {index: entry | {"content": f"<{index}>"} for index in range(65_000)}
+    (work / "base/tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": tokens}))
+    shardtune("merge", work / "base", work / "adapter", work / "out")
+    assert contents_of(work / "out")["tokenizer_config.json"] == contents_of(work / "base")["tokenizer_config.json"]

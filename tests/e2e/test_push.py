@@ -215,6 +215,8 @@ def test_an_adapter_goes_as_it_is_unless_merged_and_merges_from_the_hub(hub, tin
     assert "sent as it is" in on(hub, "push", adapter, REPO, "--dtype", "bf16", status=2).stderr
 
     hub.publish("acme/base", contents_of(tiny) | {"LICENSE": b"terms", "README.md": b"---\nlicense: mit\n---\n"})
+    # Left there, it would be applied to the merged model again.
+    on(hub, "push", adapter, REPO)
     on(hub, "push", adapter, REPO, "--merge", "--base", "acme/base")
     on(hub, "merge", "acme/base", "me/adapter", tmp_path / "merged")
     merged = contents_of(tmp_path / "merged")

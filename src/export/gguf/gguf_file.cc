@@ -101,6 +101,8 @@ void write_file(const ModelPlan& model, const fs::path& path, std::string_view t
 
   const fs::path partial = path.string() + ".partial";
   std::error_code absent;
+  if (fs::is_symlink(partial, absent))
+    throw InputError("{} is a link, and would be overwritten; remove it", partial.string());
   const auto left_over = static_cast<int64_t>(fs::exists(partial) ? fs::file_size(partial, absent) : 0);
   require_disk_space(path.parent_path(), std::max<int64_t>(bytes - left_over, 0), "the GGUF file",
                      "choose a larger disk");
