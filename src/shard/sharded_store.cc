@@ -139,6 +139,12 @@ void ShardedStore::read_state(const StateRange& range, const Matrix& values, ops
   });
 }
 
+std::vector<OwnedShard> ShardedStore::owned_shards() const {
+  std::vector<OwnedShard> shards;
+  for_each_trained([&](const Flat& flat) { shards.push_back({flat.layout, flat.owned_grads(), flat.state}); });
+  return shards;
+}
+
 double ShardedStore::begin_step(double count) {
   const bool averages = options_.average_in_collective && transport_.world.size() > 1;
   gradients_.begin_step(averages ? static_cast<float>(1 / count) : 1);

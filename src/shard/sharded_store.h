@@ -23,6 +23,13 @@ struct StateRange {
 // Fills an fp32 host vector.
 using StateReader = std::function<void(const StateRange&, const ops::Matrix& values)>;
 
+// Where this rank keeps its shard of one trained flat buffer. Each vector has `layout.shard_elements` fp32 values.
+struct OwnedShard {
+  const FlatLayout& layout;
+  Home grads;
+  std::span<const Home> state;  // The master weights, and then the optimizer's vectors.
+};
+
 // Owns every weight, gradient and optimizer value, each with one declared placement, and is the only code that moves
 // or sums them. Every rank makes the same calls in the same order.
 class ShardedStore final : public unit::UnitStore {
@@ -43,6 +50,10 @@ class ShardedStore final : public unit::UnitStore {
 
   // Reads part of such a range. Another thread may call it with kernels of its own, until the next `update`.
   void read_state(const StateRange& range, const ops::Matrix& values, ops::Kernels& kernels) const;
+
+  // For the exchange with replicas that have stores of their own. Between passes, gradients may be changed before
+  // `gradient_norm`, and state before an `update` that rounds it. Another thread may read state, as in `read_state`.
+  std::vector<OwnedShard> owned_shards() const;
 
   // Forgets the gradients. Returns what the model must multiply its loss by for them to be those of loss / `count`.
   double begin_step(double count);
