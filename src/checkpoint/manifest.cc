@@ -36,6 +36,7 @@ Manifest Manifest::read(const fs::path& folder) {
     Manifest manifest{json.at("step"), json.at("fingerprint").dump()};
     for (const Json& file : json.at("files"))
       manifest.files.push_back({file.at("name"), file.at("bytes"), file.at("sha256")});
+    manifest.lineage = json.value("lineage", checksum(json.at("files")));
     return manifest;
   } catch (const Json::exception& error) {
     throw Unusable("{} is damaged: {}", path, json_error_text(error));
@@ -49,6 +50,7 @@ void Manifest::write(const fs::path& folder) const {
                {"fingerprint", Json::parse(fingerprint)}};
   for (const Entry& file : files)
     json["files"].push_back({{"name", file.name}, {"bytes", file.bytes}, {"sha256", file.sha256}});
+  if (!lineage.empty()) json["lineage"] = lineage;
   const std::string own = checksum(json);
   json["sha256"] = own;
   write_json_file(folder / kFile, json);

@@ -32,12 +32,14 @@ struct Manifest {
   int64_t step = 0;
   std::string fingerprint;  // A JSON object that tells the run from others. Only its writer reads it.
   std::vector<Entry> files;
+  // Equal in two checkpoints of a step only if their weights are. A replica gives its own; where none was written,
+  // `read` makes one from the files' checksums.
+  std::string lineage;
 };
 
-// A range is stored as an fp32 vector named "<tensor>/<weight, exp_avg or exp_avg_sq>/<first element>". This is that
-// name up to the number.
+// A range is stored as an fp32 vector named "<tensor>/<vector>/<first element>". This is that name up to the number.
 inline std::string stored_prefix(const shard::StateRange& range) {
-  constexpr std::array kVectors = {"weight", "exp_avg", "exp_avg_sq"};
+  constexpr std::array kVectors = {"weight", "exp_avg", "exp_avg_sq", "synced_weight", "outer_momentum"};
   return fmt::format("{}/{}/", range.parameter->name, kVectors.at(range.vector));
 }
 

@@ -25,9 +25,10 @@ Saver::Saver(Shelf shelf, int64_t keep, std::string fingerprint, const shard::Sh
       world_(world),
       ranges_(store.state_to_save()) {}
 
-void Saver::start(int64_t step) {
+void Saver::start(int64_t step, std::string lineage) {
   expect(!step_, "the save before to have finished");
   step_ = step;
+  lineage_ = std::move(lineage);
   if (!ranges_.empty()) worker_.submit([this, step] { write_file(shelf_.staging_of(step) / file_of(world_.rank())); });
 }
 
@@ -37,7 +38,7 @@ std::optional<int64_t> Saver::finish() {
   worker_.wait_for_all();
   const std::vector<Written> by_rank = world_.gather(written_);
   if (world_.rank() == 0) {
-    Manifest manifest{*step, fingerprint_};
+    Manifest manifest{.step = *step, .fingerprint = fingerprint_, .lineage = lineage_};
     for (int rank = 0; rank < world_.size(); ++rank) {
       const auto& [bytes, sha256] = by_rank[rank];
       if (bytes == 0) continue;

@@ -17,7 +17,7 @@ class Saver {
         const ops::Kernels& kernels, comm::Group& world);
 
   // Starts to save the store as it is after `step`. It must not be updated until `finish` has returned.
-  void start(int64_t step);
+  void start(int64_t step, std::string lineage = "");
 
   // Waits for every rank's file to be on disk, and publishes the checkpoint. Returns its step, if one was under way.
   std::optional<int64_t> finish();
@@ -38,6 +38,7 @@ class Saver {
   comm::Group& world_;
   std::vector<shard::StateRange> ranges_;
   std::optional<int64_t> step_;
+  std::string lineage_;
   Written written_;
   Worker worker_{ops::run_kernels_on_this_thread_only};
 };

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <csignal>
 #include <cstdio>
 
@@ -29,17 +30,73 @@ void add_recipe(CLI::App& verb, Arguments& arguments) {
   verb.footer(recipe::keys_help());
 }
 
-void add_rank_counts(CLI::App& verb, job::LaunchFlags& launch) {
-  verb.add_option("--nproc,--nproc-per-node,--nproc_per_node", launch.ranks_per_host, "The ranks on each host")
-      ->check(CLI::Range(1, 1024));
+// Returns --nproc.
+CLI::Option& add_rank_counts(CLI::App& verb, job::LaunchFlags& launch) {
+  CLI::Option& ranks =
+      *verb.add_option("--nproc,--nproc-per-node,--nproc_per_node", launch.ranks_per_host, "The ranks on each host")
+           ->check(CLI::Range(1, 1024));
   verb.add_option("--nnodes", launch.hosts, "The number of hosts")->check(CLI::Range(1, 4096));
+  return ranks;
+}
+
+void add_fault_tolerance(CLI::App& train, CLI::Option& ranks, job::LaunchFlags& launch) {
+  ranks.description("The ranks on each host. With MIN:MAX, each restart has one fewer, down to MIN");
+  ranks.transform([&launch](const std::string& text) {
+    const size_t colon = text.find(':');
+    if (colon == std::string::npos) return text;
+    if (std::from_chars(text.data(), text.data() + colon, launch.fewest_ranks.emplace()).ptr != text.data() + colon)
+      throw CLI::ValidationError("write a number, or two as MIN:MAX");
+    return text.substr(colon + 1);
+  });
+  train
+      .add_option("--max-restarts,--max_restarts", launch.max_restarts,
+                  "How often to restart from the newest checkpoint when a rank dies or freezes")
+      ->check(CLI::Range(0, 1 << 20));
+  train
+      .add_option("--local-replicas,--local_replicas", launch.local_replicas,
+                  "Start a lighthouse and this many replicas of --nproc ranks here, and restart any that is killed")
+      ->check(CLI::Range(1, 64));
+}
+
+// With torchft's flags, in its spelling and with dashes.
+void add_lighthouse(CLI::App& app, Arguments& arguments) {
+  CLI::App& verb = add_verb(app, "lighthouse", "Tell replicas who is in each step", cli::lighthouse, arguments);
+  quorum::LighthouseOptions& options = arguments.lighthouse;
+  const auto both_spellings = [](std::string name) {
+    const std::string first = name;
+    std::ranges::replace(name, '_', '-');
+    return name == first ? name : first + "," + name;
+  };
+  const auto add_address = [&](const std::string& name, auto& address, const char* help) {
+    const auto set = [name, &address](const std::string& text) {
+      const std::optional<comm::Address> parsed = comm::Address::parse(text);
+      if (!parsed) throw InputError("{} is '{}', but must be HOST:PORT, as in 0.0.0.0:29510", name, text);
+      address = *parsed;
+    };
+    verb.add_option_function<std::string>(both_spellings(name), set, help)->type_name("HOST:PORT");
+  };
+  const auto add_number = [&]<typename T>(const char* name, T& value, int lowest, const char* help) {
+    verb.add_option_function<int>(
+            both_spellings(name), [&value](int number) { value = T(number); }, help)
+        ->check(CLI::Range(lowest, std::numeric_limits<int>::max()).description(""))
+        ->default_str(std::to_string(value / T(1)));
+  };
+  add_address("--bind", options.bind, "Where replicas reach it (127.0.0.1:29510). Port 0 is any that is free");
+  add_address("--status_bind", options.status_bind, "Where the status page is (the same host, and the next port)");
+  add_number("--min_replicas", options.rules.min_replicas, 0, "The fewest replicas in a quorum");
+  add_number("--start_replicas", options.rules.start_replicas, 1,
+             "The replicas that the first quorum waits for, up to the join timeout");
+  add_number("--join_timeout_ms", options.rules.join_timeout, 0,
+             "How long a majority waits for the other live replicas");
+  add_number("--heartbeat_timeout_ms", options.rules.heartbeat_timeout, 1, "How long a silent replica counts as alive");
+  add_number("--quorum_tick_ms", options.tick, 1, "How often a quorum that waits is checked");
 }
 
 void add_verbs(CLI::App& app, Arguments& arguments) {
   job::LaunchFlags& launch = arguments.launch;
   CLI::App& train = add_verb(app, "train", "Fine-tune a model", cli::train, arguments);
   add_recipe(train, arguments);
-  add_rank_counts(train, launch);
+  add_fault_tolerance(train, add_rank_counts(train, launch), launch);
   train.add_option("--node-rank,--node_rank", launch.host_index, "Which of the hosts this is, from 0")
       ->check(CLI::NonNegativeNumber);
   train.add_option("--master-addr,--master_addr", launch.master_address, "The host of rank 0");
@@ -53,6 +110,8 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   add_recipe(plan, arguments);
   add_rank_counts(plan, launch);
   plan.add_flag("--json", arguments.json, "Print the plan as JSON");
+
+  add_lighthouse(app, arguments);
 
   CLI::App& data = add_verb(app, "data", "Show the training samples and what is trained in them", cli::data, arguments);
   add_recipe(data, arguments);

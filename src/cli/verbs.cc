@@ -9,8 +9,11 @@
 #include "base/profile.h"
 #include "base/quantity.h"
 #include "job/inference.h"
+#include "job/local_replicas.h"
 #include "job/plan_report.h"
+#include "job/replica_settings.h"
 #include "job/train.h"
+#include "quorum/lighthouse.h"
 
 namespace shardtune::cli {
 namespace {
@@ -41,16 +44,23 @@ void train(const Arguments& arguments) {
   const job::Launch launch = job::Launch::detect(arguments.launch);
   log::set_quiet(launch.first_rank != 0);
   if (arguments.profile) profile::request();
-  const fs::path result = job::train(recipe_from(arguments.words), launch);
+  const recipe::Recipe recipe = recipe_from(arguments.words);
+  const fs::path result = arguments.launch.local_replicas ? job::train_with_local_replicas(recipe, arguments.launch)
+                                                          : job::train(recipe, launch);
   if (launch.first_rank == 0) print(result.string() + "\n");
 }
 
 void plan(const Arguments& arguments) {
   const job::LaunchFlags& flags = arguments.launch;
-  const job::Plan plan =
-      job::make_plan(recipe_from(arguments.words), flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
+  const job::Plan plan = job::make_plan(job::with_replica_settings(recipe_from(arguments.words)),
+                                        flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
   for (const std::string& warning : plan.layout.warnings) log::warn("{}", warning);
   print(arguments.json ? job::plan_as_json(plan) : job::plan_as_text(plan));
+}
+
+void lighthouse(const Arguments& arguments) {
+  quorum::serve_until_signalled(arguments.lighthouse,
+                                [](const comm::Address& address) { print(address.url() + "\n"); });
 }
 
 void data(const Arguments& arguments) { job::show_data(recipe_from(arguments.words), arguments.json); }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "job/launch.h"
+#include "quorum/lighthouse_options.h"
 
 // Each verb calls the library and prints its result.
 namespace shardtune::cli {
@@ -13,6 +14,7 @@ struct Arguments {
   std::string model;
   std::vector<std::string> words;  // A recipe file, where the verb takes one, and key=value overrides.
   job::LaunchFlags launch;
+  quorum::LighthouseOptions lighthouse;
   bool profile = false;
   bool json = false;
   bool exact_match = false;
@@ -27,5 +29,6 @@ void plan(const Arguments& arguments);
 void data(const Arguments& arguments);
 void eval(const Arguments& arguments);
 void generate(const Arguments& arguments);
+void lighthouse(const Arguments& arguments);
 
 }  // namespace shardtune::cli

@@ -2,7 +2,11 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include <csignal>
+#include <map>
+#include <mutex>
 #include <random>
+#include <set>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
@@ -16,6 +20,9 @@ namespace {
 constexpr auto kMeetingTimeout = std::chrono::minutes(10);
 // A slow rank is not a dead one: a step on a CPU can take hours. Death shows as a closed connection.
 constexpr auto kTransferTimeout = std::chrono::hours(24 * 7);
+// For ranks that are known to be ready. If one dies meanwhile, Gloo may take five times as long to say so.
+constexpr auto kConnectTimeout = std::chrono::seconds(3);
+constexpr int kUnusedTag = 1 << 30;
 
 std::vector<at::Tensor> as_tensors(std::span<const std::byte> bytes) {
   return {at::from_blob(const_cast<std::byte*>(bytes.data()), {std::ssize(bytes)}, at::kByte)};
@@ -24,15 +31,6 @@ std::vector<at::Tensor> as_tensors(std::span<const std::byte> bytes) {
 std::string_view first_line(const std::exception& error) {
   const std::string_view text = error.what();
   return text.substr(0, text.find('\n'));
-}
-
-template <typename Action>
-void talking_to(int peer, const Action& action) {
-  try {
-    action();
-  } catch (const std::exception& error) {
-    throw PeerLost("lost the connection to rank {}: {}", peer, first_line(error));
-  }
 }
 
 // torchrun's store outlives its workers, and still holds the addresses of those that it restarted. So the ranks agree
@@ -73,17 +71,51 @@ std::shared_ptr<gloo::transport::Device> choose_interface(c10d::Store& store, co
   return c10d::ProcessGroupGloo::createDeviceForHostname(route.local);
 }
 
-class GlooGroup final : public Group {
+// TCPStore ignores its timeout when its server is frozen. This one waits only as long as its board does.
+class BoardStore final : public c10d::Store {
  public:
-  GlooGroup(const Rendezvous& rendezvous, int rank, int size) : tags_(size) {
-    const bool serves = rank == 0 && !rendezvous.served_by_launcher;
-    c10d::TCPStoreOptions settings{
-        .port = rendezvous.port, .isServer = serves, .waitWorkers = false, .timeout = kMeetingTimeout};
-    if (serves && rendezvous.listener >= 0) settings.masterListenFd = rendezvous.listener;
-    const auto shared = c10::make_intrusive<c10d::TCPStore>(rendezvous.host, settings);
-    const auto store = c10::make_intrusive<c10d::PrefixStore>(agree_on_prefix(*shared, rank, size), shared);
-    const auto options = c10d::ProcessGroupGloo::Options::create(kTransferTimeout);
-    options->devices = {choose_interface(*store, rendezvous, rank, size)};
+  explicit BoardStore(Noticeboard board) : board_(std::move(board)) {}
+
+  void set(const std::string& key, const std::vector<uint8_t>& value) override {
+    known_[key] = value;
+    board_.post(key, {value.begin(), value.end()});
+  }
+
+  std::vector<uint8_t> get(const std::string& key) override {
+    if (!known_.contains(key)) {
+      const std::string value = board_.read(key);
+      known_[key] = {value.begin(), value.end()};
+    }
+    return known_[key];
+  }
+
+  void wait(const std::vector<std::string>& keys) override {
+    for (const std::string& key : keys) get(key);
+  }
+  void wait(const std::vector<std::string>& keys, const std::chrono::milliseconds& /*timeout*/) override { wait(keys); }
+
+  c10::intrusive_ptr<c10d::Store> clone() override { unused(); }
+  int64_t add(const std::string& /*key*/, int64_t /*value*/) override { unused(); }
+  bool deleteKey(const std::string& /*key*/) override { unused(); }
+  bool check(const std::vector<std::string>& /*keys*/) override { unused(); }
+  int64_t getNumKeys() override { unused(); }
+
+ private:
+  [[noreturn]] static void unused() { report_bug("Gloo only to set and get keys", std::source_location::current()); }
+
+  Noticeboard board_;
+  std::map<std::string, std::vector<uint8_t>> known_;
+};
+
+class GlooGroup final : public AbandonableGroup {
+ public:
+  GlooGroup(const c10::intrusive_ptr<c10d::Store>& store, const std::shared_ptr<gloo::transport::Device>& device,
+            std::chrono::milliseconds connect_timeout, int rank, int size)
+      : tags_(size) {
+    // Gloo writes to its sockets in a way that raises this signal when a peer has gone.
+    std::signal(SIGPIPE, SIG_IGN);
+    const auto options = c10d::ProcessGroupGloo::Options::create(connect_timeout);
+    options->devices = {device};
     options->threads = 1;
     backend_ = c10::make_intrusive<c10d::ProcessGroupGloo>(store, rank, size, options);
   }
@@ -98,8 +130,9 @@ class GlooGroup final : public Group {
       const Exchange bytes = with(peer);
       if (bytes.send.empty() && bytes.receive.empty()) continue;
       // The tag keeps apart a pair's transfers that are under way together.
-      const int tag = tags_[peer] = (tags_[peer] + 1) % (1 << 30);
+      const int tag = tags_[peer] = (tags_[peer] + 1) % kUnusedTag;
       talking_to(peer, [&] {
+        const std::scoped_lock lock(mutex_);
         if (!bytes.receive.empty()) {
           std::vector<at::Tensor> tensors = as_tensors(bytes.receive);
           pending.emplace_back(peer, backend_->recv(tensors, peer, tag));
@@ -110,26 +143,85 @@ class GlooGroup final : public Group {
         }
       });
     }
-    return Event([pending = std::move(pending)] {
-      for (const auto& [peer, work] : pending) talking_to(peer, [&] { work->wait(); });
+    return Event([this, pending = std::move(pending)] {
+      for (const auto& [peer, work] : pending) talking_to(peer, [&] { wait_for(work); });
     });
   }
 
+  void abandon(const std::string& reason) override {
+    const std::scoped_lock lock(mutex_);
+    if (!abandoned_for_.empty()) return;
+    abandoned_for_ = reason;
+    // The backend's own abort() does nothing, but a wait that times out closes the connections.
+    for (int peer = 0; peer < size(); ++peer) {
+      std::byte never{};
+      std::vector<at::Tensor> tensors = as_tensors({&never, 1});
+      try {
+        if (peer != rank()) backend_->recv(tensors, peer, kUnusedTag)->wait(std::chrono::milliseconds(1));
+      } catch (const std::exception&) {
+        continue;
+      }
+    }
+    // Closing does not wake a transfer whose bytes had begun to move.
+    for (const c10::intrusive_ptr<c10d::Work>& work : awaited_) work->abort();
+  }
+
  private:
+  void wait_for(const c10::intrusive_ptr<c10d::Work>& work) {
+    std::unique_lock lock(mutex_);
+    if (!abandoned_for_.empty()) throw RunError("abandoned");
+    awaited_.insert(work);
+    lock.unlock();
+    if (!work->wait(kTransferTimeout)) throw RunError("abandoned");
+    lock.lock();
+    awaited_.erase(work);
+  }
+
+  template <typename Action>
+  void talking_to(int peer, const Action& action) {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      const std::scoped_lock lock(mutex_);
+      if (!abandoned_for_.empty()) throw PeerLost("{}", abandoned_for_);
+      throw ConnectionLost(peer, first_line(error));
+    }
+  }
+
   c10::intrusive_ptr<c10d::Backend> backend_;
   std::vector<int> tags_;  // By peer.
+  std::mutex mutex_;
+  std::set<c10::intrusive_ptr<c10d::Work>> awaited_;
+  std::string abandoned_for_;
 };
 
 }  // namespace
 
-std::unique_ptr<Group> connect_gloo(const Rendezvous& rendezvous, int rank, int size) {
+std::unique_ptr<AbandonableGroup> connect_gloo(const Rendezvous& rendezvous, int rank, int size) {
   try {
-    return std::make_unique<GlooGroup>(rendezvous, rank, size);
+    const bool serves = rank == 0 && !rendezvous.served_by_launcher;
+    c10d::TCPStoreOptions settings{
+        .port = rendezvous.port, .isServer = serves, .waitWorkers = false, .timeout = kMeetingTimeout};
+    if (serves && rendezvous.listener >= 0) settings.masterListenFd = rendezvous.listener;
+    const auto shared = c10::make_intrusive<c10d::TCPStore>(rendezvous.host, settings);
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(agree_on_prefix(*shared, rank, size), shared);
+    return std::make_unique<GlooGroup>(store, choose_interface(*store, rendezvous, rank, size), kTransferTimeout, rank,
+                                       size);
   } catch (const std::exception& error) {
     throw PeerLost(
         "the {} ranks could not meet at {}:{} ({}); check that all were started with this address, and that the port "
         "is free and open",
         size, rendezvous.host, rendezvous.port, first_line(error));
+  }
+}
+
+std::unique_ptr<AbandonableGroup> connect_gloo(Noticeboard board, const std::string& own_address, int rank, int size) {
+  try {
+    return std::make_unique<GlooGroup>(c10::make_intrusive<BoardStore>(std::move(board)),
+                                       c10d::ProcessGroupGloo::createDeviceForHostname(own_address), kConnectTimeout,
+                                       rank, size);
+  } catch (const std::exception& error) {
+    throw PeerLost("{}", first_line(error));
   }
 }
 

@@ -37,11 +37,11 @@ void Rendezvous::listen_on_loopback() {
   port = ntohs(address.sin_port);
 }
 
-Route route_to(const std::string& host) {
+Route route_to(const std::string& host, const char* setting) {
   const addrinfo hints{.ai_socktype = SOCK_DGRAM};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(host.c_str(), "9", &hints, &found); error != 0) {
-    throw InputError("cannot find the host \"{}\": {}; check --master-addr", host, gai_strerror(error));
+    throw InputError("cannot find the host \"{}\": {}; check {}", host, gai_strerror(error), setting);
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
   for (; found != nullptr; found = found->ai_next) {
@@ -56,7 +56,7 @@ Route route_to(const std::string& host) {
     close(probe);
     if (routed) return {numeric(generic, length), numeric(found->ai_addr, found->ai_addrlen)};
   }
-  throw InputError("there is no route to the host \"{}\"; check --master-addr", host);
+  throw InputError("there is no route to the host \"{}\"; check {}", host, setting);
 }
 
 }  // namespace shardtune::comm

@@ -20,12 +20,12 @@ struct Rendezvous {
   int listener = -1;
 };
 
-// The two ends of a connection to `host`, as numeric addresses. Sends nothing.
+// The two ends of a connection to `host`, as numeric addresses. Sends nothing. Its InputError blames `setting`.
 struct Route {
   std::string local;
   std::string remote;
 };
-Route route_to(const std::string& host);
+Route route_to(const std::string& host, const char* setting = "--master-addr");
 
 inline bool is_loopback(const std::string& address) { return address.starts_with("127.") || address == "::1"; }
 

@@ -121,12 +121,25 @@ Launch as_flagged(const LaunchFlags& flags) {
   return launch;
 }
 
+void check_range_of_ranks(int fewest, const Launch& launch) {
+  const std::string flag = fmt::format("--nproc is {}:{}", fewest, launch.own_ranks);
+  if (fewest < 1 || fewest > launch.own_ranks) throw InputError("{}; write MIN:MAX, with MIN from 1 to MAX", flag);
+  if (!launch.starts_all()) throw InputError("{}, but only a run on one host can shrink; give one number", flag);
+  if (launch.max_restarts == 0) throw InputError("{}, but only a restart shrinks a run; add --max-restarts N", flag);
+}
+
 }  // namespace
 
 Launch Launch::detect(const LaunchFlags& flags) {
   const bool flagged = flags.ranks_per_host || flags.hosts || flags.host_index;
   const std::optional<Given> given = flagged ? std::nullopt : from_environment();
-  return given && given->ranks > 1 ? as_given(*given, flags) : as_flagged(flags);
+  Launch launch = given && given->ranks > 1 ? as_given(*given, flags) : as_flagged(flags);
+  launch.max_restarts = flags.max_restarts.value_or(0);
+  if (flags.fewest_ranks && flags.fewest_ranks != launch.own_ranks) {
+    check_range_of_ranks(*flags.fewest_ranks, launch);
+    launch.fewest_ranks = flags.fewest_ranks;
+  }
+  return launch;
 }
 
 std::string first_slurm_host(const std::string& list) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <optional>
 #include <string>
 
@@ -10,10 +11,13 @@ namespace shardtune::job {
 // The flags of `train`, with torchrun's meanings.
 struct LaunchFlags {
   std::optional<int> ranks_per_host;
+  std::optional<int> fewest_ranks;  // The MIN of --nproc MIN:MAX.
   std::optional<int> hosts;
   std::optional<int> host_index;
   std::optional<std::string> master_address;
   std::optional<int> master_port;
+  std::optional<int> max_restarts;
+  std::optional<int> local_replicas;
 };
 
 // Which ranks this process stands for, and where it meets the rest.
@@ -25,11 +29,19 @@ struct Launch {
   // Whether this process starts every rank, and so can prepare the run for them all.
   bool starts_all() const { return own_ranks == ranks; }
 
+  // Whether its ranks are processes of their own, which it watches.
+  bool forks() const { return own_ranks > 1 || max_restarts > 0; }
+
   int ranks = 1;
   int first_rank = 0;
-  int own_ranks = 1;    // With more than one, this process forks them.
+  int own_ranks = 1;
   int local_ranks = 1;  // On this host, sharing its cores and memory.
   comm::Rendezvous rendezvous;
+
+  int max_restarts = 0;
+  std::optional<int> fewest_ranks;                           // To which a restart may shrink the run.
+  std::optional<std::chrono::milliseconds> longest_silence;  // After which a rank counts as frozen.
+  std::string restart_cause;                                 // Empty at the first start.
 };
 
 // The first name in a Slurm list of hosts such as n[07-09,12],m1.

@@ -1,23 +1,20 @@
 #include "job/launcher.h"
 
-#include <sys/prctl.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <charconv>
 #include <chrono>
 #include <csignal>
-#include <cstring>
-#include <optional>
+#include <list>
 #include <thread>
 
 #include "base/environment.h"
 #include "base/log.h"
 #include "base/shared_memory.h"
 #include "comm/gloo_group.h"
+#include "job/child.h"
 #include "job/stop_request.h"
 #include "ops/cpu.h"
 #include "ops/kernels.h"
@@ -28,102 +25,87 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(10);
 // How long a lost connection waits for the failure that caused it to show.
 constexpr auto kCauseTimeout = std::chrono::seconds(2);
+constexpr auto kTickInterval = std::chrono::milliseconds(20);
 
-enum ExitStatus : uint8_t { kSuccess, kFailure, kBadInput, kPeerLost, kStopped };
+using Ending = Child::Ending;
 
-// A rank's last words, which the launcher reads once the rank has ended.
-using Message = std::array<char, 4096>;
-
-[[noreturn]] void exit_rank(ExitStatus status, const char* text, Message& message) {
-  std::strncpy(message.data(), text, message.size() - 1);
-  // The exit handlers and buffers are the launcher's.
-  _exit(status);
+std::unique_ptr<comm::Group> join(const Launch& launch, int rank) {
+  if (launch.ranks == 1) return std::make_unique<comm::Alone>();
+  return comm::connect_gloo(launch.rendezvous, rank, launch.ranks);
 }
-
-[[noreturn]] void be_rank(const Launch& launch, int rank, pid_t launcher, Message& message,
-                          const std::function<void(comm::Group&)>& work) {
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != launcher) _exit(kFailure);
-  log::set_quiet(rank != 0);
-  // Outlives the handlers, so that no peer sees this rank go before its message is written.
-  std::unique_ptr<comm::Group> group;
-  try {
-    group = comm::connect_gloo(launch.rendezvous, rank, launch.ranks);
-    work(*group);
-    exit_rank(kSuccess, "", message);
-  } catch (const Stopped& error) {
-    exit_rank(kStopped, error.what(), message);
-  } catch (const comm::PeerLost& error) {
-    exit_rank(kPeerLost, error.what(), message);
-  } catch (const InputError& error) {
-    exit_rank(kBadInput, error.what(), message);
-  } catch (const std::exception& error) {
-    exit_rank(kFailure, error.what(), message);
-  }
-}
-
-struct Failure {
-  int rank;
-  int wait_status;
-
-  bool is(ExitStatus status) const { return WIFEXITED(wait_status) && WEXITSTATUS(wait_status) == status; }
-};
 
 // The ranks' processes, of which none outlives this.
 class Ranks {
  public:
-  Ranks() = default;
+  explicit Ranks(const Launch& launch)
+      : launch_(launch),
+        ticks_(share_with_children<std::atomic<bool>>(launch.own_ranks)),
+        silences_(launch.own_ranks) {}
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
   ~Ranks() {
-    for (const auto& [rank, process] : running_) kill(process, SIGKILL);
-    for (const auto& [rank, process] : running_) waitpid(process, nullptr, 0);
+    for (const Child& process : processes_) process.send(SIGKILL);
   }
 
-  void add(int rank, pid_t process) { running_.emplace_back(rank, process); }
-
-  // Returns when all have succeeded, or with the first failure that is not merely the loss of a peer.
-  std::optional<Failure> wait(const std::function<void()>& meanwhile) {
-    std::optional<Failure> first;
-    auto deadline = std::chrono::steady_clock::time_point::max();
-    while (!running_.empty() && std::chrono::steady_clock::now() < deadline) {
-      meanwhile();
-      const std::optional<Failure> ended = reap_one();
-      if (!ended) std::this_thread::sleep_for(kPollInterval);
-      if (!ended || ended->is(kSuccess)) continue;
-      if (!ended->is(kPeerLost)) return ended;
-      if (!first) deadline = std::chrono::steady_clock::now() + kCauseTimeout;
-      if (!first) first = ended;
+  void start(const std::function<void(comm::Group&)>& work) {
+    // Outlives a rank's failure, so that no peer sees it go before its message is written.
+    std::unique_ptr<comm::Group> group;
+    for (int i = 0; i < launch_.own_ranks; ++i) {
+      const int rank = launch_.first_rank + i;
+      processes_.emplace_back(fmt::format("rank {}", rank), [&] {
+        log::set_quiet(rank != 0);
+        if (launch_.longest_silence) keep_ticking(ticks_[i]);
+        group = join(launch_, rank);
+        work(*group);
+      });
     }
-    return first;
+  }
+
+  // Returns when all have succeeded. Throws the first failure that is not merely the loss of a peer.
+  void wait(const std::function<void()>& meanwhile) {
+    const Child* echo = nullptr;
+    auto deadline = std::chrono::steady_clock::time_point::max();
+    for (bool running = true; running && std::chrono::steady_clock::now() < deadline;) {
+      meanwhile();
+      std::this_thread::sleep_for(kPollInterval);
+      running = false;
+      for (int i = 0; Child& process : processes_) {
+        const Ending ending = process.poll();
+        if (ending == Ending::kNotYet) check_awake(i);
+        ++i;
+        running = running || ending == Ending::kNotYet;
+        if (ending == Ending::kNotYet || ending == Ending::kSuccess) continue;
+        if (ending != Ending::kPeerLost) process.report();
+        if (echo != nullptr) continue;
+        echo = &process;
+        deadline = std::chrono::steady_clock::now() + kCauseTimeout;
+      }
+    }
+    if (echo != nullptr) echo->report();
   }
 
  private:
-  std::optional<Failure> reap_one() {
-    for (auto entry = running_.begin(); entry != running_.end(); ++entry) {
-      Failure ended{entry->first, 0};
-      if (waitpid(entry->second, &ended.wait_status, WNOHANG) <= 0) continue;
-      running_.erase(entry);
-      return ended;
-    }
-    return std::nullopt;
+  static void keep_ticking(std::atomic<bool>& tick) {
+    std::thread([&tick] {
+      for (;; std::this_thread::sleep_for(kTickInterval)) tick = true;
+    }).detach();
   }
 
-  std::vector<std::pair<int, pid_t>> running_;
+  // Counts polls rather than time, since Ctrl-Z freezes this process too.
+  void check_awake(int index) {
+    if (!launch_.longest_silence) return;
+    silences_[index] = ticks_[index].exchange(false) ? 0 : silences_[index] + 1;
+    if (silences_[index] * kPollInterval <= *launch_.longest_silence) return;
+    log::status("");
+    throw ProcessLost("rank {} was frozen for {:g}s (fault_tolerance.timeout)", launch_.first_rank + index,
+                      std::chrono::duration<double>(*launch_.longest_silence).count());
+  }
+
+  const Launch& launch_;
+  std::shared_ptr<std::atomic<bool>[]> ticks_;
+  std::vector<int64_t> silences_;
+  std::list<Child> processes_;
 };
-
-[[noreturn]] void report(const Failure& failure, const Message& message) {
-  // Rank 0 may have died with its progress bar on the screen.
-  log::status("");
-  if (WIFSIGNALED(failure.wait_status)) {
-    const int signal = WTERMSIG(failure.wait_status);
-    throw RunError("rank {} was ended by signal {} ({}){}", failure.rank, signal, strsignal(signal),
-                   signal == SIGKILL ? "; if the system ran out of memory, lower parallel.memory_limit" : "");
-  }
-  if (failure.is(kStopped)) throw Stopped("{}", message.data());
-  if (failure.is(kBadInput)) throw InputError("{}", message.data());
-  throw RunError("rank {}: {}", failure.rank, message.front() == '\0' ? "ended without a message" : message.data());
-}
 
 }  // namespace
 
@@ -156,27 +138,16 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
     group.broadcast("done");
     leave_together(group);
   };
-  if (given.ranks == 1) {
-    comm::Alone group;
-    work_on_share(group);
-    return;
-  }
   Launch launch = given;
   comm::Rendezvous& rendezvous = launch.rendezvous;
-  if (rendezvous.single_host && !rendezvous.served_by_launcher && launch.first_rank == 0)
+  if (launch.ranks > 1 && rendezvous.single_host && !rendezvous.served_by_launcher && launch.first_rank == 0)
     rendezvous.listen_on_loopback();
   if (!launch.starts_all() && launch.first_rank == 0)
     log::info("waiting for all {} ranks at {}:{}", launch.ranks, rendezvous.host, rendezvous.port);
   // A name that cannot be found is a mistake, which c10d would wait ten minutes over.
   if (!rendezvous.single_host) comm::route_to(rendezvous.host);
-  if (launch.own_ranks == 1) {
-    work_on_share(*comm::connect_gloo(rendezvous, launch.first_rank, launch.ranks));
-    return;
-  }
+  if (!launch.forks()) return work_on_share(*join(launch, launch.first_rank));
 
-  // If whoever started us ignores this signal, the ranks' statuses would be thrown away.
-  std::signal(SIGCHLD, SIG_DFL);
-  const std::shared_ptr<Message[]> messages = share_with_children<Message>(launch.own_ranks);
   const std::shared_ptr<std::atomic<bool>[]> met = share_with_children<std::atomic<bool>>(1);
   const auto work_once_met = [&](comm::Group& group) {
     met[0] = true;
@@ -187,18 +158,10 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
     if (!launch.starts_all() && !met[0] && stop_requested())
       throw Stopped("stopped by a signal while waiting for the other hosts");
   };
-  const pid_t launcher = getpid();
-  Ranks processes;
-  for (int i = 0; i < launch.own_ranks; ++i) {
-    const int rank = launch.first_rank + i;
-    const pid_t process = fork();
-    if (process < 0) throw RunError("cannot start rank {}: {}; lower --nproc", rank, std::strerror(errno));
-    if (process == 0) be_rank(launch, rank, launcher, messages[i], work_once_met);
-    processes.add(rank, process);
-  }
+  Ranks processes(launch);
+  processes.start(work_once_met);
   if (rendezvous.listener >= 0) close(rendezvous.listener);
-  if (const std::optional<Failure> failure = processes.wait(stop_waiting_if_asked))
-    report(*failure, messages[failure->rank - launch.first_rank]);
+  processes.wait(stop_waiting_if_asked);
 }
 
 }  // namespace shardtune::job

@@ -14,11 +14,9 @@ using recipe::Recipe;
 
 Layout plan_layout(const Recipe& recipe, const TrainingInputs& inputs, const model::Architecture& model,
                    const Launch& launch, const Fingerprint* earlier) {
-  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks);
-  const Job job{model,
-                workload,
-                {launch.ranks, launch.local_ranks, /*gpu=*/false, /*forked=*/launch.own_ranks > 1},
-                bytes_of(inputs.data)};
+  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks, recipe.fault_tolerance.is_replica());
+  const Job job{
+      model, workload, {launch.ranks, launch.local_ranks, /*gpu=*/false, launch.forks()}, bytes_of(inputs.data)};
   Layout layout = choose_layout(recipe, job);
   if (earlier != nullptr && earlier->ranks == launch.ranks) {
     // The free memory varies from day to day, and the same layout as before gives the same bits.
@@ -136,8 +134,8 @@ PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing
     obstacle = "has other weights in `model` or lora.init";
   if (obstacle) throw InputError("rank 0 {}; start every rank with the same recipe and files", *obstacle);
 
-  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks);
-  const Machine machine{launch.ranks, launch.local_ranks, /*gpu=*/false, /*forked=*/launch.own_ranks > 1};
+  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks, recipe.fault_tolerance.is_replica());
+  const Machine machine{launch.ranks, launch.local_ranks, /*gpu=*/false, launch.forks()};
   Layout layout = choose_layout(recipe, {files.architecture, workload, machine, bytes_of(inputs.data)});
   if (!layout.fits()) throw InputError("{}", layout.obstacle);
   const fs::path resumed_from = told.at("resumed_from").get<std::string>();

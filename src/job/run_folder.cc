@@ -104,6 +104,10 @@ void RunFolder::start(const recipe::Recipe& recipe, const Fingerprint& fingerpri
   for (const char* log : {kEvalFile, kEventsFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
 }
 
+void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
+  for (const char* log : {kMetricsFile, kEvalFile, kEventsFile}) keep_lines_up_to(path / log, step);
+}
+
 void RunFolder::record(const Fingerprint& fingerprint, bool finished) const {
   write_json_file(
       path_ / kRunFile,

@@ -42,6 +42,9 @@ class RunFolder {
   // Records the run, and drops what its logs hold from after `step`.
   void start(const recipe::Recipe& recipe, const Fingerprint& fingerprint, int64_t step) const;
 
+  // For a run that goes back to `step` while it runs. The logs must then be opened anew.
+  static void rewind_logs(const fs::path& path, int64_t step);
+
   // Records that the result is that of this run.
   void finish(const Fingerprint& fingerprint) const { record(fingerprint, /*finished=*/true); }
 

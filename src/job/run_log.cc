@@ -8,11 +8,14 @@
 
 namespace shardtune::job {
 
-RunLog::RunLog(bool writes, const fs::path& output, int64_t steps) : steps_(steps) {
-  if (!writes) return;
-  metrics_.emplace(output / RunFolder::kMetricsFile, File::Mode::kUpdate);
-  evaluations_.emplace(output / RunFolder::kEvalFile, File::Mode::kUpdate);
-  events_.emplace(output / RunFolder::kEventsFile, File::Mode::kUpdate);
+RunLog::RunLog(bool writes, const fs::path& output, int64_t steps) : output_(output), steps_(steps) {
+  if (writes) open();
+}
+
+void RunLog::open() {
+  metrics_.emplace(output_ / RunFolder::kMetricsFile, File::Mode::kUpdate);
+  evaluations_.emplace(output_ / RunFolder::kEvalFile, File::Mode::kUpdate);
+  events_.emplace(output_ / RunFolder::kEventsFile, File::Mode::kUpdate);
 }
 
 void RunLog::begin_steps(int64_t done) {
@@ -20,17 +23,27 @@ void RunLog::begin_steps(int64_t done) {
   last_line_ = Clock::now();
 }
 
-void RunLog::stepped(int64_t step, const step::Totals& totals, double rate) {
+void RunLog::jump_to(int64_t step) {
+  if (metrics_) {
+    RunFolder::rewind_logs(output_, step);
+    open();
+  }
+  progress_.emplace("train", steps_, step);
+}
+
+void RunLog::stepped(int64_t step, const step::Totals& totals, double rate, const Json& details) {
   const Clock::time_point now = Clock::now();
   const double seconds = std::chrono::duration<double>(now - std::exchange(last_line_, now)).count();
-  add(metrics_, {{"step", step},
-                 {"loss", totals.loss},
-                 {"grad_norm", totals.grad_norm},
-                 {"lr", rate},
-                 {"samples", totals.samples},
-                 {"tokens", totals.tokens},
-                 {"trained_tokens", totals.trained_tokens},
-                 {"seconds", seconds}});
+  Json line = {{"step", step},
+               {"loss", totals.loss},
+               {"grad_norm", totals.grad_norm},
+               {"lr", rate},
+               {"samples", totals.samples},
+               {"tokens", totals.tokens},
+               {"trained_tokens", totals.trained_tokens},
+               {"seconds", seconds}};
+  if (details.is_object()) line.update(details);
+  add(metrics_, line);
   // The speed shown is that of the last ten steps or so.
   recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
   recent_seconds_ = 0.9 * recent_seconds_ + seconds;
@@ -48,10 +61,14 @@ bool RunLog::has_validated(int64_t step) const {
   return evaluations_ && read_file(evaluations_->path()).find(fmt::format("{{\"step\":{},", step)) != std::string::npos;
 }
 
-void RunLog::event(const char* name, int64_t step, const fs::path& path) const {
+void RunLog::event_with(const char* name, int64_t step, const Json& details) const {
   Json line = {{"event", name}, {"step", step}};
-  if (!path.empty()) line["path"] = path.string();
+  line.update(details);
   add(events_, line);
+}
+
+void RunLog::event(const char* name, int64_t step, const fs::path& path) const {
+  event_with(name, step, path.empty() ? Json::object() : Json{{"path", path.string()}});
 }
 
 void RunLog::finished(const Footprint& planned, const shard::Traffic& traffic) const {

@@ -17,9 +17,15 @@ class RunLog {
   RunLog(bool writes, const fs::path& output, int64_t steps);
 
   void begin_steps(int64_t done);
-  void stepped(int64_t step, const step::Totals& totals, double rate);
+  // `details` is null, or an object with more fields.
+  void stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
   void validated(int64_t step, double loss) const;
   bool has_validated(int64_t step) const;
+
+  // Goes on after another step than the last, and drops the lines from after it.
+  void jump_to(int64_t step);
+
+  void event_with(const char* name, int64_t step, const Json& details) const;
 
   // `path` is empty for an event that has none.
   void event(const char* name, int64_t step, const fs::path& path = {}) const;
@@ -31,8 +37,10 @@ class RunLog {
  private:
   using Clock = std::chrono::steady_clock;
 
+  void open();
   static void add(const std::optional<File>& file, const Json& line);
 
+  fs::path output_;
   std::optional<File> metrics_;
   std::optional<File> evaluations_;
   std::optional<File> events_;

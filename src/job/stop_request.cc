@@ -5,6 +5,7 @@
 #include <atomic>
 #include <csignal>
 #include <ctime>
+#include <utility>
 
 #include "base/shared_memory.h"
 
@@ -31,7 +32,11 @@ void on_signal(int signal) {
 }  // namespace
 
 void catch_stop_signals() {
-  requested_at = share_with_children<std::atomic<int64_t>>(1);
+  // A restart must not forget a request.
+  static pid_t caught_in = 0;
+  if (std::exchange(caught_in, getpid()) == getpid()) return;
+  // The handler may be using what a parent shared until the new memory is in place.
+  const auto inherited = std::exchange(requested_at, share_with_children<std::atomic<int64_t>>(1));
   struct sigaction action{};
   action.sa_handler = on_signal;
   action.sa_flags = SA_RESTART;

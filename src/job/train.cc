@@ -7,6 +7,8 @@
 #include "job/agreement.h"
 #include "job/launcher.h"
 #include "job/plan_report.h"
+#include "job/replica_settings.h"
+#include "job/restarts.h"
 #include "job/stop_request.h"
 #include "job/training_loop.h"
 
@@ -65,33 +67,39 @@ void join_and_train(const recipe::Recipe& recipe, const Launch& launch, comm::Gr
   if (!run) return;
   if (!run->already_finished && recipe.checkpoint.every != 0) check_shared_output(group, run->output());
   announce(*run, launch);
-  if (!run->already_finished) run_training(*run, group);
+  if (!run->already_finished) run_training(*run, launch, group);
   show_how_to_try(*run);
 }
 
-}  // namespace
-
-fs::path train(const recipe::Recipe& recipe, const Launch& launch) {
-  require_cpu(recipe);
+fs::path train_once(const recipe::Recipe& recipe, const Launch& launch) {
   if (!launch.starts_all()) {
     require_training_data(recipe);
     // A process that forks must catch them first, to share them. A lone rank stays easy to end while it waits.
-    if (launch.own_ranks > 1) catch_stop_signals();
+    if (launch.forks()) catch_stop_signals();
     run_ranks(launch, [&](comm::Group& group) {
-      if (launch.own_ranks == 1) catch_stop_signals();
+      if (!launch.forks()) catch_stop_signals();
       join_and_train(recipe, launch, group);
     });
-    return output_folder(recipe) / (recipe.lora.rank > 0 || !recipe.lora.init.empty() ? "adapter" : "model");
+    return result_folder(recipe);
   }
 
   const PreparedRun run = PreparedRun::lead(recipe, launch);
   announce(run, launch);
   if (!run.already_finished) {
     catch_stop_signals();
-    run_ranks(launch, [&](comm::Group& group) { run_training(run, group); });
+    run_ranks(launch, [&](comm::Group& group) { run_training(run, launch, group); });
   }
   show_how_to_try(run);
   return run.result();
+}
+
+}  // namespace
+
+fs::path train(const recipe::Recipe& given, const Launch& launch) {
+  require_cpu(given);
+  const recipe::Recipe recipe = with_replica_settings(given);
+  check_replica_settings(recipe, launch);
+  return train_with_restarts(recipe, launch, train_once);
 }
 
 void show_data(const recipe::Recipe& recipe, bool as_json) {

@@ -77,6 +77,10 @@ fs::path output_folder(const recipe::Recipe& recipe) {
   return fs::path("runs") / (model.string() + "-" + fs::path(recipe.data.train).stem().string());
 }
 
+fs::path result_folder(const recipe::Recipe& recipe) {
+  return output_folder(recipe) / (recipe.lora.rank > 0 || !recipe.lora.init.empty() ? "adapter" : "model");
+}
+
 void require_training_data(const recipe::Recipe& recipe) {
   if (recipe.data.train.empty()) throw InputError("`data.train` is not set; add a file, as in data.train=train.csv");
 }

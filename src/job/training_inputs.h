@@ -23,6 +23,9 @@ struct TrainingInputs {
 // `output`, or runs/<model>-<data>.
 fs::path output_folder(const recipe::Recipe& recipe);
 
+// Its model/ or adapter/.
+fs::path result_folder(const recipe::Recipe& recipe);
+
 // Throws InputError unless `data.train` is set.
 void require_training_data(const recipe::Recipe& recipe);
 

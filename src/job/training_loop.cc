@@ -7,19 +7,22 @@
 #include "base/json.h"
 #include "checkpoint/saved_state.h"
 #include "checkpoint/saver.h"
+#include "job/replica_settings.h"
 #include "job/result.h"
 #include "job/run_log.h"
 #include "job/run_profile.h"
 #include "job/stop_request.h"
+#include "quorum/replica.h"
 #include "step/schedule.h"
 
 namespace shardtune::job {
 namespace {
 
 using Clock = std::chrono::steady_clock;
+using Phase = quorum::Drill::Phase;
 constexpr auto kAutomaticInterval = std::chrono::minutes(10);
 
-class TrainingLoop {
+class TrainingLoop final : public quorum::Host {
  public:
   TrainingLoop(const PreparedRun& run, comm::Group& group)
       : run_(run),
@@ -30,18 +33,24 @@ class TrainingLoop {
         profile_(group),
         saver_(run.shelf, run.recipe.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store, *engine_.kernels,
                group),
-        done_(run.first_step - 1),
-        saved_(done_ == 0 || fs::exists(run.shelf.folder_of(done_)) ? done_ : 0) {}
+        drill_(group.rank()),
+        newest_{run.first_step - 1, run.resumed_from} {}
 
-  void run() {
+  void run(const std::string& restart_cause) {
+    if (!restart_cause.empty())
+      log_.event_with("restart", newest_.step, {{"reason", restart_cause}, {"ranks", group_.size()}});
     load();
     try {
       // The run before may have been stopped in the middle of this one.
-      if (!anyone(log_.has_validated(done_))) validate_if_due();
+      validate_unless_done();
       log_.begin_steps(done_);
+      if (run_.recipe.fault_tolerance.is_replica()) take_steps_as_replica();
       while (done_ < inputs_.steps) take_step();
+      validate_unless_done();
     } catch (const Stopped&) {
-      save_and_stop();
+      save_and_stop("stopped by a signal");
+    } catch (const quorum::GaveUp& error) {
+      save_and_stop(fmt::format("{}; stopped", error.what()));
     }
     profile_.report(run_.output());
     save_now();
@@ -52,41 +61,107 @@ class TrainingLoop {
     log_.finished(run_.layout.footprint, engine_.store.traffic());
   }
 
+  std::vector<unit::Sample> samples_of(int64_t step) const override {
+    return samples_at(inputs_.data.train, inputs_.order.samples(step));
+  }
+
+  void stop_if_asked() override {
+    if (anyone(stop_requested())) throw Stopped("");
+  }
+
+  int64_t newest_checkpoint() const override { return newest_.step; }
+
+  quorum::State load_newest_checkpoint() override {
+    log_.jump_to(newest_.step);
+    load();
+    return {done_, lineage_};
+  }
+
+  void finish_checkpoint() override {
+    const std::optional<int64_t> step = saver_.finish();
+    if (!step) return;
+    newest_ = {*step, run_.shelf.folder_of(*step)};
+    log_.event("save", *step, newest_.folder);
+  }
+
+  void healed_to(const quorum::State& state) override {
+    done_ = state.step;
+    lineage_ = state.lineage;
+    // A checkpoint of this very step would be of another lineage.
+    saved_ = std::min(saved_, std::max<int64_t>(done_ - 1, 0));
+    log_.jump_to(done_);
+  }
+
+  void record(const char* event, int64_t step, const Json& details) override { log_.event_with(event, step, details); }
+
  private:
   void load() {
+    done_ = newest_.step;
+    saved_ = done_ == 0 || fs::exists(run_.shelf.folder_of(done_)) ? done_ : 0;
+    if (run_.recipe.fault_tolerance.is_replica())
+      lineage_ = done_ == 0 ? quorum::State().lineage : checkpoint::Manifest::read(newest_.folder).lineage;
     if (done_ == 0) return engine_.load(run_.files.weights);
-    const checkpoint::SavedState state(run_.resumed_from);
+    const checkpoint::SavedState state(newest_.folder);
     engine_.load(run_.files.weights,
                  [&](const shard::StateRange& range, const ops::Matrix& values) { state.read(range, values); });
-    log_.event("resume", done_, run_.resumed_from);
+    log_.event("resume", done_, newest_.folder);
   }
 
   void take_step() {
     const int64_t step = done_ + 1;
-    const step::OptimizerOptions& optimizer = run_.recipe.optimizer;
-    const double rate = step::learning_rate(optimizer, step, inputs_.steps);
     profile_.begin_step();
     stop_if_asked();
+    drill_.reach(Phase::kForward, step);
     const step::Totals totals = engine_.stepper.compute(samples_of(step), [&](int64_t done, int64_t passes) {
       if (done < passes) stop_if_asked();
     });
     finish_checkpoint();
-    engine_.stepper.commit(totals, optimizer, step, rate);
+    engine_.stepper.commit(totals, run_.recipe.optimizer, step, rate_of(step));
+    drill_.reach(Phase::kUpdate, step);
+    after_commit({totals}, {});
+  }
+
+  void take_steps_as_replica() {
+    const quorum::Trainee trainee{engine_.stepper, engine_.store, *engine_.kernels, run_.recipe.optimizer,
+                                  run_.layout.engine.store.reduce_type};
+    replica_.emplace(replica_options(run_, engine_.store), trainee, group_, *this, drill_,
+                     quorum::State{done_, lineage_});
+    while (!replica_->has_finished()) {
+      profile_.begin_step();
+      stop_if_asked();
+      const quorum::Commit commit = replica_->attempt();
+      if (commit.steps.empty()) continue;
+      lineage_ = commit.lineage;
+      after_commit(commit.steps, {{"replicas", commit.replicas}, {"attempts", commit.attempts}});
+    }
+    replica_.reset();
+    log_.event("leave", done_);
+  }
+
+  void after_commit(const std::vector<step::Totals>& steps, const Json& details) {
     profile_.end_step();
-    done_ = step;
-    log_.stepped(step, totals, rate);
-    if (is_checkpoint_due()) start_checkpoint();
-    validate_if_due();
+    const int64_t before = done_;
+    for (const step::Totals& totals : steps) {
+      ++done_;
+      log_.stepped(done_, totals, rate_of(done_), details);
+    }
+    if (is_checkpoint_due(before)) start_checkpoint();
+    if (done_ < inputs_.steps && has_passed(run_.recipe.train.eval_every.value_or(0), before)) validate();
   }
 
-  std::vector<unit::Sample> samples_of(int64_t step) const {
-    return samples_at(inputs_.data.train, inputs_.order.samples(step));
+  double rate_of(int64_t step) const { return step::learning_rate(run_.recipe.optimizer, step, inputs_.steps); }
+
+  // Whether a multiple of `every` is among the steps since `before`.
+  bool has_passed(int64_t every, int64_t before) const { return every > 0 && done_ / every > before / every; }
+
+  void validate_unless_done() {
+    const bool due =
+        done_ == 0 || done_ == inputs_.steps || has_passed(run_.recipe.train.eval_every.value_or(0), done_ - 1);
+    if (due && !anyone(log_.has_validated(done_))) validate();
   }
 
-  void validate_if_due() {
-    const int64_t every = run_.recipe.train.eval_every.value_or(0);
-    const bool due = done_ == 0 || done_ == inputs_.steps || (every > 0 && done_ % every == 0);
-    if (!inputs_.data.validation || !due) return;
+  void validate() {
+    if (!inputs_.data.validation) return;
     log_.validated(done_, engine_.evaluate(*inputs_.data.validation, [&] { stop_if_asked(); }).loss);
   }
 
@@ -109,12 +184,15 @@ class TrainingLoop {
 
   bool anyone(bool mine) { return std::ranges::count(group_.gather(char{mine}), 1) > 0; }
 
-  void stop_if_asked() {
-    if (anyone(stop_requested())) throw Stopped("");
-  }
-
-  [[noreturn]] void save_and_stop() {
-    save_now();
+  [[noreturn]] void save_and_stop(const std::string& cause) {
+    const bool is_whole = !replica_ || replica_->settle();
+    // The others need not wait for the save.
+    replica_.reset();
+    if (is_whole) {
+      save_now();
+    } else {
+      done_ = newest_.step;
+    }
     log_.event("stop", done_);
     profile_.report(run_.output());
     // A rank that left earlier would have the launcher kill rank 0 while it publishes.
@@ -123,7 +201,7 @@ class TrainingLoop {
                              : run_.recipe.checkpoint.resume == "none"
                                  ? "the same command without checkpoint.resume continues the run"
                                  : "the same command continues the run";
-    throw Stopped("stopped by a signal after step {} of {}; {}", done_, inputs_.steps, next);
+    throw Stopped("{} after step {} of {}; {}", cause, done_, inputs_.steps, next);
   }
 
   void save_now() {
@@ -135,22 +213,24 @@ class TrainingLoop {
 
   bool saves() const { return run_.recipe.checkpoint.every != 0; }
 
-  bool is_checkpoint_due() {
+  bool is_checkpoint_due(int64_t before) {
     if (!saves() || done_ == inputs_.steps) return saves();
-    if (const std::optional<int64_t>& every = run_.recipe.checkpoint.every) return done_ % *every == 0;
+    if (const std::optional<int64_t>& every = run_.recipe.checkpoint.every) return has_passed(*every, before);
     return anyone(Clock::now() - last_save_ >= kAutomaticInterval);
   }
 
   void start_checkpoint() {
-    saver_.start(done_);
+    saver_.start(done_, lineage_);
     saved_ = done_;
     last_save_ = Clock::now();
     log_.sync();
+    drill_.reach(Phase::kSave, done_);
   }
 
-  void finish_checkpoint() {
-    if (const std::optional<int64_t> step = saver_.finish()) log_.event("save", *step, run_.shelf.folder_of(*step));
-  }
+  struct Saved {
+    int64_t step = 0;
+    fs::path folder;
+  };
 
   const PreparedRun& run_;
   const TrainingInputs& inputs_;
@@ -159,13 +239,19 @@ class TrainingLoop {
   RunLog log_;
   RunProfile profile_;
   checkpoint::Saver saver_;
-  int64_t done_;   // The last step that was committed,
-  int64_t saved_;  // and the last that is, or is being, saved.
+  quorum::Drill drill_;
+  Saved newest_;         // The newest checkpoint that is whole.
+  int64_t done_ = 0;     // The last step that was committed,
+  int64_t saved_ = 0;    // and the last that is, or is being, saved.
+  std::string lineage_;  // Only a replica has one.
   Clock::time_point last_save_ = Clock::now();
+  std::optional<quorum::Replica> replica_;
 };
 
 }  // namespace
 
-void run_training(const PreparedRun& run, comm::Group& group) { TrainingLoop(run, group).run(); }
+void run_training(const PreparedRun& run, const Launch& launch, comm::Group& group) {
+  TrainingLoop(run, group).run(launch.restart_cause);
+}
 
 }  // namespace shardtune::job

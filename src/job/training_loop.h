@@ -6,7 +6,7 @@
 namespace shardtune::job {
 
 // One rank's whole run: load, step, validate, checkpoint and save the result. Throws Stopped, on every rank, once it
-// has saved after a signal.
-void run_training(const PreparedRun& run, comm::Group& group);
+// has saved after a signal, or after waiting in vain for other replicas.
+void run_training(const PreparedRun& run, const Launch& launch, comm::Group& group);
 
 }  // namespace shardtune::job

@@ -13,7 +13,8 @@ constexpr int64_t kMostSamplesDealt = 20'000;
 
 }  // namespace
 
-Workload::Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks)
+Workload::Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks,
+                   bool any_share)
     : ranks_(ranks),
       longest_sample_(std::max(data.train.longest_sample(), data.validation ? data.validation->longest_sample() : 0)) {
   for (int64_t dealt = 0; std::ssize(steps_) < steps && dealt < kMostSamplesDealt;
@@ -25,7 +26,7 @@ Workload::Workload(const data::LoadedData& data, const data::SampleOrder& order,
       step.trained.push_back(sequence.trained_tokens());
     }
   }
-  has_all_steps_ = std::ssize(steps_) == steps;
+  is_exact_ = std::ssize(steps_) == steps && !any_share;
 }
 
 Workload::Workload(int64_t batch, int64_t length, int ranks) : ranks_(ranks), longest_sample_(length) {
@@ -66,7 +67,7 @@ Demand Workload::deal_all(const step::Batching& batching) const {
       demand.micro_batches += share * static_cast<double>(by_rank[0][pass].size());
     }
   }
-  if (has_all_steps_) return demand;
+  if (is_exact_) return demand;
 
   const int64_t batch = std::ssize(steps_.front().lengths);
   demand.micro_batch_tokens = std::clamp(batching.micro_batch_tokens, longest_sample_, batch * longest_sample_);

@@ -25,7 +25,9 @@ struct Demand {
 // The lengths of the samples in a run's steps, from which its memory follows.
 class Workload {
  public:
-  Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks);
+  // With `any_share`, there is room for whatever part of a step a replica is dealt.
+  Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks,
+           bool any_share = false);
 
   // For want of data: every sample is as long as it may be.
   Workload(int64_t batch, int64_t length, int ranks);
@@ -45,7 +47,7 @@ class Workload {
   int ranks_;
   int64_t longest_sample_;
   std::vector<Step> steps_;
-  bool has_all_steps_ = true;
+  bool is_exact_ = true;
   mutable std::map<std::pair<int64_t, int64_t>, Demand> demands_;
 };
 

@@ -12,6 +12,7 @@ using shard::Offload;
 using shard::Strategy;
 using step::OptimizerOptions;
 using step::Schedule;
+using step::Sync;
 
 template <typename T>
 Field<T> in(T Recipe::* member) {
@@ -40,6 +41,10 @@ Field<T> in(T ParallelOptions::* member) {
 template <typename T>
 Field<T> in(T CheckpointOptions::* member) {
   return field(&Recipe::checkpoint, member);
+}
+template <typename T>
+Field<T> in(T FaultToleranceOptions::* member) {
+  return field(&Recipe::fault_tolerance, member);
 }
 
 double automatic_rate(const Recipe& recipe) { return recipe.lora.rank > 0 || !recipe.lora.init.empty() ? 2e-4 : 2e-5; }
@@ -121,7 +126,7 @@ std::vector<Key> make_keys() {
           .at_least(1)
           .may_change()
           .known_as({"max_steps"}),
-      key("train.batch", in(&TrainOptions::batch), "Samples in one optimizer step, over all ranks.")
+      key("train.batch", in(&TrainOptions::batch), "Samples in one optimizer step, over all ranks and replicas.")
           .at_least(1)
           .known_as({"batch_size"}),
       key("train.micro_batch_tokens", in(&TrainOptions::micro_batch_tokens),
@@ -135,10 +140,11 @@ std::vector<Key> make_keys() {
           .unset_by("auto")
           .at_least(1)
           .may_change(),
-      choice("train.precision", in(&TrainOptions::precision),
-             {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
-             "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
-             "otherwise fp32. int8 is for LoRA: the frozen weights' products run in 8 bits."),
+      choice(
+          "train.precision", in(&TrainOptions::precision),
+          {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
+          "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
+          "otherwise fp32. int8 is for LoRA: the frozen weights' products run in 8 bits."),
       choice("train.kernels", in(&TrainOptions::kernels),
              {{"auto", std::nullopt}, {"tuned", KernelChoice::kTuned}, {"portable", KernelChoice::kPortable}},
              "The tuned CPU kernels, or the portable ones that they are tested against.")
@@ -172,6 +178,14 @@ std::vector<Key> make_keys() {
              "How the learning rate falls after the warm-up."),
       key("optimizer.warmup_steps", in(&OptimizerOptions::warmup_steps),
           "Steps over which the learning rate rises from 0."),
+      choice("optimizer.sync", in(&OptimizerOptions::sync),
+             {{"every_step", Sync::kEveryStep}, {"local_sgd", Sync::kLocalSgd}, {"diloco", Sync::kDiLoCo}},
+             "What replicas under a lighthouse exchange. local_sgd and diloco send far less, and change the result."),
+      key("optimizer.sync_every", in(&OptimizerOptions::sync_every),
+          "With local_sgd or diloco, the steps that each replica takes alone between exchanges.")
+          .at_least(1),
+      key("optimizer.outer_lr", in(&OptimizerOptions::outer_lr), "The learning rate of DiLoCo's outer SGD.").above(0),
+      key("optimizer.outer_momentum", in(&OptimizerOptions::outer_momentum), "Its Nesterov momentum.").below(1),
 
       key("lora.rank", in(&LoraOptions::rank), "The adapters' rank. 0 trains all weights instead.").known_as({"r"}),
       key("lora.alpha", in(&LoraOptions::alpha), "An adapter's output is scaled by alpha / rank. auto is 2 x rank.")
@@ -254,11 +268,30 @@ std::vector<Key> make_keys() {
           .special({"auto", "none"})
           .may_change(),
 
-      fixed("fault_tolerance.lighthouse", {"none"}, "The address of the membership service."),
-      fixed("fault_tolerance.replica", {"auto"}, "This replica's name."),
-      fixed("fault_tolerance.min_replicas", {"1"}, "The fewest replicas that may take a step."),
-      fixed("fault_tolerance.timeout", {"10s"}, "How long to wait for another replica."),
-      fixed("fault_tolerance.give_up", {"10min"}, "How long to wait for a quorum."),
+      key("fault_tolerance.lighthouse", in(&FaultToleranceOptions::lighthouse),
+          "Makes the run one replica of the job that meets at this lighthouse. none leaves that to TORCHFT_LIGHTHOUSE.")
+          .unset_by("none")
+          .address()
+          .may_change(),
+      key("fault_tolerance.replica", in(&FaultToleranceOptions::replica),
+          "This replica's name in logs. auto is REPLICA_GROUP_ID, or else the names of the host and the output.")
+          .unset_by("auto")
+          .may_change(),
+      key("fault_tolerance.min_replicas", in(&FaultToleranceOptions::min_replicas),
+          "The fewest replicas that may take a step.")
+          .at_least(1)
+          .may_change(),
+      key("fault_tolerance.timeout", in(&FaultToleranceOptions::timeout_ms),
+          "How long a replica, or under --max-restarts a rank, may be silent before it counts as lost. A slow step, "
+          "save or heal is not silence.")
+          .duration()
+          .at_least(100)
+          .may_change(),
+      key("fault_tolerance.give_up", in(&FaultToleranceOptions::give_up_ms),
+          "How long a replica waits for a quorum before it saves and exits 1.")
+          .duration()
+          .at_least(100)
+          .may_change(),
   };
 }
 

@@ -56,6 +56,16 @@ struct CheckpointOptions {
   std::string resume = "auto";  // auto, none or a folder.
 };
 
+struct FaultToleranceOptions {
+  bool is_replica() const { return !lighthouse.empty(); }
+
+  std::string lighthouse;
+  std::string replica;  // Empty for auto.
+  int64_t min_replicas = 1;
+  int64_t timeout_ms = 10'000;
+  int64_t give_up_ms = 600'000;
+};
+
 struct Recipe {
   std::string model;
   std::string revision = "main";
@@ -68,6 +78,7 @@ struct Recipe {
   model::LoraOptions lora;           // So is `alpha: auto`.
   ParallelOptions parallel;
   CheckpointOptions checkpoint;
+  FaultToleranceOptions fault_tolerance;
 };
 
 // Applies a YAML file, if there is one, and then `key=value` overrides to `start`, or else to the defaults.

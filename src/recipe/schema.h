@@ -19,7 +19,9 @@ enum class Type {
   kChoice,
   kBoolean,
   kInteger,
-  kSize,  // Bytes, written with a unit.
+  kSize,      // Bytes, written with a unit.
+  kDuration,  // Milliseconds, likewise.
+  kAddress,   // Of a server.
   kNumber,
   kNumberPair,
   kNames,

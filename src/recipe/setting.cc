@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -10,6 +11,7 @@
 
 #include "base/environment.h"
 #include "base/error.h"
+#include "comm/address.h"
 
 namespace shardtune::recipe {
 namespace {
@@ -55,11 +57,17 @@ std::optional<int64_t> integer_within(const std::string& text, const Limits& lim
   return std::abs(*number) < 0x1p53 ? static_cast<int64_t>(*number) : read_number<int64_t>(text);
 }
 
-// 6GiB, 1.5 GB and 512M. As in `ls` and Docker, a lone letter is a power of 1024.
-std::optional<int64_t> read_size(const std::string& text, const Key& key) {
+// The number, or 0 if there is none, and the unit after it in lower case.
+std::pair<double, std::string> split_unit(const std::string& text) {
   const size_t unit_start = text.find_last_of("0123456789.") + 1;
   std::string unit = lower_case(text.substr(unit_start));
   std::erase(unit, ' ');
+  return {read_number<double>(text.substr(0, unit_start)).value_or(0), unit};
+}
+
+// 6GiB, 1.5 GB and 512M. As in `ls` and Docker, a lone letter is a power of 1024.
+std::optional<int64_t> read_size(const std::string& text, const Key& key) {
+  const auto [number, unit] = split_unit(text);
   double scale = unit == "b" ? 1 : static_cast<double>(key.bytes_per_count);
   if (!unit.empty() && unit != "b") {
     const size_t power = std::string_view("kmgt").find(unit[0]);
@@ -68,9 +76,22 @@ std::optional<int64_t> read_size(const std::string& text, const Key& key) {
       return std::nullopt;
     scale = std::pow(rest == "b" ? 1000 : 1024, power + 1);
   }
-  const double bytes = read_number<double>(text.substr(0, unit_start)).value_or(0) * scale;
+  const double bytes = number * scale;
   if (bytes < 1 || bytes > key.limits.highest) return std::nullopt;
   return static_cast<int64_t>(bytes);
+}
+
+// 500ms, 10s, 1.5min and 2h. A bare number is seconds.
+std::optional<int64_t> read_duration(const std::string& text, const Limits& limits) {
+  constexpr std::array<std::pair<std::string_view, double>, 6> kUnits = {
+      {{"ms", 1}, {"", 1e3}, {"s", 1e3}, {"m", 60e3}, {"min", 60e3}, {"h", 3600e3}}};
+  const auto [number, unit] = split_unit(text);
+  for (const auto& [name, scale] : kUnits) {
+    const double milliseconds = std::round(number * scale);
+    if (name == unit && milliseconds >= limits.lowest && milliseconds <= limits.highest)
+      return static_cast<int64_t>(milliseconds);
+  }
+  return std::nullopt;
 }
 
 // No shell expands it in a recipe, or inside quotes.
@@ -119,6 +140,8 @@ std::optional<Setting> read_value(const Assignment& assignment) {
   if (key.type == Type::kBoolean) return read_boolean(text);
   if (key.type == Type::kInteger) return integer_within(text, key.limits);
   if (key.type == Type::kSize) return read_size(text, key);
+  if (key.type == Type::kDuration) return read_duration(text, key.limits);
+  if (key.type == Type::kAddress && comm::Address::parse(text).value_or(comm::Address()).port == 0) return std::nullopt;
   if (key.type == Type::kNumber || (key.type == Type::kFileOrFraction && read_number<double>(text))) {
     return number_within(text, key.limits);
   }
@@ -144,6 +167,11 @@ std::string describe_type(const Key& key) {
       return fmt::format("a whole number ({})", describe(key.limits));
     case Type::kSize:
       return "a size such as 6GiB";
+    case Type::kDuration:
+      return fmt::format("a time such as 10s (from {}ms to {}h)", key.limits.lowest,
+                         std::floor(key.limits.highest / 3600e3));
+    case Type::kAddress:
+      return "an address such as http://HOST:29510";
     case Type::kNumber:
       return fmt::format("a number ({})", describe(key.limits));
     case Type::kNumberPair:

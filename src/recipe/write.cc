@@ -42,10 +42,17 @@ std::string exact_size(int64_t bytes) {
   return fmt::format("{}{}", bytes, kUnits[unit]);
 }
 
+std::string exact_duration(int64_t milliseconds) {
+  if (milliseconds % 1000 != 0) return fmt::format("{}ms", milliseconds);
+  return milliseconds % 60'000 == 0 ? fmt::format("{}min", milliseconds / 60'000)
+                                    : fmt::format("{}s", milliseconds / 1000);
+}
+
 struct YamlText {
   std::string operator()(std::monostate /*unset*/) const { return key.unset_word; }
   std::string operator()(bool flag) const { return flag ? "true" : "false"; }
   std::string operator()(int64_t integer) const {
+    if (key.type == Type::kDuration) return exact_duration(integer);
     return key.type == Type::kSize ? exact_size(integer) : std::to_string(integer);
   }
 

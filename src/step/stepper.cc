@@ -11,9 +11,20 @@ Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const Obje
     : decoder_(decoder), store_(store), objective_(objective), kernels_(kernels), group_(group), batching_(batching) {}
 
 Totals Stepper::compute(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  Totals totals = run(samples, /*backward=*/true, on_progress);
+  Totals totals = compute_part(samples, count(samples), on_progress);
   totals.grad_norm = store_.gradient_norm();
   return totals;
+}
+
+double Stepper::count(std::span<const unit::Sample> samples) const {
+  double sum = 0;
+  for (const unit::Sample& sample : samples) sum += objective_.count(sample);
+  return sum;
+}
+
+Totals Stepper::compute_part(std::span<const unit::Sample> samples, double step_count,
+                             const PassListener& on_progress) {
+  return run(samples, step_count, /*backward=*/true, on_progress);
 }
 
 void Stepper::commit(const Totals& computed, const OptimizerOptions& optimizer, int64_t step, double rate) {
@@ -27,15 +38,14 @@ void Stepper::commit(const Totals& computed, const OptimizerOptions& optimizer, 
 }
 
 Totals Stepper::evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  return run(samples, /*backward=*/false, on_progress);
+  return run(samples, count(samples), /*backward=*/false, on_progress);
 }
 
-Totals Stepper::run(std::span<const unit::Sample> samples, bool backward, const PassListener& on_progress) {
+Totals Stepper::run(std::span<const unit::Sample> samples, double step_count, bool backward,
+                    const PassListener& on_progress) {
   Totals totals{.samples = std::ssize(samples)};
-  double count = 0;
   std::vector<int64_t> lengths(samples.size());
   for (size_t i = 0; i < samples.size(); ++i) {
-    count += objective_.count(samples[i]);
     for (const unit::Sequence& sequence : samples[i]) {
       totals.tokens += std::ssize(sequence.ids);
       totals.trained_tokens += sequence.trained_tokens();
@@ -47,7 +57,7 @@ Totals Stepper::run(std::span<const unit::Sample> samples, bool backward, const 
   const Batching batching =
       backward ? batching_ : Batching{room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens};
   const std::vector<Pass> passes = std::move(deal(lengths, group_.size(), batching)[group_.rank()]);
-  const double loss_scale = backward ? store_.begin_step(count) : 1;
+  const double loss_scale = backward ? store_.begin_step(step_count) : 1;
 
   double sum = 0;
   for (int64_t done = 0; const Pass& pass : passes) {
@@ -74,7 +84,7 @@ Totals Stepper::run(std::span<const unit::Sample> samples, bool backward, const 
   }
 
   for (const double part : group_.gather(sum)) totals.loss += part;
-  totals.loss /= count;
+  totals.loss /= step_count;
   return totals;
 }
 

@@ -35,6 +35,13 @@ class Stepper {
   // A step up to its commit: forward, backward, reduce, norm. Changes no weight, so it can be dropped and redone.
   Totals compute(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
+  // What the objective divides the sum over these samples by.
+  double count(std::span<const unit::Sample> samples) const;
+
+  // Like `compute` for some of a step's samples, or none, where the whole step has `step_count`. The losses and
+  // gradients of all its parts add up to the step's. Takes no norm.
+  Totals compute_part(std::span<const unit::Sample> samples, double step_count, const PassListener& on_progress = {});
+
   // Applies the gradients of the last `compute`. If they or its loss are not finite, throws and changes nothing.
   void commit(const Totals& computed, const OptimizerOptions& optimizer, int64_t step, double rate);
 
@@ -42,7 +49,7 @@ class Stepper {
   Totals evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
  private:
-  Totals run(std::span<const unit::Sample> samples, bool backward, const PassListener& on_progress);
+  Totals run(std::span<const unit::Sample> samples, double step_count, bool backward, const PassListener& on_progress);
 
   model::Decoder& decoder_;
   shard::ShardedStore& store_;

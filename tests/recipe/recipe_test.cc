@@ -204,13 +204,30 @@ TEST(Recipe, ReadsSizesAsPeopleWriteThem) {
   }
 }
 
+TEST(Recipe, ReadsAndWritesTimesAndAddresses) {
+  const Cases times = {{"250ms", "250ms"}, {"1.5 S", "1500ms"}, {"90", "90s"}, {"10m", "10min"}, {"2h", "120min"}};
+  for (const auto& [given, written] : times) {
+    const Recipe recipe = read_recipe(std::nullopt, std::vector{"fault_tolerance.timeout=" + given});
+    EXPECT_THAT(to_yaml(recipe), ::testing::HasSubstr("  timeout: " + written + "\n"));
+  }
+  for (const std::string text : {"soon", "0", "-5s", "99ms", "10d", "s", "1e9h"}) {
+    expect_override_errors({{"fault_tolerance.give_up=" + text, "a time such as 10s"}});
+  }
+  for (const std::string text : {"http://alpha:29510/", "10.0.0.1:1", "http://[::1]:80"}) {
+    EXPECT_EQ(read_recipe(std::nullopt, std::vector{"fault_tolerance.lighthouse=" + text}).fault_tolerance.lighthouse,
+              text);
+  }
+  for (const std::string text : {"alpha", "https://alpha:1", "alpha:0", "alpha:65536", ":80", "::1:80", "a:1/b"}) {
+    expect_override_errors({{"fault_tolerance.lighthouse=" + text, "an address such as http://HOST:29510"}});
+  }
+}
+
 TEST(Recipe, RefusesWhatThisVersionCannotDo) {
   expect_override_errors({
       {"data.format=alpaca", "not support 'alpaca' for data.format; it accepts auto, text, prompt_answer, messages or"},
   });
-  for (const std::string text :
-       {"data.format=sharegpt", "data.format=preference", "optimizer.name=sgd",
-        "lora.dropout=0.05", "lora.dora=True", "fault_tolerance.lighthouse=name", "fault_tolerance.timeout=5s"}) {
+  for (const std::string text : {"data.format=sharegpt", "data.format=preference", "optimizer.name=sgd",
+                                 "lora.dropout=0.05", "lora.dora=True"}) {
     expect_override_errors({{text, "this version does not support"}});
   }
 }

@@ -1,0 +1,192 @@
+#include "job/local_replicas.h"
+
+#include <algorithm>
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <list>
+#include <thread>
+
+#include "base/log.h"
+#include "base/shared_memory.h"
+#include "job/labelled_process.h"
+#include "job/replica_settings.h"
+#include "job/restarts.h"
+#include "job/stop_request.h"
+#include "job/train.h"
+#include "quorum/lighthouse.h"
+
+namespace shardtune::job {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Ending = Child::Ending;
+
+constexpr int kUsualRestarts = 10;
+constexpr auto kPollInterval = std::chrono::milliseconds(20);
+// Long enough to see the others go on without it.
+constexpr auto kRestartDelay = std::chrono::seconds(2);
+// For the members of the last quorum to record that they were in it.
+constexpr auto kLastQuorumDelay = std::chrono::seconds(2);
+// On one host, heartbeats are late only if their sender is.
+constexpr quorum::Duration kHeartbeatTimeout{700};
+
+void check_flags(const recipe::Recipe& recipe, const LaunchFlags& flags, const Launch& launch) {
+  if (!launch.starts_all() || launch.fewest_ranks)
+    throw InputError("--local-replicas starts everything on this host; run it by itself, with one number in --nproc");
+  if (recipe.fault_tolerance.is_replica() || !recipe.fault_tolerance.replica.empty()) {
+    throw InputError(
+        "--local-replicas starts its own lighthouse and names the replicas; set fault_tolerance.lighthouse=none and "
+        "fault_tolerance.replica=auto");
+  }
+  if (recipe.fault_tolerance.min_replicas > flags.local_replicas) {
+    throw InputError("fault_tolerance.min_replicas is {}; lower it, or raise --local-replicas",
+                     recipe.fault_tolerance.min_replicas);
+  }
+  require_training_data(recipe);
+  if (RunFolder::holds_run(output_folder(recipe))) {
+    const RunFolder folder(output_folder(recipe));
+    throw InputError("output: {} holds a run without replicas; {}", folder.path().string(), folder.suggest_another());
+  }
+}
+
+class LocalJob {
+ public:
+  LocalJob(const recipe::Recipe& recipe, Launch launch, int replicas, int max_restarts) : max_restarts_(max_restarts) {
+    lighthouse_options_.bind.port = 0;
+    lighthouse_options_.rules = {.heartbeat_timeout = kHeartbeatTimeout, .start_replicas = replicas};
+    start_lighthouse();
+    launch.max_restarts = 0;
+    launch.local_ranks *= replicas;
+    for (int i = 0; i < replicas; ++i) {
+      Replica& replica = replicas_.emplace_back(recipe, launch);
+      replica.recipe.fault_tolerance.lighthouse = lighthouse_options_.bind.url();
+      replica.recipe.fault_tolerance.replica = fmt::format("replica-{}", i);
+      replica.recipe.output = output_folder(recipe) / replica.name();
+      start(replica);
+    }
+    const Replica& last = replicas_.back();
+    if (last.process) log::info("to watch {} die and come back: kill -9 {}", last.name(), last.process->id());
+  }
+
+  fs::path run() {
+    bool stopping = false;
+    while (std::ranges::any_of(replicas_, [&](const Replica& one) { return !one.is_over; })) {
+      std::this_thread::sleep_for(kPollInterval);
+      if (lighthouse_ && lighthouse_->show_and_poll() != Ending::kNotYet && !stop_requested()) {
+        log::info("{}; starting it again", lighthouse_->failure());
+        start_lighthouse();
+      }
+      if (stop_requested() && !std::exchange(stopping, true)) {
+        for (const Replica& replica : replicas_) replica.send({SIGTERM, SIGCONT});
+      }
+      for (Replica& replica : replicas_) look_after(replica);
+    }
+    if (result_) return *result_;
+    if (stopping) throw Stopped("stopped by a signal; the same command continues the run");
+    throw RunError("no replica finished; the last failure was: {}", last_failure_);
+  }
+
+ private:
+  struct Replica {
+    const std::string& name() const { return recipe.fault_tolerance.replica; }
+
+    void send(std::initializer_list<int> signals) const {
+      for (const int signal : signals) {
+        if (process) process->send(signal);
+      }
+    }
+
+    bool has_left_the_job() const {
+      const fs::path events = output_folder(recipe) / RunFolder::kEventsFile;
+      return fs::exists(events) && read_file(events).find(R"("event":"leave")") != std::string::npos;
+    }
+
+    recipe::Recipe recipe;
+    Launch launch;
+    std::unique_ptr<LabelledProcess> process;  // Null while it waits to be restarted.
+    Clock::time_point restart_at;
+    int restarts = 0;
+    bool is_over = false;
+    bool is_finishing = false;
+  };
+
+  void start_lighthouse() {
+    const auto port = share_with_children<std::atomic<int>>(1);
+    lighthouse_ = std::make_unique<LabelledProcess>("lighthouse", [&] {
+      quorum::serve_until_signalled(lighthouse_options_, [&](const comm::Address& address) { port[0] = address.port; });
+    });
+    for (; port[0] == 0; std::this_thread::sleep_for(kPollInterval)) {
+      if (lighthouse_->show_and_poll() != Ending::kNotYet) lighthouse_->report();
+    }
+    lighthouse_->show_and_poll();
+    lighthouse_options_.bind.port = port[0];
+    lighthouse_options_.rules.start_replicas = 1;
+  }
+
+  static void start(Replica& replica) {
+    replica.process = std::make_unique<LabelledProcess>(replica.name(), [&] {
+      // A signal to one replica stops that one alone.
+      catch_stop_signals();
+      train(replica.recipe, replica.launch);
+    });
+    log::info("{} is process {}", replica.name(), replica.process->id());
+  }
+
+  void look_after(Replica& replica) {
+    if (replica.is_over) return;
+    if (!replica.process) {
+      replica.is_over = result_ || stop_requested();
+      if (!replica.is_over && Clock::now() >= replica.restart_at) start(replica);
+      return;
+    }
+    const Ending ending = replica.process->show_and_poll();
+    if (ending == Ending::kNotYet) return end_if_left_behind(replica);
+    // At the start it is a mistake in the recipe, which all of them share.
+    if (ending == Ending::kBadInput && replica.restarts == 0) replica.process->report();
+    replica.is_over = true;
+    if (ending == Ending::kSuccess) {
+      if (!result_) finished_at_ = Clock::now();
+      result_ = result_.value_or(result_folder(replica.recipe));
+      return;
+    }
+    last_failure_ = replica.process->failure();
+    const bool was_lost = ending == Ending::kSignal || ending == Ending::kChildLost;
+    replica.is_over = !was_lost || replica.restarts++ == max_restarts_ || result_ || stop_requested();
+    log::info("{}{}", last_failure_, replica.is_over ? "" : "; starting it again in a moment");
+    prepare_restart(replica.recipe, replica.launch, last_failure_);
+    replica.process.reset();
+    replica.restart_at = Clock::now() + kRestartDelay;
+  }
+
+  // With nobody left to heal from, it would do the rest of the work again.
+  void end_if_left_behind(Replica& replica) const {
+    if (!result_ || replica.is_finishing || Clock::now() < finished_at_ + kLastQuorumDelay) return;
+    replica.is_finishing = replica.has_left_the_job();
+    if (replica.is_finishing) return;
+    log::info("the job finished without {}", replica.name());
+    replica.process.reset();
+    replica.is_over = true;
+  }
+
+  int max_restarts_;
+  quorum::LighthouseOptions lighthouse_options_;
+  std::unique_ptr<LabelledProcess> lighthouse_;
+  std::list<Replica> replicas_;
+  std::optional<fs::path> result_;
+  Clock::time_point finished_at_;
+  std::string last_failure_;
+};
+
+}  // namespace
+
+fs::path train_with_local_replicas(const recipe::Recipe& recipe, const LaunchFlags& flags) {
+  const Launch launch = Launch::detect(flags);
+  check_flags(recipe, flags, launch);
+  // The replicas cannot share one port.
+  unsetenv("TORCHFT_MANAGER_PORT");
+  catch_stop_signals();
+  return LocalJob(recipe, launch, flags.local_replicas.value_or(1), flags.max_restarts.value_or(kUsualRestarts)).run();
+}
+
+}  // namespace shardtune::job

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "base/file.h"
+
+namespace shardtune::quorum {
+
+// Faults at chosen moments, to rehearse what a job does about them. Each is a file named ACTION:PHASE:STEP[:RANK] in
+// the folder that SHARDTUNE_DRILL names, and is removed as it happens. docs/fault-tolerance.md has the words.
+class Drill {
+ public:
+  // A run that is no replica has only the first three.
+  enum class Phase : uint8_t { kForward, kUpdate, kSave, kReduce, kVote, kVerdict, kHeal, kServe };
+
+  // Throws InputError for a folder that holds anything else.
+  explicit Drill(int rank);
+
+  // Has the faults of this phase that are due by `step`. Returns whether one of them drops the attempt.
+  // Any thread may call it.
+  bool reach(Phase phase, int64_t step);
+
+ private:
+  void warn_once(const std::string& name);
+
+  fs::path folder_;
+  int rank_;
+  std::mutex mutex_;
+  std::set<std::string> warned_of_;
+};
+
+}  // namespace shardtune::quorum

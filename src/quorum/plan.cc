@@ -1,0 +1,150 @@
+#include "quorum/plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+
+#include "base/quantity.h"
+#include "hub/sha256.h"
+
+namespace shardtune::quorum {
+namespace {
+
+using Standings = std::vector<Standing>;
+
+std::string short_hash(std::string_view text) {
+  hub::Sha256 hash;
+  hash.add(text);
+  return hash.finish().substr(0, 32);
+}
+
+Team team_of(const Standings& members, const std::vector<int>& places) {
+  std::string ids;
+  for (const int place : places) ids += members[place].id + "\n";
+  return {short_hash(ids), std::ssize(places)};
+}
+
+// No two quorums have the same, whatever ids a lighthouse gives them.
+std::string attempt_name(const Standings& members) {
+  std::string requests;
+  for (const Standing& member : members) requests += fmt::format("{} {}\n", member.id, member.ticket);
+  return short_hash(requests);
+}
+
+// A member whose settings are the job's. Those who have trained outweigh any newcomers, then more outweigh fewer, and
+// then the one that was there first decides.
+const Standing& job_example(const Standings& standings) {
+  struct Party {
+    const Standing* example;
+    std::tuple<int, int, int64_t> weight;
+  };
+  // Whoever cannot prove the secret can claim anything, and must not be able to end a job that runs.
+  const bool job_runs =
+      std::ranges::any_of(standings, [](const Standing& s) { return s.veteran && s.foreign.empty(); });
+  std::vector<Party> parties;
+  for (const Standing& one : standings) {
+    if (job_runs && !one.foreign.empty()) continue;
+    auto party = std::ranges::find_if(parties, [&](const Party& other) {
+      return other.example->foreign == one.foreign && other.example->settings == one.settings;
+    });
+    if (party == parties.end()) party = parties.insert(party, {&one, {0, 0, -one.started_ms}});
+    auto& [veterans, members, seniority] = party->weight;
+    veterans += one.veteran ? 1 : 0;
+    ++members;
+    seniority = std::max(seniority, -one.started_ms);
+  }
+  return *std::ranges::max_element(parties, {}, &Party::weight)->example;
+}
+
+std::string difference(const Standing& job, const Standing& newcomer) {
+  if (!job.foreign.empty()) return job.foreign;
+  if (!newcomer.foreign.empty()) return "has another secret or protocol";
+  const auto [theirs, own] = std::ranges::mismatch(job.settings, newcomer.settings);
+  if (theirs == job.settings.end() || own == newcomer.settings.end() || theirs->name != own->name)
+    return "has other recipe keys; install the same shardtune everywhere";
+  return fmt::format("has {}; start every replica with the same recipe, files and number of ranks",
+                     theirs->is_digest ? "other " + theirs->name
+                                       : fmt::format("{} {}, not {}", theirs->name, theirs->value, own->value));
+}
+
+std::optional<State> front_of(const Standings& members) {
+  std::map<std::pair<int64_t, std::string>, int> holders;
+  for (const Standing& member : members) {
+    if (member.state) ++holders[{member.state->step, member.state->lineage}];
+  }
+  if (holders.empty()) return std::nullopt;
+  const auto front = std::ranges::max_element(
+      holders, {}, [](const auto& entry) { return std::pair(entry.first.first, entry.second); });
+  return State{front->first.first, front->first.second};
+}
+
+// Those of `places` who make up a whole team, if any do.
+std::vector<int> whole_team(const Standings& members, const std::vector<int>& places, Team Standing::* team) {
+  std::map<std::string, std::vector<int>> present;
+  for (const int place : places) {
+    const auto& [name, size] = members[place].*team;
+    std::vector<int>& so_far = present[name];
+    so_far.push_back(place);
+    if (std::ssize(so_far) == size) return so_far;
+  }
+  return {};
+}
+
+}  // namespace
+
+Plan Plan::make(Standings standings, const PlanRules& rules) {
+  Plan plan;
+  const Standing job = job_example(standings);
+  for (Standing& one : standings) {
+    if (one.foreign.empty() && job.foreign.empty() && one.settings == job.settings) {
+      plan.members.push_back(std::move(one));
+    } else {
+      plan.refusals[one.id] = difference(job, one);
+    }
+  }
+
+  const Standings& members = plan.members;
+  const std::optional<State> front = front_of(members);
+  plan.front = front.value_or(State());
+  std::vector<int> all(members.size());
+  std::iota(all.begin(), all.end(), 0);
+  for (const int place : all) {
+    const Standing& member = members[place];
+    (member.state == plan.front ? plan.holders : plan.healers).push_back(place);
+    if (!member.state && (!front || member.saved_step > front->step)) plan.reloaders.push_back(place);
+  }
+  if (!plan.reloaders.empty()) {
+    plan.obstacle = fmt::format("{} goes back to its checkpoint", members[plan.reloaders.front()].name());
+    return plan;
+  }
+  if (plan.front.step < rules.steps && std::ssize(members) < rules.min_replicas) {
+    plan.obstacle = fmt::format("the quorum has {}, and fault_tolerance.min_replicas is {}",
+                                counted(std::ssize(members), "replica"), rules.min_replicas);
+    return plan;
+  }
+
+  plan.task = plan.front.step < rules.steps ? Task::kStep : plan.healers.empty() ? Task::kFinish : Task::kHeal;
+  // Those who made the last step have begun their shares of this one. Only the loss of one of them deals again.
+  plan.dealers = rules.deals_to_all ? all : whole_team(members, plan.holders, &Standing::dealers);
+  if (plan.dealers.empty()) plan.dealers = plan.holders;
+  plan.dealer_team = team_of(members, plan.dealers);
+  plan.everyone = team_of(members, all);
+  const bool still_linked = whole_team(members, all, &Standing::link) == all;
+  plan.link = still_linked ? members.front().link : Team{attempt_name(members), std::ssize(members)};
+  return plan;
+}
+
+int Plan::place_of(const std::string& id) const {
+  const auto member = std::ranges::find(members, id, &Standing::id);
+  return member == members.end() ? -1 : static_cast<int>(member - members.begin());
+}
+
+int Plan::source_for(int healer, int rank) const {
+  return holders[(std::ranges::find(healers, healer) - healers.begin() + rank) % holders.size()];
+}
+
+State Plan::state_after(int64_t step) const { return {step, short_hash(front.lineage + attempt_name(members))}; }
+
+}  // namespace shardtune::quorum

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "quorum/standing.h"
+
+namespace shardtune::quorum {
+
+struct PlanRules {
+  int64_t steps = 0;
+  int64_t min_replicas = 1;
+  bool deals_to_all = false;  // Healing comes before the work, so nobody need add zeros.
+};
+
+// What the members of a quorum do next. Each works it out for itself, and all get the same.
+struct Plan {
+  enum class Task : uint8_t {
+    kWait,    // Ask again, for `obstacle`. Those in `reloaders` first go back to their own checkpoints.
+    kStep,    // Heal, and then make the step after the front.
+    kHeal,    // Only heal, as the front is the last step.
+    kFinish,  // All hold the last step.
+  };
+
+  // `standings` are in the order of their ids.
+  static Plan make(std::vector<Standing> standings, const PlanRules& rules);
+
+  int place_of(const std::string& id) const;  // In `members`, or -1.
+
+  // Each rank of a healer reads from the same rank of another holder, which spreads the load.
+  int source_for(int healer, int rank) const;
+
+  // The state that this attempt leaves if it commits at `step`.
+  State state_after(int64_t step) const;
+
+  Task task = Task::kWait;
+  std::string obstacle;
+  std::map<std::string, std::string> refusals;  // By id, how the job differs from those that do not belong to it.
+  std::vector<Standing> members;                // All the rest. The lists below are of places in this one.
+
+  State front;  // The highest step, then the lineage with the most holders, then the lowest lineage.
+  std::vector<int> holders;
+  std::vector<int> healers;
+  std::vector<int> reloaders;
+  std::vector<int> dealers;  // Each computes a share of the samples. The other members add zeros.
+
+  Team dealer_team;
+  Team everyone;
+  Team link;  // Theirs if all still have it, or else a name that none has had.
+};
+
+}  // namespace shardtune::quorum

@@ -1,0 +1,136 @@
+#pragma once
+
+#include <future>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "base/worker.h"
+#include "quorum/drill.h"
+#include "quorum/liaison.h"
+#include "quorum/share.h"
+#include "quorum/transfers.h"
+#include "step/outer_step.h"
+#include "step/stepper.h"
+
+namespace shardtune::quorum {
+
+// The replica has waited for longer than `give_up`. Thrown on every rank.
+class GaveUp : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+// What a replica needs from the run around it. Every rank makes the same calls.
+class Host {
+ public:
+  virtual ~Host() = default;
+
+  virtual std::vector<unit::Sample> samples_of(int64_t step) const = 0;
+  virtual void stop_if_asked() = 0;
+
+  virtual int64_t newest_checkpoint() const = 0;  // Its step, or 0.
+  virtual State load_newest_checkpoint() = 0;
+  virtual void finish_checkpoint() = 0;  // Comes before any change to the state.
+
+  virtual void healed_to(const State& state) = 0;
+  virtual void record(const char* event, int64_t step, const Json& details) = 0;
+};
+
+// One rank's part of the model, and how it is trained.
+struct Trainee {
+  step::Stepper& stepper;
+  shard::ShardedStore& store;
+  ops::Kernels& kernels;
+  step::OptimizerOptions optimizer;
+  ops::DType reduce_type = ops::DType::kF32;
+};
+
+// Steps that an attempt has committed: one, or those of an interval of LocalSGD or DiLoCo.
+struct Commit {
+  std::vector<step::Totals> steps;  // Summed over the replicas.
+  std::string lineage;
+  int64_t replicas = 0;
+  int64_t attempts = 0;  // How often this replica began to compute them.
+};
+
+// One rank of a replica, from its first request for a quorum until it leaves the job. All ranks make the same calls.
+class Replica {
+ public:
+  Replica(ReplicaOptions options, const Trainee& trainee, comm::Group& ranks, Host& host, Drill& drill, State state);
+  ~Replica() { leaving_.request_stop(); }
+
+  // Takes part in one quorum: heals if need be, computes, reduces, votes and updates. Commits nothing if a member is
+  // lost on the way. Throws GaveUp, or InputError if the job is not this replica's.
+  Commit attempt();
+
+  // Whether it holds the last step, and no other replica is known to need it.
+  bool has_finished() const { return finished_; }
+
+  // Undoes what is not committed, and returns the state that the store then holds. None while it is half healed.
+  std::optional<State> settle();
+
+ private:
+  struct Computed {
+    Share share;
+    step::Totals totals;
+  };
+
+  void ask();
+  bool await_round();
+  void record_members(const Plan& plan);
+  Commit play(const Round& round);
+  void recover(const std::string& reason);
+
+  void serve(const Round& round);
+  void heal(const Round& round);
+
+  void compute(const Share& share);
+  bool is_pointless(const Share& share) const;
+  std::vector<step::Totals> take_step(const Round& round);
+  std::vector<step::Totals> take_interval(const Round& round);
+  void reduce(const Round& round, float scale);
+  std::vector<step::Totals> vote(const Round& round, const std::vector<step::Totals>& ballot);
+  step::Totals add_up(const std::vector<step::Totals>& parts, int64_t step) const;
+
+  void together(const Round& round, const std::function<void()>& action, bool needs_link = true);
+  bool anyone(bool mine);
+  void rehearse(Drill::Phase phase, const Round& round);
+  double rate_of(int64_t step) const;
+
+  ReplicaOptions options_;
+  Trainee trainee_;
+  comm::Group& ranks_;
+  Host& host_;
+  Drill& drill_;
+  GradientSum gradient_sum_;
+  step::OuterStep outer_step_;
+  std::unique_ptr<ops::Kernels> serving_kernels_;
+
+  std::optional<State> state_;
+  bool veteran_ = false;
+  bool finished_ = false;
+  bool within_interval_ = false;
+  Team dealers_;
+  std::optional<Share> expected_share_;         // Begun while the quorum is on its way.
+  std::optional<Computed> computed_;            // What the store's gradients are, until a reduction changes them.
+  std::map<std::string, std::string> members_;  // Names by id.
+  std::set<std::string> refused_;
+
+  // Since the last commit.
+  int64_t attempts_ = 0;
+  int64_t failures_ = 0;
+  std::string last_failure_;
+  Clock::duration waited_{};
+
+  Liaison liaison_;
+  std::stop_source leaving_;
+  bool asking_ = false;
+  std::shared_future<Round> round_;
+  std::future<void> serving_;
+  Worker worker_{ops::run_kernels_on_this_thread_only};
+};
+
+}  // namespace shardtune::quorum

@@ -1,0 +1,145 @@
+// What a replica does within a quorum, once it holds the front: compute, reduce, vote, update.
+#include <algorithm>
+#include <cmath>
+
+#include "quorum/replica.h"
+
+namespace shardtune::quorum {
+namespace {
+
+// Leaves a step between two passes.
+struct Pointless : std::exception {};
+
+}  // namespace
+
+std::vector<step::Totals> Replica::take_step(const Round& round) {
+  const int64_t step = round.plan.front.step + 1;
+  const Share share = Share::of(round.own, round.plan.dealers);
+  dealers_ = share.count > 0 ? round.plan.dealer_team : Team();
+  compute(share);
+  together(round, [&] { serving_.get(); });
+  if (!computed_) report_bug("a share that is dropped only when the link breaks", std::source_location::current());
+  step::Totals own = computed_->totals;
+  computed_.reset();
+  reduce(round, 1);
+  own.grad_norm = trainee_.store.gradient_norm();
+  const step::Totals totals = vote(round, {own}).front();
+  host_.finish_checkpoint();
+  trainee_.stepper.commit(totals, trainee_.optimizer, step, rate_of(step));
+  return {totals};
+}
+
+// Keeps what it has, if an attempt failed before its reduction and the share is the same.
+void Replica::compute(const Share& share) {
+  if (!state_ || (computed_ && computed_->share == share)) return;
+  computed_.reset();
+  ++attempts_;
+  const int64_t step = state_->step + 1;
+  drill_.reach(Drill::Phase::kForward, step);
+  const std::vector<unit::Sample> samples = host_.samples_of(step);
+  const auto between_passes = [&](int64_t done, int64_t passes) {
+    if (done == passes) return;
+    host_.stop_if_asked();
+    if (anyone(is_pointless(share))) throw Pointless();
+  };
+  step::Stepper& stepper = trainee_.stepper;
+  try {
+    computed_ = {share, stepper.compute_part(share.balanced(samples), stepper.count(samples), between_passes)};
+  } catch (const Pointless&) {
+    return;
+  }
+}
+
+// Whether it is known by now that the samples will be dealt again.
+bool Replica::is_pointless(const Share& share) const {
+  if (round_.wait_for(Duration(0)) != std::future_status::ready) return false;
+  const Round& round = round_.get();
+  return !round.link || state_ != round.plan.front || Share::of(round.own, round.plan.dealers) != share ||
+         std::ranges::count(round.plan.dealers, round.link->lost_member()) > 0;
+}
+
+std::vector<step::Totals> Replica::take_interval(const Round& round) {
+  const int64_t every = trainee_.optimizer.sync_every;
+  const int64_t done = round.plan.front.step;
+  const int64_t last = std::min((done / every + 1) * every, options_.rules.steps);
+  const Share share = Share::of(round.own, round.plan.dealers);
+  step::Stepper& stepper = trainee_.stepper;
+  const auto go_on = [&](int64_t /*done*/, int64_t /*passes*/) {
+    host_.stop_if_asked();
+    together(round, [] {});
+  };
+
+  together(round, [&] { serving_.get(); });
+  host_.finish_checkpoint();
+  ++attempts_;
+  outer_step_.begin_interval();
+  within_interval_ = true;
+  std::vector<step::Totals> ballot;
+  for (int64_t step = done + 1; step <= last; ++step) {
+    drill_.reach(Drill::Phase::kForward, step);
+    const std::vector<unit::Sample> samples = host_.samples_of(step);
+    const std::vector<unit::Sample> own = share.in_turn(samples);
+    step::Totals& totals = ballot.emplace_back();
+    if (own.empty()) continue;
+    totals = stepper.compute(own, go_on);
+    stepper.commit(totals, trainee_.optimizer, step, rate_of(step));
+    totals.loss *= stepper.count(own) / stepper.count(samples);
+  }
+  outer_step_.compute_gradient();
+  reduce(round, 1 / static_cast<float>(share.count));
+  std::vector<step::Totals> totals = vote(round, ballot);
+  within_interval_ = false;
+  outer_step_.apply();
+  return totals;
+}
+
+void Replica::reduce(const Round& round, float scale) {
+  together(round, [&] { gradient_sum_.run(*round.link, scale, [&] { rehearse(Drill::Phase::kReduce, round); }); });
+}
+
+// A replica sends its ballot only once all its ranks hold the whole sum, and commits only once all its ranks hold every
+// ballot. Returns the totals of each step over all replicas.
+std::vector<step::Totals> Replica::vote(const Round& round, const std::vector<step::Totals>& ballot) {
+  std::vector<step::Totals> sums(ballot.size());
+  together(round, [&] {
+    rehearse(Drill::Phase::kVote, round);
+    std::vector ballots(round.link->size(), ballot);
+    const auto with = [&](int peer) {
+      return comm::Exchange{std::as_bytes(std::span(ballot)), std::as_writable_bytes(std::span(ballots[peer]))};
+    };
+    round.link->exchange(with).wait();
+    for (size_t i = 0; i < sums.size(); ++i) {
+      std::vector<step::Totals> parts;
+      parts.reserve(ballots.size());
+      for (const std::vector<step::Totals>& other : ballots) parts.push_back(other[i]);
+      sums[i] = add_up(parts, round.plan.front.step + 1 + static_cast<int64_t>(i));
+    }
+    rehearse(Drill::Phase::kVerdict, round);
+  });
+  return sums;
+}
+
+step::Totals Replica::add_up(const std::vector<step::Totals>& parts, int64_t step) const {
+  step::Totals sum;
+  double workers = 0;
+  for (const step::Totals& part : parts) {
+    sum = {sum.loss + part.loss, sum.grad_norm + part.grad_norm, sum.samples + part.samples, sum.tokens + part.tokens,
+           sum.trained_tokens + part.trained_tokens};
+    workers += part.samples > 0 ? 1 : 0;
+  }
+  if (const int64_t samples = std::ssize(host_.samples_of(step)); sum.samples != samples)
+    throw AttemptFailed("the replicas computed {} samples of {}", sum.samples, samples);
+  if (trainee_.optimizer.sync != step::Sync::kEveryStep) {
+    sum.grad_norm /= workers;
+    return sum;
+  }
+  // Each took the norm of the same sum.
+  sum.grad_norm = parts.front().grad_norm;
+  const auto agrees = [&](const step::Totals& part) {
+    return part.grad_norm == sum.grad_norm || (std::isnan(part.grad_norm) && std::isnan(sum.grad_norm));
+  };
+  if (!std::ranges::all_of(parts, agrees)) throw AttemptFailed("the replicas' sums of the gradient differ");
+  return sum;
+}
+
+}  // namespace shardtune::quorum

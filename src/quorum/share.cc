@@ -1,0 +1,41 @@
+#include "quorum/share.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace shardtune::quorum {
+
+Share Share::of(int place, std::span<const int> dealers) {
+  const auto own = std::ranges::find(dealers, place);
+  if (own == dealers.end()) return {};
+  return {static_cast<int>(own - dealers.begin()), static_cast<int>(dealers.size())};
+}
+
+// Part of the protocol, which is why it does not use the engine's way of dealing: that may change between releases.
+std::vector<unit::Sample> Share::balanced(std::span<const unit::Sample> samples) const {
+  if (count == 0) return {};
+  std::vector<int64_t> lengths(samples.size());
+  for (size_t i = 0; i < samples.size(); ++i) {
+    for (const unit::Sequence& sequence : samples[i]) lengths[i] += sequence.useful_length();
+  }
+  std::vector<size_t> longest_first(samples.size());
+  std::iota(longest_first.begin(), longest_first.end(), 0);
+  std::ranges::stable_sort(longest_first, std::greater(), [&](size_t i) { return lengths[i]; });
+
+  std::vector<int64_t> loads(count);
+  std::vector<unit::Sample> own;
+  for (const size_t i : longest_first) {
+    const auto lightest = std::ranges::min_element(loads);
+    *lightest += lengths[i];
+    if (lightest - loads.begin() == index) own.push_back(samples[i]);
+  }
+  return own;
+}
+
+std::vector<unit::Sample> Share::in_turn(std::span<const unit::Sample> samples) const {
+  std::vector<unit::Sample> own;
+  for (size_t i = index; count > 0 && i < samples.size(); i += count) own.push_back(samples[i]);
+  return own;
+}
+
+}  // namespace shardtune::quorum

@@ -1,0 +1,77 @@
+#include "quorum/standing.h"
+
+#include <fmt/format.h>
+
+#include "base/json.h"
+
+namespace shardtune::quorum {
+namespace {
+
+constexpr int kProtocolVersion = 1;
+// Every version keeps this key and the next two, so that replicas of different ones can tell who was first.
+constexpr const char* kVersionKey = "shardtune_protocol";
+constexpr const char* kStartedKey = "started_ms";
+constexpr const char* kVeteranKey = "veteran";
+
+Json json_of(const Team& team) { return {{"name", team.name}, {"size", team.size}}; }
+Team team_in(const Json& json) { return {json.at("name"), json.at("size")}; }
+
+std::string text_of(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+void read_details(const Json& json, Standing& standing) {
+  for (const Json& station : json.at("stations"))
+    standing.stations.push_back(comm::Address::parse(station.get<std::string>()).value_or(comm::Address()));
+  for (const Json& setting : json.at("settings"))
+    standing.settings.push_back({setting.at(0), setting.at(1), setting.at(2)});
+  standing.ticket = json.at("ticket");
+  if (json.contains("lineage")) standing.state = {json.at("step"), json.at("lineage")};
+  standing.saved_step = json.at("saved_step");
+  standing.dealers = team_in(json.at("dealers"));
+  standing.link = team_in(json.at("link"));
+}
+
+}  // namespace
+
+std::optional<Standing> Standing::of(const Member& member, const Secret& secret) {
+  try {
+    Json json = Json::parse(member.data);
+    Standing standing{.id = member.id, .started_ms = json.at(kStartedKey), .veteran = json.at(kVeteranKey)};
+    if (const int version = json.at(kVersionKey); version != kProtocolVersion) {
+      standing.foreign = fmt::format("speaks version {} of the protocol, not {}; install the same shardtune everywhere",
+                                     version, kProtocolVersion);
+      return standing;
+    }
+    const std::string proof = json.at("proof");
+    json.erase("proof");
+    if (secret.accepts(member.id + text_of(json), proof)) {
+      read_details(json, standing);
+    } else {
+      standing.foreign = fmt::format("has another {}; give every replica the same one", Secret::kVariable);
+    }
+    return standing;
+  } catch (const Json::exception&) {
+    return std::nullopt;
+  }
+}
+
+Member Standing::as_member(const Secret& secret) const {
+  Json json = {{kVersionKey, kProtocolVersion}, {kStartedKey, started_ms},   {kVeteranKey, veteran},
+               {"stations", Json::array()},     {"settings", Json::array()}, {"ticket", ticket},
+               {"saved_step", saved_step},      {"link", json_of(link)},     {"dealers", json_of(dealers)}};
+  for (const comm::Address& station : stations) json["stations"].push_back(station.text());
+  for (const auto& [key, value, is_digest] : settings) json["settings"].push_back(Json::array({key, value, is_digest}));
+  if (state) {
+    json["step"] = state->step;
+    json["lineage"] = state->lineage;
+  }
+  const std::string proof = secret.prove(id + text_of(json));
+  json["proof"] = proof;
+  return {.id = id,
+          .address = stations.front().url(),
+          .store_address = stations.front().text(),
+          .step = state ? state->step : -1,
+          .ranks = stations.size(),
+          .data = text_of(json)};
+}
+
+}  // namespace shardtune::quorum

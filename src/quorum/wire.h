@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "quorum/member.h"
+
+// The calls between replicas and with the lighthouse, and their messages as protocol buffers. Bytes that are no such
+// message decode to nothing.
+namespace shardtune::quorum::wire {
+
+inline constexpr const char* kQuorum = "/torchft.LighthouseService/Quorum";
+inline constexpr const char* kHeartbeat = "/torchft.LighthouseService/Heartbeat";
+
+std::string encode_request(const Member& requester);
+std::optional<Member> decode_request(const std::string& bytes);
+std::string encode_quorum(const Quorum& quorum);
+std::optional<Quorum> decode_quorum(const std::string& bytes);
+std::string encode_heartbeat(const std::string& id);
+std::optional<std::string> decode_heartbeat(const std::string& bytes);
+
+// Each of these takes a Note and returns a Receipt.
+inline constexpr const char* kPing = "/shardtune.station.v1.Station/Ping";    // Only asks for the receipt.
+inline constexpr const char* kPost = "/shardtune.station.v1.Station/Post";    // Leaves `value` under `key`.
+inline constexpr const char* kPulse = "/shardtune.station.v1.Station/Pulse";  // From a rank to its own rank 0.
+
+struct Note {
+  std::string to;      // A replica's id, since a port may have passed to another process.
+  int from_rank = 0;   // Of a pulse.
+  int64_t ticket = 0;  // Of a post, the receiver's that it belongs to. Of a pulse, the last that was given up.
+  std::string key;
+  std::string value;
+};
+
+struct Receipt {
+  int64_t given_up = 0;
+  bool all_ranks_answer = false;  // Only rank 0 knows.
+};
+
+std::string encode_note(const Note& note);
+std::optional<Note> decode_note(const std::string& bytes);
+std::string encode_receipt(const Receipt& receipt);
+std::optional<Receipt> decode_receipt(const std::string& bytes);
+
+}  // namespace shardtune::quorum::wire

@@ -1,0 +1,102 @@
+#include "quorum/plan.h"
+
+#include <random>
+
+#include "quorum/share.h"
+#include "quorum/station.h"
+#include "support/support.h"
+
+namespace shardtune::quorum {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+Plan plan_of(std::vector<Standing> members) {
+  for (size_t i = 0; i < members.size(); ++i) members[i].id = std::string(1, static_cast<char>('a' + i));
+  return Plan::make(std::move(members), {.steps = 10});
+}
+
+Standing at(int64_t step, const std::string& lineage = "x") { return {.state = State{step, lineage}}; }
+
+TEST(Plan, TheFrontIsTheHighestStepThenTheMostHoldersThenTheLowestLineage) {
+  EXPECT_THAT(plan_of({at(3), at(3), at(4, "z")}).healers, ElementsAre(0, 1));
+  EXPECT_THAT(plan_of({at(3, "x"), at(3, "y"), at(3, "y")}).healers, ElementsAre(0));
+  EXPECT_THAT(plan_of({at(3, "y"), at(3, "x")}).healers, ElementsAre(0));
+  EXPECT_EQ(plan_of({at(10, "y"), at(10, "x")}).task, Plan::Task::kHeal);
+  EXPECT_EQ(plan_of({at(10), at(10)}).task, Plan::Task::kFinish);
+}
+
+TEST(Plan, AHalfHealedReplicaPrefersItsCheckpointToAnOlderFront) {
+  EXPECT_THAT(plan_of({at(3), {.saved_step = 4}}).reloaders, ElementsAre(1));
+  EXPECT_THAT(plan_of({at(4), {.saved_step = 4}}).healers, ElementsAre(1));
+  EXPECT_THAT(plan_of({{}, {}}).reloaders, ElementsAre(0, 1));
+}
+
+TEST(Plan, NewcomersNeverOutvoteAJobThatRuns) {
+  Standing veteran = at(3);
+  veteran.veteran = true;
+  veteran.settings = {{"seed", "0"}};
+  Standing other = at(9);
+  other.settings = {{"seed", "1"}};
+  const Standing liar{.veteran = true, .foreign = "has another secret"};
+  const Plan plan = plan_of({other, other, liar, liar, veteran});
+  EXPECT_EQ(plan.front.step, 3);
+  EXPECT_EQ(plan.refusals.size(), 4);
+  EXPECT_THAT(plan.refusals.at("a"), HasSubstr("has seed 0, not 1"));
+}
+
+TEST(Standing, IsReadOnlyWithTheSameSecretIdAndVersion) {
+  const Secret secret("s");
+  const Standing sent{.id = "a:1", .stations = {{"::1", 7}}, .ticket = 5, .state = State{3, "x"}, .link = {"l", 2}};
+  Member member = sent.as_member(secret);
+  const auto read = [&](const Secret& with) { return Standing::of(member, with).value_or(Standing()); };
+  EXPECT_EQ(read(secret).as_member(secret), member);
+  EXPECT_THAT(read(Secret()).foreign, HasSubstr("SHARDTUNE_SECRET"));
+  EXPECT_THAT(read(Secret()).stations, IsEmpty());
+  member.id = "b:1";
+  EXPECT_THAT(read(secret).foreign, HasSubstr("SHARDTUNE_SECRET"));
+  member.data = R"({"shardtune_protocol": 2, "started_ms": 0, "veteran": true})";
+  EXPECT_THAT(read(secret).foreign, HasSubstr("version 2"));
+  member.data = "{}";
+  EXPECT_FALSE(Standing::of(member, secret));
+}
+
+TEST(Station, TakesNothingFromAStranger) {
+  Station station({"127.0.0.1", 0}, "a:1", 1, Duration(1000), Secret("s"));
+  const auto post = [&](const char* id, const char* secret) {
+    const RemoteStation remote(station.address(), id, Secret(secret));
+    return remote.send(wire::kPost, {.key = "port", .value = secret}, Duration(30'000), {}).receipt.has_value();
+  };
+  EXPECT_TRUE(post("a:1", "s"));
+  EXPECT_FALSE(post("a:1", ""));
+  EXPECT_FALSE(post("a:1", "guess"));
+  EXPECT_FALSE(post("a:0", "s"));
+  EXPECT_EQ(station.take("port", {}), "s");
+}
+
+TEST(Share, EachSampleIsInExactlyOne) {
+  std::mt19937 random(0);
+  const std::vector<int32_t> ids(100, 1);
+  for (int round = 0; round < 200; ++round) {
+    std::vector<unit::Sample> samples(random() % 20);
+    for (size_t i = 0; i < samples.size(); ++i) {
+      const std::span own = std::span(ids).subspan(i, 2 + random() % 50);
+      samples[i] = {{own, own}};
+    }
+    const int count = 1 + static_cast<int>(random() % 8);
+    for (const auto deal : {&Share::balanced, &Share::in_turn}) {
+      std::vector<int> times(samples.size());
+      for (int index = 0; index < count; ++index) {
+        for (const unit::Sample& sample : (Share{index, count}.*deal)(samples))
+          ++times[sample[0].ids.data() - ids.data()];
+      }
+      EXPECT_THAT(times, ::testing::Each(1));
+      EXPECT_THAT((Share().*deal)(samples), IsEmpty());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace shardtune::quorum

@@ -1,0 +1,214 @@
+// A thousand replicas under the real membership rules and plans, with numbers in the place of weights and sockets.
+#include <algorithm>
+#include <map>
+#include <random>
+
+#include "quorum/membership.h"
+#include "quorum/plan.h"
+#include "quorum/share.h"
+#include "support/support.h"
+
+namespace shardtune::quorum {
+namespace {
+
+constexpr int kReplicas = 1000;
+constexpr int64_t kSteps = 40;
+constexpr Duration kTick{100};
+constexpr MembershipRules kRules{.join_timeout = Duration(2000), .heartbeat_timeout = Duration(500)};
+
+// Every attempt rounds differently.
+struct Weights {
+  bool operator==(const Weights&) const = default;
+
+  int64_t updates = 0;
+  uint64_t bits = 0;
+};
+
+struct Simulated {
+  Standing standing;
+  Weights weights;
+  std::pair<State, Weights> checkpoint;
+  int away_for = 0;  // Ticks, for which it is dead, frozen or cut off.
+  bool asking = false;
+};
+
+class Simulation {
+ public:
+  explicit Simulation(uint64_t seed) : random_(seed), replicas_(kReplicas) {
+    for (int i = 0; i < kReplicas; ++i) start(i, /*after_ticks=*/i % 100 == 0 ? below(100) : 0);
+  }
+
+  void run() {
+    for (int tick = 0; !finished_ && !::testing::Test::HasFailure(); ++tick) {
+      ASSERT_LT(tick, 3000) << "the job hangs";
+      now_ += kTick;
+      // In the end it is calm, so that all can finish together.
+      const bool is_stormy = last_state_.step < kSteps;
+      if (is_stormy && below(5) == 0) strike(below(kReplicas));
+      if (is_stormy && below(60) == 0) lose_a_rack();
+      const bool restarts = is_stormy && below(40) == 0;
+      if (restarts) lighthouse_ = Membership(kRules);
+      const int first_to_return = below(kReplicas);
+      for (int i = 0; i < kReplicas; ++i) {
+        if (restarts) replicas_[i].asking = false;
+        // The first to reach a new lighthouse gets a quorum of its own.
+        if (!restarts || i == first_to_return) live(replicas_[i]);
+      }
+      if (const std::optional<Quorum> quorum = lighthouse_.advance(now_)) play(*quorum);
+    }
+  }
+
+  std::map<std::string, int> seen;
+
+ private:
+  int below(int limit) { return static_cast<int>(random_() % limit); }
+
+  void start(int index, int after_ticks) {
+    Simulated& replica = replicas_[index];
+    const auto& [state, weights] = replica.checkpoint;
+    replica.standing = {.id = fmt::format("{:04}:{}", index, random_()), .state = state, .saved_step = state.step};
+    replica.weights = weights;
+    replica.away_for = after_ticks;
+    replica.asking = false;
+  }
+
+  void strike(int index) {
+    if (below(2) == 0) return start(index, 1 + below(20));
+    replicas_[index].away_for = 1 + below(20);
+    replicas_[index].asking = false;
+  }
+
+  void lose_a_rack() {
+    for (int first = below(kReplicas - 600), i = below(600); i >= 0; --i) strike(first + i);
+  }
+
+  void live(Simulated& replica) {
+    if (replica.away_for > 0 && --replica.away_for > 0) return;
+    Standing& standing = replica.standing;
+    lighthouse_.heard_from(standing.id, now_);
+    if (std::exchange(replica.asking, true)) return;
+    ++standing.ticket;
+    lighthouse_.join({.id = standing.id}, now_);
+  }
+
+  Simulated& replica_of(const std::string& id) { return replicas_[std::stoi(id)]; }
+
+  void play(const Quorum& quorum) {
+    std::vector<Standing> standings;
+    bool all_are_there = true;
+    for (const Member& member : quorum.members) {
+      const Simulated& replica = replica_of(member.id);
+      EXPECT_TRUE(lighthouse_.is_alive(lighthouse_.records().at(member.id), now_));
+      all_are_there = all_are_there && replica.asking && replica.standing.id == member.id;
+      standings.push_back(replica.standing);
+    }
+    for (Simulated& replica : replicas_) replica.asking = false;
+    if (!all_are_there) return;
+
+    const Plan plan = Plan::make(standings, {.steps = kSteps});
+    for (const int place : plan.reloaders) {
+      Simulated& replica = replica_of(plan.members[place].id);
+      std::tie(replica.standing.state, replica.weights) = replica.checkpoint;
+    }
+    if (plan.task == Plan::Task::kWait) return;
+    check_roles(plan);
+    finished_ = plan.task == Plan::Task::kFinish && plan.members.size() == kReplicas;
+    if (heal(plan) && plan.task == Plan::Task::kStep) take_step(plan);
+  }
+
+  void check_roles(const Plan& plan) {
+    const Weights front = replica_of(plan.members[plan.holders.front()].id).weights;
+    EXPECT_EQ(front.updates, plan.front.step) << "a step was lost or repeated";
+    for (const int place : plan.holders) {
+      EXPECT_EQ(replica_of(plan.members[place].id).weights, front) << "one state with two sets of weights";
+    }
+    for (const int place : plan.healers) {
+      const Standing& healer = plan.members[place];
+      EXPECT_NE(replica_of(healer.id).weights, front) << "a healthy replica is told to heal";
+      EXPECT_LE(healer.state.value_or(State()).step, plan.front.step);
+      seen["heals at an equal step"] += healer.state && healer.state->step == plan.front.step ? 1 : 0;
+    }
+  }
+
+  bool heal(const Plan& plan) {
+    const bool breaks = !plan.healers.empty() && below(8) == 0;
+    for (const int place : plan.healers) {
+      Simulated& healer = replica_of(plan.members[place].id);
+      healer.standing.dealers = {};
+      healer.standing.state = breaks ? std::nullopt : std::optional(plan.front);
+      healer.weights = breaks ? Weights{-1} : replica_of(plan.members[plan.source_for(place, below(8))].id).weights;
+      ++seen[breaks ? "half heals" : "heals"];
+    }
+    if (breaks) strike(std::stoi(plan.members[plan.holders.front()].id));
+    return !breaks;
+  }
+
+  void take_step(const Plan& plan) {
+    check_deal(plan);
+    const bool splits = below(4) == 0;
+    const int share_of_yes = below(3) == 0 ? 1 : below(100);
+    const Weights next{plan.front.step + 1, random_()};
+    const State state = plan.state_after(next.updates);
+    last_commit_.clear();
+    last_state_ = state;
+    for (const Standing& member : plan.members) {
+      Simulated& replica = replica_of(member.id);
+      last_commit_.push_back(member.id);
+      if (splits && below(100) >= share_of_yes) continue;
+      replica.weights = next;
+      replica.standing.state = state;
+      replica.standing.dealers = plan.everyone;
+      if (below(10) == 0) replica.checkpoint = {state, next};
+      replica.standing.saved_step = replica.checkpoint.first.step;
+      // Those who commit may be the very ones who are then cut off.
+      if (splits && share_of_yes == 1) replica.away_for = 7;
+    }
+    seen["split votes"] += splits ? 1 : 0;
+  }
+
+  void check_deal(const Plan& plan) {
+    std::vector<int> times(plan.dealers.size());
+    for (int place = 0; place < std::ssize(plan.members); ++place) {
+      const Share share = Share::of(place, plan.dealers);
+      if (share.count == 0) continue;
+      EXPECT_EQ(share.count, std::ssize(times));
+      EXPECT_EQ(plan.members[place].state, plan.front) << "a share is computed on other weights";
+      ++times[share.index];
+    }
+    EXPECT_THAT(times, ::testing::AllOf(::testing::Not(::testing::IsEmpty()), ::testing::Each(1)));
+
+    std::vector<std::string> still_there;
+    for (const int place : plan.holders) {
+      const Standing& holder = plan.members[place];
+      if (holder.dealers.size > 0 && std::ranges::binary_search(last_commit_, holder.id))
+        still_there.push_back(holder.id);
+    }
+    if (still_there != last_commit_ || still_there.empty() || plan.front != last_state_) return;
+    EXPECT_EQ(plan.dealers.size(), last_commit_.size()) << "a join has dealt the samples again";
+    seen["joins that discard nothing"] += plan.members.size() > last_commit_.size() ? 1 : 0;
+  }
+
+  std::mt19937_64 random_;
+  std::vector<Simulated> replicas_;
+  Membership lighthouse_{kRules};
+  Membership::Time now_ = Membership::Time() + std::chrono::hours(1);
+  std::vector<std::string> last_commit_;
+  State last_state_;
+  bool finished_ = false;
+};
+
+TEST(Simulation, AThousandReplicasEndWithOneStateInWhichEachStepWasMadeOnce) {
+  std::map<std::string, int> seen;
+  for (uint64_t seed = 0; seed < 4; ++seed) {
+    SCOPED_TRACE(seed);
+    Simulation simulation(seed);
+    simulation.run();
+    for (const auto& [what, times] : simulation.seen) seen[what] += times;
+  }
+  for (const char* what :
+       {"heals", "half heals", "heals at an equal step", "split votes", "joins that discard nothing"})
+    EXPECT_GT(seen[what], 0) << "the seeds give no " << what;
+}
+
+}  // namespace
+}  // namespace shardtune::quorum
