@@ -54,7 +54,7 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
       .batching = {train.micro_batch_tokens.value_or(1024), train.micro_batches_per_pass.value_or(1)},
       .decoder = {.compute = compute, .recompute = train.recompute.value_or(false)},
       .store = {.compute = compute,
-                .optimizer_vectors = step::kAdamWVectors,
+                .optimizer_vectors = step::optimizer_vectors(recipe.optimizer),
                 .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),
                 .replicas = static_cast<int>(parallel.replicas),
                 .offload = parallel.offload.value_or(shard::Offload::kNone),

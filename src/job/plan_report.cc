@@ -49,7 +49,7 @@ Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
   const Machine machine{ranks, ranks_per_host, recipe.device == recipe::Device::kCuda, /*forked=*/ranks_per_host > 1};
   if (can_read_data(recipe, settings)) {
     const TrainingInputs inputs(recipe, threads_per_rank(1));
-    const Workload workload(inputs.data, inputs.order, inputs.steps, ranks);
+    const Workload workload(inputs.data, inputs.order, inputs.steps, ranks, recipe.fault_tolerance.is_replica());
     return {choose_layout(inputs.recipe, {model, workload, machine, bytes_of(inputs.data)}), machine,
             model.trained_parameter_count()};
   }

@@ -33,7 +33,8 @@ std::vector<T> choices(const std::optional<T>& given, std::vector<T> tried) {
 }
 
 // The controls that were changed from their defaults, but have no meaning in this layout.
-std::vector<std::string> idle_controls(const recipe::ParallelOptions& parallel, int ranks) {
+std::vector<std::string> idle_controls(const Recipe& recipe, int ranks) {
+  const recipe::ParallelOptions& parallel = recipe.parallel;
   const recipe::ParallelOptions usual;
   const bool offloads = parallel.offload != Offload::kNone;
   const bool shards = ranks > parallel.replicas && parallel.sharding != Strategy::kNoShard;
@@ -45,7 +46,8 @@ std::vector<std::string> idle_controls(const recipe::ParallelOptions& parallel, 
   const char* const unsharded = "nothing is sharded with no_shard, or with one rank to a copy";
   check("bucket_size", parallel.bucket_size != usual.bucket_size, ranks > 1, alone);
   check("average_in_collective", parallel.average_in_collective, ranks > 1, alone);
-  check("reduce_dtype", parallel.reduce_dtype != usual.reduce_dtype, ranks > 1, alone);
+  check("reduce_dtype", parallel.reduce_dtype != usual.reduce_dtype, ranks > 1 || recipe.fault_tolerance.is_replica(),
+        alone);
   check("overlap", !parallel.overlap, ranks > 1 || offloads, "one rank without offload has no transfers");
   check("gather_dtype", parallel.gather_dtype.has_value(), shards, unsharded);
   check("keep_whole", !parallel.keep_whole.empty(), shards, unsharded);
@@ -99,7 +101,7 @@ std::vector<Layout> candidates(const Recipe& given, const Job& job) {
   for (const Strategy strategy : choices(given.parallel.sharding, strategies)) {
     recipe.parallel.sharding = strategy;
     // `auto` never takes the meaning from a control that was set.
-    const size_t idle = idle_controls(recipe.parallel, job.machine.ranks).size();
+    const size_t idle = idle_controls(recipe, job.machine.ranks).size();
     if (idle > fewest_idle.value_or(idle)) continue;
     fewest_idle = idle;
     for (const bool recompute : choices(given.train.recompute, {false, true})) {
@@ -199,8 +201,9 @@ std::string memory_obstacle(const Recipe& given, const Layout& smallest, const J
 std::string plan_disk(Layout& layout, const Job& job) {
   const Recipe& recipe = layout.recipe;
   const int64_t trained = job.model.trained_parameter_count();
-  const int64_t checkpoint =
-      recipe.checkpoint.every == 0 ? 0 : trained * bytes_of(ops::DType::kF32) * (1 + step::kAdamWVectors);
+  const int64_t checkpoint = recipe.checkpoint.every == 0 ? 0
+                                                          : trained * bytes_of(ops::DType::kF32) *
+                                                                (1 + step::optimizer_vectors(recipe.optimizer));
   const int64_t checkpoints = (recipe.checkpoint.keep + 1) * checkpoint;
   const int64_t result = trained * bytes_of(save_type(recipe, job.model));
   layout.disk_bytes = checkpoints + result + layout.footprint.offloaded_to_disk * job.machine.ranks;
@@ -251,7 +254,7 @@ Layout choose_layout(const Recipe& recipe, const Job& job) {
 
   Layout layout = search(given, job);
   const recipe::ParallelOptions& parallel = layout.recipe.parallel;
-  layout.warnings = idle_controls(parallel, job.machine.ranks);
+  layout.warnings = idle_controls(layout.recipe, job.machine.ranks);
   if (parallel.offload_dir != given.output && given.parallel.offload.value_or(Offload::kDisk) != Offload::kDisk) {
     layout.warnings.emplace_back("parallel.offload_dir has no effect without parallel.offload=disk");
   }
