@@ -38,3 +38,12 @@ def smollm2():
     except Exception as error:
         unavailable(f"needs {name} from the Hub: {error}")
     return name
+
+
+@pytest.fixture
+def cluster(tiny, tmp_path):
+    """Starts a lighthouse and replicas of the tiny model, and ends them all."""
+    from replicas import Job
+
+    with Job(tiny, tmp_path) as job:
+        yield job

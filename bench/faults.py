@@ -1,0 +1,175 @@
+"""Measures what fault tolerance costs, with and without faults, and soaks replicas in them.
+
+Run it on an otherwise idle machine. Every rank gets one thread.
+"""
+
+import argparse
+import json
+import random
+import signal
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from cluster import PROGRAM, Cluster, Line, Replica, RunFiles, wait_until
+from compare import make_model
+from fault_schedule import STEPS_PER_FAULT, Ordeal, check_samples, schedule
+
+BATCH = 6
+VOCABULARY = 4096
+UNTIMED_STEPS = 2
+STEPS_BETWEEN_FAULTS = 15
+STEPS_AWAY = 4
+TIMEOUT_SECONDS = 2
+TINY = ["num_hidden_layers=2", "hidden_size=72", "intermediate_size=64"]
+
+
+def write_rows(path: Path, shortest: int, longest: int) -> list[Line]:
+    generator = random.Random(0)
+    ids = [generator.choices(range(VOCABULARY), k=generator.randint(shortest, longest)) for _ in range(4 * BATCH)]
+    rows: list[Line] = [{"input_ids": row, "labels": row} for row in ids]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return rows
+
+
+def cluster_in(folder: Path, model: Path, data: Path, steps: int, *words: str) -> Cluster:
+    folder.mkdir()
+    recipe = [f"model={model}", f"data.train={data}", "data.shuffle=false", f"train.batch={BATCH}"]
+    return Cluster(folder, [*recipe, f"train.steps={steps}", *words])
+
+
+def median_step(lines: Sequence[Line]) -> float:
+    return float(statistics.median(line["seconds"] for line in lines))
+
+
+def overhead(folder: Path, model: Path, data: Path, rounds: int) -> None:
+    """Two replicas of one rank, under a lighthouse and as `parallel.replicas=2`, in turn."""
+    ratios = []
+    for index in range(rounds):
+        with cluster_in(folder / f"overhead-{index}", model, data, 12, "checkpoint.every=0") as cluster:
+            plain = RunFiles(cluster.folder / "plain")
+            command = [PROGRAM, "train", *cluster.recipe, f"output={plain.output}", "--nproc=2", "parallel.replicas=2"]
+            cluster.run("plain", command, {"OMP_NUM_THREADS": 1}).ends()
+            cluster.start_lighthouse("--min_replicas", 2)
+            replicas = [cluster.replica(name, env={"SHARDTUNE_DRILL": ""}).start() for name in "ab"]
+            for replica in replicas:
+                replica.process.ends()
+            without, under = (median_step(run.metrics()[UNTIMED_STEPS:]) for run in (plain, replicas[0]))
+        print(f"a step takes {without:.3f} s with hybrid sharding, and {under:.3f} s under a lighthouse", flush=True)
+        ratios.append(under / without - 1)
+    print(f"overhead: {statistics.median(ratios):+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%} over the rounds)")
+
+
+def wait_for_step(replica: Replica, step: int) -> None:
+    # Slowly, since the replicas need the cores.
+    wait_until(lambda: len(replica.metrics()) >= step, interval=0.05)
+
+
+def recovery(folder: Path, model: Path, data: Path, faults: int) -> None:
+    """Three replicas. Every 15 steps one is killed or frozen at a random moment, and comes back four steps later."""
+    generator = random.Random(0)
+    steps = faults * STEPS_BETWEEN_FAULTS
+    words = ["checkpoint.every=0", f"fault_tolerance.timeout={TIMEOUT_SECONDS}s"]
+    with cluster_in(folder / "recovery", model, data, steps, *words) as cluster:
+        cluster.start_lighthouse("--start_replicas", 3)
+        witness, *victims = (cluster.replica(name).start() for name in "abc")
+        heals: list[Line] = []
+        struck: list[tuple[str, int]] = []
+        for index in range(faults):
+            action, victim = ("kill", "freeze")[index % 2], generator.choice(victims)
+            wait_for_step(witness, index * STEPS_BETWEEN_FAULTS + 4)
+            time.sleep(generator.uniform(0, witness.metrics()[-1]["seconds"]))
+            victim.process.send(signal.SIGKILL if action == "kill" else signal.SIGSTOP)
+            struck.append((action, len(witness.metrics())))
+            wait_for_step(witness, struck[-1][1] + STEPS_AWAY)
+            if action == "kill":
+                heals += victim.events("heal")
+                victim.start()
+            victim.process.send(signal.SIGCONT)
+        wait_for_step(witness, steps)
+        for replica in (witness, *victims):
+            replica.process.ends()
+        assert len({replica.result_hash() for replica in (witness, *victims)}) == 1
+        lines = witness.metrics()
+        heals += [line for victim in victims for line in victim.events("heal")]
+
+    print(f"a step of all three replicas takes {median_step([line for line in lines if line['replicas'] == 3]):.2f} s")
+    for action, done in struck:
+        hit, *after = (line for line in lines[done : done + STEPS_AWAY] if line["replicas"] == 2)
+        step = median_step(after)
+        bound = step + 1 + (TIMEOUT_SECONDS if action == "freeze" else 0)
+        cost = hit["seconds"] - step
+        print(f"{action}: cost the others {cost:.2f} s; their step is {step:.2f} s, and the bound {bound:.2f} s")
+    begun = sum(line["attempts"] for line in lines)
+    print(f"committed: {len(lines)} of {begun} steps begun ({len(lines) / begun:.1%})")
+    seconds = [line["seconds"] for line in heals]
+    size = heals[0]["bytes"] / 2**20
+    print(f"healing: {len(heals)} times {size:.0f} MiB, in {min(seconds):.2f} to {max(seconds):.2f} s")
+
+
+def resources_of(process: int) -> tuple[int, int, float]:
+    fields = dict(line.split(":", 1) for line in Path(f"/proc/{process}/status").read_text().splitlines())
+    descriptors = len(list(Path(f"/proc/{process}/fd").iterdir()))
+    return int(fields["Threads"]), descriptors, int(fields["RssAnon"].split()[0]) / 1024
+
+
+def soak(folder: Path, faults: int, seed: int) -> None:
+    """Three replicas of two ranks. Fails on a hang, a wrong sample, different weights or growth."""
+    model = make_model(folder / "tiny", [*TINY, f"vocab_size={VOCABULARY}"])
+    rows = write_rows(folder / "short.jsonl", 2, 40)
+    steps = (faults + 1) * STEPS_PER_FAULT
+    generator = random.Random(seed)
+    usage: list[list[tuple[int, int, float]]] = []
+    with cluster_in(folder / "soak", model, folder / "short.jsonl", steps) as cluster:
+        lighthouse = cluster.start_lighthouse(heartbeat_ms=300)
+        ordeal = Ordeal(cluster, timeout_ms=400, generator=generator)
+
+        def measure() -> None:
+            usage.append([resources_of(pid) for pid in [lighthouse.popen.pid, *ordeal.replicas[0].process.children()]])
+
+        ordeal.run(schedule(faults, generator), measure)
+    check_samples(ordeal.lines, rows, BATCH, steps)
+    print(f"{faults} faults in {ordeal.step} steps: every step had its samples, and the results are identical")
+    print(f"{len(ordeal.saved)} checkpointed states, which were identical wherever two replicas had saved one")
+
+    # The first quarter fills caches and thread pools.
+    quarter = faults // 4
+    grown = []
+    for place, name in enumerate(["lighthouse", "rank 0", "rank 1"]):
+        for kind, (unit, slack) in enumerate([("threads", 1), ("descriptors", 1), ("MiB", 1.05)]):
+            values = [one[place][kind] for one in usage]
+            early, late = values[quarter : 2 * quarter], statistics.median(values[-quarter:])
+            print(f"{name}: {statistics.median(early):.1f} {unit} in the second quarter, {late:.1f} in the last")
+            grown += [f"{unit} of {name}"] if late > slack * max(early) else []
+    if grown:
+        raise SystemExit(f"grown: {', '.join(grown)}")
+
+
+def main() -> None:
+    suites = ["overhead", "recovery", "soak"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="*", choices=suites, help="default: all")
+    parser.add_argument("--rounds", type=int, default=5, help="of overhead")
+    parser.add_argument("--recoveries", type=int, default=6, help="the faults of recovery")
+    parser.add_argument("--faults", type=int, default=200, help="of the soak")
+    parser.add_argument("--seed", type=int, default=0, help="of the soak")
+    parser.add_argument("--layers", type=int, default=8, help="of SmolLM2-135M's width; aim for steps of a second")
+    arguments = parser.parse_args()
+    chosen = arguments.suite or suites
+    with tempfile.TemporaryDirectory(dir=PROGRAM.parent) as name:
+        folder = Path(name)
+        if chosen != ["soak"]:
+            model = make_model(folder / "model", [f"num_hidden_layers={arguments.layers}", f"vocab_size={VOCABULARY}"])
+            write_rows(folder / "rows.jsonl", 384, 384)
+        if "overhead" in chosen:
+            overhead(folder, model, folder / "rows.jsonl", arguments.rounds)
+        if "recovery" in chosen:
+            recovery(folder, model, folder / "rows.jsonl", arguments.recoveries)
+        if "soak" in chosen:
+            soak(folder, arguments.faults, arguments.seed)
+
+
+if __name__ == "__main__":
+    main()
