@@ -55,11 +55,23 @@ class Ordeal:
         for fault in faults:
             self.suffer(fault)
             after_each()
+
+    def stop(self) -> None:
+        """Ends the job by a signal, at which all must save the same weights."""
+        while not all(map(self.is_at_front, self.replicas)):
+            for replica in self.replicas:
+                self.bring_back(replica, lambda: None)
+        for replica in self.replicas:
+            replica.process.send(signal.SIGTERM)
+        self.await_end(status=1)
+        manifests = [replica.output / f"checkpoints/step-{self.step}/manifest.json" for replica in self.replicas]
+        assert len({str(json.loads(path.read_text())["files"]) for path in manifests}) == 1, "the weights differ"
+
+    def await_end(self, status: int) -> None:
         self.clear_holds()
         for replica in self.replicas:
-            replica.process.ends()
+            replica.process.ends(status)
             self.lines += replica.metrics()
-        assert len({replica.result_hash() for replica in self.replicas}) == 1, "the replicas' results differ"
 
     def advance(self, meanwhile: Callable[[], object] = lambda: None) -> None:
         """Returns once some replica has committed one more step."""

@@ -23,12 +23,13 @@ UNTIMED_STEPS = 2
 STEPS_BETWEEN_FAULTS = 15
 STEPS_AWAY = 4
 TIMEOUT_SECONDS = 2
+TINY_VOCABULARY = 256
 TINY = ["num_hidden_layers=2", "hidden_size=72", "intermediate_size=64"]
 
 
-def write_rows(path: Path, shortest: int, longest: int) -> list[Line]:
+def write_rows(path: Path, vocabulary: int, shortest: int, longest: int) -> list[Line]:
     generator = random.Random(0)
-    ids = [generator.choices(range(VOCABULARY), k=generator.randint(shortest, longest)) for _ in range(4 * BATCH)]
+    ids = [generator.choices(range(vocabulary), k=generator.randint(shortest, longest)) for _ in range(4 * BATCH)]
     rows: list[Line] = [{"input_ids": row, "labels": row} for row in ids]
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return rows
@@ -117,8 +118,8 @@ def resources_of(process: int) -> tuple[int, int, float]:
 
 def soak(folder: Path, faults: int, seed: int) -> None:
     """Three replicas of two ranks. Fails on a hang, a wrong sample, different weights or growth."""
-    model = make_model(folder / "tiny", [*TINY, f"vocab_size={VOCABULARY}"])
-    rows = write_rows(folder / "short.jsonl", 2, 40)
+    model = make_model(folder / "tiny", [*TINY, f"vocab_size={TINY_VOCABULARY}"])
+    rows = write_rows(folder / "short.jsonl", TINY_VOCABULARY, 2, 40)
     steps = (faults + 1) * STEPS_PER_FAULT
     generator = random.Random(seed)
     usage: list[list[tuple[int, int, float]]] = []
@@ -130,8 +131,9 @@ def soak(folder: Path, faults: int, seed: int) -> None:
             usage.append([resources_of(pid) for pid in [lighthouse.popen.pid, *ordeal.replicas[0].process.children()]])
 
         ordeal.run(schedule(faults, generator), measure)
-    check_samples(ordeal.lines, rows, BATCH, steps)
-    print(f"{faults} faults in {ordeal.step} steps: every step had its samples, and the results are identical")
+        ordeal.stop()
+    check_samples(ordeal.lines, rows, BATCH, ordeal.step)
+    print(f"{faults} faults in {ordeal.step} steps: every step had its samples, and the last weights are identical")
     print(f"{len(ordeal.saved)} checkpointed states, which were identical wherever two replicas had saved one")
 
     # The first quarter fills caches and thread pools.
@@ -155,14 +157,14 @@ def main() -> None:
     parser.add_argument("--recoveries", type=int, default=6, help="the faults of recovery")
     parser.add_argument("--faults", type=int, default=200, help="of the soak")
     parser.add_argument("--seed", type=int, default=0, help="of the soak")
-    parser.add_argument("--layers", type=int, default=8, help="of SmolLM2-135M's width; aim for steps of a second")
+    parser.add_argument("--layers", type=int, default=2, help="of SmolLM2-135M's width; aim for steps of a second")
     arguments = parser.parse_args()
     chosen = arguments.suite or suites
     with tempfile.TemporaryDirectory(dir=PROGRAM.parent) as name:
         folder = Path(name)
         if chosen != ["soak"]:
             model = make_model(folder / "model", [f"num_hidden_layers={arguments.layers}", f"vocab_size={VOCABULARY}"])
-            write_rows(folder / "rows.jsonl", 384, 384)
+            write_rows(folder / "rows.jsonl", VOCABULARY, 256, 256)
         if "overhead" in chosen:
             overhead(folder, model, folder / "rows.jsonl", arguments.rounds)
         if "recovery" in chosen:

@@ -89,6 +89,8 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
   if (resumed) {
     log::info("resuming from {}", resumed->folder.string());
     note_raised_steps(predecessors.back().fingerprint, recipe, inputs.steps);
+  } else if (folder.earlier() && recipe.fault_tolerance.is_replica()) {
+    log::info("with no checkpoint of its own, this replica heals from another, or else starts again at step 1");
   } else if (folder.earlier()) {
     log::warn("with no checkpoint to continue from, the run in {} starts again at step 1", folder.path().string());
   }

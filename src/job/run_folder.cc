@@ -26,7 +26,7 @@ void keep_lines_up_to(const fs::path& log, int64_t last_step) {
     const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (entry.is_object() && entry.value("step", Json(0)) <= last_step) kept.append(line).append("\n");
   }
-  write_file_atomically(log, kept);
+  if (kept != contents || !fs::exists(log)) write_file_atomically(log, kept);
 }
 
 }  // namespace

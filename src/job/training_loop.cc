@@ -124,12 +124,12 @@ class TrainingLoop final : public quorum::Host {
   void take_steps_as_replica() {
     const quorum::Trainee trainee{engine_.stepper, engine_.store, *engine_.kernels, run_.recipe.optimizer,
                                   run_.layout.engine.store.reduce_type};
-    replica_.emplace(replica_options(run_, engine_.store), trainee, group_, *this, drill_,
-                     quorum::State{done_, lineage_});
-    while (!replica_->has_finished()) {
+    quorum::Replica& replica = replica_.emplace(replica_options(run_, engine_.store), trainee, group_, *this, drill_,
+                                                quorum::State{done_, lineage_});
+    while (!replica.has_finished()) {
       profile_.begin_step();
       stop_if_asked();
-      const quorum::Commit commit = replica_->attempt();
+      const quorum::Commit commit = replica.attempt();
       if (commit.steps.empty()) continue;
       lineage_ = commit.lineage;
       after_commit(commit.steps, {{"replicas", commit.replicas}, {"attempts", commit.attempts}});

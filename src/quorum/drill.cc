@@ -34,8 +34,7 @@ struct Fault {
 // -1 unless the text is a whole number.
 int64_t number_in(std::string_view text) {
   int64_t number = -1;
-  const char* const end = text.data() + text.size();
-  return std::from_chars(text.data(), end, number).ptr == end ? number : -1;
+  return std::from_chars(text.begin(), text.end(), number).ptr == text.end() ? number : -1;
 }
 
 std::optional<Fault> fault_named(std::string_view name) {

@@ -79,9 +79,7 @@ bool Link::end(const std::string& reason, int lost) {
 }
 
 void Link::break_off(const std::string& reason, int lost) {
-  // Read first, since a renewal may follow once the link is seen to be broken.
-  const int64_t ticket = ticket_of(own_);
-  if (end(reason, lost)) station_.give_up(ticket);
+  if (end(reason, lost)) station_.give_up(ticket_of(own_));
 }
 
 void Link::close() { end("the link was closed", -1); }

@@ -16,6 +16,7 @@ namespace {
 constexpr Duration kBetweenPolls{100};
 constexpr Duration kQuietWait{3000};
 constexpr Duration kLongestBackoff{1000};
+constexpr int kTimeoutsToJoin = 3;
 // Covers a lighthouse that still counts a dead member as alive.
 constexpr Duration kLastQuorumMargin{10'000};
 
@@ -152,17 +153,18 @@ Commit Replica::play(const Round& round) {
 
   const bool syncs_each_step = trainee_.optimizer.sync == step::Sync::kEveryStep;
   std::vector<step::Totals> steps = syncs_each_step ? take_step(round) : take_interval(round);
-  state_ = plan.state_after(plan.front.step + std::ssize(steps));
+  const State made = plan.state_after(plan.front.step + std::ssize(steps));
+  state_ = made;
   veteran_ = true;
   failures_ = 0;
   last_failure_.clear();
   waited_ = {};
   dealers_ = plan.everyone;
-  if (syncs_each_step && state_->step < options_.rules.steps) expected_share_ = {round.own, round.link->size()};
-  drill_.reach(Drill::Phase::kUpdate, state_->step);
+  if (syncs_each_step && made.step < options_.rules.steps) expected_share_ = {round.own, round.link->size()};
+  drill_.reach(Drill::Phase::kUpdate, made.step);
   // At once, so that the lighthouse does not take a long validation for straggling.
   ask();
-  return {std::move(steps), state_->lineage, round.link->size(), std::exchange(attempts_, 0)};
+  return {std::move(steps), made.lineage, round.link->size(), std::exchange(attempts_, 0)};
 }
 
 void Replica::recover(const std::string& reason) {
@@ -172,9 +174,22 @@ void Replica::recover(const std::string& reason) {
     log::info("step {} will be tried again: {}", step + 1, reason);
     host_.record("retry", step, {{"reason", reason}});
   }
+  if (anyone(holds_up_the_job(round_.get().plan))) {
+    throw GaveUp(
+        "cannot join the job: {}; every replica must reach every other at any port, on the interface that leads to the "
+        "lighthouse or that GLOO_SOCKET_IFNAME names",
+        reason);
+  }
   const Duration backoff = std::min(failures_++ * Duration(50), kLongestBackoff);
   std::this_thread::sleep_for(backoff);
   waited_ += backoff;
+}
+
+// A newcomer that reaches the lighthouse but not its peers would spoil every attempt, until all gave up.
+bool Replica::holds_up_the_job(const Plan& plan) {
+  if (failing_.team != plan.everyone) failing_ = {plan.everyone, Clock::now()};
+  return ++failing_.times >= kTimeoutsToJoin && Clock::now() - failing_.since > kTimeoutsToJoin * options_.timeout &&
+         !veteran_ && std::ranges::any_of(plan.members, &Standing::veteran);
 }
 
 std::optional<State> Replica::settle() {

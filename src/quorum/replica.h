@@ -17,7 +17,7 @@
 
 namespace shardtune::quorum {
 
-// The replica has waited for longer than `give_up`. Thrown on every rank.
+// The replica has waited for longer than `give_up`, or cannot reach the others. Thrown on every rank.
 class GaveUp : public RunError {
  public:
   using RunError::RunError;
@@ -78,11 +78,19 @@ class Replica {
     step::Totals totals;
   };
 
+  // Attempts in a row with the same members.
+  struct Failing {
+    Team team;
+    Clock::time_point since;
+    int times = 0;
+  };
+
   void ask();
   bool await_round();
   void record_members(const Plan& plan);
   Commit play(const Round& round);
   void recover(const std::string& reason);
+  bool holds_up_the_job(const Plan& plan);
 
   void serve(const Round& round);
   void heal(const Round& round);
@@ -118,6 +126,7 @@ class Replica {
   std::optional<Computed> computed_;            // What the store's gradients are, until a reduction changes them.
   std::map<std::string, std::string> members_;  // Names by id.
   std::set<std::string> refused_;
+  Failing failing_;
 
   // Since the last commit.
   int64_t attempts_ = 0;

@@ -45,9 +45,9 @@ TEST(GlooGroup, AbandoningEndsBlockedCallsOnBothSidesAndLeaksNothing) {
     auto joining = std::async(std::launch::async, join, board.path(), 1);
     const std::array groups = {join(board.path(), 0), joining.get()};
     std::array<std::byte, 2> bytes{};
-    std::vector<Event> events;
+    std::array<Event, 2> events;
     for (int rank = 0; rank < 2; ++rank) {
-      events.push_back(groups[rank]->exchange([&](int) { return Exchange{.receive = {&bytes[rank], 1}}; }));
+      events[rank] = groups[rank]->exchange([&](int) { return Exchange{.receive = {&bytes[rank], 1}}; });
     }
     const std::jthread watchdog([&] {
       std::this_thread::sleep_for(std::chrono::milliseconds(round % 4));

@@ -10,15 +10,9 @@ import pytest
 import torchft_core
 from harness import BIN, shardtune
 from hosts import two_hosts
-from replicas import RunFiles, wait_until
+from replicas import RunFiles, free_port, wait_until
 
 LONG = timedelta(seconds=30)
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def start_torchft_lighthouse(cluster, *flags):

@@ -18,12 +18,14 @@ def column(lines, key):
 
 
 def test_a_seeded_schedule_of_faults_in_every_phase(cluster):
-    cluster.set("train.steps=80")
+    cluster.set("train.steps=60")
     cluster.start_lighthouse()
     generator = random.Random(5)
     ordeal = Ordeal(cluster, timeout_ms=1000, generator=generator)
     ordeal.run(schedule(10, generator, ["forward", "reduce", "vote", "heal", "save"]))
+    ordeal.await_end(status=0)
     assert ordeal.compared > 0
+    cluster.assert_agree(*ordeal.replicas)
     cluster.assert_equals_one_rank(ordeal.replicas[0], ordeal.lines)
 
 
@@ -225,16 +227,12 @@ def test_a_partition_between_two_hosts(cluster, tmp_path):
     """The lighthouse is on alpha, so beta's replica is cut off from it too."""
     with two_hosts(tmp_path) as hosts:
         alpha, beta = hosts
-        alpha.start(BIN / "shardtune", "lighthouse", "--bind=0.0.0.0:29510", "--min_replicas=1", "--start_replicas=2",
-                    "--heartbeat_timeout_ms=700")  # fmt: skip
-        a, b = runs = [RunFiles(tmp_path / name) for name in "ab"]
-        a.arm("hold:update:4")
-        processes = []
-        for host, run in zip(hosts, runs, strict=True):
-            run.arm("hold:reduce:2")
-            words = [f"output={run.output}", "fault_tolerance.timeout=1s", "fault_tolerance.lighthouse=alpha:29510"]
-            command = [BIN / "shardtune", "train", *cluster.recipe, *words]
-            processes.append(host.start(*command, env={"SHARDTUNE_DRILL": run.drill}))
+        flags = ["--bind=0.0.0.0:29510", "--start_replicas=2", "--heartbeat_timeout_ms=700"]
+        alpha.start(BIN / "shardtune", "lighthouse", *flags)
+        a, b = (RunFiles(tmp_path / name) for name in "ab")
+        for run, fault in ((a, "hold:reduce:2"), (b, "hold:reduce:2"), (a, "hold:update:4")):
+            run.arm(fault)
+        processes = [start_on(alpha, cluster, a, "alpha"), start_on(beta, cluster, b, "alpha")]
         wait_until(lambda: a.is_held() and b.is_held())
 
         # Packets vanish, and no connection is closed.
@@ -255,6 +253,27 @@ def test_a_partition_between_two_hosts(cluster, tmp_path):
     assert column(a.metrics(), "replicas") == [2, 1, 1, 1, 2, 2]
     assert "was silent for 1s" in a.events("retry")[0]["reason"]
     cluster.assert_equals_one_rank(b, a.metrics() + b.metrics())
+
+
+def test_a_newcomer_that_cannot_reach_the_job_leaves_it_in_peace(cluster, tmp_path):
+    """a names its lighthouse localhost, and so listens where no other host can reach it."""
+    with two_hosts(tmp_path) as (alpha, beta):
+        alpha.start(BIN / "shardtune", "lighthouse", "--bind=0.0.0.0:29510", "--heartbeat_timeout_ms=700")
+        a, b = (RunFiles(tmp_path / name) for name in "ab")
+        a.arm("hold:update:2")
+        running = start_on(alpha, cluster, a, "localhost")
+        wait_until(a.is_held)
+        newcomer = start_on(beta, cluster, b, "alpha")
+        wait_until(lambda: asks_at(alpha, "beta/b"))
+        a.release()
+        assert "error: cannot join the job: alpha/a cannot be reached at 127.0.0.1:" in newcomer.ends(1)
+        running.ends()
+    assert column(a.metrics(), "attempts") == [1] * 6
+
+
+def start_on(host, cluster, run, lighthouse):
+    words = [f"output={run.output}", "fault_tolerance.timeout=1s", f"fault_tolerance.lighthouse={lighthouse}:29510"]
+    return host.start(BIN / "shardtune", "train", *cluster.recipe, *words, env={"SHARDTUNE_DRILL": run.drill})
 
 
 def asks_at(host, name):

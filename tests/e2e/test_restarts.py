@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from harness import BIN
-from replicas import RunFiles, wait_until
+from replicas import RunFiles, free_port, wait_until
 
 SHARDED = ["parallel.sharding=optim_grads_params", "checkpoint.every=2"]
 
@@ -56,6 +56,15 @@ def test_a_frozen_replica_is_restarted_and_heals(cluster):
     a.release()
     cluster.assert_one_result(a, b)
     assert [line["from"] for line in b.events("heal")] == ["a"]
+
+
+def test_a_replica_on_two_hosts_restarts_on_both(cluster):
+    cluster.start_lighthouse()
+    flags = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1"]
+    first, second = (cluster.replica("a", *SHARDED, *flags, f"--node-rank={index}") for index in range(2))
+    first.arm("kill:forward:4:1")
+    cluster.assert_one_result(first.start(), second.start())
+    assert [line["step"] for line in first.events("restart")] == [2]
 
 
 def test_one_command_shows_a_kill_and_a_rejoin(cluster):

@@ -77,9 +77,9 @@ TEST(Station, TakesNothingFromAStranger) {
 }
 
 TEST(Share, EachSampleIsInExactlyOne) {
-  std::mt19937 random(0);
   const std::vector<int32_t> ids(100, 1);
-  for (int round = 0; round < 200; ++round) {
+  for (int seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
     std::vector<unit::Sample> samples(random() % 20);
     for (size_t i = 0; i < samples.size(); ++i) {
       const std::span own = std::span(ids).subspan(i, 2 + random() % 50);

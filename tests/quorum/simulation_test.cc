@@ -83,7 +83,8 @@ class Simulation {
   }
 
   void live(Simulated& replica) {
-    if (replica.away_for > 0 && --replica.away_for > 0) return;
+    replica.away_for = std::max(replica.away_for - 1, 0);
+    if (replica.away_for > 0) return;
     Standing& standing = replica.standing;
     lighthouse_.heard_from(standing.id, now_);
     if (std::exchange(replica.asking, true)) return;

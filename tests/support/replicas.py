@@ -1,5 +1,6 @@
 """Jobs of several replicas on the tiny model, and the check that one equals the run on one rank."""
 
+import socket
 import sys
 
 from harness import ROOT
@@ -9,11 +10,17 @@ sys.path.append(str(ROOT / "bench"))
 from cluster import Cluster, RunFiles, wait_until
 from fault_schedule import Ordeal, check_samples, one_for_each_step, schedule
 
-__all__ = ["Job", "Ordeal", "RunFiles", "schedule", "wait_until"]
+__all__ = ["Job", "Ordeal", "RunFiles", "free_port", "schedule", "wait_until"]
 
 ROWS = random_rows(24, longest=40)
 BATCH = 6
 STEPS = 6
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 class Job(Cluster):
