@@ -48,6 +48,7 @@ def median_step(lines: Sequence[Line]) -> float:
 def overhead(folder: Path, model: Path, data: Path, rounds: int) -> None:
     """Two replicas of one rank, under a lighthouse and as `parallel.replicas=2`, in turn."""
     ratios = []
+    times: tuple[list[float], list[float]] = ([], [])
     for index in range(rounds):
         with cluster_in(folder / f"overhead-{index}", model, data, 12, "checkpoint.every=0") as cluster:
             plain = RunFiles(cluster.folder / "plain")
@@ -57,10 +58,16 @@ def overhead(folder: Path, model: Path, data: Path, rounds: int) -> None:
             replicas = [cluster.replica(name, env={"SHARDTUNE_DRILL": ""}).start() for name in "ab"]
             for replica in replicas:
                 replica.process.ends()
-            without, under = (median_step(run.metrics()[UNTIMED_STEPS:]) for run in (plain, replicas[0]))
+            timed = [run.metrics()[UNTIMED_STEPS:] for run in (plain, replicas[0])]
+        for pooled, lines in zip(times, timed, strict=True):
+            pooled += [line["seconds"] for line in lines]
+        without, under = map(median_step, timed)
         print(f"a step takes {without:.3f} s with hybrid sharding, and {under:.3f} s under a lighthouse", flush=True)
         ratios.append(under / without - 1)
     print(f"overhead: {statistics.median(ratios):+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%} over the rounds)")
+    # Other work on the machine only ever adds time.
+    without, under = (statistics.quantiles(pooled, n=10)[0] for pooled in times)
+    print(f"at the first decile of all steps: {without:.3f} s and {under:.3f} s ({under / without - 1:+.1%})")
 
 
 def wait_for_step(replica: Replica, step: int) -> None:
