@@ -18,7 +18,7 @@ def column(lines, key):
 
 
 def test_a_seeded_schedule_of_faults_in_every_phase(cluster):
-    cluster.set("train.steps=60")
+    cluster.set("train.steps=80")
     cluster.start_lighthouse()
     generator = random.Random(5)
     ordeal = Ordeal(cluster, timeout_ms=1000, generator=generator)
