@@ -68,7 +68,7 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
                   .recompute = train.recompute.value_or(false),
                   .int8 = train.precision == Precision::kInt8},
       .store = {.compute = compute,
-                .optimizer_vectors = step::kAdamWVectors,
+                .optimizer_vectors = step::optimizer_vectors(recipe.optimizer),
                 .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),
                 .replicas = static_cast<int>(parallel.replicas),
                 .offload = parallel.offload.value_or(shard::Offload::kNone),

@@ -26,7 +26,7 @@ void keep_lines_up_to(const fs::path& log, int64_t last_step) {
     const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (entry.is_object() && entry.value("step", Json(0)) <= last_step) kept.append(line).append("\n");
   }
-  write_file_atomically(log, kept);
+  if (kept != contents || !fs::exists(log)) write_file_atomically(log, kept);
 }
 
 }  // namespace
@@ -102,6 +102,10 @@ void RunFolder::start(const recipe::Recipe& recipe, const Fingerprint& fingerpri
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe));
   keep_lines_up_to(path_ / kMetricsFile, step);
   for (const char* log : {kEvalFile, kEventsFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
+}
+
+void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
+  for (const char* log : {kMetricsFile, kEvalFile, kEventsFile}) keep_lines_up_to(path / log, step);
 }
 
 void RunFolder::record(const Fingerprint& fingerprint, bool finished) const {
