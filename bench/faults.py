@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cluster import PROGRAM, Cluster, Line, Replica, RunFiles, wait_until
-from compare import make_model
 from fault_schedule import STEPS_PER_FAULT, Ordeal, check_samples, schedule
+from measure import make_model
 
 BATCH = 6
 VOCABULARY = 4096

@@ -1,6 +1,7 @@
 #include "job/train.h"
 
 #include "base/log.h"
+#include "base/profile.h"
 #include "base/quantity.h"
 #include "base/spelling.h"
 #include "data/preview.h"
@@ -54,6 +55,8 @@ void join_and_train(const recipe::Recipe& recipe, const Launch& launch, comm::Gr
   const bool leads = group.rank() == 0;
   std::optional<PreparedRun> run;
   check_same_recipe(group, recipe);
+  // The profile is of all ranks, whichever was asked for it.
+  if (std::ranges::count(group.gather(char{profile::requested()}), 1) > 0) profile::request();
   check_together(group, [&] {
     if (leads) run.emplace(PreparedRun::lead(recipe, launch));
   });

@@ -5,7 +5,8 @@ import re
 from collections import Counter
 
 import pytest
-from harness import shardtune
+from harness import BIN, shardtune
+from hosts import two_hosts
 from reference import make_adapter, make_model, random_rows, train, write_lines
 
 HIDDEN, WIDE, KEYS, VOCABULARY, LAYERS = 64, 96, 32, 301, 3
@@ -119,3 +120,14 @@ def test_a_profile_that_cannot_be_written_costs_no_result(tiny, token_file, tmp_
     run = train(tiny, token_file, tmp_path, "train.steps=2", "--profile")
     assert "the profile was not saved" in run.stderr
     assert len(run.metrics) == 2
+
+
+def test_the_flag_on_one_host_profiles_both(tiny, token_file, tmp_path):
+    recipe = [f"model={tiny}", f"data.train={token_file}", f"output={tmp_path / 'run'}", "train.steps=2"]
+    command = [BIN / "shardtune", "train", *recipe, "--nnodes=2", "--nproc=1", "--master-addr=alpha"]
+    with two_hosts(tmp_path) as (alpha, beta):
+        for process in [alpha.start(*command, "--node-rank=0"), beta.start(*command, "--node-rank=1", "--profile")]:
+            process.ends()
+    assert [bool(rank["kernels"]) for rank in json.loads((tmp_path / "run/profile.json").read_text())["ranks"]] == [
+        True
+    ] * 2
