@@ -68,7 +68,7 @@ std::string own_address_beside(const Address& server) {
   const Route route = route_to(server.host, "fault_tolerance.lighthouse");
   if (!is_loopback(route.local)) return route.local;
   // Many hosts resolve their own name to loopback, and whoever uses that name expects other hosts to use it too.
-  const bool is_own_name = server.host != "localhost" && server.host != route.remote && server.host != "::";
+  const bool is_own_name = !server.host.starts_with("localhost") && server.host != route.remote && server.host != "::";
   return is_own_name ? address_of_interface("").value_or(kLoopback) : kLoopback;
 }
 

@@ -55,9 +55,9 @@ struct Transfer {
   }
 };
 
-class DirectGroup final : public Group {
+class DirectGroup final : public AbandonableGroup {
  public:
-  DirectGroup(Group& group, int first, int count) : group_(group), processes_(group.size()) {
+  DirectGroup(AbandonableGroup& group, int first, int count) : group_(group), processes_(group.size()) {
     // Where Yama is on, a process may otherwise read only its descendants. This admits the launcher's.
     prctl(PR_SET_PTRACER, getppid());
     const auto with_siblings = [&](const std::function<Exchange(int peer)>& with) {
@@ -85,6 +85,7 @@ class DirectGroup final : public Group {
 
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }
+  void abandon(const std::string& reason) override { group_.abandon(reason); }
 
   Event exchange(const std::function<Exchange(int peer)>& with) override {
     const auto pending = std::make_shared<Pending>(Pending{.transfers = std::vector<Transfer>(size())});
@@ -111,19 +112,19 @@ class DirectGroup final : public Group {
       const int peer = (rank() + distance) % size();
       const Transfer& transfer = pending.transfers[peer];
       if (transfer.receives_directly && !read_from(processes_[peer], transfer.theirs, transfer.bytes.receive)) {
-        throw PeerLost("lost the connection to rank {}: {}", peer, std::strerror(errno));
+        throw ConnectionLost(peer, std::strerror(errno));
       }
     }
     group_.exchange([&](int peer) { return pending.transfers[peer].closing(); }).wait();
   }
 
-  Group& group_;
+  AbandonableGroup& group_;
   std::vector<pid_t> processes_;  // By peer; 0 for one that is reached through `group_` alone.
 };
 
 }  // namespace
 
-std::unique_ptr<Group> with_direct_copies(Group& group, int first, int count) {
+std::unique_ptr<AbandonableGroup> with_direct_copies(AbandonableGroup& group, int first, int count) {
   return std::make_unique<DirectGroup>(group, first, count);
 }
 

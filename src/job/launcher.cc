@@ -152,7 +152,9 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   const std::shared_ptr<std::atomic<bool>[]> met = share_with_children<std::atomic<bool>>(1);
   const auto work_once_met = [&](comm::Group& group) {
     met[0] = true;
-    work_on_share(*comm::with_direct_copies(group, launch.first_rank, launch.own_ranks));
+    if (launch.own_ranks == 1) return work_on_share(group);
+    auto& connected = dynamic_cast<comm::AbandonableGroup&>(group);
+    work_on_share(*comm::with_direct_copies(connected, launch.first_rank, launch.own_ranks));
   };
   // Ranks that wait for another host cannot heed a signal, and have nothing to save.
   const auto stop_waiting_if_asked = [&] {

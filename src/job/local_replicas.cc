@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/shared_memory.h"
 #include "job/labelled_process.h"
+#include "job/planner.h"
 #include "job/replica_settings.h"
 #include "job/restarts.h"
 #include "job/stop_request.h"
@@ -58,8 +59,11 @@ class LocalJob {
     start_lighthouse();
     launch.max_restarts = 0;
     launch.local_ranks *= replicas;
+    // One that restarts would otherwise take its share of what the others have left.
+    const int64_t memory_limit = recipe.parallel.memory_limit.value_or(usual_memory_limit(launch.local_ranks));
     for (int i = 0; i < replicas; ++i) {
       Replica& replica = replicas_.emplace_back(recipe, launch);
+      replica.recipe.parallel.memory_limit = memory_limit;
       replica.recipe.fault_tolerance.lighthouse = lighthouse_options_.bind.url();
       replica.recipe.fault_tolerance.replica = fmt::format("replica-{}", i);
       replica.recipe.output = output_folder(recipe) / replica.name();
@@ -97,9 +101,13 @@ class LocalJob {
       }
     }
 
-    bool has_left_the_job() const {
-      const fs::path events = output_folder(recipe) / RunFolder::kEventsFile;
-      return fs::exists(events) && read_file(events).find(R"("event":"leave")") != std::string::npos;
+    // A run that had finished, and was then given more steps, has left before.
+    int times_left() const {
+      const fs::path file = output_folder(recipe) / RunFolder::kEventsFile;
+      const std::string events = fs::exists(file) ? read_file(file) : "";
+      int count = 0;
+      for (size_t at = 0; (at = events.find(R"("event":"leave")", at)) != std::string::npos; ++at) ++count;
+      return count;
     }
 
     recipe::Recipe recipe;
@@ -107,6 +115,7 @@ class LocalJob {
     std::unique_ptr<LabelledProcess> process;  // Null while it waits to be restarted.
     Clock::time_point restart_at;
     int restarts = 0;
+    int times_left_before = 0;
     bool is_over = false;
     bool is_finishing = false;
   };
@@ -125,6 +134,7 @@ class LocalJob {
   }
 
   static void start(Replica& replica) {
+    replica.times_left_before = replica.times_left();
     replica.process = std::make_unique<LabelledProcess>(replica.name(), [&] {
       // A signal to one replica stops that one alone.
       catch_stop_signals();
@@ -162,7 +172,7 @@ class LocalJob {
   // With nobody left to heal from, it would do the rest of the work again.
   void end_if_left_behind(Replica& replica) const {
     if (!result_ || replica.is_finishing || Clock::now() < finished_at_ + kLastQuorumDelay) return;
-    replica.is_finishing = replica.has_left_the_job();
+    replica.is_finishing = replica.times_left() > replica.times_left_before;
     if (replica.is_finishing) return;
     log::info("the job finished without {}", replica.name());
     replica.process.reset();
@@ -185,6 +195,8 @@ fs::path train_with_local_replicas(const recipe::Recipe& recipe, const LaunchFla
   check_flags(recipe, flags, launch);
   // The replicas cannot share one port.
   unsetenv("TORCHFT_MANAGER_PORT");
+  // They need nothing but loopback.
+  unsetenv("GLOO_SOCKET_IFNAME");
   catch_stop_signals();
   return LocalJob(recipe, launch, flags.local_replicas.value_or(1), flags.max_restarts.value_or(kUsualRestarts)).run();
 }

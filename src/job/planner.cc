@@ -242,13 +242,16 @@ std::string plan_disk(Layout& layout, const Job& job) {
 
 }  // namespace
 
+int64_t usual_memory_limit(int local_ranks) {
+  return std::max<int64_t>(free_memory() * kUsableShare / 100 / local_ranks >> 20, 1) << 20;
+}
+
 Layout choose_layout(const Recipe& recipe, const Job& job) {
   check_settings(recipe.parallel, job);
   Recipe given = recipe;
   if (!given.parallel.memory_limit) {
     if (job.machine.gpu) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
-    given.parallel.memory_limit =
-        std::max<int64_t>(free_memory() * kUsableShare / 100 / job.machine.local_ranks >> 20, 1) << 20;
+    given.parallel.memory_limit = usual_memory_limit(job.machine.local_ranks);
   }
   if (!given.parallel.offload_dir) given.parallel.offload_dir = given.output;
 

@@ -32,4 +32,7 @@ struct Layout {
 // contradict each other or the model.
 Layout choose_layout(const recipe::Recipe& recipe, const Job& job);
 
+// A rank's share of the memory that is free now.
+int64_t usual_memory_limit(int local_ranks);
+
 }  // namespace shardtune::job

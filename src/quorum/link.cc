@@ -153,12 +153,17 @@ void Link::connect() {
 // Gloo takes a connection from whoever comes first.
 void Link::check_proofs() {
   using Proof = std::array<char, 64>;
-  const auto claim_of = [&](int place) { return fmt::format("{} {} {}", team_.name, rank_, place); };
-  Proof own{};
-  std::ranges::copy(options_.secret.prove(claim_of(own_)), own.begin());
-  const std::vector<Proof> proofs = gather(own);
+  // A proof names its reader too, so that a stranger cannot pass it on to another member.
+  const auto claim = [&](int from, int to) { return fmt::format("{} {} {} {}", team_.name, rank_, from, to); };
+  std::vector<Proof> sent(size());
+  std::vector<Proof> proofs(size());
+  const auto with = [&](int peer) {
+    std::ranges::copy(options_.secret.prove(claim(own_, peer)), sent[peer].begin());
+    return comm::Exchange{std::as_bytes(std::span(sent[peer])), std::as_writable_bytes(std::span(proofs[peer]))};
+  };
+  exchange(with).wait();
   for (const Peer& peer : peers_) {
-    if (options_.secret.accepts(claim_of(peer.place), {proofs[peer.place].data(), own.size()})) continue;
+    if (options_.secret.accepts(claim(peer.place, own_), {proofs[peer.place].data(), sizeof(Proof)})) continue;
     break_off(fmt::format("a stranger connected in the place of {}", peer.name));
     fail();
   }

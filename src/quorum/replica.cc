@@ -53,8 +53,11 @@ Commit Replica::attempt() {
   // A copy, since a commit asks for the next.
   const Round round = round_.get();
   if (round.own < 0) {
-    throw InputError("turned away: the job at {} {}", options_.lighthouse.url(),
-                     round.plan.refusals.at(liaison_.identity().id));
+    const std::string refusal = fmt::format("turned away: the job at {} {}", options_.lighthouse.url(),
+                                            round.plan.refusals.at(liaison_.identity().id));
+    // One that has trained here has steps to save.
+    if (veteran_) throw GaveUp("{}", refusal);
+    throw InputError("{}", refusal);
   }
   if (round.plan.task == Plan::Task::kWait) {
     log::warn("no replica has a newer state to give, so this one goes back to step {}", host_.newest_checkpoint());

@@ -21,10 +21,11 @@ std::vector<step::Totals> Replica::take_step(const Round& round) {
   if (!computed_) report_bug("a share that is dropped only when the link breaks", std::source_location::current());
   step::Totals own = computed_->totals;
   computed_.reset();
+  // Here the others wait for a slow save in the reduction, which has no time limit as a quorum does.
+  host_.finish_checkpoint();
   reduce(round, 1);
   own.grad_norm = trainee_.store.gradient_norm();
   const step::Totals totals = vote(round, {own}).front();
-  host_.finish_checkpoint();
   trainee_.stepper.commit(totals, trainee_.optimizer, step, rate_of(step));
   return {totals};
 }
