@@ -279,3 +279,13 @@ def start_on(host, cluster, run, lighthouse):
 def asks_at(host, name):
     request = r"exec 3<>/dev/tcp/127.0.0.1/29511; printf 'GET /status HTTP/1.0\r\n\r\n' >&3; cat <&3"
     return f'<tr class="asking"><td>{name}:' in host.start("bash", "-c", request).ends()
+
+
+@pytest.mark.parametrize("setting", ["parallel.reduce_dtype=bf16", "parallel.replicas=2"])
+def test_other_ways_to_reduce_leave_the_same_bits_on_each_replica(cluster, setting):
+    a, b = cluster.start("ab", "--nproc", 2, setting)
+    if "bf16" in setting:
+        cluster.assert_agree(a, b)
+    else:
+        cluster.assert_one_result(a, b)
+    assert column(a.metrics(), "replicas") == [2] * 6
