@@ -14,10 +14,11 @@
 namespace shardtune::job {
 namespace {
 
-// Keys that a run may change when it resumes, but in which replicas must agree.
-constexpr std::array<std::string_view, 6> kSharedKeys = {"parallel.sharding",     "parallel.replicas",
-                                                         "parallel.keep_whole",   "parallel.gather_dtype",
-                                                         "parallel.reduce_dtype", "fault_tolerance.min_replicas"};
+// Keys that a run may change when it resumes, but in which replicas must agree. Only the tuned kernels' norm
+// and update give the same bits on every CPU.
+constexpr std::array<std::string_view, 7> kSharedKeys = {
+    "train.kernels",         "parallel.sharding",     "parallel.replicas",           "parallel.keep_whole",
+    "parallel.gather_dtype", "parallel.reduce_dtype", "fault_tolerance.min_replicas"};
 
 bool is_path(std::string_view key) {
   return key == "revision" || std::ranges::count(kDataPathKeys, key) > 0 || std::ranges::count(kModelPathKeys, key) > 0;

@@ -19,9 +19,10 @@ def test_a_replica_that_differs_is_turned_away_with_the_difference_named(cluster
         "has other samples in data.train": [f"data.train={other_data}"],
         "has other weights in `model`": [f"model={other_model}"],
         "has a rank count of 1, not 2": ["--nproc", 2],
+        "has train.kernels tuned, not portable": ["train.kernels=portable"],
         "has a step count of 6, not 9": ["train.steps=9"],
     }
-    # While six processes start, its heartbeats may be late.
+    # While the others start, its heartbeats may be late.
     (a,) = cluster.start("a", faults={"a": ["hold:update:2"]}, heartbeat_ms=3000)
     wait_until(a.is_held)
     strangers = [cluster.replica(f"x{i}", *words).start() for i, words in enumerate(differences.values())]
