@@ -5,6 +5,7 @@
 
 #include "job/launcher.h"
 #include "ops/int8.h"
+#include "ops/tuned/vector_instructions.h"
 
 namespace shardtune::job {
 namespace {
@@ -15,9 +16,20 @@ constexpr int64_t kMiB = 1 << 20;
 // products, and the tiles of loading and saving. A forked rank never touches the pages that start the libraries.
 constexpr int64_t kProgramBytes = 215 * kMiB;
 constexpr int64_t kForkedProgramBytes = 155 * kMiB;
-constexpr int64_t kPanelBytes = kMiB;  // For each thread.
+constexpr int64_t kOneDnnBytes = 40 * kMiB;  // Of either, and untouched if our own products do all the work.
+constexpr int64_t kPanelBytes = kMiB;        // For each thread.
 // A nominal allowance for the CUDA context, cuBLAS and NCCL.
 constexpr int64_t kGpuProgramBytes = 2048 * kMiB;
+
+int64_t program_bytes([[maybe_unused]] const EngineOptions& options, const Machine& machine) {
+  const int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
+#ifdef SHARDTUNE_TUNED_KERNELS
+  const bool in_panels = !machine.gpu && options.kernels == recipe::KernelChoice::kTuned &&
+                         options.decoder.compute == ops::DType::kF32 && ops::tuned::vector_instructions() == "AVX2";
+  if (in_panels) return bytes - kOneDnnBytes;
+#endif
+  return bytes;
+}
 
 // The kernels' own scratch memory. Attention's gradients by head share theirs with a product's 8-bit activations.
 int64_t scratch_bytes(const model::Config& config, const model::DecoderOptions& decoder, int threads) {
@@ -68,7 +80,7 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
   const Engine engine(model, options, group, Engine::kImaginary);
   const int threads = threads_per_rank(machine.local_ranks);
   Footprint footprint{
-      .program_on_host = (machine.forked ? kForkedProgramBytes : kProgramBytes) + data_bytes,
+      .program_on_host = program_bytes(options, machine) + data_bytes,
       .program_on_device = machine.gpu ? kGpuProgramBytes : 0,
       .offloaded_to_disk = engine.store.disk_bytes(),
       .traffic = engine.store.estimate_traffic(engine.decoder.training_visits(), std::llround(demand.passes))};
