@@ -22,7 +22,7 @@ from measure import (
 )
 from tokenizers import Tokenizer
 
-TOKENIZERS = ["smollm2", "qwen2.5", "tinyllama"]
+TOKENIZERS = ["smollm2", "phi-3-mini", "tinyllama"]
 
 
 def main() -> None:

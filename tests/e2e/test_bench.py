@@ -49,7 +49,8 @@ def test_offload_is_compared_with_memory():
 
 
 def test_tokenising_is_compared_with_the_library():
-    assert [row[0] for row in bench("tokenising.py", "--rounds=1", "--copies=1")] == ["smollm2", "qwen2.5", "tinyllama"]
+    rows = bench("tokenising.py", "--rounds=1", "--copies=1")
+    assert [row[0] for row in rows] == ["smollm2", "phi-3-mini", "tinyllama"]
 
 
 def test_int8_is_scored_beside_fp32(chat_model):

@@ -141,12 +141,12 @@ HWY_INLINE IntVec add_products(IntVec a0, IntVec a1, IntVec w0, IntVec w1, IntVe
 HWY_NOINLINE void multiply_int8_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
                                      const TileTarget& target) {
   Vec totals[kTileRows][kPanelVectors];
-  HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) totals[row][0] = totals[row][1] = splat(0);
+  HWY_UNROLL(8) for (auto& row : totals) row[0] = row[1] = splat(0);
   target.prefetch<kTileRows>();
   for (const ActivationBlock* const end = a + blocks; a < end; ++a, ++w) {
     IntVec sums[kTileRows][kPanelVectors];
-    HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) {
-      HWY_UNROLL(2) for (int v = 0; v < kPanelVectors; ++v) sums[row][v] = hn::Load(kInts, w->unbias + v * kLanes);
+    HWY_UNROLL(8) for (auto& row : sums) {
+      HWY_UNROLL(2) for (int v = 0; v < kPanelVectors; ++v) row[v] = hn::Load(kInts, w->unbias + v * kLanes);
     }
     HWY_UNROLL(2) for (int64_t word = 0; word < kBlockWords; word += 2) {
       HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) {
