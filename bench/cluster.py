@@ -14,8 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-ROOT = Path(__file__).resolve().parents[1]
-PROGRAM = Path(os.environ.get("SHARDTUNE_BUILD", ROOT / "build")) / "bin/shardtune"
+from measure import PROGRAM
+
 PATIENCE = 60
 
 type Line = dict[str, Any]

@@ -13,9 +13,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster import PROGRAM, Cluster, Line, Replica, RunFiles, wait_until
+from cluster import Cluster, Line, Replica, RunFiles, wait_until
 from fault_schedule import STEPS_PER_FAULT, Ordeal, check_samples, schedule
-from measure import make_model
+from measure import PROGRAM, make_model
 
 BATCH = 6
 VOCABULARY = 4096

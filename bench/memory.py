@@ -5,17 +5,13 @@ usage: ./run bench memory [SUITE...]    The large models need about 70 GB of dis
 
 import argparse
 import json
-import math
-import shutil
 import statistics
-import struct
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 from measure import PROGRAM, SHARED, run_measuring_memory, write_random_rows
+from random_weights import write_base
 
 STRATEGIES = ["no_shard", "optim", "optim_grads", "optim_grads_params"]
 ROWS_PER_STEP = 2  # Of 512 tokens, for each rank.
@@ -46,40 +42,6 @@ SUITES = {
 }
 
 
-def tensor_shapes(config: dict[str, int]) -> Iterator[tuple[str, list[int]]]:
-    hidden, wide = config["hidden_size"], config["intermediate_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
-    yield "model.embed_tokens.weight", [config["vocab_size"], hidden]
-    yield "model.norm.weight", [hidden]
-    if not config["tie_word_embeddings"]:
-        yield "lm_head.weight", [config["vocab_size"], hidden]
-    modules = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden]}
-    modules |= {
-        f"self_attn.{name}_proj": [rows, hidden]
-        for name, rows in zip("qkvo", (hidden, keys, keys, hidden), strict=True)
-    }
-    modules |= {"mlp.gate_proj": [wide, hidden], "mlp.up_proj": [wide, hidden], "mlp.down_proj": [hidden, wide]}
-    for layer in range(config["num_hidden_layers"]):
-        yield from ((f"model.layers.{layer}.{name}.weight", shape) for name, shape in modules.items())
-
-
-def write_model(shape: str, folder: Path) -> Path:
-    """Streams bf16 weights out, since the model need not fit in memory. One random stretch is repeated."""
-    folder.mkdir()
-    config = shutil.copyfile(SHARED / "data/configs" / shape / "config.json", folder / "config.json")
-    header, end = {}, 0
-    for name, extents in tensor_shapes(json.loads(config.read_text())):
-        header[name] = {"dtype": "BF16", "shape": extents, "data_offsets": [end, end := end + 2 * math.prod(extents)]}
-    values = np.random.default_rng(0).normal(0, 0.02, 10_000_019).astype(np.float32)
-    stretch = (values.view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    text = json.dumps(header).encode()
-    with open(folder / "model.safetensors", "wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        for offset in range(0, end, len(stretch)):
-            file.write(stretch[: end - offset])
-    return folder
-
-
 def measure(case: Case, model: Path) -> str:
     batch = ROWS_PER_STEP * case.ranks
     with tempfile.TemporaryDirectory(dir=model.parent) as folder:
@@ -105,7 +67,8 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- | --- | --- | --- |", flush=True)
     for shape in dict.fromkeys(case.shape for case in cases):
         with tempfile.TemporaryDirectory(dir=PROGRAM.parent) as folder:
-            model = write_model(shape, Path(folder) / "model")
+            config = json.loads((SHARED / "data/configs" / shape / "config.json").read_text())
+            model = write_base(Path(folder) / "model", config)
             for case in cases:
                 if case.shape == shape:
                     print(measure(case, model), flush=True)
