@@ -12,7 +12,13 @@ dependencies:
       - transformers==5.17.*
       - tokenizers==0.23.*
       - peft==0.18.*
+      - trl==1.20.*
+      - torchao==0.18.*
+      - bitsandbytes==0.50.*
+      - sacrebleu==2.6.*
+      - tensorboard==2.22.*
       - torchft==0.2.*
+      - opentelemetry-sdk==1.45.*  # torchft imports a name that later versions lack.
       - jinja2==3.1.*
       - pytest==9.*
       - mypy==2.5.*

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -37,10 +36,9 @@ struct Manifest {
   std::string lineage;
 };
 
-// A range is stored as an fp32 vector named "<tensor>/<vector>/<first element>". This is that name up to the number.
+// A range is stored as a vector named "<tensor>/<vector>/<first element>". This is that name up to the number.
 inline std::string stored_prefix(const shard::StateRange& range) {
-  constexpr std::array kVectors = {"weight", "exp_avg", "exp_avg_sq", "synced_weight", "outer_momentum"};
-  return fmt::format("{}/{}/", range.parameter->name, kVectors.at(range.vector));
+  return fmt::format("{}/{}{}/", range.parameter->name, range.name, range.type == ops::DType::kF32 ? "" : "_8bit");
 }
 
 }  // namespace shardtune::checkpoint

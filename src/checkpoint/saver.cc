@@ -59,7 +59,9 @@ void Saver::write_file(const fs::path& path) {
   std::vector<weights::TensorInfo> tensors;
   tensors.reserve(ranges_.size());
   for (const shard::StateRange& range : ranges_) {
-    tensors.push_back({stored_prefix(range) + std::to_string(range.first_element), "F32", {range.count}});
+    tensors.push_back({stored_prefix(range) + std::to_string(range.first_element),
+                       range.type == ops::DType::kF32 ? "F32" : "I32",
+                       {range.count}});
   }
   // Several ranks may make the folder at once. If none could, opening the file says why.
   std::error_code ignored;
@@ -78,9 +80,8 @@ void Saver::write_file(const fs::path& path) {
     std::vector<float> tile(kTileElements);
     for (const shard::StateRange& range : ranges_) {
       shard::for_each_range(range.count, kTileElements, [&](shard::Range part) {
-        const ops::Matrix values = ops::host_matrix(std::span(tile).first(part.count));
-        store_.read_state({range.parameter, range.vector, range.first_element + part.first, part.count}, values,
-                          *kernels_);
+        const ops::Matrix values = shard::as_vector(ops::host_matrix(std::span(tile)), range.type, part.count);
+        store_.read_state(range.part(part), values, *kernels_);
         append(values.bytes());
       });
     }

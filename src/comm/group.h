@@ -55,6 +55,12 @@ class Group {
   // bytes straight between the callers' buffers, and leaves sums to them, and so the order of sums too.
   virtual Event exchange(const std::function<Exchange(int peer)>& with) = 0;
 
+  // Whether there is `exchange_on_device`: the same for a GPU's memory, as work on the thread's current stream.
+  virtual bool reaches_devices() const { return false; }
+  virtual void exchange_on_device(const std::function<Exchange(int peer)>& /*with*/) {
+    report_bug("a group that reaches devices", std::source_location::current());
+  }
+
   // Every rank's value, by rank.
   template <typename T>
   std::vector<T> gather(const T& value) {
@@ -96,14 +102,21 @@ class Subgroup final : public Group {
   int size() const override { return size_; }
 
   Event exchange(const std::function<Exchange(int peer)>& with) override {
-    return all_.exchange([&](int peer) {
-      const int distance = peer - first_;
-      const bool member = distance >= 0 && distance % stride_ == 0 && distance / stride_ < size_;
-      return member ? with(distance / stride_) : Exchange{};
-    });
+    return all_.exchange([&](int peer) { return ask(with, peer); });
+  }
+
+  bool reaches_devices() const override { return all_.reaches_devices(); }
+  void exchange_on_device(const std::function<Exchange(int peer)>& with) override {
+    all_.exchange_on_device([&](int peer) { return ask(with, peer); });
   }
 
  private:
+  Exchange ask(const std::function<Exchange(int peer)>& with, int peer) const {
+    const int distance = peer - first_;
+    const bool member = distance >= 0 && distance % stride_ == 0 && distance / stride_ < size_;
+    return member ? with(distance / stride_) : Exchange{};
+  }
+
   Group& all_;
   int first_;
   int stride_;

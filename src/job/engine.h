@@ -6,6 +6,7 @@
 
 #include "comm/group.h"
 #include "data/dataset.h"
+#include "job/engine_options.h"
 #include "job/model_files.h"
 #include "model/decoder.h"
 #include "recipe/recipe.h"
@@ -13,23 +14,6 @@
 #include "step/stepper.h"
 
 namespace shardtune::job {
-
-// Resolves `device`, `train.kernels` and `train.precision`.
-void resolve_arithmetic(recipe::Recipe& recipe, bool training);
-
-// The type in which the result is saved.
-ops::DType save_type(const recipe::Recipe& recipe, const model::Architecture& model);
-
-// How a rank computes and where it keeps things.
-struct EngineOptions {
-  // From a recipe whose layout is resolved. The decoder's sizes, which follow from the data, are left to the caller.
-  static EngineOptions from(const recipe::Recipe& recipe);
-
-  recipe::KernelChoice kernels = recipe::KernelChoice::kTuned;
-  step::Batching batching;
-  model::DecoderOptions decoder;
-  shard::StoreOptions store;
-};
 
 // One rank's part of a model.
 struct Engine {

@@ -9,6 +9,7 @@
 #include "base/spelling.h"
 #include "data/load.h"
 #include "generate/generator.h"
+#include "job/device.h"
 #include "job/engine.h"
 #include "job/launcher.h"
 #include "job/run_folder.h"
@@ -59,7 +60,7 @@ data::Dataset load_validation(const ModelInUse& model, const data::ChatFormat& f
 
 // `longest_sample` is the most tokens that must run at once.
 EngineOptions inference_options(recipe::Recipe recipe, int64_t longest_sample) {
-  require_cpu(recipe);
+  require_device(recipe);
   resolve_arithmetic(recipe, /*training=*/false);
   recipe.parallel = {.offload = recipe.parallel.offload};
   EngineOptions options = EngineOptions::from(recipe);

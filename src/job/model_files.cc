@@ -32,12 +32,6 @@ model::Config read_config(const hub::ModelSource& source) {
 
 }  // namespace
 
-void require_cpu(const recipe::Recipe& recipe) {
-  if (recipe.device == recipe::Device::kCuda) {
-    throw InputError("this version does not support 'cuda' for device, except in `plan`; use device=cpu");
-  }
-}
-
 hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe) {
   if (recipe.model.empty()) {
     throw InputError("`model` is not set; add a folder or Hub id, as in model=HuggingFaceTB/SmolLM2-135M-Instruct");

@@ -34,9 +34,6 @@ struct ModelFiles {
   model::StartingWeights weights;
 };
 
-// Throws InputError for a device that this version cannot compute on.
-void require_cpu(const recipe::Recipe& recipe);
-
 // The recipe's model with its small files fetched. Throws InputError if it names none.
 hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe);
 

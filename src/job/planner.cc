@@ -10,7 +10,7 @@
 #include "checkpoint/shelf.h"
 #include "job/free_space.h"
 #include "job/run_folder.h"
-#include "step/adamw.h"
+#include "step/optimizer.h"
 
 namespace shardtune::job {
 namespace {
@@ -201,9 +201,10 @@ std::string memory_obstacle(const Recipe& given, const Layout& smallest, const J
 std::string plan_disk(Layout& layout, const Job& job) {
   const Recipe& recipe = layout.recipe;
   const int64_t trained = job.model.trained_parameter_count();
-  const int64_t checkpoint = recipe.checkpoint.every == 0 ? 0
-                                                          : trained * bytes_of(ops::DType::kF32) *
-                                                                (1 + step::optimizer_vectors(recipe.optimizer));
+  int64_t words = trained;
+  for (const shard::StateVector& vector : step::optimizer_state(recipe.optimizer))
+    words += shard::in_code(vector.code, {0, trained}).count;
+  const int64_t checkpoint = recipe.checkpoint.every == 0 ? 0 : words * bytes_of(ops::DType::kF32);
   const int64_t checkpoints = (recipe.checkpoint.keep + 1) * checkpoint;
   const int64_t result = trained * bytes_of(save_type(recipe, job.model));
   layout.disk_bytes = checkpoints + result + layout.footprint.offloaded_to_disk * job.machine.ranks;

@@ -6,6 +6,7 @@
 #include "base/spelling.h"
 #include "data/preview.h"
 #include "job/agreement.h"
+#include "job/device.h"
 #include "job/launcher.h"
 #include "job/plan_report.h"
 #include "job/replica_settings.h"
@@ -99,7 +100,7 @@ fs::path train_once(const recipe::Recipe& recipe, const Launch& launch) {
 }  // namespace
 
 fs::path train(const recipe::Recipe& given, const Launch& launch) {
-  require_cpu(given);
+  require_device(given);
   const recipe::Recipe recipe = with_replica_settings(given);
   check_replica_settings(recipe, launch);
   return train_with_restarts(recipe, launch, train_once);

@@ -30,8 +30,14 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       store_(store),
       layer_(model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
              options.training(), options.int8),
-      head_(model, kernels, arena, options.pass_tokens, options.trained_tokens, options.compute, options.kept_ids,
-            options.int8) {
+      head_(model, kernels, arena,
+            {.tokens = options.pass_tokens,
+             .trained_tokens = options.trained_tokens,
+             .compute = options.compute,
+             .kept_ids = options.kept_ids,
+             .int8 = options.int8,
+             .trained = model.trains_base,
+             .tile = options.head_tile}) {
   expect(!options.int8 || !model.trains_base, "a frozen base for products in 8 bits");
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
@@ -105,12 +111,20 @@ void Decoder::for_each_call(int64_t layer, bool keep, const Body& body) {
 std::span<const float> Decoder::score(Batches batches) {
   store_.begin_pass(forward_visits_);
   load_batches(batches);
-  const std::span<const float> log_probs = run_head(run_layers(/*keep=*/false, {}), /*for_backward=*/false);
+  const Matrix log_probs = run_head(run_layers(/*keep=*/false, {}), /*for_backward=*/false);
   store_.end_pass();
-  return log_probs;
+  return on_host(log_probs);
 }
 
-std::span<const float> Decoder::forward(Batches batches) {
+std::span<const float> Decoder::forward(Batches batches) { return on_host(start_forward(batches)); }
+
+std::span<const float> Decoder::on_host(const Matrix& values) {
+  host_values_.resize(values.size());
+  kernels_.copy(values.flat(), ops::host_matrix(std::span(host_values_)));
+  return host_values_;
+}
+
+Matrix Decoder::start_forward(Batches batches) {
   expect(options_.training(), "a decoder made for training");
   store_.begin_pass(training_visits_);
   load_batches(batches);
@@ -200,7 +214,7 @@ Matrix Decoder::run_layers(bool keep, const KeyValueCache& cache) {
   return scored_normed_.top(scored);
 }
 
-std::span<const float> Decoder::run_head(const Matrix& hidden, bool for_backward) {
+Matrix Decoder::run_head(const Matrix& hidden, bool for_backward) {
   head_.begin(hidden, joined_.targets, for_backward);
   for (const VocabularyBlock& block : model_.head) {
     head_.add_block(block, store_.acquire(block.unit).parameters[0].weight);

@@ -17,6 +17,7 @@ struct DecoderOptions {
   bool recompute = false;      // Keep only each layer's input, and run the layer again before its backward pass.
   int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
   bool int8 = false;           // For the products with the base's matrices, which must be frozen.
+  HeadTile head_tile;
 
   bool training() const { return trained_tokens > 0; }
 };
@@ -38,6 +39,9 @@ class Decoder {
   // The same, as the first half of a pass that `backward` must finish while `batches` is still alive.
   std::span<const float> forward(Batches batches);
 
+  // `forward` without waiting for the device, on which it leaves the values.
+  ops::Matrix start_forward(Batches batches);
+
   // Gives the store the gradient of the sum of -token_weights * log-probabilities.
   void backward(std::span<const float> token_weights);
 
@@ -53,7 +57,8 @@ class Decoder {
   void plan_visits();
   void load_batches(Batches batches);
   ops::Matrix run_layers(bool keep, const KeyValueCache& cache);
-  std::span<const float> run_head(const ops::Matrix& hidden, bool for_backward);
+  ops::Matrix run_head(const ops::Matrix& hidden, bool for_backward);
+  std::span<const float> on_host(const ops::Matrix& values);
   void layers_backward(const ops::Matrix& grad);
   void vocabulary_backward(const ops::Matrix& grad);
   template <typename Body>
@@ -83,6 +88,7 @@ class Decoder {
   // The pass under way.
   Batches batches_;
   unit::PackedBatch joined_;
+  std::vector<float> host_values_;
 };
 
 }  // namespace shardtune::model

@@ -8,6 +8,25 @@
 
 namespace shardtune::model {
 
+// 4 MiB of logits stay in a CPU's last-level cache, and the products are still large enough to run at full speed.
+struct HeadTile {
+  int64_t tokens = 1024;
+  int64_t ids = 1024;
+};
+
+struct HeadOptions {
+  int64_t tokens = 0;
+  int64_t trained_tokens = 0;  // The most of the `tokens` in a backward pass, or 0 if there is none.
+  ops::DType compute = ops::DType::kF32;
+  // The e_v of the blocks within this many ids are kept from the first sweep for the second, which computes the rest
+  // again.
+  int64_t kept_ids = 0;
+  bool int8 = false;
+  bool trained = false;  // Whether there is a second sweep.
+  float logit_cap = 0;   // Unless 0, a logit x becomes cap tanh(x / cap).
+  HeadTile tile;
+};
+
 // The head with its softmax, computed in tiles of tokens by ids: the logits never exist as a whole.
 //
 // For a token with hidden state h, target y and loss -w log p_y, and with e_v = exp(logit_v - max) and Z = sum e_v,
@@ -17,15 +36,12 @@ namespace shardtune::model {
 // gives the loss and dh. Only dW needs a second. Keeping the target out of the sums avoids the cancellation in p - 1.
 class TiledHead {
  public:
-  // The e_v of the blocks within the first `kept_ids` are kept from the first sweep for the second, which computes
-  // the rest again. A backward pass has at most `trained_tokens` of the `tokens`; 0 means that there is none.
-  TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, int64_t trained_tokens,
-            ops::DType compute, int64_t kept_ids, bool int8 = false);
+  TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, const HeadOptions& options);
 
   // The first sweep: begin, add every block in order, finish. `hidden` must last until the second sweep's end.
   void begin(const ops::Matrix& hidden, std::span<const int32_t> targets, bool for_backward);
   void add_block(const VocabularyBlock& block, const ops::Matrix& weight);
-  std::span<const float> finish();  // The targets' log-probabilities.
+  ops::Matrix finish();  // The targets' log-probabilities, on the device.
 
   // Takes each token's w, and returns dh in fp32.
   ops::Matrix backward(std::span<const float> token_weights);
@@ -42,12 +58,9 @@ class TiledHead {
   ops::Matrix exponentials(const Tile& tile) const;
   void compute_exponentials(const Tile& tile, const ops::Matrix& weight, const ops::Matrix& state,
                             const ops::Matrix& running);
-  template <typename Scale>
-  ops::Matrix row_scales(int64_t first, int64_t count, const Scale& scale_of_token);
-  float state_of(int64_t token, ops::SoftmaxState part) const;
 
   ops::Kernels& kernels_;
-  bool int8_;
+  HeadOptions options_;
   const std::vector<VocabularyBlock>& blocks_;
   int64_t kept_ids_ = 0;  // The blocks below this id keep their e_v.
   bool for_backward_ = false;
@@ -63,13 +76,11 @@ class TiledHead {
   ops::Matrix running_;            // The sum of e_v W_v, and in the end dh.
   ops::Matrix target_rows_;        // W_y, and later dW_y.
   ops::Matrix scaled_hidden_;
+  ops::Matrix log_probs_;
+  ops::Matrix token_weights_;
   ops::Matrix scales_;
-
-  std::vector<float> host_state_;
-  std::vector<float> host_kept_max_;
-  std::vector<float> host_scales_;
-  std::vector<float> log_probs_;
-  std::vector<float> weight_over_sum_;  // w / Z.
+  ops::Matrix target_scales_;
+  std::vector<float> empty_state_;  // What a softmax starts from.
 };
 
 }  // namespace shardtune::model

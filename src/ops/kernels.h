@@ -4,15 +4,13 @@
 #include <memory>
 #include <span>
 
+#include "ops/codes.h"
 #include "ops/exact_sum.h"
 #include "ops/matrix.h"
 #include "ops/memory.h"
+#include "ops/queue.h"
 
 namespace shardtune::ops {
-
-// Shards and tiles are cut at multiples of this many elements from a tensor's start, so that whatever is computed by
-// the block does not depend on the layout.
-constexpr int64_t kBlockElements = 256;
 
 // A block in scaled fp8, as 32-bit words: its E4M3 codes, and then the fp32 power of two that they are multiplied by.
 constexpr int64_t kFp8BlockWords = kBlockElements / 4 + 1;
@@ -68,6 +66,8 @@ struct Attention {
   std::span<const Segment> segments;
   int64_t head_dim = 0;
   float scale = 0;
+  int64_t window = 0;   // Unless 0, a query sees only this many keys, the last of which is its own.
+  float score_cap = 0;  // Unless 0, a scaled score x becomes cap tanh(x / cap).
 };
 
 struct AttentionGradients {
@@ -77,12 +77,31 @@ struct AttentionGradients {
   Matrix value;
 };
 
+enum class Gate : uint8_t { kSilu, kTanhGelu };
+
+// Draws ops/noise.h's number for each element of a matrix that has a row for each token.
+struct Draw {
+  Matrix keys;        // [tokens, 1] in int32.
+  uint32_t site = 0;  // Tells apart the places in a model that draw.
+};
+
 // The columns of a softmax's running state, which has one fp32 row per token.
 enum SoftmaxState : uint8_t {
   kMaxLogit,     // Over the tiles so far. Starts at -infinity.
   kOthersSum,    // Of exp(logit - max) over all but the target. Starts at 0.
   kTargetLogit,  // Set by the tile that holds the target.
   kSoftmaxStateSize,
+};
+
+// What turns a finished softmax's `others` into the gradient of the sum of -weights * log-probabilities. All have an
+// fp32 row for each token.
+struct SoftmaxScales {
+  Matrix state;
+  Matrix weights;
+  Matrix max_then;   // If given, the max that `others` were taken against. Otherwise it is the final one.
+  Matrix of_others;  // Receives what `others` are multiplied by,
+  Matrix of_target;  // and, if wanted, the gradient of the target's logit,
+  float cap = 0;     // through `soft_cap` unless this is 0.
 };
 
 // Vectors of one length, all fp32 but `rounded`.
@@ -103,23 +122,48 @@ struct AdamWStep {
   float step_size = 0;        // rate / (1 - beta1^step).
   float root_correction = 1;  // 1 / sqrt(1 - beta2^step).
   float eps = 0;
+  float l2 = 0;  // Adam's form of weight decay: this much of the weight is added to the gradient.
+
+  // What the above come from, for a kernel that derives its own.
+  struct {
+    int64_t step = 1;
+    double rate = 0;
+    double beta1 = 0;
+    double beta2 = 0;
+    double weight_decay = 0;
+  } given;
+};
+
+// As AdamWTile. Without momentum, `velocity` is absent.
+struct SgdTile {
+  Matrix weight;
+  Matrix grad;
+  Matrix velocity;
+  Matrix rounded;
+};
+
+struct SgdStep {
+  float grad_scale = 1;
+  float l2 = 0;
+  float momentum = 0;
+  bool nesterov = false;
+  float rate = 0;
 };
 
 // All the arithmetic of training. Activations are fp32 or bf16, and weights may also be fp16; inside a kernel every
 // sum is fp32. Matrices may have no rows. One thread at a time calls an instance, which threads its own work.
-class Kernels {
+// A kernel's matrices all lie on the device, but for `copy`; and the optimizer's may all lie on the host instead.
+class Kernels : public Queue {
  public:
-  virtual ~Kernels() = default;
-
-  // Kernels of the same kind, for another thread to call.
+  // Kernels of the same kind with a queue of their own, for another thread to call.
   virtual std::unique_ptr<Kernels> another() const = 0;
 
-  // Zeroed memory on the device.
-  virtual Allocation allocate(int64_t bytes) = 0;
+  void start_copy(Matrix in, Matrix out) override { copy(in, out); }
 
   virtual void zero(Matrix out) = 0;
 
-  // Converts between types and moves between places.
+  // Converts between types and moves between places. It is done with host memory when it returns, and so waits for the
+  // device if `out` is on the host and `in` is not.
   virtual void copy(Matrix in, Matrix out, Write write = Write::kOverwrite) = 0;
 
   // out = scale * (the vectors' sum, taken in order in fp32). `out` may be one of them.
@@ -129,8 +173,32 @@ class Kernels {
   virtual void encode_fp8(Matrix blocks, Matrix packed) = 0;
   virtual void decode_fp8(Matrix packed, Matrix blocks) = 0;
 
-  // out[i] = scales[i] * in[i], with `scales` [rows, 1].
+  // Between [blocks, kBlockElements], fp32 when read, and words [blocks, block_words(code)].
+  virtual void quantise(Code code, Matrix blocks, Matrix packed) = 0;
+  virtual void dequantise(Code code, Matrix packed, Matrix blocks) = 0;
+
+  // out = scales * in, with fp32 `scales` [rows, 1] or [1, columns]. `out` may be `in`.
   virtual void scale_rows(Matrix in, Matrix scales, Matrix out, Write write = Write::kOverwrite) = 0;
+  virtual void scale_columns(Matrix in, Matrix scales, Matrix out, Write write = Write::kOverwrite) = 0;
+
+  // The length of each row of an fp32 matrix, as fp32 [rows, 1].
+  virtual void row_norms(Matrix in, Matrix out) = 0;
+
+  // The sum of a * b down each column, as fp32 [1, columns].
+  virtual void column_dots(Matrix a, Matrix b, Matrix out, Write write) = 0;
+
+  // out = a / b, element by element, for vectors. `out` is fp32.
+  virtual void divide(Matrix a, Matrix b, Matrix out, Write write) = 0;
+
+  // out = in / (1 - rate) where the draw is at least `rate`, and 0 elsewhere. Its own backward pass. `out` may be `in`.
+  virtual void dropout(Matrix in, const Draw& draw, float rate, Matrix out, Write write) = 0;
+
+  // Adds scales * (2 draw - 1) to an fp32 matrix, with `scales` [rows, 1].
+  virtual void add_noise(const Draw& draw, Matrix scales, Matrix out) = 0;
+
+  // x becomes cap tanh(x / cap), in fp32. Backward multiplies `grad` by the slope, given what forward left.
+  virtual void soft_cap(Matrix values, float cap) = 0;
+  virtual void soft_cap_backward(Matrix capped, float cap, Matrix grad) = 0;
 
   // `table` holds the rows from `first_id` on, and `ids` is [tokens, 1]. Tokens with other ids are left alone.
   virtual void gather_rows(Matrix table, int64_t first_id, Matrix ids, Matrix out) = 0;
@@ -145,13 +213,13 @@ class Kernels {
   virtual void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
                                  Matrix grad_weight) = 0;
 
-  // Rotates each head of `heads` in place, pairing element j with j + head_dim / 2. A row of `angles` holds the
-  // token's head_dim / 2 cosines and then its sines. The backward pass is the inverse rotation.
-  virtual void rope(Matrix heads, Matrix angles, bool inverse) = 0;
+  // Rotates the start of each head of `heads` in place. A row of `angles` holds the token's n cosines and then its n
+  // sines, and element j is paired with j + n. A `head_dim` of 0 means 2 n. The backward pass is the inverse rotation.
+  virtual void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim = 0) = 0;
 
-  // out = silu(gate) * up, with gate and up side by side in `gate_up`.
-  virtual void swiglu(Matrix gate_up, Matrix out) = 0;
-  virtual void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up) = 0;
+  // out = kind(gate) * up, with gate and up side by side in `gate_up`.
+  virtual void swiglu(Matrix gate_up, Matrix out, Gate kind = Gate::kSilu) = 0;
+  virtual void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind = Gate::kSilu) = 0;
 
   // Causal, in blocks: memory is linear in the length. Backward needs queries and keys to be the same rows.
   virtual void attention(const Attention& call) = 0;
@@ -163,10 +231,16 @@ class Kernels {
   virtual void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,
                             Matrix running) = 0;
 
-  // Adds the squares of an fp32 vector of whole blocks to `sum`.
+  // The targets' log-probabilities [tokens, 1], once every tile is in `state`.
+  virtual void softmax_log_probs(Matrix state, Matrix out) = 0;
+  virtual void softmax_scales(const SoftmaxScales& call) = 0;
+
+  // Adds the squares of an fp32 vector of whole blocks to `sum`, which must be left alone until `finish`.
   virtual void sum_squares(Matrix values, ExactSum& sum) = 0;
 
+  // May leave rubbish in the gradient.
   virtual void adamw(const AdamWTile& tile, const AdamWStep& step) = 0;
+  virtual void sgd(const SgdTile& tile, const SgdStep& step) = 0;
 };
 
 // Written in ATen. The reference for the tuned kernels.

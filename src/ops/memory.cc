@@ -41,7 +41,7 @@ Matrix Arena::matrix(int64_t rows, int64_t cols, DType type, Place place) {
     // A large matrix has an allocation to itself: the end of a slab that it left unused would cost a huge page.
     const bool alone = bytes > kSlabBytes / 8;
     const int64_t size = alone ? bytes : kSlabBytes;
-    allocations_.push_back(place == Place::kHost ? allocate_host(size) : kernels_->allocate(size));
+    allocations_.push_back(place == Place::kHost ? kernels_->allocate_pinned(size) : kernels_->allocate(size));
     if (alone) return {allocations_.back().get(), type, place, rows, cols, cols};
     unused = {allocations_.back().get(), static_cast<size_t>(size)};
   }

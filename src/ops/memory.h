@@ -22,7 +22,7 @@ inline constexpr std::array kPurposes = {Purpose::kWeights,   Purpose::kGradient
                                          Purpose::kTransfers, Purpose::kActivations, Purpose::kWorkspace};
 
 // Hands out zeroed matrices that live as long as it does, and counts them by purpose. Everything that a step touches
-// comes from one of these before the first step.
+// comes from one of these before the first step. Those on the host are pinned.
 class Arena {
  public:
   explicit Arena(Kernels& kernels) : kernels_(&kernels) {}

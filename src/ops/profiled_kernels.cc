@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/profile.h"
 #include "ops/kernels.h"
 
@@ -18,127 +20,150 @@ double operations_of(const Operand& a, const Matrix& out) { return 2 * static_ca
 
 // Of one of attention's products, over the pairs of a query and a key that it sees.
 double operations_of(const Attention& call) {
+  const auto pairs_up_to = [&](int64_t position) {
+    const int64_t widest = call.window > 0 ? std::min(call.window, position) : position;
+    return widest * (widest + 1) / 2 + (position - widest) * widest;
+  };
   int64_t pairs = 0;
   for (const Segment& segment : call.segments) {
-    pairs += segment.queries * segment.keys - segment.queries * (segment.queries - 1) / 2;
+    pairs += pairs_up_to(segment.keys) - pairs_up_to(segment.keys - segment.queries);
   }
   return 2 * static_cast<double>(pairs * call.query.cols);
 }
 
-profile::Span timed(std::string_view name, double operations = 0) { return {name, profile::Kind::kKernel, operations}; }
+double operations_of(const WeightProduct& call) {
+  double operations = operations_of(call.in, call.out);
+  for (const ThinProduct& thin : call.additions) operations += operations_of(thin.a, thin.part_of(call.out));
+  return operations;
+}
 
 class ProfiledKernels final : public Kernels {
  public:
   explicit ProfiledKernels(std::unique_ptr<Kernels> inner) : inner_(std::move(inner)) {}
 
   std::unique_ptr<Kernels> another() const override { return profiled(inner_->another()); }
+  bool is_on_host() const override { return inner_->is_on_host(); }
   Allocation allocate(int64_t bytes) override { return inner_->allocate(bytes); }
+  Allocation allocate_pinned(int64_t bytes) override { return inner_->allocate_pinned(bytes); }
+  Mark mark() override { return inner_->mark(); }
+  void follow(const Mark& mark) override { inner_->follow(mark); }
+  void finish() override { inner_->finish(); }
+  void enqueue(const std::function<void()>& work) override { inner_->enqueue(work); }
 
-  void zero(Matrix out) override {
-    const profile::Span span = timed("zero");
-    inner_->zero(out);
+  void start_copy(Matrix in, Matrix out) override {
+    timed("copy", [&] { inner_->start_copy(in, out); });
   }
-
-  void copy(Matrix in, Matrix out, Write write) override {
-    const profile::Span span = timed("copy");
-    inner_->copy(in, out, write);
-  }
-
   void sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) override {
-    const profile::Span span = timed("sum");
-    inner_->sum(vectors, scale, out, write);
+    timed("sum", [&] { inner_->sum(vectors, scale, out, write); });
   }
-
   void encode_fp8(Matrix blocks, Matrix packed) override {
-    const profile::Span span = timed("encode_fp8");
-    inner_->encode_fp8(blocks, packed);
+    timed("encode_fp8", [&] { inner_->encode_fp8(blocks, packed); });
   }
-
   void decode_fp8(Matrix packed, Matrix blocks) override {
-    const profile::Span span = timed("decode_fp8");
-    inner_->decode_fp8(packed, blocks);
+    timed("decode_fp8", [&] { inner_->decode_fp8(packed, blocks); });
   }
-
+  void zero(Matrix out) override {
+    timed("zero", [&] { inner_->zero(out); });
+  }
+  void copy(Matrix in, Matrix out, Write write) override {
+    timed("copy", [&] { inner_->copy(in, out, write); });
+  }
   void scale_rows(Matrix in, Matrix scales, Matrix out, Write write) override {
-    const profile::Span span = timed("scale_rows");
-    inner_->scale_rows(in, scales, out, write);
+    timed("scale_rows", [&] { inner_->scale_rows(in, scales, out, write); });
   }
-
+  void quantise(Code code, Matrix blocks, Matrix packed) override {
+    timed("quantise", [&] { inner_->quantise(code, blocks, packed); });
+  }
+  void dequantise(Code code, Matrix packed, Matrix blocks) override {
+    timed("dequantise", [&] { inner_->dequantise(code, packed, blocks); });
+  }
+  void scale_columns(Matrix in, Matrix scales, Matrix out, Write write) override {
+    timed("scale_columns", [&] { inner_->scale_columns(in, scales, out, write); });
+  }
+  void row_norms(Matrix in, Matrix out) override {
+    timed("row_norms", [&] { inner_->row_norms(in, out); });
+  }
+  void column_dots(Matrix a, Matrix b, Matrix out, Write write) override {
+    timed("column_dots", [&] { inner_->column_dots(a, b, out, write); });
+  }
+  void divide(Matrix a, Matrix b, Matrix out, Write write) override {
+    timed("divide", [&] { inner_->divide(a, b, out, write); });
+  }
+  void dropout(Matrix in, const Draw& draw, float rate, Matrix out, Write write) override {
+    timed("dropout", [&] { inner_->dropout(in, draw, rate, out, write); });
+  }
+  void add_noise(const Draw& draw, Matrix scales, Matrix out) override {
+    timed("add_noise", [&] { inner_->add_noise(draw, scales, out); });
+  }
+  void soft_cap(Matrix values, float cap) override {
+    timed("soft_cap", [&] { inner_->soft_cap(values, cap); });
+  }
+  void soft_cap_backward(Matrix capped, float cap, Matrix grad) override {
+    timed("soft_cap_backward", [&] { inner_->soft_cap_backward(capped, cap, grad); });
+  }
   void gather_rows(Matrix table, int64_t first_id, Matrix ids, Matrix out) override {
-    const profile::Span span = timed("gather_rows");
-    inner_->gather_rows(table, first_id, ids, out);
+    timed("gather_rows", [&] { inner_->gather_rows(table, first_id, ids, out); });
   }
-
   void scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) override {
-    const profile::Span span = timed("scatter_add_rows");
-    inner_->scatter_add_rows(in, ids, first_id, table);
+    timed("scatter_add_rows", [&] { inner_->scatter_add_rows(in, ids, first_id, table); });
   }
-
   void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override {
-    const profile::Span span = timed(name_product(a), operations_of(a, out));
-    inner_->matmul(a, b, out, write, scale);
+    timed(name_product(a), [&] { inner_->matmul(a, b, out, write, scale); }, operations_of(a, out));
   }
-
   void multiply_by_weight(const WeightProduct& call) override {
-    double operations = operations_of(call.in, call.out);
-    for (const ThinProduct& thin : call.additions) operations += operations_of(thin.a, thin.part_of(call.out));
-    const profile::Span span = timed(name_product(call), operations);
-    inner_->multiply_by_weight(call);
+    timed(name_product(call), [&] { inner_->multiply_by_weight(call); }, operations_of(call));
   }
-
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override {
-    const profile::Span span = timed("rms_norm");
-    inner_->rms_norm(in, weight, eps, out);
+    timed("rms_norm", [&] { inner_->rms_norm(in, weight, eps, out); });
   }
-
   void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
                          Matrix grad_weight) override {
-    const profile::Span span = timed("rms_norm_backward");
-    inner_->rms_norm_backward(in, weight, eps, grad_out, grad_in, grad_weight);
+    timed("rms_norm_backward", [&] { inner_->rms_norm_backward(in, weight, eps, grad_out, grad_in, grad_weight); });
   }
-
-  void rope(Matrix heads, Matrix angles, bool inverse) override {
-    const profile::Span span = timed("rope");
-    inner_->rope(heads, angles, inverse);
+  void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim) override {
+    timed("rope", [&] { inner_->rope(heads, angles, inverse, head_dim); });
   }
-
-  void swiglu(Matrix gate_up, Matrix out) override {
-    const profile::Span span = timed("swiglu");
-    inner_->swiglu(gate_up, out);
+  void swiglu(Matrix gate_up, Matrix out, Gate kind) override {
+    timed("swiglu", [&] { inner_->swiglu(gate_up, out, kind); });
   }
-
-  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up) override {
-    const profile::Span span = timed("swiglu_backward");
-    inner_->swiglu_backward(gate_up, grad_out, grad_gate_up);
+  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) override {
+    timed("swiglu_backward", [&] { inner_->swiglu_backward(gate_up, grad_out, grad_gate_up, kind); });
   }
-
   void attention(const Attention& call) override {
-    const profile::Span span = timed("attention", 2 * operations_of(call));
-    inner_->attention(call);
+    timed("attention", [&] { inner_->attention(call); }, 2 * operations_of(call));
   }
-
   void attention_backward(const Attention& call, const AttentionGradients& grads) override {
-    const profile::Span span = timed("attention_backward", 5 * operations_of(call));
-    inner_->attention_backward(call, grads);
+    timed("attention_backward", [&] { inner_->attention_backward(call, grads); }, 5 * operations_of(call));
   }
-
   void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,
                     Matrix running) override {
-    const profile::Span span = timed("softmax_tile");
-    inner_->softmax_tile(logits, first_id, targets, state, others, running);
+    timed("softmax_tile", [&] { inner_->softmax_tile(logits, first_id, targets, state, others, running); });
   }
-
+  void softmax_log_probs(Matrix state, Matrix out) override {
+    timed("softmax_log_probs", [&] { inner_->softmax_log_probs(state, out); });
+  }
+  void softmax_scales(const SoftmaxScales& call) override {
+    timed("softmax_scales", [&] { inner_->softmax_scales(call); });
+  }
   void sum_squares(Matrix values, ExactSum& sum) override {
-    const profile::Span span = timed("sum_squares");
-    inner_->sum_squares(values, sum);
+    timed("sum_squares", [&] { inner_->sum_squares(values, sum); });
   }
-
   void adamw(const AdamWTile& tile, const AdamWStep& step) override {
-    const profile::Span span = timed("adamw");
-    inner_->adamw(tile, step);
+    timed("adamw", [&] { inner_->adamw(tile, step); });
+  }
+  void sgd(const SgdTile& tile, const SgdStep& step) override {
+    timed("sgd", [&] { inner_->sgd(tile, step); });
   }
 
  private:
+  template <typename Call>
+  void timed(std::string_view name, const Call& call, double operations = 0) {
+    const profile::Span span(name, profile::Kind::kKernel, operations);
+    call();
+    // A device's time shows only if the host waits for it.
+    inner_->finish();
+  }
+
   std::unique_ptr<Kernels> inner_;
 };
 

@@ -230,7 +230,7 @@ void Replica::heal(const Round& round) {
     if (anyone(has_changed)) state_.reset();
     throw;
   }
-  step::adopt_master_weights(trainee_.kernels, trainee_.store);
+  trainee_.store.adopt_master_weights();
   state_ = plan.front;
   attempts_ = 0;
   host_.healed_to(plan.front);

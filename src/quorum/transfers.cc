@@ -12,15 +12,12 @@ constexpr int64_t kTileElements = 1 << 20;
 
 // Calls body(home, first element, host memory for the tile) on all of the state.
 template <typename Body>
-void for_each_state_tile(const shard::ShardedStore& store, const Body& body) {
+void for_each_state_tile(const shard::ShardedStore& store, ops::Kernels& kernels, const Body& body) {
   const ops::Allocation memory = ops::allocate_host(kTileElements * sizeof(float));
-  for (const shard::OwnedShard& owned : store.owned_shards()) {
-    for (const shard::Home& home : owned.state) {
-      shard::for_each_range(owned.layout.shard_elements, kTileElements, [&](shard::Range range) {
-        body(home, range.first,
-             ops::Matrix{memory.get(), ops::DType::kF32, ops::Place::kHost, 1, range.count, range.count});
-      });
-    }
+  for (const shard::Home& home : store.kept_state(kernels)) {
+    shard::for_each_range(home.size(), kTileElements, [&](shard::Range range) {
+      body(home, range.first, ops::Matrix{memory.get(), home.type(), ops::Place::kHost, 1, range.count, range.count});
+    });
   }
 }
 
@@ -38,7 +35,7 @@ std::string shard_boundaries(const shard::ShardedStore& store) {
 
 void send_state(const shard::ShardedStore& store, ops::Kernels& kernels, comm::Group& link,
                 std::span<const int> healers, const TileListener& on_tile) {
-  for_each_state_tile(store, [&](const shard::Home& home, int64_t first, const ops::Matrix& tile) {
+  for_each_state_tile(store, kernels, [&](const shard::Home& home, int64_t first, const ops::Matrix& tile) {
     home.read(kernels, first, tile);
     const auto to_healers = [&](int peer) {
       return std::ranges::count(healers, peer) > 0 ? comm::Exchange{.send = tile.bytes()} : comm::Exchange{};
@@ -51,7 +48,7 @@ void send_state(const shard::ShardedStore& store, ops::Kernels& kernels, comm::G
 int64_t receive_state(shard::ShardedStore& store, ops::Kernels& kernels, comm::Group& link, int source,
                       const TileListener& on_tile) {
   int64_t bytes = 0;
-  for_each_state_tile(store, [&](const shard::Home& home, int64_t first, const ops::Matrix& tile) {
+  for_each_state_tile(store, kernels, [&](const shard::Home& home, int64_t first, const ops::Matrix& tile) {
     link.exchange([&](int peer) { return peer == source ? comm::Exchange{.receive = tile.bytes()} : comm::Exchange{}; })
         .wait();
     home.write(kernels, first, tile);

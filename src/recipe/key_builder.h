@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "recipe/schema.h"
 
-// The words in which keys.cc writes the table.
+// The words in which the schema table is written.
 namespace shardtune::recipe {
 
 class KeyBuilder {

@@ -1,69 +1,19 @@
-// The schema table. A new key is a member of an options struct, which gives its default, and one entry here.
-#include "recipe/key_builder.h"
+#include <array>
+
+#include "recipe/key_tables.h"
 
 namespace shardtune::recipe {
 namespace {
 
-using data::DataOptions;
-using data::Format;
-using model::LoraOptions;
 using shard::GatherType;
 using shard::Offload;
 using shard::Strategy;
+using step::Optimizer;
 using step::OptimizerOptions;
 using step::Schedule;
 using step::Sync;
 
-template <typename T>
-Field<T> in(T Recipe::* member) {
-  return field(member);
-}
-template <typename T>
-Field<T> in(T DataOptions::* member) {
-  return field(&Recipe::data, member);
-}
-template <typename T>
-Field<T> in(T TrainOptions::* member) {
-  return field(&Recipe::train, member);
-}
-template <typename T>
-Field<T> in(T OptimizerOptions::* member) {
-  return field(&Recipe::optimizer, member);
-}
-template <typename T>
-Field<T> in(T LoraOptions::* member) {
-  return field(&Recipe::lora, member);
-}
-template <typename T>
-Field<T> in(T ParallelOptions::* member) {
-  return field(&Recipe::parallel, member);
-}
-template <typename T>
-Field<T> in(T CheckpointOptions::* member) {
-  return field(&Recipe::checkpoint, member);
-}
-template <typename T>
-Field<T> in(T FaultToleranceOptions::* member) {
-  return field(&Recipe::fault_tolerance, member);
-}
-
 double automatic_rate(const Recipe& recipe) { return recipe.lora.rank > 0 || !recipe.lora.init.empty() ? 2e-4 : 2e-5; }
-
-double automatic_alpha(const Recipe& recipe) { return 2 * static_cast<double>(recipe.lora.rank); }
-
-// Two keys have two members each.
-KeyBuilder validation_key(std::string name, std::string help) {
-  const auto get = [](const Recipe& recipe) {
-    const DataOptions& data = recipe.data;
-    return data.validation_fraction > 0 ? data.validation_fraction : Member<std::string>::load(data.validation);
-  };
-  const auto set = [](Recipe& recipe, const Setting& setting) {
-    recipe.data.validation = std::holds_alternative<std::string>(setting) ? std::get<std::string>(setting) : "";
-    recipe.data.validation_fraction = std::holds_alternative<double>(setting) ? std::get<double>(setting) : 0;
-  };
-  return KeyBuilder(
-      {.name = std::move(name), .type = Type::kFileOrFraction, .help = std::move(help), .get = get, .set = set});
-}
 
 KeyBuilder betas_key(std::string name, std::string help) {
   const auto get = [](const Recipe& recipe) { return std::vector{recipe.optimizer.beta1, recipe.optimizer.beta2}; };
@@ -75,7 +25,7 @@ KeyBuilder betas_key(std::string name, std::string help) {
       {.name = std::move(name), .type = Type::kNumberPair, .help = std::move(help), .get = get, .set = set});
 }
 
-std::vector<Key> make_keys() {
+std::vector<Key> run_keys() {
   return {
       key("model", in(&Recipe::model), "A Hub id or a model folder."),
       key("revision", in(&Recipe::revision), "The branch, tag or commit of a model on the Hub."),
@@ -83,38 +33,10 @@ std::vector<Key> make_keys() {
           .unset_by("auto")
           .may_change()
           .known_as({"output_dir"}),
-      key("seed", in(&Recipe::seed), "Decides the order of samples and the initial LoRA weights.").at_most(0x1p63),
+      key("seed", in(&Recipe::seed), "Decides the order of samples, new weights, dropout and noise.").at_most(0x1p63),
       choice("device", in(&Recipe::device), {{"auto", std::nullopt}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}},
-             "Where to compute. Only `plan` takes cuda.")
+             "Where to compute. auto is cuda if this build has it and finds a GPU.")
           .may_change(),
-
-      key("data.train", in(&DataOptions::train), "The file to train on.").known_as({"dataset"}),
-      validation_key("data.validation", "A file to validate on, or the fraction of data.train to hold out for that.")
-          .unset_by("none")
-          .above(0)
-          .below(1),
-      choice("data.format", in(&DataOptions::format),
-             {{"auto", Format::kAuto},
-              {"text", Format::kText},
-              {"prompt_answer", Format::kPromptAnswer},
-              {"messages", Format::kMessages},
-              {"tokens", Format::kTokens}},
-             "What a row holds. auto goes by the columns.")
-          .unsupported({"alpaca", "sharegpt", "preference"}),
-      key("data.prompt", in(&DataOptions::prompt),
-          "The prompt's column. auto finds prompt, question, instruction or input, in any case.")
-          .unset_by("auto"),
-      key("data.answer", in(&DataOptions::answer),
-          "The answer's column. auto finds answer, response, output or completion, in any case.")
-          .unset_by("auto"),
-      key("data.template", in(&DataOptions::chat_template),
-          "A .jinja file with a chat template. auto is the model's own, and none uses no template.")
-          .special({"auto", "none"})
-          .known_as({"chat_template"}),
-      key("data.max_length", in(&DataOptions::max_length), "The most tokens in a sample. A longer one keeps its start.")
-          .at_least(2)
-          .known_as({"max_seq_len"}),
-      key("data.shuffle", in(&DataOptions::shuffle), "Whether to shuffle each epoch. false is file order."),
 
       key("train.epochs", in(&TrainOptions::epochs), "Passes over the data.")
           .at_least(1)
@@ -166,13 +88,29 @@ std::vector<Key> make_keys() {
              {{"auto", std::nullopt}, {"fp32", SaveType::kFp32}, {"bf16", SaveType::kBf16}, {"fp16", SaveType::kFp16}},
              "The type of the saved model. auto is the base model's. Adapters are always fp32."),
 
-      fixed("optimizer.name", {"adamw"}, "The optimizer."),
+      choice("optimizer.name", in(&OptimizerOptions::name),
+             {{"adamw", Optimizer::kAdamW},
+              {"adam", Optimizer::kAdam},
+              {"adamw_8bit", Optimizer::kAdamW8Bit},
+              {"sgd", Optimizer::kSgd}},
+             "The optimizer. adamw_8bit keeps its two moments in a quarter of the memory."),
       key("optimizer.lr", in(&OptimizerOptions::lr), "The peak learning rate. auto is 2e-5, or 2e-4 with LoRA.")
           .derived(automatic_rate)
           .known_as({"learning_rate"}),
-      betas_key("optimizer.betas", "The decay rates of AdamW's two moments.").below(1),
-      key("optimizer.eps", in(&OptimizerOptions::eps), "Added to the root of AdamW's second moment.").above(0),
-      key("optimizer.weight_decay", in(&OptimizerOptions::weight_decay), "Decoupled decay of every trained tensor."),
+      key("optimizer.second_lr", in(&OptimizerOptions::second_lr),
+          "The peak learning rate of the tensors in optimizer.second_lr_for.")
+          .unset_by("none")
+          .known_as({"differential_learning_rate"}),
+      key("optimizer.second_lr_for", in(&OptimizerOptions::second_lr_for),
+          "Parts of tensors' names, or patterns with *, as in [embed_tokens,lm_head] or [lora_B].")
+          .unset_by("none")
+          .known_as({"differential_learning_rate_layers"}),
+      key("optimizer.momentum", in(&OptimizerOptions::momentum), "SGD's momentum. With 0 it keeps no state.").below(1),
+      key("optimizer.nesterov", in(&OptimizerOptions::nesterov), "Whether SGD's momentum is Nesterov's."),
+      betas_key("optimizer.betas", "The decay rates of Adam's two moments.").below(1),
+      key("optimizer.eps", in(&OptimizerOptions::eps), "Added to the root of Adam's second moment.").above(0),
+      key("optimizer.weight_decay", in(&OptimizerOptions::weight_decay),
+          "The decay of every trained tensor. adam and sgd add it to the gradient, and adamw keeps it apart."),
       choice("optimizer.schedule", in(&OptimizerOptions::schedule),
              {{"constant", Schedule::kConstant}, {"linear", Schedule::kLinear}, {"cosine", Schedule::kCosine}},
              "How the learning rate falls after the warm-up."),
@@ -186,19 +124,6 @@ std::vector<Key> make_keys() {
           .at_least(1),
       key("optimizer.outer_lr", in(&OptimizerOptions::outer_lr), "The learning rate of DiLoCo's outer SGD.").above(0),
       key("optimizer.outer_momentum", in(&OptimizerOptions::outer_momentum), "Its Nesterov momentum.").below(1),
-
-      key("lora.rank", in(&LoraOptions::rank), "The adapters' rank. 0 trains all weights instead.").known_as({"r"}),
-      key("lora.alpha", in(&LoraOptions::alpha), "An adapter's output is scaled by alpha / rank. auto is 2 x rank.")
-          .derived(automatic_alpha),
-      fixed("lora.dropout", {"0"}, "Dropout on the adapters' input."),
-      key("lora.targets", in(&LoraOptions::targets),
-          "The modules that get adapters, as in [q_proj,v_proj]. all-linear is every linear layer but the head.")
-          .unset_by("all-linear")
-          .known_as({"target_modules"}),
-      fixed("lora.dora", {"false"}, "Whether to train magnitudes apart from directions (DoRA)."),
-      key("lora.init", in(&LoraOptions::init),
-          "A PEFT folder to start from. Its rank, alpha and targets replace the recipe's.")
-          .unset_by("none"),
 
       choice("parallel.sharding", in(&ParallelOptions::sharding),
              {{"auto", std::nullopt},
@@ -257,42 +182,18 @@ std::vector<Key> make_keys() {
           .unset_by("none")
           .may_change(),
 
-      key("checkpoint.every", in(&CheckpointOptions::every),
-          "Steps between checkpoints. auto is about ten minutes, and 0 is never. Otherwise the last step is saved too.")
-          .unset_by("auto")
-          .may_change()
-          .known_as({"save_steps"}),
-      key("checkpoint.keep", in(&CheckpointOptions::keep), "How many checkpoints to keep.").at_least(1).may_change(),
-      key("checkpoint.resume", in(&CheckpointOptions::resume),
-          "A checkpoint folder to continue from. auto is the output's newest, and none starts at step 1.")
-          .special({"auto", "none"})
-          .may_change(),
-
-      key("fault_tolerance.lighthouse", in(&FaultToleranceOptions::lighthouse),
-          "Makes the run one replica of the job that meets at this lighthouse. none leaves that to TORCHFT_LIGHTHOUSE.")
-          .unset_by("none")
-          .address()
-          .may_change(),
-      key("fault_tolerance.replica", in(&FaultToleranceOptions::replica),
-          "This replica's name in logs. auto is REPLICA_GROUP_ID, or else the names of the host and the output.")
-          .unset_by("auto")
-          .may_change(),
-      key("fault_tolerance.min_replicas", in(&FaultToleranceOptions::min_replicas),
-          "The fewest replicas that may take a step.")
-          .at_least(1)
-          .may_change(),
-      key("fault_tolerance.timeout", in(&FaultToleranceOptions::timeout_ms),
-          "How long a replica, or under --max-restarts a rank, may be silent before it counts as lost. A slow step, "
-          "save or heal is not silence.")
-          .duration()
-          .at_least(100)
-          .may_change(),
-      key("fault_tolerance.give_up", in(&FaultToleranceOptions::give_up_ms),
-          "How long a replica waits for a quorum before it saves and exits 1.")
-          .duration()
-          .at_least(100)
-          .may_change(),
   };
+}
+
+std::vector<Key> make_keys() {
+  std::vector<Key> all = run_keys();
+  for (const std::vector<Key>& more : {task_keys(), model_keys(), fault_tolerance_keys()})
+    all.insert(all.end(), more.begin(), more.end());
+  constexpr std::array<std::string_view, 11> kSections = {"",          "data",       "train",          "objective",
+                                                          "optimizer", "lora",       "eval",           "log",
+                                                          "parallel",  "checkpoint", "fault_tolerance"};
+  std::ranges::stable_sort(all, {}, [&](const Key& key) { return std::ranges::find(kSections, key.section()); });
+  return all;
 }
 
 }  // namespace

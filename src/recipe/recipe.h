@@ -9,7 +9,10 @@
 #include "base/file.h"
 #include "data/options.h"
 #include "model/lora_options.h"
+#include "model/tuning_options.h"
+#include "recipe/eval_options.h"
 #include "shard/options.h"
+#include "step/objective_options.h"
 #include "step/options.h"
 
 namespace shardtune::recipe {
@@ -76,6 +79,9 @@ struct Recipe {
   TrainOptions train;
   step::OptimizerOptions optimizer;  // `lr: auto` is resolved on reading.
   model::LoraOptions lora;           // So is `alpha: auto`.
+  model::TuningOptions tuning;
+  step::ObjectiveOptions objective;
+  EvalOptions eval;
   ParallelOptions parallel;
   CheckpointOptions checkpoint;
   FaultToleranceOptions fault_tolerance;

@@ -13,17 +13,17 @@ using ops::Matrix;
 using ops::Write;
 
 Collectives::Collectives(const StoreOptions& options, int64_t longest, int ranks, ops::Kernels& kernels,
-                         ops::Arena& arena, Traffic& traffic)
+                         ops::Arena& arena, Traffic& traffic, Use use)
     : bucket_(std::min(options.bucket_elements, longest + ranks * kBlockElements)),
       reduce_type_(options.reduce_type),
       kernels_(kernels),
       traffic_(traffic) {
-  if (ranks == 1) return;
+  if (ranks == 1 || (use == kGathers && options.gather_type != GatherType::kFp8)) return;
   // However small the bucket, each rank's share is a block.
   const int64_t elements = std::max(bucket_, ranks * kBlockElements);
   arena.use_for(ops::Purpose::kTransfers);
-  incoming_ = arena.matrix(1, elements, reduce_type_);
-  if (reduce_type_ != DType::kF32) outgoing_ = arena.matrix(1, elements, reduce_type_);
+  incoming_ = arena.matrix(1, elements, use == kSums ? reduce_type_ : DType::kBF16);
+  if (use == kSums && reduce_type_ != DType::kF32) outgoing_ = arena.matrix(1, elements, reduce_type_);
 }
 
 int64_t Collectives::bucket_share(const comm::Group& group) const {
@@ -75,12 +75,40 @@ void Collectives::all_reduce(comm::Group& group, const Matrix& values, float sca
 void Collectives::exchange(comm::Group& group, const PartOf& send, const PartOf& receive,
                            std::atomic<int64_t>& sent_bytes) {
   ++traffic_.collectives;
-  const auto with = [&](int peer) {
-    const comm::Exchange bytes{send(peer).bytes(), receive(peer).bytes()};
-    sent_bytes += std::ssize(bytes.send);
-    return bytes;
+  to_peers_.assign(group.size(), {});
+  from_peers_.assign(group.size(), {});
+  for (int peer = 0; peer < group.size(); ++peer) {
+    if (peer == group.rank()) continue;
+    to_peers_[peer] = send(peer);
+    from_peers_[peer] = receive(peer);
+    sent_bytes += std::ssize(to_peers_[peer].bytes());
+  }
+  const auto with = [&](int peer) { return comm::Exchange{to_peers_[peer].bytes(), from_peers_[peer].bytes()}; };
+  if (kernels_.is_on_host()) {
+    group.exchange(with).wait();
+  } else if (group.reaches_devices()) {
+    kernels_.enqueue([&] { group.exchange_on_device(with); });
+  } else {
+    exchange_through_host(group);
+  }
+}
+
+void Collectives::exchange_through_host(comm::Group& group) {
+  on_host_.resize(2 * to_peers_.size());
+  const auto twin = [&](Matrix vector, int index) {
+    on_host_[index].resize(vector.bytes().size());
+    vector.data = on_host_[index].data();
+    vector.place = ops::Place::kHost;
+    return vector;
   };
-  group.exchange(with).wait();
+  for (int peer = 0; peer < group.size(); ++peer) kernels_.copy(to_peers_[peer], twin(to_peers_[peer], peer));
+  group
+      .exchange([&](int peer) {
+        return comm::Exchange{on_host_[peer], twin(from_peers_[peer], group.size() + peer).bytes()};
+      })
+      .wait();
+  for (int peer = 0; peer < group.size(); ++peer)
+    kernels_.copy(twin(from_peers_[peer], group.size() + peer), from_peers_[peer]);
 }
 
 // Sends each rank its part, and sums what comes for this one.

@@ -9,13 +9,16 @@
 
 namespace shardtune::shard {
 
-// Gathers and sums of vectors, a bucket at a time, in the types that the options give the wire. All block.
-// Each element is summed once, by one rank, in fp32 and in the order of the ranks.
+// Gathers and sums of vectors, a bucket at a time, in the types that the options give the wire. On a CPU all block; on
+// a GPU they join the kernels' queue, and wait for it only if the group cannot reach the GPU's memory. Each element is
+// summed once, by one rank, in fp32 and in the order of the ranks.
 class Collectives {
  public:
+  enum Use : uint8_t { kSums, kGathers };
+
   // No vector is longer than `longest`, and no group larger than `ranks`.
   Collectives(const StoreOptions& options, int64_t longest, int ranks, ops::Kernels& kernels, ops::Arena& arena,
-              Traffic& traffic);
+              Traffic& traffic, Use use = kSums);
 
   // The elements of each rank's shard that one collective of `group` covers.
   int64_t bucket_share(const comm::Group& group) const;
@@ -35,6 +38,7 @@ class Collectives {
   using PartOf = std::function<ops::Matrix(int rank)>;
 
   void exchange(comm::Group& group, const PartOf& send, const PartOf& receive, std::atomic<int64_t>& sent_bytes);
+  void exchange_through_host(comm::Group& group);
   void sum_parts(comm::Group& group, const PartOf& part_of, float scale, const ops::Matrix& out, ops::Write write);
   ops::Matrix staged(const ops::Matrix& staging, const comm::Group& group, int rank, ops::DType type,
                      int64_t count) const;
@@ -46,6 +50,9 @@ class Collectives {
   ops::Matrix outgoing_;
   ops::Matrix incoming_;
   std::vector<ops::Matrix> terms_;
+  std::vector<ops::Matrix> to_peers_;  // Of the exchange under way, by rank.
+  std::vector<ops::Matrix> from_peers_;
+  std::vector<std::vector<std::byte>> on_host_;
 };
 
 }  // namespace shardtune::shard

@@ -10,13 +10,20 @@ Flat::Flat(const unit::Unit& of_unit, FlatLayout flat_layout, int rank, const St
     : unit(&of_unit),
       layout(std::move(flat_layout)),
       owned(layout.owned_by(rank)),
-      streamed(!layout.trained && options.offload == Offload::kDisk) {
-  if (!streamed) weights = homes.make(Purpose::kWeights, kept_weights().count, layout.type);
+      streamed(!layout.trained && !layout.nf4 && options.offload == Offload::kDisk) {
+  if (!streamed) {
+    weights = homes.make(Purpose::kWeights, in_code(weight_code(), kept_weights()).count,
+                         layout.nf4 ? DType::kI32 : layout.type);
+  }
   if (!layout.trained) return;
   grads = homes.make(Purpose::kGradients, kept_grads().count, DType::kF32);
   state.push_back(is_rounded() ? homes.make(Purpose::kOptimizer, owned.count, DType::kF32) : owned_weights());
-  for (int i = 0; i < options.optimizer_vectors; ++i)
-    state.push_back(homes.make(Purpose::kOptimizer, owned.count, DType::kF32));
+  state_codes.emplace_back();
+  for (const StateVector& vector : options.optimizer_state) {
+    const std::optional<ops::Code> code = layout.coded_state ? vector.code : std::nullopt;
+    state.push_back(homes.make(Purpose::kOptimizer, in_code(code, owned).count, code ? DType::kI32 : DType::kF32));
+    state_codes.push_back(code);
+  }
 }
 
 void Flat::read_parameters(const TileCallback& read, std::optional<DType> type, Range range, const Matrix& values,
@@ -27,9 +34,10 @@ void Flat::read_parameters(const TileCallback& read, std::optional<DType> type, 
     const DType given = type.value_or(parameter.stored);
     for_each_range(piece.count, kTileElements, [&](Range part) {
       const Matrix destination = values.col_range(piece.offset + part.first, part.count);
-      const Matrix staged = given == values.type ? destination : as_vector(tile, given, part.count);
+      const bool direct = given == values.type && (values.place == ops::Place::kHost || kernels.is_on_host());
+      const Matrix staged = direct ? destination : as_vector(tile, given, part.count);
       read(parameter, parameter.first_element() + piece.first + part.first, staged);
-      if (given != values.type) kernels.copy(staged, destination);
+      if (!direct) kernels.copy(staged, destination);
     });
   }
 }

@@ -11,6 +11,12 @@ namespace shardtune::shard {
 // Takes or fills a host vector: the elements of the parameter's tensor from `first_element` on.
 using TileCallback = std::function<void(const unit::Parameter&, int64_t first_element, const ops::Matrix& values)>;
 
+// A vector of whole blocks with a row for each, in a code or not.
+inline ops::Matrix by_block(const ops::Matrix& vector, const std::optional<ops::Code>& code = {}) {
+  const int64_t width = code ? block_words(*code) : ops::kBlockElements;
+  return vector.shaped(vector.size() / width, width);
+}
+
 // One flat buffer as one rank holds it.
 struct Flat {
   // `rank` counts among those that share a copy.
@@ -20,6 +26,8 @@ struct Flat {
   Range kept_grads() const { return layout.grads_sharded ? owned : layout.all(); }
   Home owned_weights() const { return weights.part({owned.first - kept_weights().first, owned.count}); }
   Home owned_grads() const { return grads.part({owned.first - kept_grads().first, owned.count}); }
+
+  std::optional<ops::Code> weight_code() const { return layout.nf4 ? std::optional(ops::Code::kNf4) : std::nullopt; }
 
   // Whether the model's weights are a rounded copy of the master's.
   bool is_rounded() const { return layout.trained && layout.type != ops::DType::kF32; }
@@ -36,9 +44,11 @@ struct Flat {
   FlatLayout layout;
   Range owned;
   bool streamed;  // Frozen and offloaded to disk: it has no home but the model's own files.
-  Home weights;
+  Home weights;   // In words, if they are in a code.
   Home grads;
-  std::vector<Home> state;  // The fp32 master weights and then the optimizer's vectors, for `owned`.
+  std::vector<Home> state;  // The fp32 master weights and then the optimizer's vectors, for `owned`,
+  std::vector<std::optional<ops::Code>> state_codes;  // and the code that each is in, if any.
+  size_t trained_index = 0;                           // Counts the store's trained buffers.
 
   bool has_gradient = false;
   bool stale = false;  // The kept weights that other ranks own are out of date.

@@ -36,7 +36,7 @@ GradientSink::GradientSink(const StoreOptions& options, Flats& flats, Transport&
   for (int i = 0; i < (options.overlap ? 2 : 1); ++i) slots_.push_back({arena.matrix(1, staged, DType::kF32)});
   if (!options.fuse_grad_accumulation) unfused_ = arena.matrix(1, largest, DType::kF32);
   if (options.offload != Offload::kNone) {
-    const int64_t share = transport.collectives.bucket_share(transport.copy_group);
+    const int64_t share = transport.gradients.collectives.bucket_share(transport.copy_group);
     staging_ = arena.matrix(1, std::min(largest, std::max(share, kTileElements)), DType::kF32);
   }
 }
@@ -50,7 +50,7 @@ void GradientSink::begin_step(float scale) {
 }
 
 void GradientSink::lend(int unit, unit::UnitView& view) {
-  transport_.worker.wait(slots_.front().departure);
+  transport_.wait(slots_.front().departure);
   view.grad_write = Write::kOverwrite;
   int64_t staged = 0;
   int64_t apart = 0;
@@ -86,10 +86,14 @@ void GradientSink::collect() {
       transport_.traffic.unfused_bytes += std::ssize(loan.lent.bytes());
     }
     const bool reduces = last_pass_ && transport_.world.size() > 1;
-    if (in_place && !reduces) continue;
+    if (in_place && !reduces && !(last_pass_ && on_complete_)) continue;
     const Delivery delivery{*loan.flat, loan.buffer, adds && !in_place, last_pass_, scale_};
-    const Worker::Ticket ticket = transport_.start([this, delivery] { deliver(delivery); });
-    if (!in_place) slots_.front().departure = ticket;
+    const Transfer transfer = transport_.start(transport_.gradients, [this, delivery] {
+      deliver(delivery);
+      if (delivery.last && on_complete_)
+        on_complete_(delivery.flat.trained_index, transport_.gradients.kernels->mark());
+    });
+    if (!in_place) slots_.front().departure = transfer;
   }
   loans_.clear();
   std::ranges::rotate(slots_, slots_.begin() + 1);
@@ -100,30 +104,31 @@ template <typename Change>
 void GradientSink::change_home(const Home& home, Range range, bool read, const Change& change) const {
   if (home.on_device()) return change(range.of(home.memory()));
   const Matrix values = staging_.col_range(0, range.count);
-  if (read) home.read(*transport_.kernels, range.first, values);
+  if (read) transport_.gradients.copy([&](ops::Kernels& kernels) { home.read(kernels, range.first, values); });
   change(values);
-  home.write(*transport_.kernels, range.first, values);
+  transport_.gradients.copy([&](ops::Kernels& kernels) { home.write(kernels, range.first, values); });
 }
 
 void GradientSink::deliver(const Delivery& delivery) const {
   const Flat& flat = delivery.flat;
   if (flat.layout.grads_sharded) return reduce(delivery, delivery.adds);
 
-  ops::Kernels& kernels = *transport_.kernels;
+  Lane& lane = transport_.gradients;
   if (delivery.adds) {
     for_each_range(flat.layout.elements, staging_.cols, [&](Range range) {
-      flat.grads.read(kernels, range.first, staging_.col_range(0, range.count));
-      kernels.copy(staging_.col_range(0, range.count), range.of(delivery.whole), Write::kAdd);
+      lane.copy(
+          [&](ops::Kernels& kernels) { flat.grads.read(kernels, range.first, staging_.col_range(0, range.count)); });
+      lane.kernels->copy(staging_.col_range(0, range.count), range.of(delivery.whole), Write::kAdd);
     });
   }
   if (delivery.last && flat.layout.owners > 1) return reduce(delivery, /*adds=*/false);
-  if (delivery.last) transport_.collectives.all_reduce(transport_.world, delivery.whole, delivery.scale);
-  if (!writable_in_place(flat)) flat.grads.write(kernels, 0, delivery.whole);
+  if (delivery.last) lane.collectives.all_reduce(transport_.world, delivery.whole, delivery.scale);
+  if (!writable_in_place(flat)) lane.copy([&](ops::Kernels& kernels) { flat.grads.write(kernels, 0, delivery.whole); });
 }
 
 // Sums over the ranks of this copy into the owned shard, and after the last pass over the copies.
 void GradientSink::reduce(const Delivery& delivery, bool adds) const {
-  Collectives& collectives = transport_.collectives;
+  Collectives& collectives = transport_.gradients.collectives;
   const Home home = delivery.flat.owned_grads();
   for_each_range(delivery.flat.owned.count, collectives.bucket_share(transport_.copy_group), [&](Range part) {
     change_home(home, part, adds, [&](const Matrix& sum) {

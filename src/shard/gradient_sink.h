@@ -6,6 +6,9 @@
 
 namespace shardtune::shard {
 
+// Takes a buffer's Flat::trained_index, and a mark that kernels must follow before they touch its gradient.
+using GradientListener = std::function<void(size_t shard, const ops::Mark&)>;
+
 // Takes a unit's gradient from the model to its home and its owner. This is the only place where gradients are summed
 // over ranks: sharded ones after each pass, and whole ones, and any over replicas, only after the step's last.
 class GradientSink {
@@ -16,6 +19,7 @@ class GradientSink {
   // Forgets the gradients. The new ones will be multiplied by `scale` as they are reduced.
   void begin_step(float scale);
   void expect_last_pass() { last_pass_ = true; }
+  void set_listener(GradientListener listener) { on_complete_ = std::move(listener); }
 
   void lend(int unit, unit::UnitView& view);
 
@@ -28,7 +32,7 @@ class GradientSink {
   // Room for those of a unit's gradients that cannot be written where they are kept.
   struct Slot {
     ops::Matrix memory;
-    Worker::Ticket departure = 0;
+    Transfer departure;
   };
 
   struct Loan {
@@ -58,6 +62,7 @@ class GradientSink {
   ops::Matrix unfused_;
   ops::Matrix staging_;  // For a part of a home that is not on the device.
   std::vector<Loan> loans_;
+  GradientListener on_complete_;
   float scale_ = 1;
   bool last_pass_ = false;
 };

@@ -16,6 +16,7 @@ constexpr int64_t kTileElements = 1 << 20;
 class Home {
  public:
   ops::DType type() const { return memory_.type; }
+  int64_t size() const { return memory_.cols; }
   bool on_device() const { return memory_ && memory_.place == ops::Place::kDevice; }
 
   // Absent if the vector is in a file.
@@ -24,13 +25,13 @@ class Home {
   // Shares this one's storage.
   Home part(Range range) const;
 
-  // `values` has the vector's type.
+  // `values` has the vector's type. If it is on a GPU, the copy may only have joined the kernels' queue.
   void read(ops::Kernels& kernels, int64_t first, const ops::Matrix& values) const;
   void write(ops::Kernels& kernels, int64_t first, const ops::Matrix& values) const;
 
  private:
   friend class Homes;
-  void count_copy(const ops::Matrix& values) const;
+  void copy(ops::Kernels& kernels, const ops::Matrix& in, const ops::Matrix& out, const ops::Matrix& values) const;
 
   ops::Matrix memory_;
   const File* file_ = nullptr;
@@ -44,6 +45,7 @@ class Homes {
   Homes(const StoreOptions& options, ops::Arena& arena, Traffic& traffic);
 
   Home make(ops::Purpose purpose, int64_t elements, ops::DType type);
+  Home make_in(ops::Place place, ops::Purpose purpose, int64_t elements, ops::DType type);
 
   int64_t disk_bytes() const { return disk_bytes_; }
 

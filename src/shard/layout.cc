@@ -12,9 +12,16 @@ namespace {
 
 using ops::DType;
 
-// Trained weights are seen in the compute type. Frozen ones keep their own, unless the compute type is narrower.
+// Codes would save little on smaller tensors, which are mostly norms and biases. bitsandbytes draws the same line.
+constexpr int64_t kFewestCodedElements = 4096;
+
+int64_t whole_size(const unit::Parameter& parameter) {
+  return parameter.shape.size() == 1 ? parameter.cols() : parameter.shape[0] * parameter.cols();
+}
+
+// Trained and decoded weights are seen in the compute type. Others keep their own, unless the compute type is narrower.
 DType natural_type(const unit::Parameter& parameter, DType compute) {
-  return parameter.trained || compute != DType::kF32 ? compute : parameter.stored;
+  return parameter.trained || parameter.quantised || compute != DType::kF32 ? compute : parameter.stored;
 }
 
 Placement place(const unit::Parameter& parameter, const StoreOptions& options, int ranks) {
@@ -25,9 +32,18 @@ Placement place(const unit::Parameter& parameter, const StoreOptions& options, i
   Placement placement{.trained = parameter.trained,
                       .type = natural_type(parameter, options.compute),
                       .weights_sharded = strategy == Strategy::kOptimGradsParams,
-                      .grads_sharded = parameter.trained && strategy >= Strategy::kOptimGrads};
+                      .grads_sharded = parameter.trained && strategy >= Strategy::kOptimGrads,
+                      .nf4 = parameter.quantised};
+  expect(!parameter.trained || !parameter.quantised, "quantised weights to be frozen");
+  if (parameter.trained) {
+    placement.coded_state =
+        whole_size(parameter) >= kFewestCodedElements &&
+        std::ranges::any_of(options.optimizer_state, [](const StateVector& vector) { return vector.code.has_value(); });
+    placement.second_rate = std::ranges::any_of(
+        options.second_rate, [&](const std::string& pattern) { return matches_name(pattern, parameter.name); });
+  }
   if (parameter.trained ? strategy >= Strategy::kOptim : placement.weights_sharded) placement.owners = ranks;
-  if (placement.owners == 1 || !options.gather_type) return placement;
+  if (placement.owners == 1 || placement.nf4 || !options.gather_type) return placement;
 
   placement.type = options.gather_type == GatherType::kFp32 ? natural_type(parameter, DType::kF32) : DType::kBF16;
   // A norm's gains lie close to each other, and three bits would merge them.
@@ -73,15 +89,16 @@ std::vector<FlatLayout> lay_out(const unit::Unit& unit, const StoreOptions& opti
   return layouts;
 }
 
+bool matches_name(const std::string& pattern, const std::string& name) {
+  if (pattern.find('*') != std::string::npos) return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+  return name.find(pattern) != std::string::npos;
+}
+
 bool keeps_whole(const std::string& entry, const unit::Parameter& parameter) {
   double most = 0;
   const char* const end = entry.data() + entry.size();
-  if (std::from_chars(entry.data(), end, most).ptr == end) {
-    return static_cast<double>(parameter.shape.size() == 1 ? parameter.cols()
-                                                           : parameter.shape[0] * parameter.cols()) <= most;
-  }
-  if (entry.find('*') != std::string::npos) return fnmatch(entry.c_str(), parameter.name.c_str(), 0) == 0;
-  return parameter.name.find(entry) != std::string::npos;
+  if (std::from_chars(entry.data(), end, most).ptr == end) return static_cast<double>(whole_size(parameter)) <= most;
+  return matches_name(entry, parameter.name);
 }
 
 }  // namespace shardtune::shard

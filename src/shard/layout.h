@@ -22,6 +22,11 @@ void for_each_range(int64_t count, int64_t length, const Body& body) {
   for (int64_t first = 0; first < count; first += length) body(Range{first, std::min(length, count - first)});
 }
 
+// Where whole blocks lie once they are in a code, if they are.
+inline Range in_code(const std::optional<ops::Code>& code, Range range) {
+  return code ? Range{words_for(*code, range.first), words_for(*code, range.count)} : range;
+}
+
 // A run of one parameter's elements in a flat buffer.
 struct Piece {
   int parameter = 0;  // In its unit.
@@ -40,6 +45,9 @@ struct Placement {
   bool weights_sharded = false;        // Otherwise each rank also keeps the weights that it does not own,
   bool grads_sharded = false;          // and likewise their gradients until the step's end.
   bool fp8 = false;                    // The weights are gathered in fp8.
+  bool nf4 = false;                    // They are kept and gathered in NF4, and decoded for each use.
+  bool coded_state = false;            // The optimizer's vectors are kept in their codes.
+  bool second_rate = false;
 };
 
 // How the parameters of a unit that are placed alike lie in one flat buffer, of which each owner has an equal shard.
@@ -63,8 +71,10 @@ struct FlatLayout : Placement {
 // `ranks` share one copy of the unit.
 std::vector<FlatLayout> lay_out(const unit::Unit& unit, const StoreOptions& options, int ranks);
 
-// Whether an entry of `keep_whole` means this parameter: a number is the most elements, a pattern with * must match the
-// whole name, and any other text a part of it.
+// A pattern with * must match the whole name, and any other text a part of it.
+bool matches_name(const std::string& pattern, const std::string& name);
+
+// Whether an entry of `keep_whole` means this parameter: a number is the most elements, and anything else a pattern.
 bool keeps_whole(const std::string& entry, const unit::Parameter& parameter);
 
 }  // namespace shardtune::shard

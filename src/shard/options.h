@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "ops/codes.h"
 #include "ops/matrix.h"
 
 namespace shardtune::shard {
@@ -17,14 +19,23 @@ enum class Offload : uint8_t { kNone, kCpu, kDisk };
 
 enum class GatherType : uint8_t { kFp32, kBf16, kFp8 };
 
+// A value that the optimizer keeps for each trained weight.
+struct StateVector {
+  std::string_view name;
+  std::optional<ops::Code> code;  // How it is kept for all but small tensors, if not in fp32.
+};
+
 struct StoreOptions {
   ops::DType compute = ops::DType::kF32;
-  int optimizer_vectors = 0;  // The fp32 values that the optimizer keeps for each trained weight.
+  std::vector<StateVector> optimizer_state;
+  std::vector<std::string> second_rate;  // Patterns for the names of tensors that are updated at a rate of their own.
+  int64_t carried_floats = 0;            // See ShardedStore::carried.
+  bool on_gpu = false;
 
   Strategy strategy = Strategy::kOptimGradsParams;
   int replicas = 1;  // Divides the ranks. Neighbouring ranks share a copy.
   Offload offload = Offload::kNone;
-  std::string offload_dir;  // Needed only for trained weights.
+  std::string offload_dir;  // Needed only for trained or quantised weights.
 
   // Tensors that are never sharded: patterns for their names, or the most elements that they have.
   std::vector<std::string> keep_whole;

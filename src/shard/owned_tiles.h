@@ -25,10 +25,13 @@ class OwnedTiles {
   OwnedTiles(const StoreOptions& options, const Flats& flats, Transport& transport, ops::Arena& arena);
 
   // Offers only `grad`.
-  void read_gradients(const Visitor& visit) { walk(/*update=*/false, visit); }
+  void read_gradients(const Visitor& visit) { walk(0, visit); }
 
-  // Keeps what `visit` leaves in `state` and `rounded`.
-  void update(const Visitor& visit) { walk(/*update=*/true, visit); }
+  // Keeps what `visit` leaves in `state` and `rounded`. State that is kept in a code is offered in fp32.
+  void update(const Visitor& visit) { walk(std::ssize(state_), visit); }
+
+  // The same, with only the master weights in `state`.
+  void update_weights(const Visitor& visit) { walk(1, visit); }
 
   void add_estimate(TrafficEstimate& estimate) const;
 
@@ -45,14 +48,19 @@ class OwnedTiles {
     ops::Matrix rounded;
   };
 
-  void walk(bool update, const Visitor& visit);
-  void walk_on_disk(bool update, const Visitor& visit);
+  // These take how many of the state's vectors to offer.
+  void walk(int64_t vectors, const Visitor& visit);
+  void walk_on_disk(int64_t vectors, const Visitor& visit);
+  void offer(const Stretch& stretch, const ops::Matrix& grad, int64_t vectors, const ops::Matrix& rounded,
+             const Visitor& visit);
 
   Transport& transport_;
   bool on_disk_;
   std::vector<Stretch> stretches_;
   std::array<Staging, 2> staging_;
-  std::vector<ops::Matrix> state_;
+  ops::Matrix decoded_;               // A row for each vector that has a code.
+  std::vector<ops::Matrix> state_;    // Of the current tile, as it is kept,
+  std::vector<ops::Matrix> offered_;  // and in fp32.
 };
 
 }  // namespace shardtune::shard

@@ -14,9 +14,11 @@ Flats place_units(std::span<const unit::Unit> units, const StoreOptions& options
   expect(world.size() % options.replicas == 0, "replicas that divide the ranks");
   const int ranks = world.size() / options.replicas;
   Flats flats(units.size());
+  size_t trained = 0;
   for (size_t i = 0; i < units.size(); ++i) {
     for (FlatLayout& layout : lay_out(units[i], options, ranks)) {
-      flats[i].emplace_back(units[i], std::move(layout), world.rank() % ranks, options, homes);
+      Flat& flat = flats[i].emplace_back(units[i], std::move(layout), world.rank() % ranks, options, homes);
+      if (flat.layout.trained) flat.trained_index = trained++;
     }
   }
   return flats;
@@ -29,6 +31,11 @@ struct HostTile {
   ops::Allocation memory = ops::allocate_host(kTileElements * bytes_of(DType::kF32));
 };
 
+StateRange carried_range(int64_t count) {
+  static const unit::Parameter parameter{.name = "carried"};
+  return {&parameter, 0, 0, count, "values"};
+}
+
 }  // namespace
 
 ShardedStore::ShardedStore(std::span<const unit::Unit> units, const StoreOptions& options, ops::Kernels& kernels,
@@ -40,7 +47,8 @@ ShardedStore::ShardedStore(std::span<const unit::Unit> units, const StoreOptions
       transport_(options, flats_, kernels, arena, world, traffic_),
       weights_(options, flats_, transport_, arena),
       gradients_(options, flats_, transport_, kernels, arena),
-      owned_(options, flats_, transport_, arena) {}
+      owned_(options, flats_, transport_, arena),
+      carried_(homes_.make_in(ops::Place::kHost, ops::Purpose::kOptimizer, options.carried_floats, DType::kF32)) {}
 
 // A job under way uses the members that would be destroyed before the worker.
 ShardedStore::~ShardedStore() { transport_.worker.stop(); }
@@ -54,40 +62,77 @@ void ShardedStore::for_each_trained(const Body& body) const {
   }
 }
 
-void ShardedStore::load(const TileCallback& start, const StateReader& saved) {
-  const HostTile tile;
-  const auto fill = [&](const Flat& flat, const TileCallback& read, std::optional<DType> type, Range range,
-                        const Home& home, const Home* rounded) {
-    for_each_range(range.count, kTileElements, [&](Range part) {
-      const Matrix values = tile.as(home.type(), part.count);
-      flat.read_parameters(read, type, {range.first + part.first, part.count}, values, transport_.tile, kernels_);
-      home.write(kernels_, part.first, values);
-      if (rounded == nullptr) return;
-      const Matrix narrow = as_vector(transport_.tile, rounded->type(), part.count);
-      kernels_.copy(values, narrow);
-      rounded->write(kernels_, part.first, narrow);
-    });
-  };
+StateRange ShardedStore::range_of(const Flat& flat, int vector, const Piece& piece) const {
+  const unit::Parameter& parameter = flat.unit->parameters[piece.parameter];
+  const Range kept = in_code(flat.state_codes[vector], {parameter.first_element() + piece.first, piece.count});
+  return {&parameter,
+          vector,
+          kept.first,
+          kept.count,
+          vector == 0 ? "weight" : options_.optimizer_state[vector - 1].name,
+          flat.state[vector].type()};
+}
 
+void ShardedStore::load(const TileCallback& start, const StateReader& saved) {
+  kernels_.finish();
+  const HostTile memory;
+  const Matrix tile = memory.as(DType::kF32, kTileElements);
+  const auto zeros = [&](const StateRange& /*range*/, const Matrix& values) { kernels_.zero(values); };
+  const auto saved_weights = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
+    saved({&parameter, 0, first, values.cols, "weight"}, values);
+  };
   for (const std::vector<Flat>& of_unit : flats_) {
     for (const Flat& flat : of_unit) {
-      if (!flat.layout.trained && !flat.streamed)
-        fill(flat, start, std::nullopt, flat.kept_weights(), flat.weights, nullptr);
+      if (!flat.streamed)
+        load_weights(flat, flat.layout.trained && saved ? TileCallback(saved_weights) : start,
+                     flat.layout.trained && saved, tile);
+      // New memory is zero already, and costs nothing until it is touched.
+      for (int vector = 1; vector < std::ssize(flat.state) && (saved || loaded_); ++vector) {
+        load_state(flat, vector, saved ? saved : StateReader(zeros), tile);
+      }
     }
   }
-  for_each_trained([&](const Flat& flat) {
-    const Home owned_weights = flat.owned_weights();
-    const Home* rounded = flat.is_rounded() ? &owned_weights : nullptr;
-    if (!saved) return fill(flat, start, std::nullopt, flat.owned, flat.state[0], rounded);
-    for (int vector = 0; vector < std::ssize(flat.state); ++vector) {
-      const auto read = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
-        saved({&parameter, vector, first, values.cols}, values);
-      };
-      fill(flat, read, DType::kF32, flat.owned, flat.state[vector], vector == 0 ? rounded : nullptr);
-    }
-  });
+  std::ranges::fill(carried(), 0);
+  if (saved && carried_.size() > 0) saved(carried_range(carried_.size()), carried_.memory());
+  loaded_ = true;
+  state_written_ = kernels_.mark();
   weights_.set_source(start);
   weights_.forget();
+}
+
+// `read` gives fp32 if it is `wide`, and otherwise each parameter's stored type.
+void ShardedStore::load_weights(const Flat& flat, const TileCallback& read, bool wide, const Matrix& tile) {
+  const bool trained = flat.layout.trained;
+  const Range range = trained ? flat.owned : flat.kept_weights();
+  for_each_range(range.count, kTileElements, [&](Range part) {
+    const Matrix values = as_vector(tile, trained || flat.layout.nf4 ? DType::kF32 : flat.layout.type, part.count);
+    flat.read_parameters(read, wide ? std::optional(DType::kF32) : std::nullopt, {range.first + part.first, part.count},
+                         values, transport_.tile, kernels_);
+    if (flat.layout.nf4) {
+      const Range words = in_code(ops::Code::kNf4, part);
+      const Matrix packed = as_vector(transport_.tile, DType::kI32, words.count);
+      kernels_.quantise(ops::Code::kNf4, by_block(values), by_block(packed, ops::Code::kNf4));
+      return flat.weights.write(kernels_, words.first, packed);
+    }
+    (trained ? flat.state[0] : flat.weights).write(kernels_, part.first, values);
+    if (!flat.is_rounded()) return;
+    const Matrix narrow = as_vector(transport_.tile, flat.layout.type, part.count);
+    kernels_.copy(values, narrow);
+    flat.owned_weights().write(kernels_, part.first, narrow);
+  });
+}
+
+// The gaps between parameters stay zero.
+void ShardedStore::load_state(const Flat& flat, int vector, const StateReader& saved, const Matrix& tile) {
+  for (const Piece& piece : flat.layout.pieces_in(flat.owned)) {
+    const StateRange range = range_of(flat, vector, piece);
+    const int64_t offset = in_code(flat.state_codes[vector], {piece.offset, 0}).first;
+    for_each_range(range.count, kTileElements, [&](Range part) {
+      const Matrix values = as_vector(tile, range.type, part.count);
+      saved(range.part(part), values);
+      flat.state[vector].write(kernels_, offset + part.first, values);
+    });
+  }
 }
 
 void ShardedStore::stream_trained(const TileCallback& write) {
@@ -120,23 +165,40 @@ std::vector<StateRange> ShardedStore::state_to_save() const {
   for_each_trained([&](const Flat& flat) {
     if (transport_.copy_group.rank() >= flat.layout.owners) return;
     for (int vector = 0; vector < std::ssize(flat.state); ++vector) {
-      for (const Piece& piece : flat.layout.pieces_in(flat.owned)) {
-        const unit::Parameter& parameter = flat.unit->parameters[piece.parameter];
-        ranges.push_back({&parameter, vector, parameter.first_element() + piece.first, piece.count});
-      }
+      for (const Piece& piece : flat.layout.pieces_in(flat.owned)) ranges.push_back(range_of(flat, vector, piece));
     }
   });
+  if (transport_.world.rank() == 0 && carried_.size() > 0) ranges.push_back(carried_range(carried_.size()));
   return ranges;
 }
 
 void ShardedStore::read_state(const StateRange& range, const Matrix& values, ops::Kernels& kernels) const {
+  if (range.parameter == carried_range(0).parameter) return carried_.read(kernels, range.first_element, values);
+  kernels.follow(state_written_);
   for_each_trained([&](const Flat& flat) {
     for (const Piece& piece : flat.layout.parameters) {
       if (&flat.unit->parameters[piece.parameter] != range.parameter) continue;
-      const int64_t in_flat = piece.offset + range.first_element - range.parameter->first_element();
-      flat.state[range.vector].read(kernels, in_flat - flat.owned.first, values);
+      const auto kept = [&](int64_t element) { return in_code(flat.state_codes[range.vector], {element, 0}).first; };
+      const int64_t in_flat = kept(piece.offset) + range.first_element - kept(range.parameter->first_element());
+      flat.state[range.vector].read(kernels, in_flat - kept(flat.owned.first), values);
     }
   });
+}
+
+std::vector<Home> ShardedStore::kept_state(ops::Kernels& kernels) const {
+  kernels.follow(state_written_);
+  std::vector<Home> homes;
+  for_each_trained([&](const Flat& flat) { homes.insert(homes.end(), flat.state.begin(), flat.state.end()); });
+  homes.push_back(carried_);
+  return homes;
+}
+
+void ShardedStore::adopt_master_weights() {
+  owned_.update_weights([&](const OwnedTile& tile) {
+    if (tile.rounded) kernels_.copy(tile.state[0], tile.rounded);
+  });
+  state_written_ = kernels_.mark();
+  weights_.forget();
 }
 
 std::vector<OwnedShard> ShardedStore::owned_shards() const {
@@ -175,7 +237,7 @@ void ShardedStore::release() {
 
 void ShardedStore::end_pass() {
   expect(visits_.empty(), "every announced visit to have been made");
-  transport_.worker.wait_for_all();
+  transport_.wait_for_all();
 }
 
 double ShardedStore::gradient_norm() {
@@ -183,14 +245,18 @@ double ShardedStore::gradient_norm() {
   // What every rank holds whole is counted once, and so is what the replicas hold alike.
   ops::ExactSum all;
   ops::ExactSum sharded;
+  // Offloaded gradients are summed by the host.
+  if (options_.offload != Offload::kNone) kernels_.finish();
   owned_.read_gradients(
       [&](const OwnedTile& tile) { kernels_.sum_squares(tile.grad, tile.layout.owners == 1 ? all : sharded); });
+  kernels_.finish();
   for (const ops::ExactSum& part : transport_.copy_group.gather(sharded)) all.add(part);
   return std::sqrt(all.value());
 }
 
 void ShardedStore::update(const OwnedTiles::Visitor& optimizer) {
   owned_.update(optimizer);
+  state_written_ = kernels_.mark();
   weights_.forget();
 }
 

@@ -14,16 +14,22 @@ namespace shardtune::shard {
 // Elements of one trained tensor, with one of the vectors kept for them: 0 is the fp32 master weights, and the
 // optimizer's follow. Says nothing of any layout.
 struct StateRange {
+  StateRange part(Range range) const {
+    return {parameter, vector, first_element + range.first, range.count, name, type};
+  }
+
   const unit::Parameter* parameter;
   int vector;
-  int64_t first_element;
+  int64_t first_element;  // Of a vector that is in a code, these two count its words.
   int64_t count;
+  std::string_view name;               // The vector's.
+  ops::DType type = ops::DType::kF32;  // Or int32, for words.
 };
 
-// Fills an fp32 host vector.
+// Fills a host vector of the range's type.
 using StateReader = std::function<void(const StateRange&, const ops::Matrix& values)>;
 
-// Where this rank keeps its shard of one trained flat buffer. Each vector has `layout.shard_elements` fp32 values.
+// Where this rank keeps its shard of one trained flat buffer.
 struct OwnedShard {
   const FlatLayout& layout;
   Home grads;
@@ -55,6 +61,19 @@ class ShardedStore final : public unit::UnitStore {
   // `gradient_norm`, and state before an `update` that rounds it. Another thread may read state, as in `read_state`.
   std::vector<OwnedShard> owned_shards() const;
 
+  // All that a checkpoint would restore on this rank, for `kernels` to read or write between steps.
+  std::vector<Home> kept_state(ops::Kernels& kernels) const;
+
+  // Makes the model use master weights that were written to their homes.
+  void adopt_master_weights();
+
+  // Hears on the transfers' thread, in the order of the model's visits, as each of `owned_shards` has its whole gradient in a step's last pass. It must not block.
+  void on_gradient_complete(GradientListener listener) { gradients_.set_listener(std::move(listener)); }
+
+  // Host values, zero at first, that belong to the state and are saved with it. The caller keeps them alike on all
+  // ranks, and leaves them alone while the state is read.
+  std::span<float> carried() const { return {carried_.memory().row<float>(0), static_cast<size_t>(carried_.size())}; }
+
   // Forgets the gradients. Returns what the model must multiply its loss by for them to be those of loss / `count`.
   double begin_step(double count);
 
@@ -66,7 +85,7 @@ class ShardedStore final : public unit::UnitStore {
   void release() override;
   void end_pass() override;
 
-  // Over the whole model. The same bits on every rank; NaN if any gradient is not finite.
+  // Over the whole model. The same bits on every rank; NaN if any gradient is not finite. Waits for the device.
   double gradient_norm();
 
   void update(const OwnedTiles::Visitor& optimizer);
@@ -79,6 +98,9 @@ class ShardedStore final : public unit::UnitStore {
  private:
   template <typename Body>
   void for_each_trained(const Body& body) const;
+  StateRange range_of(const Flat& flat, int vector, const Piece& piece) const;
+  void load_weights(const Flat& flat, const TileCallback& read, bool wide, const ops::Matrix& tile);
+  void load_state(const Flat& flat, int vector, const StateReader& saved, const ops::Matrix& tile);
 
   StoreOptions options_;
   ops::Kernels& kernels_;
@@ -89,6 +111,9 @@ class ShardedStore final : public unit::UnitStore {
   WeightSupply weights_;
   GradientSink gradients_;
   OwnedTiles owned_;
+  Home carried_;
+  bool loaded_ = false;
+  ops::Mark state_written_;
 
   std::span<const unit::Visit> visits_;  // Starting with the current one.
   unit::UnitView view_;

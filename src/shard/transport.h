@@ -9,23 +9,58 @@
 
 namespace shardtune::shard {
 
-// What moving weights and gradients takes. Transfers are plain blocking code, run in order on one thread beside the
-// model's: every rank submits the same ones in the same order, so their collectives pair up.
-// Only those jobs may use `kernels`, `collectives`, `tile` and, while any job is pending, the groups.
+// One direction of travel. On a GPU its collectives and its copies to and from the host each have a stream.
+struct Lane {
+  Lane(const StoreOptions& options, int64_t longest, int ranks, const ops::Kernels& model_kernels, ops::Arena& arena,
+       Traffic& traffic, Collectives::Use use);
+
+  // Calls work(kernels for copies), ordered after what the lane has been asked for and before what it will be.
+  template <typename Work>
+  void copy(const Work& work) const {
+    copier->follow(kernels->mark());
+    copy_ahead(work);
+  }
+
+  // The same, for the start of a job: it need not wait for the collectives of the job before.
+  template <typename Work>
+  void copy_ahead(const Work& work) const {
+    work(*copier);
+    kernels->follow(copier->mark());
+  }
+
+  std::unique_ptr<ops::Kernels> kernels;
+  std::unique_ptr<ops::Kernels> copier;
+  Collectives collectives;
+};
+
+// A job that has been started. The default one needs no waiting.
+struct Transfer {
+  Worker::Ticket ticket = 0;
+  std::shared_ptr<ops::Mark> end;
+};
+
+// What moving weights and gradients takes. Transfers are plain code, run in order on one thread beside the model's:
+// every rank submits the same ones in the same order, so their collectives pair up. On a GPU that thread only fills
+// the lanes' queues. Only those jobs may use the lanes, `tile` and, while any job is pending, the groups.
 struct Transport {
-  Transport(const StoreOptions& options, const Flats& flats, const ops::Kernels& model_kernels, ops::Arena& arena,
+  Transport(const StoreOptions& options, const Flats& flats, ops::Kernels& model_kernels, ops::Arena& arena,
             comm::Group& all_ranks, Traffic& counters);
 
-  // Runs `job` beside the model, or at once if overlap is off.
-  Worker::Ticket start(std::function<void()> job);
+  // Runs `job` after what the model has been asked for so far: beside the rest, or before it if overlap is off.
+  Transfer start(Lane& lane, std::function<void()> job);
+
+  // What the model is asked for next comes after that transfer, or after all.
+  void wait(const Transfer& transfer);
+  void wait_for_all();
 
   bool overlap;
   comm::Group& world;
   comm::Subgroup copy_group;     // The ranks that share this copy of the model.
   comm::Subgroup replica_group;  // The ranks that hold this rank's shards in the other copies.
   Traffic& traffic;
-  std::unique_ptr<ops::Kernels> kernels;
-  Collectives collectives;
+  ops::Kernels& model;
+  Lane weights;
+  Lane gradients;
   ops::Matrix tile;  // On the host.
   Worker worker;
 };

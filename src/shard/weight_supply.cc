@@ -2,16 +2,26 @@
 
 #include <algorithm>
 
+#include "base/quantity.h"
+
 namespace shardtune::shard {
 namespace {
 
 using ops::Matrix;
 
-bool usable_in_place(const Flat& flat) { return flat.weights.on_device() && !flat.layout.weights_sharded; }
+bool gathered_in_place(const Flat& flat) { return flat.weights.on_device() && !flat.layout.weights_sharded; }
+bool usable_in_place(const Flat& flat) { return gathered_in_place(flat) && !flat.layout.nf4; }
 
-int64_t slot_words(const Flat& flat) {
+int64_t used_words(const Flat& flat) {
   return usable_in_place(flat) ? 0 : flat.layout.elements * bytes_of(flat.layout.type) / 4;
 }
+
+int64_t coded_words(const Flat& flat) {
+  return flat.layout.nf4 && !gathered_in_place(flat) ? words_for(ops::Code::kNf4, flat.layout.elements) : 0;
+}
+
+// Each buffer stays as well aligned as the slot.
+int64_t slot_words(const Flat& flat) { return used_words(flat) + round_up(coded_words(flat), ops::kBlockElements); }
 
 int64_t slot_words(const std::vector<Flat>& flats) {
   int64_t words = 0;
@@ -30,13 +40,19 @@ WeightSupply::WeightSupply(const StoreOptions& options, Flats& flats, Transport&
   for (const int64_t words : sizes) slots_.push_back({arena.matrix(1, words, ops::DType::kI32)});
 }
 
-// Calls body(flat, where its whole weights are used) for each flat buffer of the unit.
+// Calls body(flat, its Whole) for each flat buffer of the unit.
 template <typename Body>
 void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) const {
   int64_t used = 0;
   for (Flat& flat : flats_[unit]) {
     const Matrix room = slot.memory.col_range(used, slot_words(flat));
-    body(flat, usable_in_place(flat) ? flat.weights.memory() : as_vector(room, flat.layout.type, flat.layout.elements));
+    Whole whole;
+    whole.used =
+        usable_in_place(flat) ? flat.weights.memory() : as_vector(room, flat.layout.type, flat.layout.elements);
+    whole.gathered = gathered_in_place(flat) ? flat.weights.memory()
+                     : flat.layout.nf4       ? room.col_range(used_words(flat), coded_words(flat))
+                                             : whole.used;
+    body(flat, whole);
     used += room.cols;
   }
 }
@@ -44,9 +60,10 @@ void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) 
 void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
   const Slot& slot = request(unit, nullptr);
   if (next >= 0 && transport_.overlap) request(next, &slot);
-  transport_.worker.wait(slot.arrival);
-  for_each_whole(unit, slot,
-                 [&](const Flat& flat, const Matrix& whole) { flat.lend(whole, &unit::ParameterView::weight, view); });
+  transport_.wait(slot.arrival);
+  for_each_whole(unit, slot, [&](const Flat& flat, const Whole& whole) {
+    flat.lend(whole.used, &unit::ParameterView::weight, view);
+  });
 }
 
 void WeightSupply::forget() {
@@ -60,30 +77,36 @@ WeightSupply::Slot& WeightSupply::request(int unit, const Slot* in_use) {
   if (const auto held = std::ranges::find(slots_, unit, &Slot::unit); held != slots_.end()) return *held;
   Slot& slot = slots_[slot_per_unit_ ? unit : in_use == slots_.data() ? 1 : 0];
   slot.unit = unit;
-  slot.arrival = 0;
-  for_each_whole(unit, slot, [&](Flat& flat, const Matrix& whole) {
+  slot.arrival = {};
+  for_each_whole(unit, slot, [&](Flat& flat, const Whole& whole) {
     const bool stale = std::exchange(flat.stale, false);
     if (stale || !usable_in_place(flat))
-      slot.arrival = transport_.start([this, &flat, stale, whole] { fetch(flat, stale, whole); });
+      slot.arrival = transport_.start(transport_.weights, [this, &flat, stale, whole] { fetch(flat, stale, whole); });
   });
   return slot;
 }
 
-void WeightSupply::fetch(const Flat& flat, bool stale, const Matrix& whole) const {
-  ops::Kernels& kernels = *transport_.kernels;
+void WeightSupply::fetch(const Flat& flat, bool stale, const Whole& whole) const {
+  Lane& lane = transport_.weights;
   const bool gather = stale || flat.layout.weights_sharded;
-  const Range local = gather ? flat.owned : flat.layout.all();
-  if (flat.streamed) {
-    const auto read = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
-      source_(parameter, first, values);
-      transport_.traffic.disk_read_bytes += std::ssize(values.bytes());
-    };
-    flat.read_parameters(read, std::nullopt, local, local.of(whole), transport_.tile, kernels);
-  } else if (!usable_in_place(flat)) {
-    flat.weights.read(kernels, local.first - flat.kept_weights().first, local.of(whole));
-  }
-  if (gather) transport_.collectives.all_gather(transport_.copy_group, whole, flat.layout.fp8);
-  if (stale && !usable_in_place(flat)) flat.weights.write(kernels, 0, whole);
+  const Range local = in_code(flat.weight_code(), gather ? flat.owned : flat.layout.all());
+  const auto read_file = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
+    source_(parameter, first, values);
+    transport_.traffic.disk_read_bytes += std::ssize(values.bytes());
+  };
+  lane.copy_ahead([&](ops::Kernels& kernels) {
+    if (flat.streamed) {
+      flat.read_parameters(read_file, std::nullopt, local, local.of(whole.gathered), transport_.tile, kernels);
+    } else if (!gathered_in_place(flat)) {
+      flat.weights.read(kernels, local.first - in_code(flat.weight_code(), flat.kept_weights()).first,
+                        local.of(whole.gathered));
+    }
+  });
+  if (gather) lane.collectives.all_gather(transport_.copy_group, whole.gathered, flat.layout.fp8);
+  if (stale && !gathered_in_place(flat))
+    lane.copy([&](ops::Kernels& kernels) { flat.weights.write(kernels, 0, whole.gathered); });
+  if (flat.layout.nf4)
+    lane.kernels->dequantise(ops::Code::kNf4, by_block(whole.gathered, ops::Code::kNf4), by_block(whole.used));
 }
 
 void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t passes, TrafficEstimate& estimate) const {
@@ -94,14 +117,16 @@ void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t pas
   for (size_t unit = 0; unit < flats_.size(); ++unit) {
     for (const Flat& flat : flats_[unit]) {
       const FlatLayout& layout = flat.layout;
-      const int64_t width = bytes_of(layout.type);
+      const auto bytes_for = [&](int64_t elements) {
+        return layout.nf4 ? words_for(ops::Code::kNf4, elements) * 4 : elements * bytes_of(layout.type);
+      };
       const int64_t shard_bytes = layout.fp8 ? layout.shard_elements / ops::kBlockElements * ops::kFp8BlockWords * 4
-                                             : layout.shard_elements * width;
+                                             : bytes_for(layout.shard_elements);
       estimate.network_bytes += (layout.weights_sharded ? fetches[unit] : 1) * (layout.owners - 1) * shard_bytes;
       if (flat.weights.on_device()) continue;
       const int64_t refreshed = layout.owners > 1 && !layout.weights_sharded ? flat.owned.count : 0;
       (flat.weights.memory() ? estimate.host_bytes : estimate.disk_bytes) +=
-          (fetches[unit] * flat.kept_weights().count + refreshed) * width;
+          bytes_for(fetches[unit] * flat.kept_weights().count + refreshed);
     }
   }
 }

@@ -28,13 +28,19 @@ class WeightSupply {
   struct Slot {
     ops::Matrix memory;
     int unit = -1;
-    Worker::Ticket arrival = 0;
+    Transfer arrival;
+  };
+
+  // Where one flat buffer is put together, as it is kept, and where the model then finds it. They differ only for NF4.
+  struct Whole {
+    ops::Matrix gathered;
+    ops::Matrix used;
   };
 
   template <typename Body>
   void for_each_whole(int unit, const Slot& slot, const Body& body) const;
   Slot& request(int unit, const Slot* in_use);
-  void fetch(const Flat& flat, bool stale, const ops::Matrix& whole) const;
+  void fetch(const Flat& flat, bool stale, const Whole& whole) const;
 
   Flats& flats_;
   Transport& transport_;

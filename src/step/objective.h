@@ -19,6 +19,10 @@ class Objective {
   // its derivative by each token's negative log-probability.
   virtual double weigh(std::span<const unit::Sample* const> samples, std::span<const float> log_probs,
                        std::span<float> weights) const = 0;
+
+  // Whether the weights are the same for any `log_probs`, and the sum is that of -weights * log_probs. The backward
+  // pass then need not wait for a GPU to finish the forward pass, and `weigh` is given zeros.
+  virtual bool is_linear() const { return false; }
 };
 
 // Cross-entropy in which every trained token weighs the same.
@@ -35,6 +39,8 @@ class TokenCrossEntropy final : public Objective {
     std::ranges::fill(weights, 1.0F);
     return -std::accumulate(log_probs.begin(), log_probs.end(), 0.0);
   }
+
+  bool is_linear() const override { return true; }
 };
 
 }  // namespace shardtune::step

@@ -1,8 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
 
 namespace shardtune::step {
+
+enum class Optimizer { kAdamW, kAdam, kAdamW8Bit, kSgd };
 
 enum class Schedule { kConstant, kLinear, kCosine };
 
@@ -11,7 +16,12 @@ enum class Sync { kEveryStep, kLocalSgd, kDiLoCo };
 
 // The recipe's `optimizer` section, and `train.clip`.
 struct OptimizerOptions {
+  Optimizer name = Optimizer::kAdamW;
   double lr = 0;
+  std::optional<double> second_lr;  // For the tensors that `second_lr_for` names.
+  std::vector<std::string> second_lr_for;
+  double momentum = 0.9;  // Only SGD has these two.
+  bool nesterov = false;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;

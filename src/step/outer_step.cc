@@ -3,22 +3,12 @@
 #include <algorithm>
 #include <array>
 
-#include "step/adamw.h"
-
 namespace shardtune::step {
 
 using Tiles = std::span<const std::span<float>>;
 
-void adopt_master_weights(ops::Kernels& kernels, shard::ShardedStore& store) {
-  store.update([&](const shard::OwnedTile& tile) {
-    if (tile.rounded) kernels.copy(tile.state[0], tile.rounded);
-  });
-}
-
 OuterStep::OuterStep(const OptimizerOptions& options, ops::Kernels& kernels, shard::ShardedStore& store)
-    : options_(options), kernels_(kernels), store_(store) {
-  static_assert(kSynced == 1 + kAdamWVectors);
-}
+    : options_(options), kernels_(kernels), store_(store) {}
 
 void OuterStep::begin_interval() {
   for_each_tile({kWeight}, {kSynced}, [](Tiles tiles) { std::ranges::copy(tiles[kWeight], tiles[kSynced].begin()); });
@@ -26,7 +16,7 @@ void OuterStep::begin_interval() {
 
 void OuterStep::roll_back() {
   for_each_tile({kSynced}, {kWeight}, [](Tiles tiles) { std::ranges::copy(tiles[kSynced], tiles[kWeight].begin()); });
-  adopt_master_weights(kernels_, store_);
+  store_.adopt_master_weights();
 }
 
 void OuterStep::compute_gradient() {
@@ -51,7 +41,7 @@ void OuterStep::apply() {
       }
     });
   }
-  adopt_master_weights(kernels_, store_);
+  store_.adopt_master_weights();
 }
 
 void OuterStep::for_each_tile(const std::vector<Vector>& read, const std::vector<Vector>& written,
@@ -59,8 +49,13 @@ void OuterStep::for_each_tile(const std::vector<Vector>& read, const std::vector
   constexpr int64_t kTileElements = 1 << 16;
   std::vector<float> memory(kVectorCount * kTileElements);
   std::array<std::span<float>, kVectorCount> tiles;
+  // Offloaded vectors may still be on their way to or from a GPU.
+  kernels_.finish();
   for (const shard::OwnedShard& owned : store_.owned_shards()) {
-    const auto home = [&](Vector vector) { return vector == kGradient ? owned.grads : owned.state[vector]; };
+    const std::span outer = owned.state.last(options_.sync == Sync::kDiLoCo ? 2 : 1);
+    const auto home = [&](Vector vector) {
+      return vector == kGradient ? owned.grads : vector == kWeight ? owned.state[0] : outer[vector - kSynced];
+    };
     shard::for_each_range(owned.layout.shard_elements, kTileElements, [&](shard::Range range) {
       for (int i = 0; i < kVectorCount; ++i) tiles[i] = std::span(memory).subspan(i * kTileElements, range.count);
       for (const Vector vector : read) home(vector).read(kernels_, range.first, ops::host_matrix(tiles[vector]));

@@ -9,9 +9,6 @@
 
 namespace shardtune::step {
 
-// Makes the model use master weights that were written to the store's shards.
-void adopt_master_weights(ops::Kernels& kernels, shard::ShardedStore& store);
-
 // The arithmetic of LocalSGD and DiLoCo, in which replicas step alone for an interval and then agree on one outer step.
 // LocalSGD's has a rate of 1 and no momentum, which gives the mean of their weights.
 class OuterStep {
@@ -21,7 +18,7 @@ class OuterStep {
   // Remembers the weights.
   void begin_interval();
 
-  // Goes back to them. AdamW's moments stay as they are.
+  // Goes back to them. The optimizer's state stays as it is.
   void roll_back();
 
   // Sets the gradient to the remembered weights less the present ones, for the replicas to average.
@@ -31,7 +28,7 @@ class OuterStep {
   void apply();
 
  private:
-  enum Vector : uint8_t { kWeight = 0, kSynced = 3, kMomentum = 4, kGradient = 5, kVectorCount };
+  enum Vector : uint8_t { kWeight, kSynced, kMomentum, kGradient, kVectorCount };
 
   // Calls `change` on each tile of the vectors, by Vector, of which it has read some and writes some afterwards.
   void for_each_tile(const std::vector<Vector>& read, const std::vector<Vector>& written,

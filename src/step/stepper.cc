@@ -2,17 +2,26 @@
 
 #include <cmath>
 
-#include "step/adamw.h"
+#include "step/optimizer.h"
 
 namespace shardtune::step {
 
 Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const Objective& objective, ops::Kernels& kernels,
                  comm::Group& group, const Batching& batching)
-    : decoder_(decoder), store_(store), objective_(objective), kernels_(kernels), group_(group), batching_(batching) {}
+    : decoder_(decoder),
+      store_(store),
+      objective_(objective),
+      kernels_(kernels),
+      group_(group),
+      batching_(batching),
+      late_loss_(kernels) {}
 
 Totals Stepper::compute(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  Totals totals = compute_part(samples, count(samples), on_progress);
+  const double step_count = count(samples);
+  Totals totals = run(samples, step_count, /*backward=*/true, on_progress);
+  // In this order, one wait for the device serves both.
   totals.grad_norm = store_.gradient_norm();
+  totals.loss = collect_loss(step_count);
   return totals;
 }
 
@@ -24,7 +33,9 @@ double Stepper::count(std::span<const unit::Sample> samples) const {
 
 Totals Stepper::compute_part(std::span<const unit::Sample> samples, double step_count,
                              const PassListener& on_progress) {
-  return run(samples, step_count, /*backward=*/true, on_progress);
+  Totals totals = run(samples, step_count, /*backward=*/true, on_progress);
+  totals.loss = collect_loss(step_count);
+  return totals;
 }
 
 void Stepper::commit(const Totals& computed, const OptimizerOptions& optimizer, int64_t step, double rate) {
@@ -34,11 +45,14 @@ void Stepper::commit(const Totals& computed, const OptimizerOptions& optimizer, 
         std::isfinite(computed.loss) ? "gradient" : "loss",
         step == 1 ? "check the model's weights for NaN or infinity" : "lower optimizer.lr, and choose a new output");
   }
-  apply_adamw(optimizer, step, rate, computed.grad_norm, kernels_, store_);
+  apply_optimizer(optimizer, step, rate, computed.grad_norm, kernels_, store_);
 }
 
 Totals Stepper::evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  return run(samples, count(samples), /*backward=*/false, on_progress);
+  const double step_count = count(samples);
+  Totals totals = run(samples, step_count, /*backward=*/false, on_progress);
+  totals.loss = collect_loss(step_count);
+  return totals;
 }
 
 Totals Stepper::run(std::span<const unit::Sample> samples, double step_count, bool backward,
@@ -59,7 +73,8 @@ Totals Stepper::run(std::span<const unit::Sample> samples, double step_count, bo
   const std::vector<Pass> passes = std::move(deal(lengths, group_.size(), batching)[group_.rank()]);
   const double loss_scale = backward ? store_.begin_step(step_count) : 1;
 
-  double sum = 0;
+  loss_sum_ = 0;
+  late_loss_.clear();
   for (int64_t done = 0; const Pass& pass : passes) {
     if (batches_.size() < pass.size()) batches_.resize(pass.size());
     const std::span batches = std::span(batches_).first(pass.size());
@@ -73,19 +88,33 @@ Totals Stepper::run(std::span<const unit::Sample> samples, double step_count, bo
     }
 
     if (backward && &pass == &passes.back()) store_.expect_last_pass();
-    const std::span<const float> log_probs = backward ? decoder_.forward(batches) : decoder_.score(batches);
-    token_weights_.resize(log_probs.size());
-    sum += objective_.weigh(pass_samples_, log_probs, token_weights_);
-    if (backward) {
-      for (float& weight : token_weights_) weight = static_cast<float>(weight * loss_scale);
-      decoder_.backward(token_weights_);
-    }
+    run_pass(batches, backward, loss_scale);
     if (on_progress) on_progress(++done, std::ssize(passes));
   }
-
-  for (const double part : group_.gather(sum)) totals.loss += part;
-  totals.loss /= step_count;
   return totals;
+}
+
+void Stepper::run_pass(model::Decoder::Batches batches, bool backward, double loss_scale) {
+  if (backward && objective_.is_linear()) {
+    const ops::Matrix log_probs = decoder_.start_forward(batches);
+    zeros_.resize(log_probs.size());
+    token_weights_.resize(log_probs.size());
+    objective_.weigh(pass_samples_, zeros_, token_weights_);
+    late_loss_.add(log_probs, token_weights_);
+  } else {
+    const std::span<const float> log_probs = backward ? decoder_.forward(batches) : decoder_.score(batches);
+    token_weights_.resize(log_probs.size());
+    loss_sum_ += objective_.weigh(pass_samples_, log_probs, token_weights_);
+  }
+  if (!backward) return;
+  for (float& weight : token_weights_) weight = static_cast<float>(weight * loss_scale);
+  decoder_.backward(token_weights_);
+}
+
+double Stepper::collect_loss(double step_count) {
+  double loss = 0;
+  for (const double part : group_.gather(loss_sum_ - late_loss_.value())) loss += part;
+  return loss / step_count;
 }
 
 }  // namespace shardtune::step

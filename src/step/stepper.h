@@ -8,6 +8,7 @@
 #include "model/decoder.h"
 #include "shard/sharded_store.h"
 #include "step/deal.h"
+#include "step/late_sum.h"
 #include "step/objective.h"
 #include "step/options.h"
 
@@ -49,7 +50,10 @@ class Stepper {
   Totals evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
  private:
+  // The loss in what it returns is left for `collect_loss`.
   Totals run(std::span<const unit::Sample> samples, double step_count, bool backward, const PassListener& on_progress);
+  void run_pass(model::Decoder::Batches batches, bool backward, double loss_scale);
+  double collect_loss(double step_count);
 
   model::Decoder& decoder_;
   shard::ShardedStore& store_;
@@ -61,6 +65,9 @@ class Stepper {
   std::vector<unit::PackedBatch> batches_;
   std::vector<const unit::Sample*> pass_samples_;
   std::vector<float> token_weights_;
+  std::vector<float> zeros_;
+  double loss_sum_ = 0;
+  LateSum late_loss_;
 };
 
 }  // namespace shardtune::step

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/random.h"
+
 namespace shardtune::unit {
 
 int64_t Sequence::trained_tokens() const {
@@ -18,7 +20,9 @@ int64_t Sequence::useful_length() const {
 void PackedBatch::clear() {
   ids.clear();
   positions.clear();
+  noise_keys.clear();
   segments.clear();
+  whole_lengths.clear();
   scored_rows.clear();
   targets.clear();
 }
@@ -32,11 +36,17 @@ void PackedBatch::add(const Sequence& sequence) {
     scored_rows.push_back(tokens() + position);
     targets.push_back(next);
   }
+  const RandomStream noise(sequence.noise_key);
+  for (int64_t position = 0; position < length; ++position)
+    noise_keys.push_back(static_cast<int32_t>(noise.bits(position)));
+  whole_lengths.push_back(std::ssize(sequence.ids));
   append(sequence.ids.first(length), tokens(), 0);
 }
 
 void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached) {
   append(new_ids, cache_row, cached);
+  noise_keys.resize(ids.size());
+  whole_lengths.push_back(cached + std::ssize(new_ids));
   scored_rows.push_back(tokens() - 1);
 }
 

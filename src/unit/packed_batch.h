@@ -12,6 +12,7 @@ namespace shardtune::unit {
 struct Sequence {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
+  uint64_t noise_key = 0;  // For dropout and noise: a function of the seed, the step and the sequence alone.
 
   int64_t trained_tokens() const;
 
@@ -26,9 +27,11 @@ using Sample = std::vector<Sequence>;
 struct PackedBatch {
   std::vector<int32_t> ids;
   std::vector<int32_t> positions;
+  std::vector<int32_t> noise_keys;  // Of each token, for ops::Draw.
   std::vector<ops::Segment> segments;
-  std::vector<int32_t> scored_rows;  // The rows whose prediction is wanted,
-  std::vector<int32_t> targets;      // and the token that each should predict. Empty when generating.
+  std::vector<int64_t> whole_lengths;  // Of each segment's sequence, with the end that affects no loss.
+  std::vector<int32_t> scored_rows;    // The rows whose prediction is wanted,
+  std::vector<int32_t> targets;        // and the token that each should predict. Empty when generating.
 
   int64_t tokens() const { return std::ssize(ids); }
 

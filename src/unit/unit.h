@@ -17,6 +17,7 @@ struct Parameter {
   int64_t rows = 0;
   bool trained = false;
   ops::DType stored = ops::DType::kF32;  // The type in which its starting values come.
+  bool quantised = false;                // Frozen, kept in NF4, and lent as what that decodes to.
 
   int64_t cols() const { return shape.back(); }
   int64_t size() const { return rows * cols(); }

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "base/random.h"
-#include "step/adamw.h"
+#include "step/optimizer.h"
 #include "step/stepper.h"
 
 namespace shardtune::testing {
@@ -48,7 +48,7 @@ struct TinySettings {
   int64_t kept_ids = 1 << 20;
   bool recompute = false;
   step::Batching batching{64};
-  shard::StoreOptions store{.optimizer_vectors = step::kAdamWVectors};
+  shard::StoreOptions store{.optimizer_state = step::optimizer_state({})};
   bool reduce_every_pass = false;  // A planted fault.
 };
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "ops/portable/tensor.h"
+#include "ops/portable/portable_kernels.h"
 
 namespace shardtune::ops::portable {
 namespace {
@@ -30,10 +30,18 @@ struct QueryBlock {
   at::Tensor read_queries(const Matrix& matrix) const { return queries_of(matrix, call.head_dim).to(at::kFloat); }
   at::Tensor read_keys(const Matrix& matrix) const { return keys_of(view(matrix)).to(at::kFloat); }
 
-  at::Tensor scores() const {
-    const at::Tensor all = read_queries(call.query).matmul(read_keys(call.key).mT()).mul_(call.scale);
-    const at::Tensor future = all.new_ones({rows.queries, rows.keys}, at::kBool).triu(rows.keys - rows.queries + 1);
-    return all.masked_fill_(future, -std::numeric_limits<float>::infinity());
+  // Scaled and capped.
+  at::Tensor all_scores() const {
+    const at::Tensor scores = read_queries(call.query).matmul(read_keys(call.key).mT()).mul_(call.scale);
+    return call.score_cap == 0 ? scores : scores.div_(call.score_cap).tanh_().mul_(call.score_cap);
+  }
+
+  at::Tensor masked(const at::Tensor& scores) const {
+    const at::Tensor all = scores.new_ones({rows.queries, rows.keys}, at::kBool);
+    const int64_t own_key = rows.keys - rows.queries;
+    const at::Tensor hidden = all.triu(own_key + 1);
+    if (call.window > 0) hidden.logical_or_(all.tril(own_key - call.window));
+    return scores.masked_fill(hidden, -std::numeric_limits<float>::infinity());
   }
 };
 
@@ -42,37 +50,41 @@ void for_each_block(const TensorViewer& view, const Attention& call, const Visit
   for (const Segment& segment : call.segments) {
     for (int64_t done = 0; done < segment.queries; done += kQueryBlock) {
       const int64_t queries = std::min(kQueryBlock, segment.queries - done);
-      const int64_t keys = segment.keys - segment.queries + done + queries;
-      visit(QueryBlock{view, call, {segment.first_query + done, queries, segment.first_key, keys}});
+      const int64_t position = segment.keys - segment.queries + done;
+      const int64_t unseen = call.window > 0 ? std::max<int64_t>(position - call.window + 1, 0) : 0;
+      visit(QueryBlock{
+          view, call, {segment.first_query + done, queries, segment.first_key + unseen, position + queries - unseen}});
     }
   }
 }
 
 }  // namespace
 
-void blocked_attention(const TensorViewer& view, const Attention& call) {
-  for_each_block(view, call, [&](const QueryBlock& block) {
-    const at::Tensor scores = block.scores();
+void PortableKernels::attention(const Attention& call) {
+  for_each_block(view_, call, [&](const QueryBlock& block) {
+    const at::Tensor scores = block.masked(block.all_scores());
     block.queries_of(call.log_sum_exp, 1).copy_(scores.logsumexp(-1, /*keepdim=*/true));
     block.queries_of(call.out, call.head_dim).copy_(scores.softmax(-1).matmul(block.read_keys(call.value)));
   });
 }
 
-void blocked_attention_backward(const TensorViewer& view, const Attention& call, const AttentionGradients& grads) {
-  const at::Tensor grad_key = view(grads.key).new_zeros({grads.key.rows, grads.key.cols}, at::kFloat);
+void PortableKernels::attention_backward(const Attention& call, const AttentionGradients& grads) {
+  const at::Tensor grad_key = view_(grads.key).new_zeros({grads.key.rows, grads.key.cols}, at::kFloat);
   const at::Tensor grad_value = grad_key.clone();
-  for_each_block(view, call, [&](const QueryBlock& block) {
-    const at::Tensor probs = block.scores().sub_(block.queries_of(call.log_sum_exp, 1)).exp_();
+  for_each_block(view_, call, [&](const QueryBlock& block) {
+    const at::Tensor scores = block.all_scores();
+    const at::Tensor probs = block.masked(scores).sub_(block.queries_of(call.log_sum_exp, 1)).exp_();
     const at::Tensor grad_out = block.read_queries(grads.out);
     const at::Tensor expected = grad_out.mul(block.read_queries(call.out)).sum(-1, /*keepdim=*/true);
     const at::Tensor grad_scores =
         grad_out.matmul(block.read_keys(call.value).mT()).sub_(expected).mul_(probs).mul_(call.scale);
+    if (call.score_cap != 0) grad_scores.mul_(scores.div(call.score_cap).square_().neg_().add_(1));
     block.queries_of(grads.query, call.head_dim).copy_(grad_scores.matmul(block.read_keys(call.key)));
     block.keys_of(grad_key).add_(grad_scores.mT().matmul(block.read_queries(call.query)).sum(1, /*keepdim=*/true));
     block.keys_of(grad_value).add_(probs.mT().matmul(grad_out).sum(1, /*keepdim=*/true));
   });
-  view(grads.key).copy_(grad_key);
-  view(grads.value).copy_(grad_value);
+  view_(grads.key).copy_(grad_key);
+  view_(grads.value).copy_(grad_value);
 }
 
 }  // namespace shardtune::ops::portable

@@ -73,19 +73,22 @@ void attend(const Attention& call, const HeadTask& task, const ScratchPlan& plan
     const int64_t position = segment.keys - segment.queries + first;
     const auto queries = pack_columns<T>(task.queries_of(call.query, first, count), columns, query_memory);
     RunningSoftmax softmax{};
-    std::ranges::fill(softmax.max, -std::numeric_limits<float>::infinity());
+    // Finite, since a window may hide all of the first block from a query.
+    std::ranges::fill(softmax.max, std::numeric_limits<float>::lowest());
 
-    for (int64_t key = 0; key < position + count; key += kAttentionBlock) {
+    const int64_t start = first_seen_block(call, position);
+    for (int64_t key = start; key < position + count; key += kAttentionBlock) {
       const int64_t depth = round_up(std::min(kAttentionBlock, position + count - key), kRowGroup);
       const auto masked = [&](Diagonal diagonal) { return key == position ? diagonal : Diagonal::kNo; };
       block_product<T>({keys.words + key * keys.row_stride, keys.row_stride, 1}, queries, {scores, kAttentionBlock},
                        depth, columns, width, Write::kOverwrite, masked(Diagonal::kKeysByQueries));
+      limit_scores(call, scores, depth, columns, key - position, [](WholeVector, int64_t, Vec) HWY_ATTR {});
       fold_scores<T>(scores, depth, columns, key - position, call.scale, softmax, scores);
-      for (int64_t row = 0; key > 0 && row < count; ++row) {
+      for (int64_t row = 0; key > start && row < count; ++row) {
         scale_row(out + row * width, width, softmax.shrink[row], out + row * width);
       }
       block_product<T>({scores, 1, kAttentionBlock}, {values.words + key / kPerWord<T> * width, width}, {out, width},
-                       round_up(count, kRowGroup), width, depth, key == 0 ? Write::kOverwrite : Write::kAdd,
+                       round_up(count, kRowGroup), width, depth, key == start ? Write::kOverwrite : Write::kAdd,
                        masked(Diagonal::kQueriesOverKeys));
     }
 

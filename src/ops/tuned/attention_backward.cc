@@ -94,7 +94,8 @@ void attend_backward(const Attention& call, const AttentionGradients& grads, con
     const auto grad_out_pairs = pack_row_pairs<T>(grad_out, rows, take(memory, plan.query_floats));
     const QueryTerms terms = query_terms<T>(call, task, grad_out, first);
 
-    for (int64_t key = 0; key <= first; key += kAttentionBlock) {
+    const int64_t start = first_seen_block(call, first);
+    for (int64_t key = start; key <= first; key += kAttentionBlock) {
       const int64_t depth = key == first ? rows : kAttentionBlock;
       const auto masked = [&](Diagonal diagonal) { return key == first ? diagonal : Diagonal::kNo; };
       const int64_t key_words = key * keys.row_stride;
@@ -103,6 +104,12 @@ void attend_backward(const Attention& call, const AttentionGradients& grads, con
       block_product<T>({values.words + key_words, keys.row_stride, 1}, grad_out_columns,
                        {blocks.grad_probs, kAttentionBlock}, depth, columns, width, Write::kOverwrite,
                        masked(Diagonal::kKeysByQueries));
+      limit_scores(
+          call, blocks.scores, depth, columns, key - first, [&](WholeVector at, int64_t column, Vec slope) HWY_ATTR {
+            // The cap's slope multiplies dP - expected.
+            const Vec expected = hn::Load(kFloats, terms.expected + column);
+            at.store(hn::MulAdd(hn::Sub(at.load(blocks.grad_probs), expected), slope, expected), blocks.grad_probs);
+          });
       differentiate_scores<T>(blocks, depth, columns, key - first, call.scale, terms);
 
       // No earlier query sees the keys on the diagonal.
@@ -113,7 +120,7 @@ void attend_backward(const Attention& call, const AttentionGradients& grads, con
       block_product<T>({blocks.grads, kRowWords, 1}, query_pairs, {grad_keys + key * width, width}, depth, width, rows,
                        write, masked(Diagonal::kKeysOverQueries));
       block_product<T>({blocks.grad_probs, 1, kAttentionBlock}, {key_pairs.words + key / kPerWord<T> * width, width},
-                       {grad_query, width}, rows, width, depth, key == 0 ? Write::kOverwrite : Write::kAdd,
+                       {grad_query, width}, rows, width, depth, key == start ? Write::kOverwrite : Write::kAdd,
                        masked(Diagonal::kQueriesOverKeys));
     }
 

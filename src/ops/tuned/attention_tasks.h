@@ -18,6 +18,11 @@ constexpr int64_t kColumnGroup = 16;
 
 constexpr int64_t padded_width(int64_t head_dim) { return round_up(head_dim, kColumnGroup); }
 
+// The start of the first block of keys that a query at `position` sees.
+inline int64_t first_seen_block(const Attention& call, int64_t position) {
+  return call.window == 0 ? 0 : std::max<int64_t>(position - call.window + 1, 0) / kAttentionBlock * kAttentionBlock;
+}
+
 // One query head of one segment, which is what a thread takes at a time.
 struct HeadTask {
   HeadTask(const Attention& call, int64_t task)

@@ -195,6 +195,28 @@ HWY_INLINE Vec hide_future(Vec scores, int64_t lead) {
   return hn::IfThenElse(hn::FirstN(kFloats, std::min(lead, kLanes)), hn::Neg(hn::Inf(kFloats)), scores);
 }
 
+// Caps a block of raw scores [keys, queries] and hides those behind the window, if the call has either. `lead` is the
+// first key's position less the first query's. Tells `on_capped` each vector's offset and the cap's slope there.
+template <typename OnCapped>
+HWY_INLINE void limit_scores(const Attention& call, float* scores, int64_t keys, int64_t queries, int64_t lead,
+                             const OnCapped& on_capped) {
+  const bool hides = call.window > 0 && lead + call.window < queries;
+  if (call.score_cap == 0 && !hides) return;
+  for (int64_t key = 0; key < keys; ++key) {
+    for (int64_t query = 0; query < queries; query += kLanes) {
+      const WholeVector at{key * kAttentionBlock + query};
+      Vec raw = at.load(scores);
+      if (call.score_cap != 0) {
+        const Vec squashed = tanh(hn::Mul(raw, splat(call.scale / call.score_cap)));
+        raw = hn::Mul(squashed, splat(call.score_cap / call.scale));
+        on_capped(at, query, hn::NegMulAdd(squashed, squashed, splat(1)));
+      }
+      const int64_t seeing = hides ? std::clamp<int64_t>(lead + key + call.window - query, 0, kLanes) : kLanes;
+      at.store(hn::IfThenElse(hn::FirstN(kFloats, seeing), raw, hn::Neg(hn::Inf(kFloats))), scores);
+    }
+  }
+}
+
 }  // namespace shardtune::ops::tuned::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

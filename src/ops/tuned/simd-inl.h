@@ -8,7 +8,7 @@
 
 #include <hwy/highway.h>
 
-#include "ops/matrix.h"
+#include "ops/kernels.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
@@ -111,6 +111,24 @@ HWY_INLINE Vec exp(Vec x) {
   series = hn::MulAdd(series, r, splat(1));
   const Vec power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Floats>(), shifted)));
   return hn::IfThenZeroElse(hn::Lt(x, splat(-80)), hn::Mul(series, power));
+}
+
+// Near 0, where the form with e^x would cancel, it is the Taylor series.
+HWY_INLINE Vec tanh(Vec x) {
+  const Vec square = hn::Mul(x, x);
+  Vec series = hn::MulAdd(splat(62.0F / 2835), square, splat(-17.0F / 315));
+  series = hn::MulAdd(series, square, splat(2.0F / 15));
+  series = hn::MulAdd(series, square, splat(-1.0F / 3));
+  const Vec small = hn::MulAdd(hn::Mul(series, square), x, x);
+  const Vec decay = exp(hn::Mul(hn::Abs(x), splat(-2)));
+  const Vec large = hn::CopySign(hn::Div(hn::Sub(splat(1), decay), hn::Add(splat(1), decay)), x);
+  return hn::IfThenElse(hn::Lt(square, splat(0.09F)), small, large);
+}
+
+// Stores `values`, or adds them to what is there.
+template <typename At, typename T>
+HWY_INLINE void put(const At& at, Vec values, T* row, Write write) {
+  at.store(write == Write::kAdd ? hn::Add(values, at.load(row)) : values, row);
 }
 
 }  // namespace shardtune::ops::tuned::HWY_NAMESPACE

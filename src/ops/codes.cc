@@ -1,0 +1,52 @@
+#include "ops/codes.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace shardtune::ops {
+namespace {
+
+// From Dettmers et al., "QLoRA" (2023), appendix E.
+constexpr std::array kNormalLevels = {-1.0F,          -0.6961928010F, -0.5250730515F, -0.3949174881F,
+                                      -0.2844413817F, -0.1847734302F, -0.0910500363F, 0.0F,
+                                      0.0795802996F,  0.1609302014F,  0.2461123019F,  0.3379152417F,
+                                      0.4407098293F,  0.5626170039F,  0.7229568362F,  1.0F};
+
+// From Dettmers et al., "8-bit Optimizers via Block-wise Quantization" (2022). Each decade is cut evenly, into half
+// as many parts as the one above it, and a level lies in the middle of each part.
+std::vector<float> dynamic_levels(bool is_signed) {
+  std::vector<float> levels = {0, 1};
+  double top = 1;
+  for (int decade = 0, parts = is_signed ? 64 : 128; decade < 7; ++decade, parts /= 2, top /= 10) {
+    for (int part = 0; part < parts; ++part) {
+      levels.push_back(static_cast<float>(top * (0.1 + 0.9 * (part + 0.5) / parts)));
+      if (is_signed) levels.push_back(-levels.back());
+    }
+  }
+  std::ranges::sort(levels);
+  return levels;
+}
+
+struct Table {
+  explicit Table(std::vector<float> rising) : levels(std::move(rising)) {
+    for (size_t i = 1; i < levels.size(); ++i) boundaries.push_back((levels[i - 1] + levels[i]) / 2);
+  }
+
+  std::vector<float> levels;
+  std::vector<float> boundaries;
+};
+
+const Table& table_of(Code code) {
+  static const std::array tables = {Table({kNormalLevels.begin(), kNormalLevels.end()}),
+                                    Table(dynamic_levels(/*is_signed=*/true)),
+                                    Table(dynamic_levels(/*is_signed=*/false))};
+  return tables.at(static_cast<size_t>(code));
+}
+
+}  // namespace
+
+std::span<const float> levels_of(Code code) { return table_of(code).levels; }
+std::span<const float> boundaries_of(Code code) { return table_of(code).boundaries; }
+
+}  // namespace shardtune::ops

@@ -1,0 +1,110 @@
+// The arithmetic between a layer's products.
+#include <ATen/ops/addcmul.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/gelu.h>
+#include <ATen/ops/gelu_backward.h>
+#include <ATen/ops/silu.h>
+#include <ATen/ops/silu_backward.h>
+
+#include "ops/noise.h"
+#include "ops/portable/portable_kernels.h"
+
+namespace shardtune::ops::portable {
+namespace {
+
+at::Tensor inverse_rms(const at::Tensor& in, float eps) {
+  return in.square().mean(1, /*keepdim=*/true).add_(eps).rsqrt_();
+}
+
+// ATen has no unsigned arithmetic, so words are kept in the lower half of an int64.
+constexpr int64_t kWordMask = 0xffffffff;
+
+at::Tensor mix(const at::Tensor& words) {
+  const auto fold = [](const at::Tensor& x, int bits) { return x.bitwise_xor(x.bitwise_right_shift(bits)); };
+  const at::Tensor once = fold(words, 16).mul_(int64_t{noise::kFirstFactor}).bitwise_and_(kWordMask);
+  return fold(fold(once, 15).mul_(int64_t{noise::kSecondFactor}).bitwise_and_(kWordMask), 15);
+}
+
+at::Tensor uniform(const at::Tensor& keys, uint32_t site, int64_t cols) {
+  const at::Tensor rows = mix(keys.to(at::kLong).bitwise_and_(kWordMask).bitwise_xor_(int64_t{noise::mix(site)}));
+  const at::Tensor columns =
+      at::arange(cols, rows.options()).mul_(int64_t{noise::kColumnStride}).bitwise_and_(kWordMask);
+  return mix(rows.bitwise_xor(columns)).bitwise_right_shift_(32 - noise::kBits).to(at::kFloat).mul_(0x1p-24);
+}
+
+}  // namespace
+
+at::Tensor open_gate(const at::Tensor& gate, Gate kind) {
+  return kind == Gate::kSilu ? at::silu(gate) : at::gelu(gate, "tanh");
+}
+
+at::Tensor open_gate_backward(const at::Tensor& grad, const at::Tensor& gate, Gate kind) {
+  return kind == Gate::kSilu ? at::silu_backward(grad, gate) : at::gelu_backward(grad, gate, "tanh");
+}
+
+void PortableKernels::rms_norm(Matrix in, Matrix weight, float eps, Matrix out) {
+  view_(out).copy_(view_(in).mul(inverse_rms(view_(in), eps)).mul_(view_.fp32(weight)));
+}
+
+void PortableKernels::rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
+                                        Matrix grad_weight) {
+  const at::Tensor scale = inverse_rms(view_(in), eps);
+  const at::Tensor normed = view_(in).mul(scale);
+  const at::Tensor grad_normed = view_(grad_out).mul(view_.fp32(weight));
+  const at::Tensor along = grad_normed.mul(normed).mean(1, /*keepdim=*/true);
+  view_(grad_in).add_(grad_normed.sub(normed.mul(along)).mul_(scale));
+  if (grad_weight) view_(grad_weight).add_(view_(grad_out).mul(normed).sum(0, /*keepdim=*/true));
+}
+
+void PortableKernels::rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim) {
+  if (heads.size() == 0) return;
+  const int64_t half = angles.cols / 2;
+  const float direction = inverse ? -1 : 1;
+  const at::Tensor cos = view_(angles.col_range(0, half)).unsqueeze(1);
+  const at::Tensor sin = view_(angles.col_range(half, half)).unsqueeze(1);
+  const at::Tensor by_head = view_(heads).unflatten(1, {-1, head_dim > 0 ? head_dim : angles.cols});
+  at::Tensor x = by_head.narrow(2, 0, half);
+  at::Tensor y = by_head.narrow(2, half, half);
+  // The angles are fp32, and so then are these products.
+  const at::Tensor x_cos = x.mul(cos);
+  const at::Tensor y_cos = y.mul(cos).addcmul_(x, sin, direction);
+  at::addcmul_out(x, x_cos, y, sin, -direction);
+  y.copy_(y_cos);
+}
+
+void PortableKernels::swiglu(Matrix gate_up, Matrix out, Gate kind) {
+  const at::Tensor gate = view_.fp32(gate_up.col_range(0, out.cols));
+  view_(out).copy_(open_gate(gate, kind).mul_(view_(gate_up.col_range(out.cols, out.cols))));
+}
+
+void PortableKernels::swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) {
+  const int64_t width = grad_out.cols;
+  const at::Tensor gate = view_.fp32(gate_up.col_range(0, width));
+  const at::Tensor grad = view_.fp32(grad_out);
+  view_(grad_gate_up.col_range(0, width))
+      .copy_(open_gate_backward(grad.mul(view_(gate_up.col_range(width, width))), gate, kind));
+  view_(grad_gate_up.col_range(width, width)).copy_(open_gate(gate, kind).mul_(grad));
+}
+
+void PortableKernels::row_norms(Matrix in, Matrix out) { view_(out).copy_(view_(in).norm(2, {1}, /*keepdim=*/true)); }
+
+void PortableKernels::column_dots(Matrix a, Matrix b, Matrix out, Write write) {
+  store(view_.fp32(a).mul(view_(b)).sum(0, /*keepdim=*/true), out, write);
+}
+
+void PortableKernels::divide(Matrix a, Matrix b, Matrix out, Write write) {
+  store(view_.fp32(a.flat()).div(view_(b.flat())), out.flat(), write);
+}
+
+void PortableKernels::dropout(Matrix in, const Draw& draw, float rate, Matrix out, Write write) {
+  if (out.size() == 0) return;
+  const at::Tensor scales = uniform(view_(draw.keys), draw.site, out.cols).ge_(rate).mul_(1 / (1 - rate));
+  store(scales.mul_(view_(in)), out, write);
+}
+
+void PortableKernels::add_noise(const Draw& draw, Matrix scales, Matrix out) {
+  if (out.size() > 0)
+    view_(out).addcmul_(uniform(view_(draw.keys), draw.site, out.cols).mul_(2).sub_(1), view_(scales));
+}
+
+}  // namespace shardtune::ops::portable

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+
+#include "ops/portable/tensor.h"
+
+namespace shardtune::ops::portable {
+
+// In the tensors' own type.
+at::Tensor open_gate(const at::Tensor& gate, Gate kind);
+at::Tensor open_gate_backward(const at::Tensor& grad, const at::Tensor& gate, Gate kind);
+
+// The kernels are defined in the files beside this one. All but `sum_squares` run on any device without waiting for it.
+class PortableKernels : public Kernels {
+ public:
+  explicit PortableKernels(const TensorViewer& view) : view_(view) {}
+
+  std::unique_ptr<Kernels> another() const override { return std::make_unique<PortableKernels>(view_); }
+  void sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) override;
+  void encode_fp8(Matrix blocks, Matrix packed) override;
+  void decode_fp8(Matrix packed, Matrix blocks) override;
+  void zero(Matrix out) override;
+  void copy(Matrix in, Matrix out, Write write) override;
+  void scale_rows(Matrix in, Matrix scales, Matrix out, Write write) override;
+  void quantise(Code code, Matrix blocks, Matrix packed) override;
+  void dequantise(Code code, Matrix packed, Matrix blocks) override;
+  void scale_columns(Matrix in, Matrix scales, Matrix out, Write write) override;
+  void row_norms(Matrix in, Matrix out) override;
+  void column_dots(Matrix a, Matrix b, Matrix out, Write write) override;
+  void divide(Matrix a, Matrix b, Matrix out, Write write) override;
+  void dropout(Matrix in, const Draw& draw, float rate, Matrix out, Write write) override;
+  void add_noise(const Draw& draw, Matrix scales, Matrix out) override;
+  void soft_cap(Matrix values, float cap) override;
+  void soft_cap_backward(Matrix capped, float cap, Matrix grad) override;
+  void gather_rows(Matrix table, int64_t first_id, Matrix ids, Matrix out) override;
+  void scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) override;
+  void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override;
+  void multiply_by_weight(const WeightProduct& call) override;
+  void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override;
+  void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
+                         Matrix grad_weight) override;
+  void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim) override;
+  void swiglu(Matrix gate_up, Matrix out, Gate kind) override;
+  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) override;
+  void attention(const Attention& call) override;
+  void attention_backward(const Attention& call, const AttentionGradients& grads) override;
+  void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,
+                    Matrix running) override;
+  void softmax_log_probs(Matrix state, Matrix out) override;
+  void softmax_scales(const SoftmaxScales& call) override;
+  void sum_squares(Matrix values, ExactSum& sum) override;
+  void adamw(const AdamWTile& tile, const AdamWStep& step) override;
+  void sgd(const SgdTile& tile, const SgdStep& step) override;
+
+ protected:
+  void store(const at::Tensor& values, const Matrix& out, Write write) const;
+  at::Tensor factor(const Operand& operand) const;
+
+  TensorViewer view_;
+
+ private:
+  // `constants` must last for ever.
+  const at::Tensor& on_device(std::span<const float> constants);
+
+  std::map<const float*, at::Tensor> tables_;
+};
+
+}  // namespace shardtune::ops::portable

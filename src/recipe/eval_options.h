@@ -1,0 +1,8 @@
+#pragma once
+
+namespace shardtune::recipe {
+
+// The recipe's `eval` section.
+struct EvalOptions {};
+
+}  // namespace shardtune::recipe

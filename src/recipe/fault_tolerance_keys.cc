@@ -1,0 +1,34 @@
+#include "recipe/key_tables.h"
+
+namespace shardtune::recipe {
+
+std::vector<Key> fault_tolerance_keys() {
+  return {
+      key("fault_tolerance.lighthouse", in(&FaultToleranceOptions::lighthouse),
+          "Makes the run one replica of the job that meets at this lighthouse. none leaves that to TORCHFT_LIGHTHOUSE.")
+          .unset_by("none")
+          .address()
+          .may_change(),
+      key("fault_tolerance.replica", in(&FaultToleranceOptions::replica),
+          "This replica's name in logs. auto is REPLICA_GROUP_ID, or else the names of the host and the output.")
+          .unset_by("auto")
+          .may_change(),
+      key("fault_tolerance.min_replicas", in(&FaultToleranceOptions::min_replicas),
+          "The fewest replicas that may take a step.")
+          .at_least(1)
+          .may_change(),
+      key("fault_tolerance.timeout", in(&FaultToleranceOptions::timeout_ms),
+          "How long a replica, or under --max-restarts a rank, may be silent before it counts as lost. A slow step, "
+          "save or heal is not silence.")
+          .duration()
+          .at_least(100)
+          .may_change(),
+      key("fault_tolerance.give_up", in(&FaultToleranceOptions::give_up_ms),
+          "How long a replica waits for a quorum before it saves and exits 1.")
+          .duration()
+          .at_least(100)
+          .may_change(),
+  };
+}
+
+}  // namespace shardtune::recipe
