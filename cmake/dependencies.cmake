@@ -1,7 +1,11 @@
 # Arrow sets this too late for a first configuration, whose flags would then miss the caches of a second.
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
-find_package(Torch 2.10 REQUIRED)
+if(SHARDTUNE_TORCH_PACKAGE)
+  include(cmake/torch_package.cmake)
+else()
+  find_package(Torch 2.10 REQUIRED)
+endif()
 
 # Found by their headers, so that the engine builds from a plain folder of them.
 find_path(FMT_INCLUDE_DIR fmt/format.h REQUIRED)

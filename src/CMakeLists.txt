@@ -1,7 +1,15 @@
+if(SHARDTUNE_CUDA)
+  set(torch torch torch_cuda)
+  set(other_device "/no_driver|/no_device_links")
+else()
+  set(torch torch)
+  set(other_device "/cuda_driver|/nccl_links")
+endif()
+
 # The engine.
 shardtune_layer(base LINKS Threads::Threads)
 if(SHARDTUNE_TUNED_KERNELS)
-  shardtune_layer(ops USES base LINKS torch DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX)
+  shardtune_layer(ops USES base LINKS ${torch} DNNL::dnnl hwy::hwy OpenMP::OpenMP_CXX EXCLUDE ${other_device})
   target_compile_definitions(shardtune_ops PUBLIC SHARDTUNE_TUNED_KERNELS)
   # These instruction sets add nothing that the kernels use to the one below them.
   target_compile_definitions(shardtune_ops PRIVATE "HWY_DISABLED_TARGETS=(HWY_SSSE3|HWY_SSE4|HWY_AVX3_DL|HWY_AVX10_2)")
@@ -9,10 +17,10 @@ if(SHARDTUNE_TUNED_KERNELS)
   target_compile_options(shardtune_ops PRIVATE -fno-strict-aliasing)
   set_source_files_properties(ops/tuned/update.cc PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 else()
-  shardtune_layer(ops USES base LINKS torch EXCLUDE "^ops/tuned/")
+  shardtune_layer(ops USES base LINKS ${torch} EXCLUDE "^ops/tuned/|${other_device}")
 endif()
 shardtune_layer(unit USES ops)
-shardtune_layer(comm USES base LINKS torch)
+shardtune_layer(comm USES base LINKS ${torch} EXCLUDE ${other_device})
 set_source_files_properties(comm/gloo_group.cc PROPERTIES
   COMPILE_DEFINITIONS USE_C10D_GLOO
   COMPILE_OPTIONS "-isystem;${CMAKE_CURRENT_SOURCE_DIR}/comm/gloo_headers")

@@ -29,3 +29,5 @@ foreach(layer IN LISTS layers)
 endforeach()
 
 target_link_libraries(ops_test PRIVATE hwy::hwy)
+
+add_subdirectory(device)

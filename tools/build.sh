@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# Configuring and building with the release preset. Sourced by ./run, in the top folder.
+# Configuring and building with a preset. Sourced by ./run, in the top folder.
 
+PRESET=release
 export SHARDTUNE_BUILD=$PWD/build
 readonly BYTES_PER_JOB=$((2 << 30)) # What the compiler or clang-tidy takes for a file that includes libtorch.
 
@@ -23,6 +24,16 @@ job_count() {
   echo $((jobs > 0 ? jobs : 1))
 }
 
+# From now on, builds against the CUDA libtorch in pip's PyTorch.
+use_cuda() {
+  find_environment cuda envs/cuda.yml
+  export SHARDTUNE_TORCH=$ENVIRONMENT/lib/python3.13/site-packages/torch
+  PRESET=cuda
+  SHARDTUNE_BUILD=$PWD/build-cuda
+}
+
+has_nvidia_driver() { nvidia-smi --list-gpus >/dev/null 2>&1; }
+
 # Starts afresh if the folder was configured for another environment, place or preset: CMake would keep the old ones.
 configure() {
   find_environment build environment.yml
@@ -32,11 +43,11 @@ configure() {
   export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
   (
     local stamp=$SHARDTUNE_BUILD/.configured-for wanted
-    wanted="$SHARDTUNE_ENV $PWD $(sha256sum <CMakePresets.json)"
+    wanted="$SHARDTUNE_ENV ${SHARDTUNE_TORCH:-} $PWD $(sha256sum <CMakePresets.json)"
     hold_lock "$SHARDTUNE_BUILD/.lock" "building"
     if [[ -f $SHARDTUNE_BUILD/build.ninja && -f $stamp && $(<"$stamp") == "$wanted" ]]; then exit 0; fi
     rm -f "$stamp"
-    "$SHARDTUNE_ENV/bin/cmake" --preset release --fresh --log-level=ERROR >&2
+    "$SHARDTUNE_ENV/bin/cmake" --preset "$PRESET" --fresh --log-level=ERROR >&2
     echo "$wanted" >"$stamp"
   )
 }
@@ -46,6 +57,6 @@ build() {
   configure
   (
     hold_lock "$SHARDTUNE_BUILD/.lock" "building"
-    "$SHARDTUNE_ENV/bin/cmake" --build --preset release --parallel "$(job_count)" --target "$1" >&2
+    "$SHARDTUNE_ENV/bin/cmake" --build --preset "$PRESET" --parallel "$(job_count)" --target "$1" >&2
   )
 }

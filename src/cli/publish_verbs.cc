@@ -31,6 +31,9 @@ void print_line(const std::string& text) {
 
 void add_model_options(CLI::App& verb, job::ExportOptions& options, const char* types) {
   verb.add_option("--dtype", options.type, types);
+  verb.add_option("--device", options.device,
+                  "Where to multiply an adapter's factors: cpu or cuda (cuda if there is a GPU)")
+      ->check(CLI::IsMember({"auto", "cpu", "cuda"}).description(""));
   verb.add_option("--max-shard-size", options.shard_bytes, "The largest file, unless one tensor is larger (5GB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 50).description(""))

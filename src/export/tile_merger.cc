@@ -25,8 +25,26 @@ std::span<float> floats_of(const Matrix& matrix) { return {matrix.row<float>(0),
 
 // `a` is held block by block, as the rows of a wide matrix lie a power of two apart and evict each other from the
 // cache.
-Matrix block_of_a(const Factors& factors, int64_t rank, int64_t first_col) {
-  return factors.right.row_range(first_col / kBlockCols * rank, rank);
+Matrix block_of_a(const Matrix& right, int64_t rank, int64_t first_col) {
+  return right.row_range(first_col / kBlockCols * rank, rank);
+}
+
+// The adapter's change to a tile's columns from `first_col` on.
+void multiply(ops::Kernels& kernels, const TensorPlan& tensor, const Matrix& left, const Matrix& right,
+              int64_t first_col, const Matrix& out, ops::Write write) {
+  if (tensor.transposed) {
+    return kernels.matmul(ops::transposed(left), ops::transposed(right.row_range(first_col, out.cols)), out, write,
+                          tensor.scale);
+  }
+  for (int64_t col = 0; col < out.cols; col += kBlockCols) {
+    const Matrix part = out.col_range(col, std::min(kBlockCols, out.cols - col));
+    kernels.matmul(left, block_of_a(right, left.cols, first_col + col).col_range(0, part.cols), part, write,
+                   tensor.scale);
+  }
+}
+
+Matrix left_factor(Buffer& memory, const TensorPlan& tensor, const TileRange& tile) {
+  return tensor.transposed ? memory.matrix(tensor.a.rows(), tile.rows) : memory.matrix(tile.rows, tensor.a.rows());
 }
 
 // A float is infinite or NaN if its exponent is all ones, and only then does adding one to that carry into the sign.
@@ -87,7 +105,7 @@ Matrix Buffer::matrix(int64_t rows, int64_t cols, DType type) {
   return {bytes(rows * cols * bytes_of(type)).data(), type, ops::Place::kHost, rows, cols, cols};
 }
 
-TileMerger::TileMerger() : kernels_(ops::make_tuned_kernels()) {
+TileMerger::TileMerger() : kernels_(ops::make_tuned_kernels()), gpu_(GpuProduct::if_selected()) {
   if (!kernels_) kernels_ = ops::make_portable_kernels();
 }
 
@@ -114,7 +132,7 @@ void TileMerger::read_right_factor(const TensorPlan& tensor, Factors& factors) {
   for (int64_t row = 0; row < rank; ++row) {
     read_floats(tensor.a, row * cols, values);
     for (int64_t col = 0; col < cols; col += kBlockCols) {
-      std::copy_n(&values[col], std::min(kBlockCols, cols - col), block_of_a(factors, rank, col).row<float>(row));
+      std::copy_n(&values[col], std::min(kBlockCols, cols - col), block_of_a(factors.right, rank, col).row<float>(row));
     }
   }
 }
@@ -143,6 +161,7 @@ std::span<const std::byte> TileMerger::compute(const TensorPlan& tensor, const T
   const Matrix in = stored_.matrix(tile.rows, tile.cols, float_type_of(tensor.start.info));
   const DType type = float_type_of(tensor.info);
   const Matrix out = type == in.type ? in : converted_.matrix(tile.rows, tile.cols, type);
+  if (tensor.a && gpu_) multiply_on_gpu(tensor, tile, factors);
   if (tensor.is_changed()) {
     const bool needs_whole_rows = !tensor.a || (tensor.magnitude && !tensor.transposed);
     const int64_t step = needs_whole_rows ? tile.cols : kBlockCols;
@@ -159,30 +178,30 @@ std::span<const std::byte> TileMerger::compute(const TensorPlan& tensor, const T
   return out.bytes();
 }
 
+void TileMerger::multiply_on_gpu(const TensorPlan& tensor, const TileRange& tile, const Factors& factors) {
+  const Matrix product = gpu_->product(tile.rows, tile.cols);
+  multiply(gpu_->kernels(), tensor, gpu_->tile_factor(left_factor(left_, tensor, tile)),
+           gpu_->shared_factor(&tensor, factors.right), 0, product, ops::Write::kOverwrite);
+  gpu_->kernels().copy(product, product_.matrix(tile.rows, tile.cols));
+}
+
 void TileMerger::change(const TensorPlan& tensor, const TileRange& tile, const Factors& factors, int64_t first_col,
                         const Matrix& values) {
   const auto row_of = [&](int64_t row) { return floats_of(values.row_range(row, 1)); };
-  const int64_t rank = tensor.a.rows();
-  if (tensor.a && tensor.transposed) {
-    kernels_->matmul(ops::transposed(left_.matrix(rank, tile.rows)),
-                     ops::transposed(factors.right.row_range(first_col, values.cols)), values, ops::Write::kAdd,
-                     tensor.scale);
-    for (int64_t row = 0; tensor.magnitude && row < tile.rows; ++row) {
+  if (tensor.a && gpu_) {
+    kernels_->copy(product_.matrix(tile.rows, tile.cols).col_range(first_col, values.cols), values, ops::Write::kAdd);
+  } else if (tensor.a) {
+    multiply(*kernels_, tensor, left_factor(left_, tensor, tile), factors.right, first_col, values, ops::Write::kAdd);
+  }
+  if (tensor.a && tensor.magnitude && tensor.transposed) {
+    for (int64_t row = 0; row < tile.rows; ++row) {
       for (int64_t col = first_col; float& value : row_of(row)) value *= factors.column_scales[col++];
     }
-  } else if (tensor.a) {
-    for (int64_t col = 0; col < values.cols; col += kBlockCols) {
-      const Matrix part = values.col_range(col, std::min(kBlockCols, values.cols - col));
-      kernels_->matmul(left_.matrix(tile.rows, rank),
-                       block_of_a(factors, rank, first_col + col).col_range(0, part.cols), part, ops::Write::kAdd,
-                       tensor.scale);
-    }
-    if (tensor.magnitude) {
-      std::vector<float> scales(tile.rows);
-      read_floats(tensor.magnitude, tile.first_row, scales);
-      for (int64_t row = 0; row < tile.rows; ++row) scales[row] /= norm_of(row_of(row));
-      kernels_->scale_rows(values, ops::host_matrix(std::span(scales), tile.rows), values);
-    }
+  } else if (tensor.a && tensor.magnitude) {
+    std::vector<float> scales(tile.rows);
+    read_floats(tensor.magnitude, tile.first_row, scales);
+    for (int64_t row = 0; row < tile.rows; ++row) scales[row] /= norm_of(row_of(row));
+    kernels_->scale_rows(values, ops::host_matrix(std::span(scales), tile.rows), values);
   }
   if (tensor.addend) {
     std::vector<float> addend(values.size());

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "export/tensor_plan.h"
+#include "export/tile_product.h"
 #include "ops/kernels.h"
 
 namespace shardtune::exporting {
@@ -52,10 +53,13 @@ class TileMerger {
 
  private:
   void read_left_factor(const TensorPlan& tensor, const TileRange& tile);
+  void multiply_on_gpu(const TensorPlan& tensor, const TileRange& tile, const Factors& factors);
   void change(const TensorPlan& tensor, const TileRange& tile, const Factors& factors, int64_t first_col,
               const ops::Matrix& values);
 
   std::unique_ptr<ops::Kernels> kernels_;
+  std::unique_ptr<GpuProduct> gpu_;
+  Buffer product_;  // From the GPU.
   Buffer stored_;
   Buffer left_;
   Buffer narrow_;

@@ -1,7 +1,9 @@
 #include "job/engine_options.h"
 
 #include "base/profile.h"
+#include "job/device.h"
 #include "ops/cpu.h"
+#include "ops/gpu.h"
 #include "step/optimizer.h"
 
 namespace shardtune::job {
@@ -16,19 +18,28 @@ constexpr bool kHasTunedKernels = true;
 constexpr bool kHasTunedKernels = false;
 #endif
 
+// Large enough that a GPU spends its time in the kernels, and not in starting them.
+constexpr model::HeadTile kGpuHeadTile{4096, 16384};
+
 ops::DType type_of(Precision precision) { return precision == Precision::kBf16 ? ops::DType::kBF16 : ops::DType::kF32; }
 
 }  // namespace
 
 void resolve_arithmetic(recipe::Recipe& recipe, bool training) {
   recipe::TrainOptions& train = recipe.train;
-  recipe.device = recipe.device.value_or(recipe::Device::kCpu);
-  train.kernels = train.kernels.value_or(kHasTunedKernels ? KernelChoice::kTuned : KernelChoice::kPortable);
-  if (train.kernels == KernelChoice::kTuned && !kHasTunedKernels) {
+  recipe.device = resolve_device(recipe.device);
+  const bool on_gpu = recipe.device == recipe::Device::kCuda;
+  train.kernels = train.kernels.value_or(kHasTunedKernels || on_gpu ? KernelChoice::kTuned : KernelChoice::kPortable);
+  if (train.kernels == KernelChoice::kTuned && !kHasTunedKernels && !on_gpu) {
     throw InputError("train.kernels is tuned, but this build has no tuned kernels; use train.kernels=portable");
   }
-  const bool bf16_pays =
-      recipe.device == recipe::Device::kCuda || (train.kernels == KernelChoice::kTuned && ops::has_bf16_instructions());
+  if (on_gpu && train.precision == Precision::kInt8) {
+    throw InputError(
+        "train.precision is int8, which only CPUs have kernels for; use train.precision=bf16, or device=cpu");
+  }
+  // A plan may be for GPUs that are elsewhere.
+  const bool bf16_pays = on_gpu ? ops::find_gpus().count == 0 || ops::find_gpus().have_bf16
+                                : train.kernels == KernelChoice::kTuned && ops::has_bf16_instructions();
   // Scores and generated text are exact unless asked otherwise.
   train.precision = train.precision.value_or(training && bf16_pays ? Precision::kBf16 : Precision::kFp32);
   if (train.precision == Precision::kInt8 && training && recipe.lora.rank == 0 && recipe.lora.init.empty()) {
@@ -51,15 +62,18 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
   const recipe::TrainOptions& train = recipe.train;
   const recipe::ParallelOptions& parallel = recipe.parallel;
   const ops::DType compute = type_of(train.precision.value_or(Precision::kFp32));
+  const bool on_gpu = recipe.device == recipe::Device::kCuda;
   return {
       .kernels = train.kernels.value_or(KernelChoice::kPortable),
       .batching = {train.micro_batch_tokens.value_or(1024), train.micro_batches_per_pass.value_or(1)},
       .decoder = {.compute = compute,
                   .recompute = train.recompute.value_or(false),
-                  .int8 = train.precision == Precision::kInt8},
+                  .int8 = train.precision == Precision::kInt8,
+                  .head_tile = on_gpu ? kGpuHeadTile : model::HeadTile()},
       .store = {.compute = compute,
                 .optimizer_state = step::optimizer_state(recipe.optimizer),
                 .second_rate = recipe.optimizer.second_lr_for,
+                .on_gpu = on_gpu,
                 .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),
                 .replicas = static_cast<int>(parallel.replicas),
                 .offload = parallel.offload.value_or(shard::Offload::kNone),
@@ -75,9 +89,13 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
   };
 }
 
-std::unique_ptr<ops::Kernels> make_kernels(const EngineOptions& options, bool /*imaginary*/) {
+std::unique_ptr<ops::Kernels> make_kernels(const EngineOptions& options, bool imaginary) {
+  if (imaginary) return ops::make_portable_kernels();
+  const bool tuned = options.kernels == KernelChoice::kTuned;
   std::unique_ptr<ops::Kernels> kernels =
-      options.kernels == KernelChoice::kTuned ? ops::make_tuned_kernels() : ops::make_portable_kernels();
+      options.store.on_gpu ? ops::make_gpu_kernels(tuned ? ops::GpuForms::kFused : ops::GpuForms::kPortable)
+      : tuned              ? ops::make_tuned_kernels()
+                           : ops::make_portable_kernels();
   return profile::requested() ? ops::profiled(std::move(kernels)) : std::move(kernels);
 }
 

@@ -20,11 +20,13 @@ constexpr int64_t kOneDnnBytes = 40 * kMiB;  // Of either, and untouched if our 
 constexpr int64_t kPanelBytes = kMiB;        // For each thread.
 // A nominal allowance for the CUDA context, cuBLAS and NCCL.
 constexpr int64_t kGpuProgramBytes = 2048 * kMiB;
+constexpr int64_t kGpuHostProgramBytes = 2048 * kMiB;  // Likewise, for their libraries.
 
 int64_t program_bytes([[maybe_unused]] const EngineOptions& options, const Machine& machine) {
+  if (machine.gpu) return kGpuHostProgramBytes;
   const int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
 #ifdef SHARDTUNE_TUNED_KERNELS
-  const bool in_panels = !machine.gpu && options.kernels == recipe::KernelChoice::kTuned &&
+  const bool in_panels = options.kernels == recipe::KernelChoice::kTuned &&
                          options.decoder.compute == ops::DType::kF32 && ops::tuned::vector_instructions() == "AVX2";
   if (in_panels) return bytes - kOneDnnBytes;
 #endif
@@ -40,6 +42,20 @@ int64_t scratch_bytes(const model::Config& config, const model::DecoderOptions& 
   return shared * decoder.micro_batch_tokens + threads * per_thread;
 }
 
+// ATen's temporaries, which its allocator keeps: those of the head's tile, the MLP, a weight's gradient and blocked
+// attention. Estimated from their shapes.
+int64_t gpu_scratch_bytes(const model::Architecture& model, const model::DecoderOptions& decoder) {
+  constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
+  constexpr int64_t kBlockedQueries = 128;
+  const model::Config& config = model.config;
+  const int64_t tokens = decoder.micro_batch_tokens;
+  const int64_t head =
+      std::min(decoder.pass_tokens, decoder.head_tile.tokens) * std::min(config.vocabulary, decoder.head_tile.ids);
+  const int64_t weight = model.trains_base ? 2 * config.intermediate * config.hidden : 0;
+  return kFloat * (head + weight + 2 * tokens * config.intermediate + 3 * decoder.pass_tokens * config.hidden +
+                   4 * kBlockedQueries * config.heads * tokens);
+}
+
 // Per second. The choice of layout must not vary with a timing, so these are constants.
 struct Rates {
   double flops;
@@ -49,9 +65,11 @@ struct Rates {
 constexpr double kHostLinkBytes = 20e9;
 constexpr double kDiskBytes = 1e9;
 
-// Reading and packing the weights for one more micro-batch costs about as much as this many tokens.
-double micro_batch_overhead(const model::DecoderOptions& decoder) {
-  return decoder.int8 ? 80 : decoder.compute == ops::DType::kF32 ? 16 : 32;
+// Reading and packing the weights for one more micro-batch, or starting its kernels on a GPU, costs about as much as
+// this many tokens.
+double micro_batch_overhead(const EngineOptions& options) {
+  if (options.store.on_gpu) return 1024;
+  return options.decoder.int8 ? 80 : options.decoder.compute == ops::DType::kF32 ? 16 : 32;
 }
 
 // The weights that a token is multiplied by in a step, counted once for each time.
@@ -64,7 +82,7 @@ double multiplied_weights(const model::Architecture& model, const model::Decoder
 
 double step_seconds(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
                     const shard::TrafficEstimate& traffic, int64_t owned, const Rates& rates) {
-  const double tokens = demand.tokens + micro_batch_overhead(options.decoder) * demand.micro_batches;
+  const double tokens = demand.tokens + micro_batch_overhead(options) * demand.micro_batches;
   return 2 * multiplied_weights(model, options.decoder) * tokens / rates.flops +
          static_cast<double>(owned) / rates.updated_weights +
          static_cast<double>(traffic.network_bytes) / rates.network_bytes +
@@ -90,7 +108,7 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
     compute_memory[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kDevice);
   }
   compute_memory[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
-      scratch_bytes(model.config, options.decoder, threads);
+      machine.gpu ? gpu_scratch_bytes(model, options.decoder) : scratch_bytes(model.config, options.decoder, threads);
 
   const double per_thread = options.decoder.compute == ops::DType::kF32 && !options.decoder.int8 ? 100e9 : 200e9;
   const Rates rates = machine.gpu ? Rates{400e12, 100e9, 50e9} : Rates{per_thread * threads, 1e9, 0.5e9};

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "job/device.h"
 #include "job/launcher.h"
 #include "job/training_inputs.h"
 #include "ops/tuned/vector_instructions.h"
@@ -47,7 +48,8 @@ Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
   const int ranks = ranks_per_host * hosts;
   const ModelSettings settings(recipe);
   const model::Architecture model = describe_model(settings, recipe);
-  const Machine machine{ranks, ranks_per_host, recipe.device == recipe::Device::kCuda, /*forked=*/ranks_per_host > 1};
+  const Machine machine{ranks, ranks_per_host, resolve_device(recipe.device) == recipe::Device::kCuda,
+                        /*forked=*/ranks_per_host > 1};
   if (can_read_data(recipe, settings)) {
     const TrainingInputs inputs(recipe, threads_per_rank(1));
     const Workload workload(inputs.data, inputs.order, inputs.steps, ranks, recipe.fault_tolerance.is_replica());
@@ -65,17 +67,17 @@ Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
 std::string describe_layout(const Layout& layout, const Machine& machine) {
   const recipe::Recipe& recipe = layout.recipe;
   const EngineOptions& engine = layout.engine;
-  std::string text =
-      machine.gpu ? counted(machine.ranks, "GPU")
-                  : counted(machine.ranks, "rank") + " x " + counted(threads_per_rank(machine.local_ranks), "thread");
+  std::string text = engine.store.on_gpu ? counted(machine.ranks, "GPU")
+                                         : counted(machine.ranks, "rank") + " x " +
+                                               counted(threads_per_rank(machine.local_ranks), "thread");
   if (engine.store.replicas > 1) text += fmt::format(" in {} replicas", engine.store.replicas);
   text += machine.ranks > engine.store.replicas ? ", sharding " + value_of(recipe, "parallel.sharding")
                                                 : ", nothing to shard";
   if (engine.store.offload != shard::Offload::kNone) text += ", offload to " + value_of(recipe, "parallel.offload");
   text += fmt::format("; {} products", value_of(recipe, "train.precision"));
-  if (!machine.gpu) text += fmt::format(" on {} kernels", value_of(recipe, "train.kernels"));
+  if (!engine.store.on_gpu) text += fmt::format(" on {} kernels", value_of(recipe, "train.kernels"));
 #ifdef SHARDTUNE_TUNED_KERNELS
-  if (!machine.gpu && engine.kernels == recipe::KernelChoice::kTuned) {
+  if (!engine.store.on_gpu && engine.kernels == recipe::KernelChoice::kTuned) {
     text += fmt::format(" ({})", ops::tuned::vector_instructions());
   }
 #endif

@@ -10,6 +10,7 @@
 #include "checkpoint/shelf.h"
 #include "job/free_space.h"
 #include "job/run_folder.h"
+#include "ops/gpu.h"
 #include "step/optimizer.h"
 
 namespace shardtune::job {
@@ -21,6 +22,7 @@ using shard::Strategy;
 
 // The most of the softmax that is kept for the head's own gradient, which otherwise costs one more product.
 constexpr int64_t kKeptSoftmaxBytes = int64_t{256} << 20;
+constexpr int64_t kKeptSoftmaxBytesOnGpu = int64_t{4} << 30;
 // The percentage of the free memory that a run takes unasked. The rest covers the plan's error.
 constexpr int64_t kUsableShare = 95;
 // Layouts this close in speed count as equally fast, and the one with the least memory is chosen.
@@ -32,8 +34,19 @@ std::vector<T> choices(const std::optional<T>& given, std::vector<T> tried) {
   return given ? std::vector{*given} : std::move(tried);
 }
 
+template <typename Condition>
+bool any_parameter(const model::Architecture& model, const Condition& holds) {
+  return std::ranges::any_of(model.units,
+                             [&](const unit::Unit& unit) { return std::ranges::any_of(unit.parameters, holds); });
+}
+
+// The run is for GPUs that this machine lacks, so its memory and disks say nothing.
+bool is_elsewhere(const Job& job) { return job.machine.gpu && ops::find_gpus().count == 0; }
+
 // The controls that were changed from their defaults, but have no meaning in this layout.
-std::vector<std::string> idle_controls(const Recipe& recipe, int ranks) {
+std::vector<std::string> idle_controls(const Recipe& recipe, const Job& job) {
+  const int ranks = job.machine.ranks;
+  const bool is_quantised = any_parameter(job.model, &unit::Parameter::quantised);
   const recipe::ParallelOptions& parallel = recipe.parallel;
   const recipe::ParallelOptions usual;
   const bool offloads = parallel.offload != Offload::kNone;
@@ -48,11 +61,12 @@ std::vector<std::string> idle_controls(const Recipe& recipe, int ranks) {
   check("average_in_collective", parallel.average_in_collective, ranks > 1, alone);
   check("reduce_dtype", parallel.reduce_dtype != usual.reduce_dtype, ranks > 1 || recipe.fault_tolerance.is_replica(),
         alone);
-  check("overlap", !parallel.overlap, ranks > 1 || offloads, "one rank without offload has no transfers");
+  check("overlap", !parallel.overlap, ranks > 1 || offloads || recipe.fault_tolerance.is_replica() || is_quantised,
+        "one rank without offload has no transfers");
   check("gather_dtype", parallel.gather_dtype.has_value(), shards, unsharded);
   check("keep_whole", !parallel.keep_whole.empty(), shards, unsharded);
   check("reshard_after_forward", !parallel.reshard_after_forward,
-        offloads || (shards && parallel.sharding == Strategy::kOptimGradsParams),
+        offloads || is_quantised || (shards && parallel.sharding == Strategy::kOptimGradsParams),
         "weights stay whole unless they are offloaded or sharded by optim_grads_params");
   return notes;
 }
@@ -77,6 +91,46 @@ void check_settings(const recipe::ParallelOptions& parallel, const Job& job) {
   }
 }
 
+void check_optimizer(const step::OptimizerOptions& optimizer, const Job& job) {
+  if (optimizer.second_lr.has_value() == optimizer.second_lr_for.empty()) {
+    throw InputError(
+        "optimizer.second_lr and optimizer.second_lr_for go together; give both, as in optimizer.second_lr=1e-5 "
+        "optimizer.second_lr_for=embed_tokens");
+  }
+  if (optimizer.second_lr && optimizer.lr == 0) {
+    throw InputError(
+        "optimizer.second_lr follows the schedule of optimizer.lr, which is 0; raise it, and use train.freeze for what "
+        "is not to change");
+  }
+  for (const std::string& pattern : optimizer.second_lr_for) {
+    std::vector<std::string> trained;
+    const auto is_meant = [&](const unit::Parameter& parameter) {
+      if (parameter.trained) trained.push_back(parameter.name);
+      return parameter.trained && shard::matches_name(pattern, parameter.name);
+    };
+    if (any_parameter(job.model, is_meant)) continue;
+    throw InputError("optimizer.second_lr_for: \"{}\" matches no trained tensor; use a part of a name such as {}",
+                     pattern, nearest_word(pattern, trained));
+  }
+  if (optimizer.name == step::Optimizer::kSgd && optimizer.nesterov && optimizer.momentum == 0) {
+    throw InputError("optimizer.nesterov needs momentum; raise optimizer.momentum, or leave it out");
+  }
+}
+
+// The settings that were changed from their defaults, but belong to another optimizer.
+void note_idle_optimizer_keys(const step::OptimizerOptions& given, std::vector<std::string>& notes) {
+  const step::OptimizerOptions usual;
+  const bool sgd = given.name == step::Optimizer::kSgd;
+  const auto check = [&](const char* key, bool changed, bool is_for_sgd) {
+    if (changed && is_for_sgd != sgd)
+      notes.push_back(fmt::format("optimizer.{} has no effect {} optimizer.name=sgd", key, sgd ? "with" : "without"));
+  };
+  check("momentum", given.momentum != usual.momentum, true);
+  check("nesterov", given.nesterov, true);
+  check("betas", given.beta1 != usual.beta1 || given.beta2 != usual.beta2, false);
+  check("eps", given.eps != usual.eps, false);
+}
+
 Layout measure(const Recipe& recipe, const Job& job) {
   EngineOptions engine = EngineOptions::from(recipe);
   const Demand& demand = job.workload.demand(engine.batching);
@@ -87,7 +141,9 @@ Layout measure(const Recipe& recipe, const Job& job) {
   // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
   const int64_t tokens =
       std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;
-  decoder.kept_ids = decoder.recompute ? 0 : kKeptSoftmaxBytes / bytes_of(decoder.compute) / tokens;
+  decoder.kept_ids = decoder.recompute ? 0
+                                       : (engine.store.on_gpu ? kKeptSoftmaxBytesOnGpu : kKeptSoftmaxBytes) /
+                                             bytes_of(decoder.compute) / tokens;
   return {recipe, engine, Footprint::of(job.model, engine, demand, job.machine, job.data_bytes)};
 }
 
@@ -95,18 +151,20 @@ Layout measure(const Recipe& recipe, const Job& job) {
 std::vector<Layout> candidates(const Recipe& given, const Job& job) {
   std::vector strategies = {Strategy::kOptimGradsParams, Strategy::kOptimGrads, Strategy::kOptim, Strategy::kNoShard};
   if (job.machine.ranks == given.parallel.replicas) strategies = {Strategy::kNoShard};
+  std::vector<int64_t> sizes = {1024, 2048, 4096, 512, 256};
+  if (job.machine.gpu) sizes.insert(sizes.begin(), {8192, 16384});
   std::vector<Layout> layouts;
   std::optional<size_t> fewest_idle;
   Recipe recipe = given;
   for (const Strategy strategy : choices(given.parallel.sharding, strategies)) {
     recipe.parallel.sharding = strategy;
     // `auto` never takes the meaning from a control that was set.
-    const size_t idle = idle_controls(recipe, job.machine.ranks).size();
+    const size_t idle = idle_controls(recipe, job).size();
     if (idle > fewest_idle.value_or(idle)) continue;
     fewest_idle = idle;
     for (const bool recompute : choices(given.train.recompute, {false, true})) {
       recipe.train.recompute = recompute;
-      for (const int64_t tokens : choices(given.train.micro_batch_tokens, {1024, 2048, 4096, 512, 256})) {
+      for (const int64_t tokens : choices(given.train.micro_batch_tokens, sizes)) {
         recipe.train.micro_batch_tokens = tokens;
         // Someone who asks for recomputation wants memory back, so a pass then keeps well below what it saves.
         const int64_t most = !recompute ? 1 : given.train.recompute ? 2 : 64;
@@ -130,6 +188,12 @@ bool fits_memory(const Layout& layout, const Job& job) {
   return limited_bytes(layout, job) <= layout.recipe.parallel.memory_limit;
 }
 
+// What a GPU offloads to the host must fit there too.
+bool fits_host(const Layout& layout, const Job& job) {
+  return !job.machine.gpu || is_elsewhere(job) ||
+         layout.footprint.peak_host_bytes() <= usual_memory_limit(job.machine.local_ranks);
+}
+
 // Offloads only if nothing else fits.
 Layout search(const Recipe& given, const Job& job) {
   const std::vector offloads = job.machine.gpu ? std::vector{Offload::kNone, Offload::kCpu, Offload::kDisk}
@@ -143,6 +207,9 @@ Layout search(const Recipe& given, const Job& job) {
     std::vector<Layout> layouts = candidates(recipe, job);
     smallest.push_back(std::ranges::min(layouts, {}, memory));
     std::erase_if(layouts, [&](const Layout& layout) { return !fits_memory(layout, job); });
+    // Disk is next, unless offload was given.
+    if (offload == Offload::kCpu && !given.parallel.offload)
+      std::erase_if(layouts, [&](const Layout& layout) { return !fits_host(layout, job); });
     if (layouts.empty()) continue;
     const double least_time = std::ranges::min(layouts | std::views::transform(time));
     std::erase_if(layouts, [&](const Layout& layout) { return time(layout) > kAsFast * least_time; });
@@ -208,7 +275,7 @@ std::string plan_disk(Layout& layout, const Job& job) {
   const int64_t checkpoints = (recipe.checkpoint.keep + 1) * checkpoint;
   const int64_t result = trained * bytes_of(save_type(recipe, job.model));
   layout.disk_bytes = checkpoints + result + layout.footprint.offloaded_to_disk * job.machine.ranks;
-  if (job.machine.gpu) return "";
+  if (is_elsewhere(job)) return "";
 
   const fs::path output = recipe.output.value_or("");
   const fs::path offload_dir = recipe.parallel.offload_dir.value_or(output);
@@ -241,24 +308,35 @@ std::string plan_disk(Layout& layout, const Job& job) {
       fewer);
 }
 
+int64_t usable_share(int64_t free_bytes) { return std::max<int64_t>(free_bytes * kUsableShare / 100 >> 20, 1) << 20; }
+
 }  // namespace
 
-int64_t usual_memory_limit(int local_ranks) {
-  return std::max<int64_t>(free_memory() * kUsableShare / 100 / local_ranks >> 20, 1) << 20;
-}
+int64_t usual_memory_limit(int local_ranks) { return usable_share(free_memory() / local_ranks); }
 
-Layout choose_layout(const Recipe& recipe, const Job& job) {
+Layout choose_layout(const Recipe& recipe, Job job) {
+  job.machine.gpu = recipe.device == recipe::Device::kCuda;
   check_settings(recipe.parallel, job);
+  check_optimizer(recipe.optimizer, job);
   Recipe given = recipe;
   if (!given.parallel.memory_limit) {
-    if (job.machine.gpu) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
-    given.parallel.memory_limit = usual_memory_limit(job.machine.local_ranks);
+    if (is_elsewhere(job)) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
+    given.parallel.memory_limit =
+        job.machine.gpu
+            ? usable_share(ops::least_free_gpu_bytes(std::min(job.machine.local_ranks, ops::find_gpus().count)))
+            : usual_memory_limit(job.machine.local_ranks);
   }
   if (!given.parallel.offload_dir) given.parallel.offload_dir = given.output;
 
   Layout layout = search(given, job);
   const recipe::ParallelOptions& parallel = layout.recipe.parallel;
-  layout.warnings = idle_controls(layout.recipe, job.machine.ranks);
+  layout.warnings = idle_controls(layout.recipe, job);
+  note_idle_optimizer_keys(recipe.optimizer, layout.warnings);
+  if (!fits_host(layout, job)) {
+    layout.warnings.push_back(fmt::format(
+        "each rank will need {} of the host's memory, which is more than is free; parallel.offload=disk needs less",
+        format_bytes(layout.footprint.peak_host_bytes())));
+  }
   if (parallel.offload_dir != given.output && given.parallel.offload.value_or(Offload::kDisk) != Offload::kDisk) {
     layout.warnings.emplace_back("parallel.offload_dir has no effect without parallel.offload=disk");
   }

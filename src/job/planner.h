@@ -28,9 +28,9 @@ struct Layout {
 };
 
 // Resolves each `auto` that concerns the layout, to the fastest layout that fits the memory limit, or to the smallest
-// if none does. `output`, `train.precision` and `train.kernels` must be resolved. Throws InputError for settings that
-// contradict each other or the model.
-Layout choose_layout(const recipe::Recipe& recipe, const Job& job);
+// if none does. `output`, `device`, `train.precision` and `train.kernels` must be resolved. Throws InputError for
+// settings that contradict each other or the model.
+Layout choose_layout(const recipe::Recipe& recipe, Job job);
 
 // A rank's share of the memory that is free now.
 int64_t usual_memory_limit(int local_ranks);

@@ -10,9 +10,11 @@
 #include "export/model_folder.h"
 #include "export/model_upload.h"
 #include "hub/names.h"
+#include "job/device.h"
 #include "job/export_inputs.h"
 #include "job/launcher.h"
 #include "job/past_run.h"
+#include "ops/gpu.h"
 
 namespace shardtune::job {
 namespace {
@@ -45,7 +47,16 @@ exporting::ShardOptions shard_options(const ExportOptions& options) {
   return shards;
 }
 
-ModelPlan plan_for(const ExportInputs& inputs, std::optional<DType> type) {
+// Only an adapter's products are worth a GPU.
+void select_device(const ExportInputs& inputs, const std::string& device) {
+  recipe::Recipe recipe;
+  if (!device.empty()) recipe::assign(recipe, "device=" + device);
+  require_device(recipe);
+  if (inputs.model.adapter && resolve_device(recipe.device) == recipe::Device::kCuda) ops::select_gpu(0);
+}
+
+ModelPlan plan_for(const ExportInputs& inputs, std::optional<DType> type, const ExportOptions& options) {
+  select_device(inputs, options.device);
   return ModelPlan::of(inputs.model, type ? type : inputs.type);
 }
 
@@ -54,7 +65,7 @@ fs::path write_folder(const Open& open, const std::string& source, const fs::pat
   const std::optional<DType> type = folder_type(options.type);
   exporting::check_is_free(out);
   const ExportInputs inputs = open(source, options.base);
-  const ModelPlan plan = plan_for(inputs, type);
+  const ModelPlan plan = plan_for(inputs, type, options);
   exporting::write_model_folder(plan, out, shard_options(options));
   log::info("Wrote {} in {}", format_bytes(bytes_of(plan.tensors)), ops::name_of(plan.type));
   return out;
@@ -66,7 +77,7 @@ fs::path write_gguf(const std::string& source, fs::path out, const ExportOptions
   const bool into_folder = fs::is_directory(out) || (!out.empty() && !out.has_filename());
   if (!into_folder) exporting::gguf::check_is_free(out);
   const ExportInputs inputs = open_for_export(source, options.base);
-  const ModelPlan plan = plan_for(inputs, std::nullopt);
+  const ModelPlan plan = plan_for(inputs, std::nullopt, options);
   if (type.empty()) type = type_named(std::string(ops::name_of(plan.type)));
   if (into_folder) out /= fmt::format("{}-{}.gguf", plan.name, type);
   exporting::gguf::write_file(plan, out, type, threads_per_rank(1));
@@ -95,9 +106,10 @@ std::string push(const fs::path& source, const PushOptions& options) {
   }
   const ExportOptions& model = options.model;
   if (!options.merge && !PastRun::is_at(source)) {
-    if (!model.base.empty() || !model.type.empty() || model.shard_bytes || !options.staging.empty()) {
+    if (!model.base.empty() || !model.type.empty() || !model.device.empty() || model.shard_bytes ||
+        !options.staging.empty()) {
       throw InputError(
-          "{} is sent as it is, which --base, --dtype, --max-shard-size and --staging-dir cannot change; "
+          "{} is sent as it is, which --base, --dtype, --device, --max-shard-size and --staging-dir cannot change; "
           "leave them out, or add --merge for an adapter",
           source.string());
     }
@@ -107,7 +119,7 @@ std::string push(const fs::path& source, const PushOptions& options) {
   const ExportInputs inputs = open_for_export(source, model.base);
   if (options.merge && !inputs.model.adapter) throw InputError("{} is no adapter; leave out --merge", source.string());
   if (!options.staging.empty()) create_folder(options.staging);
-  return exporting::push_model(plan_for(inputs, type), options.staging.empty() ? source : options.staging,
+  return exporting::push_model(plan_for(inputs, type, model), options.staging.empty() ? source : options.staging,
                                shard_options(model), options.upload);
 }
 

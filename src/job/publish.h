@@ -15,6 +15,7 @@ struct ExportOptions {
   std::string base;
   std::string format;  // hf or gguf.
   std::string type;
+  std::string device;  // cpu or cuda.
   std::optional<int64_t> shard_bytes;
 };
 

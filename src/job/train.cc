@@ -33,8 +33,10 @@ void announce(const PreparedRun& run, const Launch& launch) {
                                         format_count(model.parameter_count() - trained))
                           : "all weights");
   log::info("layout: {}", describe_layout(run.layout, {launch.ranks, launch.local_ranks}));
-  log::info("memory: {} for each rank, of {}", format_bytes(run.layout.footprint.peak_host_bytes()),
-            format_bytes(run.recipe.parallel.memory_limit.value_or(0)));
+  const Footprint& footprint = run.layout.footprint;
+  const bool on_gpu = run.layout.engine.store.on_gpu;
+  log::info("memory: {} {}, of {}", format_bytes(on_gpu ? footprint.peak_device_bytes() : footprint.peak_host_bytes()),
+            on_gpu ? "on each GPU" : "for each rank", format_bytes(run.recipe.parallel.memory_limit.value_or(0)));
 }
 
 void show_how_to_try(const PreparedRun& run) {
@@ -49,6 +51,10 @@ void show_how_to_try(const PreparedRun& run) {
       run.recipe.data.format == data::Format::kPromptAnswer || run.recipe.data.format == data::Format::kMessages;
   log::info("try it: {} generate {} {}", program, result,
             chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
+}
+
+void train_on_own_device(const PreparedRun& run, const Launch& launch, comm::Group& group) {
+  on_own_device(run.recipe, group, [&](comm::Group& linked) { run_training(run, launch, linked); });
 }
 
 // As one of ranks that were started apart. Rank 0 prepares the run, and the others follow it.
@@ -71,7 +77,7 @@ void join_and_train(const recipe::Recipe& recipe, const Launch& launch, comm::Gr
   if (!run) return;
   if (!run->already_finished && recipe.checkpoint.every != 0) check_shared_output(group, run->output());
   announce(*run, launch);
-  if (!run->already_finished) run_training(*run, launch, group);
+  if (!run->already_finished) train_on_own_device(*run, launch, group);
   show_how_to_try(*run);
 }
 
@@ -91,7 +97,7 @@ fs::path train_once(const recipe::Recipe& recipe, const Launch& launch) {
   announce(run, launch);
   if (!run.already_finished) {
     catch_stop_signals();
-    run_ranks(launch, [&](comm::Group& group) { run_training(run, launch, group); });
+    run_ranks(launch, [&](comm::Group& group) { train_on_own_device(run, launch, group); });
   }
   show_how_to_try(run);
   return run.result();
@@ -100,7 +106,7 @@ fs::path train_once(const recipe::Recipe& recipe, const Launch& launch) {
 }  // namespace
 
 fs::path train(const recipe::Recipe& given, const Launch& launch) {
-  require_device(given);
+  require_device(given, launch);
   const recipe::Recipe recipe = with_replica_settings(given);
   check_replica_settings(recipe, launch);
   return train_with_restarts(recipe, launch, train_once);

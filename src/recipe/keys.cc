@@ -65,11 +65,11 @@ std::vector<Key> run_keys() {
       choice(
           "train.precision", in(&TrainOptions::precision),
           {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
-          "The type of the matrix products. auto trains in bf16 on a CPU that has instructions for it, and is "
-          "otherwise fp32. int8 is for LoRA: the frozen weights' products run in 8 bits."),
+          "The type of the matrix products. auto trains in bf16 on a CPU or GPU that has instructions for it, and is "
+          "otherwise fp32. int8 is for LoRA on a CPU: the frozen weights' products run in 8 bits."),
       choice("train.kernels", in(&TrainOptions::kernels),
              {{"auto", std::nullopt}, {"tuned", KernelChoice::kTuned}, {"portable", KernelChoice::kPortable}},
-             "The tuned CPU kernels, or the portable ones that they are tested against.")
+             "The tuned kernels, or the portable ones that they are tested against.")
           .may_change(),
       key("train.recompute", in(&TrainOptions::recompute),
           "Whether to keep only each layer's input, and run the layer again in the backward pass. Less memory, more "
@@ -148,7 +148,7 @@ std::vector<Key> run_keys() {
           .unset_by("auto")
           .may_change(),
       key("parallel.memory_limit", in(&ParallelOptions::memory_limit),
-          "The memory that a rank may use, as in 6GiB. auto is its share of what is free.")
+          "The memory that a rank may use, as in 6GiB: on a GPU, the GPU's. auto is its share of what is free.")
           .unset_by("auto")
           .size()
           .may_change(),

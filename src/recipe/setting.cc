@@ -160,7 +160,7 @@ std::string describe(const Limits& limits) {
 std::string describe_type(const Key& key) {
   switch (key.type) {
     case Type::kText:
-      return "a path or a name";
+      return "text";
     case Type::kBoolean:
       return "true or false";
     case Type::kInteger:

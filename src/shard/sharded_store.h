@@ -67,7 +67,8 @@ class ShardedStore final : public unit::UnitStore {
   // Makes the model use master weights that were written to their homes.
   void adopt_master_weights();
 
-  // Hears on the transfers' thread, in the order of the model's visits, as each of `owned_shards` has its whole gradient in a step's last pass. It must not block.
+  // Hears on the transfers' thread, in the order of the model's visits, as each of `owned_shards` has its whole
+  // gradient in a step's last pass. It must not block.
   void on_gradient_complete(GradientListener listener) { gradients_.set_listener(std::move(listener)); }
 
   // Host values, zero at first, that belong to the state and are saved with it. The caller keeps them alike on all

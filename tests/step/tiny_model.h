@@ -44,7 +44,8 @@ struct TinySettings {
   int64_t block_rows = 256;
   bool tied = true;
   bool lora = false;
-  bool portable = false;
+  std::function<std::unique_ptr<ops::Kernels>()> make_kernels = ops::make_tuned_kernels;
+  std::function<std::unique_ptr<comm::Group>(comm::Group&)> link;
   int64_t kept_ids = 1 << 20;
   bool recompute = false;
   step::Batching batching{64};
@@ -61,12 +62,18 @@ struct TinyModel {
       if (reduce_every_pass) store.expect_last_pass();
       store.begin_pass(visits);
     }
-    const unit::UnitView& acquire(int unit) override { return store.acquire(unit); }
+    const unit::UnitView& acquire(int unit) override {
+      view = store.acquire(unit);
+      if (spoil) spoil(view);
+      return view;
+    }
     void release() override { store.release(); }
     void end_pass() override { store.end_pass(); }
 
     shard::ShardedStore& store;
     bool reduce_every_pass;
+    std::function<void(unit::UnitView&)> spoil;
+    unit::UnitView view;
   };
 
   static model::Architecture describe(const TinySettings& settings) {
@@ -92,7 +99,7 @@ struct TinyModel {
   }
 
   TinyModel(const TinySettings& settings, comm::Group& group)
-      : kernels(settings.portable ? ops::make_portable_kernels() : ops::make_tuned_kernels()),
+      : kernels(settings.make_kernels()),
         arena(*kernels),
         architecture(describe(settings)),
         store(architecture.units, settings.store, *kernels, arena, group),

@@ -34,5 +34,5 @@ def run(program, *args, status=0, env=None, cwd=None, stdin=None, timeout=600):
     return result
 
 
-def shardtune(*args, **options):
-    return run("shardtune", *args, **options)
+def shardtune(*args, program="shardtune", **options):
+    return run(program, *args, **options)

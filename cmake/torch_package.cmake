@@ -1,0 +1,40 @@
+# Makes the targets `torch` and, if it is a CUDA build, `torch_cuda` from the folder of pip's PyTorch. Its own CMake files
+# would want a CUDA toolkit of the wheel's version, and nothing here is compiled by one.
+set(torch_folder ${SHARDTUNE_TORCH_PACKAGE})
+find_path(TORCH_INCLUDE_DIR ATen/ATen.h PATHS ${torch_folder}/include ${torch_folder}/../../../../include NO_DEFAULT_PATH REQUIRED)
+
+# Only its own headers: those of fmt, protobuf and oneDNN beside them would hide the ones that we link.
+set(torch_headers ${PROJECT_BINARY_DIR}/torch-headers)
+file(MAKE_DIRECTORY ${torch_headers})
+foreach(name ATen c10 torch)
+  file(CREATE_LINK ${TORCH_INCLUDE_DIR}/${name} ${torch_headers}/${name} SYMBOLIC)
+endforeach()
+include_directories(BEFORE SYSTEM ${torch_headers})
+
+add_library(torch INTERFACE)
+target_link_libraries(torch INTERFACE ${torch_folder}/lib/libtorch_cpu.so ${torch_folder}/lib/libc10.so)
+# It finds the libraries that it needs by itself, when it is loaded.
+target_link_options(torch INTERFACE LINKER:--allow-shlib-undefined)
+
+if(NOT EXISTS ${torch_folder}/lib/libtorch_cuda.so)
+  return()
+endif()
+set(SHARDTUNE_CUDA ON)
+file(GLOB nvidia_includes ${torch_folder}/../nvidia/*/include)
+file(GLOB cudart ${torch_folder}/../nvidia/*/lib/libcudart.so.*)
+file(GLOB nccl ${torch_folder}/../nvidia/*/lib/libnccl.so.*)
+if(NOT cudart OR NOT nccl)
+  message(FATAL_ERROR "${torch_folder} has no nvidia folder beside it with cudart and NCCL; install PyTorch with pip")
+endif()
+# The runtime's headers include these, which come with nvcc or in the packages that envs/cuda.yml names.
+find_program(NVCC nvcc)
+file(REAL_PATH ${NVCC}/../../include toolkit_include)
+find_path(CUDA_INCLUDE_DIR crt/host_config.h PATHS ${nvidia_includes} ${toolkit_include} /usr/local/cuda/include REQUIRED)
+find_path(NCCL_INCLUDE_DIR nccl.h PATHS ${nvidia_includes} NO_DEFAULT_PATH REQUIRED)
+
+add_library(torch_cuda INTERFACE)
+target_include_directories(torch_cuda SYSTEM INTERFACE ${NCCL_INCLUDE_DIR} ${CUDA_INCLUDE_DIR})
+# Nothing names a symbol of libtorch_cuda, which registers its kernels as it is loaded.
+target_link_libraries(torch_cuda INTERFACE
+  -Wl,--push-state,--no-as-needed,${torch_folder}/lib/libtorch_cuda.so,--pop-state
+  ${torch_folder}/lib/libc10_cuda.so ${cudart} ${nccl})

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/group.h"
+
+namespace shardtune::comm {
+
+// The ranks of `hosts`, which still carries host memory, with links between their GPUs too. Every rank calls it, with
+// its GPU already the current one. A program links one definition: NCCL's, none, or the tests' stand-in.
+std::unique_ptr<Group> with_device_links(Group& hosts);
+
+// What those definitions share.
+class DeviceLinks : public Group {
+ public:
+  explicit DeviceLinks(Group& hosts) : hosts_(hosts) {}
+
+  int rank() const override { return hosts_.rank(); }
+  int size() const override { return hosts_.size(); }
+  Event exchange(const std::function<Exchange(int peer)>& with) override { return hosts_.exchange(with); }
+  bool reaches_devices() const override { return true; }
+
+ private:
+  Group& hosts_;
+};
+
+}  // namespace shardtune::comm

@@ -1,0 +1,9 @@
+#include "comm/device_links.h"
+
+namespace shardtune::comm {
+
+std::unique_ptr<Group> with_device_links(Group& /*hosts*/) {
+  report_bug("no run on GPUs in a build without CUDA", std::source_location::current());
+}
+
+}  // namespace shardtune::comm

@@ -1,0 +1,55 @@
+// Uses only calls whose symbols are the same in CUDA 12 and 13, since the headers may be of another version than the
+// runtime that libtorch brings.
+#include <cuda_runtime_api.h>
+
+#include "base/error.h"
+#include "base/quantity.h"
+#include "ops/gpu/driver.h"
+
+namespace shardtune::ops::gpu::driver {
+namespace {
+
+void check(cudaError_t status, int index) {
+  if (status != cudaSuccess) throw RunError("GPU {}: {}; see nvidia-smi", index, cudaGetErrorString(status));
+}
+
+}  // namespace
+
+c10::DeviceType device_type() { return c10::DeviceType::CUDA; }
+
+int count() {
+  int found = 0;
+  const cudaError_t status = cudaGetDeviceCount(&found);
+  if (status == cudaSuccess && found > 0) return found;
+  if (int version = 0; cudaDriverGetVersion(&version) == cudaSuccess && version == 0) {
+    throw RunError("this machine has no NVIDIA driver");
+  }
+  throw RunError("CUDA finds no GPU ({}); see nvidia-smi and CUDA_VISIBLE_DEVICES", cudaGetErrorString(status));
+}
+
+bool has_bf16(int index) {
+  constexpr int kAmpere = 8;
+  int major = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index), index);
+  return major >= kAmpere;
+}
+
+int64_t free_bytes(int index) {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaSetDevice(index), index);
+  check(cudaMemGetInfo(&free, &total), index);
+  return static_cast<int64_t>(free);
+}
+
+void pin(std::span<std::byte> memory) {
+  const cudaError_t status = cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable);
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw RunError("cannot pin {} of host memory: {}; free some, or use parallel.offload=disk",
+                 format_bytes(std::ssize(memory)), cudaGetErrorString(status));
+}
+
+void unpin(std::byte* start) noexcept { cudaHostUnregister(start); }
+
+}  // namespace shardtune::ops::gpu::driver

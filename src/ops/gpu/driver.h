@@ -1,0 +1,25 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+// The little about a GPU that ATen has no device-neutral call for. A program links one definition of these: CUDA's,
+// the one that finds no GPU, or the tests' stand-in. All throw RunError.
+namespace shardtune::ops::gpu::driver {
+
+c10::DeviceType device_type();
+
+// At least 1. Otherwise the error says why there is none, and what to do.
+int count();
+
+bool has_bf16(int index);
+int64_t free_bytes(int index);
+
+// ATen's own pinned memory comes in powers of two, which would waste up to half of what is offloaded.
+void pin(std::span<std::byte> memory);
+void unpin(std::byte* start) noexcept;
+
+}  // namespace shardtune::ops::gpu::driver

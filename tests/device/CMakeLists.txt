@@ -1,0 +1,17 @@
+# Programs whose GPU is the stand-in. Its objects come before the libraries, whose own driver is then never linked.
+file(GLOB stand_in_sources CONFIGURE_DEPENDS stand_in/*.cc)
+add_library(stand_in OBJECT ${stand_in_sources})
+target_include_directories(stand_in PUBLIC ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(stand_in PUBLIC shardtune_step PRIVATE torch shardtune_warnings)
+
+add_executable(device_test device_test.cc)
+target_link_libraries(device_test PRIVATE stand_in test_support torch)
+gtest_discover_tests(device_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_PREFIX device.)
+
+add_executable(kernel_samples_on_stand_in ${PROJECT_SOURCE_DIR}/tools/gpu_check/kernel_samples.cc)
+target_link_libraries(kernel_samples_on_stand_in PRIVATE stand_in)
+
+if(TARGET shardtune_cli)
+  add_executable(shardtune_on_stand_in ${PROJECT_SOURCE_DIR}/src/cli/main.cc)
+  target_link_libraries(shardtune_on_stand_in PRIVATE stand_in shardtune_cli)
+endif()

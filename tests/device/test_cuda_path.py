@@ -1,0 +1,179 @@
+"""`device=cuda` through the program, whose GPU here is the stand-in of tests/device/stand_in."""
+
+import importlib.util
+import json
+import shutil
+
+import pytest
+import torch
+from harness import ROOT, run, shardtune
+from reference import (
+    assert_equal_runs,
+    load_model,
+    make_adapter,
+    make_model,
+    random_rows,
+    read_lines,
+    read_tensors,
+    train,
+    train_reference,
+    write_lines,
+)
+from replay import replay
+
+PROGRAM = "shardtune_on_stand_in"
+STEPS = ["train.steps=3", "train.batch=4", "train.micro_batch_tokens=60", "device=cuda"]
+ROWS = random_rows(12, longest=40)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """Its heads suit flash attention."""
+    return make_model(tmp_path_factory.mktemp("base"), hidden_size=48, tie_word_embeddings=True)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_lines(tmp_path_factory.mktemp("data") / "tokens.jsonl", ROWS)
+
+
+@pytest.fixture(scope="module")
+def reference(base):
+    return train_reference(load_model(base), ROWS, steps=3, batch=4, weight_decay=0.1)
+
+
+def traced(path):
+    return {"program": PROGRAM, "env": {"STAND_IN_TRACE": path}}
+
+
+def operators(path):
+    return [line["op"] for line in read_lines(path)]
+
+
+@pytest.mark.parametrize(("offload", "ranks"), [("none", 2), ("cpu", 2), ("disk", 1)])
+def test_training_matches_transformers(base, data, reference, tmp_path, offload, ranks):
+    settings = [*STEPS, "optimizer.weight_decay=0.1", f"parallel.offload={offload}", "checkpoint.every=1"]
+    result = train(base, data, tmp_path / "run", *settings, ranks=ranks, **traced(tmp_path / "trace"))
+    assert_equal_runs(result, reference, read_tensors(base))
+    assert f"layout: {ranks} GPU" in result.stderr
+    assert ("exchange" in operators(tmp_path / "trace")) == (ranks > 1)
+    assert ("aten::_fused_adamw_" in operators(tmp_path / "trace")) == (offload == "none")
+
+
+def test_a_run_goes_from_a_gpu_to_a_cpu_and_back(base, data, tmp_path):
+    settings = [*STEPS, "optimizer.schedule=constant"]
+    for steps, device in [(1, "cuda"), (2, "cpu"), (3, "cuda")]:
+        result = train(base, data, tmp_path, *settings, f"train.steps={steps}", f"device={device}", program=PROGRAM)
+    assert "resuming from" in result.stderr
+    wanted = train_reference(load_model(base), ROWS, steps=3, batch=4, schedule="constant")
+    assert_equal_runs(result, wanted, read_tensors(base))
+
+
+@pytest.fixture(scope="module")
+def bf16_trace(base, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bf16")
+    settings = [*STEPS, "train.precision=auto", "device=auto", "optimizer.weight_decay=0.1"]
+    result = train(base, data, folder / "run", *settings, **traced(folder / "trace"))
+    adam = [*STEPS, "train.steps=1", "optimizer.name=adam", "optimizer.weight_decay=0.1"]
+    train(base, data, folder / "adam", *adam, **traced(folder / "trace"))
+    return result, folder / "trace"
+
+
+CUDA_ONLY = ["mm.dtype", "mm.dtype_out", "_flash_attention_forward", "_flash_attention_backward", "_fused_rms_norm"]
+CUDA_ONLY += ["_fused_rms_norm_backward", "_fused_adamw_", "_fused_adam_"]
+
+
+def test_auto_takes_the_gpu_in_bf16_with_every_fused_kernel(bf16_trace, reference):
+    result, trace = bf16_trace
+    assert "layout: 1 GPU, nothing to shard; bf16 products" in result.stderr
+    assert {f"aten::{name}" for name in CUDA_ONLY} <= set(operators(trace))
+    for got, want in zip(result.metrics, reference.metrics, strict=True):
+        assert got["loss"] == pytest.approx(want["loss"], rel=2e-2)
+        assert got["grad_norm"] == pytest.approx(want["grad_norm"], rel=2e-2)
+
+
+def test_every_call_fits_its_schema_and_gives_the_shapes_of_its_meta_form(bf16_trace):
+    assert {f"aten::{name}" for name in CUDA_ONLY} < replay(bf16_trace[1])
+
+
+def test_the_list_of_cuda_only_calls_is_whole():
+    source = (ROOT / "src/ops/gpu/fused_kernels.cc").read_text()
+    headers = {line.split("/")[-1].removesuffix(".h>") for line in source.splitlines() if "<ATen/ops/_" in line}
+    assert headers == {name.rstrip("_") for name in CUDA_ONLY if name.startswith("_")}
+    assert not any("<ATen/ops/_" in file.read_text() for file in ROOT.glob("src/**/*.*") if file.stem != "fused_kernels")
+
+
+def test_a_step_waits_for_the_device_once(base, data, tmp_path):
+    def waits(steps):
+        trace = tmp_path / f"trace-{steps}"
+        settings = [*STEPS, f"train.steps={steps}", "checkpoint.every=0"]
+        train(base, data, tmp_path / str(steps), *settings, ranks=2, **traced(trace))
+        return operators(trace).count("wait")
+
+    assert waits(6) - waits(3) == 3 * 2
+
+
+def test_the_kernels_match_pytorch(tmp_path):
+    spec = importlib.util.spec_from_file_location("kernels", ROOT / "tools/gpu_check/kernels.py")
+    kernels = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(kernels)
+    run("kernel_samples_on_stand_in", "cuda", tmp_path, env={"STAND_IN_TRACE": tmp_path / "trace"})
+    assert [(name, error) for name, error, bound in kernels.compare(tmp_path) if not error <= bound] == []
+    assert "aten::_flash_attention_backward" in replay(tmp_path / "trace")
+
+
+def test_eval_generate_and_merge_use_the_gpu(chat_model, tmp_path):
+    adapter = make_adapter(tmp_path / "adapter", chat_model, use_dora=True)
+    text = write_lines(tmp_path / "text.jsonl", [{"prompt": "Hello", "answer": "Good day"}])
+
+    def on_both(command):
+        trace = tmp_path / "trace"
+        trace.write_text("")
+        results = [shardtune(*command("cpu"), **traced(trace)).stdout]
+        assert operators(trace) == []
+        results.append(shardtune(*command("cuda"), **traced(trace)).stdout)
+        assert any("mm" in name for name in operators(trace))
+        return results
+
+    on_cpu, on_gpu = on_both(lambda device: ["eval", adapter, f"data.validation={text}", f"device={device}", "--json"])
+    assert json.loads(on_gpu)["loss"] == pytest.approx(json.loads(on_cpu)["loss"], rel=1e-5)
+    on_cpu, on_gpu = on_both(lambda device: ["generate", adapter, "--prompt=Hi", "--max-tokens=5", f"device={device}"])
+    assert on_gpu == on_cpu != ""
+    on_both(lambda device: ["merge", chat_model, adapter, tmp_path / device, f"--device={device}"])
+    torch.testing.assert_close(read_tensors(tmp_path / "cuda"), read_tensors(tmp_path / "cpu"))
+
+
+def test_the_planner_goes_by_the_gpus_free_memory(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    sizes = {"hidden_size": 1536, "head_dim": 256, "intermediate_size": 4096, "num_hidden_layers": 8}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | sizes))
+
+    def plan(free_bytes):
+        arguments = [f"model={tmp_path}", "data.max_length=128", f"output={tmp_path / 'run'}", "--json"]
+        return json.loads(shardtune("plan", *arguments, program=PROGRAM, env={"STAND_IN_FREE_BYTES": free_bytes}).stdout)
+
+    roomy, tight = plan(20 << 30), plan(3 << 30)
+    assert roomy["memory_limit_bytes"] == 19 << 30
+    assert (roomy["layout"]["parallel.offload"], tight["layout"]["parallel.offload"]) == ("none", "cpu")
+    assert tight["fits"]
+    assert 0 < tight["peak_device_bytes"] < 3 << 30 < roomy["peak_device_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "message"),
+    [
+        ("shardtune", [], "device is cuda, but this build has no CUDA; `./run build-cuda` makes one that has; to compute"),
+        (PROGRAM, ["--nproc=5"], "this host has 4 GPUs for 5 ranks, each of which needs its own"),
+        (PROGRAM, ["lora.rank=2", "train.precision=int8"], "int8, which only CPUs have kernels for"),
+    ],
+)
+def test_what_a_gpu_cannot_do_is_refused(base, data, tmp_path, program, arguments, message):
+    recipe = [f"model={base}", f"data.train={data}", f"output={tmp_path / 'run'}", "device=cuda"]
+    assert message in shardtune("train", *recipe, *arguments, program=program, status=2).stderr
+    assert not (tmp_path / "run").exists()
+
+
+def test_other_verbs_refuse_a_gpu_that_is_not_there(base, data, tmp_path):
+    adapter = make_adapter(tmp_path / "adapter", base)
+    for command in (["eval", base, f"data.validation={data}", "device=cuda"], ["merge", base, adapter, tmp_path / "out", "--device=cuda"]):
+        assert "device is cuda, but this build has no CUDA" in shardtune(*command, status=2).stderr

@@ -1,0 +1,5 @@
+# The two programs of tools/gpu-check, which need only the engine.
+foreach(program engine_run kernel_samples)
+  add_executable(${program} ${program}.cc)
+  target_link_libraries(${program} PRIVATE shardtune_step shardtune_warnings)
+endforeach()
