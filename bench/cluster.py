@@ -7,6 +7,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import time
 import urllib.request
@@ -17,6 +18,8 @@ from typing import Any, Self
 from measure import PROGRAM
 
 PATIENCE = 60
+# Starts a command with process ids of its own, so that it can share no memory, as on another host.
+APART = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
 
 type Line = dict[str, Any]
 type Environment = Mapping[str, object] | None
@@ -28,6 +31,12 @@ def wait_until(condition: Callable[[], object], interval: float = 0.005) -> None
         if time.monotonic() > deadline:
             raise TimeoutError(f"nothing happened for {PATIENCE} s")
         time.sleep(interval)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def whole_lines(path: Path) -> list[Line]:
@@ -118,8 +127,8 @@ class Replica(RunFiles):
         self.cluster, self.name, self.words = cluster, name, words
         self.env = {"SHARDTUNE_DRILL": self.drill, "OMP_NUM_THREADS": 1, **(env or {})}
 
-    def start(self) -> Self:
-        command = [PROGRAM, "train", *self.cluster.recipe, f"output={self.output}", *self.words]
+    def start(self, *wrapper: str) -> Self:
+        command = [*wrapper, PROGRAM, "train", *self.cluster.recipe, f"output={self.output}", *self.words]
         self.process = self.cluster.run(self.name, command, self.env)
         return self
 

@@ -1,6 +1,6 @@
 """Measures what fault tolerance costs, with and without faults, and soaks replicas in them.
 
-Run it on an otherwise idle machine. Every rank gets one thread.
+Run it on an otherwise idle machine. Every rank gets one thread. It exits 1 if a figure misses its bound.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from cluster import Cluster, Line, Replica, RunFiles, wait_until
+from cluster import APART, Cluster, Line, Replica, RunFiles, free_port, wait_until
 from fault_schedule import STEPS_PER_FAULT, Ordeal, check_samples, schedule
 from measure import PROGRAM, make_model
 
@@ -23,6 +23,8 @@ UNTIMED_STEPS = 2
 STEPS_BETWEEN_FAULTS = 15
 STEPS_AWAY = 4
 TIMEOUT_SECONDS = 2
+MOST_OVERHEAD = 0.03
+LEAST_COMMITTED = 0.9
 TINY_VOCABULARY = 256
 TINY = ["num_hidden_layers=2", "hidden_size=72", "intermediate_size=64"]
 
@@ -45,29 +47,47 @@ def median_step(lines: Sequence[Line]) -> float:
     return float(statistics.median(line["seconds"] for line in lines))
 
 
-def overhead(folder: Path, model: Path, data: Path, rounds: int) -> None:
-    """Two replicas of one rank, under a lighthouse and as `parallel.replicas=2`, in turn."""
+def plain_steps(cluster: Cluster, apart: bool) -> list[Line]:
+    run = RunFiles(cluster.folder / "plain")
+    command = [PROGRAM, "train", *cluster.recipe, f"output={run.output}", "parallel.replicas=2"]
+    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    launches = [[*meeting, f"--node-rank={index}"] for index in range(2)] if apart else [["--nproc=2"]]
+    for process in [cluster.run("plain", [*command, *flags], {"OMP_NUM_THREADS": 1}) for flags in launches]:
+        process.ends()
+    return run.metrics()[UNTIMED_STEPS:]
+
+
+def replica_steps(cluster: Cluster, apart: bool) -> list[Line]:
+    lighthouse = cluster.start_lighthouse("--min_replicas", 2)
+    replicas = [cluster.replica(name, env={"SHARDTUNE_DRILL": ""}).start(*APART if apart else []) for name in "ab"]
+    for replica in replicas:
+        replica.process.ends()
+    lighthouse.kill()
+    return replicas[0].metrics()[UNTIMED_STEPS:]
+
+
+def overhead(folder: Path, model: Path, data: Path, rounds: int, apart: bool) -> list[str]:
+    """Two replicas of one rank, under a lighthouse and as `parallel.replicas=2`. They take turns at going first."""
     ratios = []
-    times: tuple[list[float], list[float]] = ([], [])
+    sides = [plain_steps, replica_steps]
+    times: dict[object, list[float]] = {side: [] for side in sides}
     for index in range(rounds):
         with cluster_in(folder / f"overhead-{index}", model, data, 12, "checkpoint.every=0") as cluster:
-            plain = RunFiles(cluster.folder / "plain")
-            command = [PROGRAM, "train", *cluster.recipe, f"output={plain.output}", "--nproc=2", "parallel.replicas=2"]
-            cluster.run("plain", command, {"OMP_NUM_THREADS": 1}).ends()
-            cluster.start_lighthouse("--min_replicas", 2)
-            replicas = [cluster.replica(name, env={"SHARDTUNE_DRILL": ""}).start() for name in "ab"]
-            for replica in replicas:
-                replica.process.ends()
-            timed = [run.metrics()[UNTIMED_STEPS:] for run in (plain, replicas[0])]
-        for pooled, lines in zip(times, timed, strict=True):
-            pooled += [line["seconds"] for line in lines]
-        without, under = map(median_step, timed)
+            timed = {side: side(cluster, apart) for side in (reversed(sides) if index % 2 else sides)}
+        for side, lines in timed.items():
+            times[side] += [line["seconds"] for line in lines]
+        without, under = (median_step(timed[side]) for side in sides)
         print(f"a step takes {without:.3f} s with hybrid sharding, and {under:.3f} s under a lighthouse", flush=True)
         ratios.append(under / without - 1)
-    print(f"overhead: {statistics.median(ratios):+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%} over the rounds)")
+    middle = statistics.median(ratios)
+    print(f"overhead: {middle:+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%} over the rounds)")
+    if rounds > 1:
+        error = statistics.stdev(ratios) / rounds**0.5
+        print(f"mean: {statistics.mean(ratios):+.1%}, with a standard error of {error:.1%}")
     # Other work on the machine only ever adds time.
-    without, under = (statistics.quantiles(pooled, n=10)[0] for pooled in times)
+    without, under = (statistics.quantiles(pooled, n=10)[0] for pooled in times.values())
     print(f"at the first decile of all steps: {without:.3f} s and {under:.3f} s ({under / without - 1:+.1%})")
+    return [] if middle < MOST_OVERHEAD else [f"the overhead is not under {MOST_OVERHEAD:.0%}"]
 
 
 def wait_for_step(replica: Replica, step: int) -> None:
@@ -75,7 +95,7 @@ def wait_for_step(replica: Replica, step: int) -> None:
     wait_until(lambda: len(replica.metrics()) >= step, interval=0.05)
 
 
-def recovery(folder: Path, model: Path, data: Path, faults: int) -> None:
+def recovery(folder: Path, model: Path, data: Path, faults: int) -> list[str]:
     """Three replicas. Every 15 steps one is killed or frozen at a random moment, and comes back four steps later."""
     generator = random.Random(0)
     steps = faults * STEPS_BETWEEN_FAULTS
@@ -102,7 +122,12 @@ def recovery(folder: Path, model: Path, data: Path, faults: int) -> None:
         assert len({replica.result_hash() for replica in (witness, *victims)}) == 1
         lines = witness.metrics()
         heals += [line for victim in victims for line in victim.events("heal")]
+    return judge_recovery(lines, struck, heals)
 
+
+def judge_recovery(lines: Sequence[Line], struck: Sequence[tuple[str, int]], heals: Sequence[Line]) -> list[str]:
+    """Prints the figures of a replica that was never hit, and returns the bounds that they miss."""
+    missed = []
     print(f"a step of all three replicas takes {median_step([line for line in lines if line['replicas'] == 3]):.2f} s")
     for action, done in struck:
         hit, *after = (line for line in lines[done : done + STEPS_AWAY] if line["replicas"] == 2)
@@ -110,11 +135,15 @@ def recovery(folder: Path, model: Path, data: Path, faults: int) -> None:
         bound = step + 1 + (TIMEOUT_SECONDS if action == "freeze" else 0)
         cost = hit["seconds"] - step
         print(f"{action}: cost the others {cost:.2f} s; their step is {step:.2f} s, and the bound {bound:.2f} s")
+        missed += [f"the {action} after step {done} cost more than its bound"] if cost > bound else []
     begun = sum(line["attempts"] for line in lines)
     print(f"committed: {len(lines)} of {begun} steps begun ({len(lines) / begun:.1%})")
+    if len(lines) / begun <= LEAST_COMMITTED:
+        missed.append(f"no more than {LEAST_COMMITTED:.0%} of the steps begun were committed")
     seconds = [line["seconds"] for line in heals]
     size = heals[0]["bytes"] / 2**20
     print(f"healing: {len(heals)} times {size:.0f} MiB, in {min(seconds):.2f} to {max(seconds):.2f} s")
+    return missed
 
 
 def resources_of(process: int) -> tuple[int, int, float]:
@@ -123,7 +152,7 @@ def resources_of(process: int) -> tuple[int, int, float]:
     return int(fields["Threads"]), descriptors, int(fields["RssAnon"].split()[0]) / 1024
 
 
-def soak(folder: Path, faults: int, seed: int) -> None:
+def soak(folder: Path, faults: int, seed: int) -> list[str]:
     """Three replicas of two ranks. Fails on a hang, a wrong sample, different weights or growth."""
     model = make_model(folder / "tiny", [*TINY, f"vocab_size={TINY_VOCABULARY}"])
     rows = write_rows(folder / "short.jsonl", TINY_VOCABULARY, 2, 40)
@@ -151,9 +180,8 @@ def soak(folder: Path, faults: int, seed: int) -> None:
             values = [one[place][kind] for one in usage]
             early, late = values[quarter : 2 * quarter], statistics.median(values[-quarter:])
             print(f"{name}: {statistics.median(early):.1f} {unit} in the second quarter, {late:.1f} in the last")
-            grown += [f"{unit} of {name}"] if late > slack * max(early) else []
-    if grown:
-        raise SystemExit(f"grown: {', '.join(grown)}")
+            grown += [f"the {unit} of {name} grew"] if late > slack * max(early) else []
+    return grown
 
 
 def main() -> None:
@@ -161,23 +189,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suite", nargs="*", choices=suites, help="default: all")
     parser.add_argument("--rounds", type=int, default=5, help="of overhead")
+    parser.add_argument("--apart", action="store_true", help="of overhead: both sides use sockets, as between hosts")
     parser.add_argument("--recoveries", type=int, default=6, help="the faults of recovery")
     parser.add_argument("--faults", type=int, default=200, help="of the soak")
     parser.add_argument("--seed", type=int, default=0, help="of the soak")
     parser.add_argument("--layers", type=int, default=2, help="of SmolLM2-135M's width; aim for steps of a second")
     arguments = parser.parse_args()
     chosen = arguments.suite or suites
+    missed = []
     with tempfile.TemporaryDirectory(dir=PROGRAM.parent) as name:
         folder = Path(name)
         if chosen != ["soak"]:
             model = make_model(folder / "model", [f"num_hidden_layers={arguments.layers}", f"vocab_size={VOCABULARY}"])
             write_rows(folder / "rows.jsonl", VOCABULARY, 256, 256)
         if "overhead" in chosen:
-            overhead(folder, model, folder / "rows.jsonl", arguments.rounds)
+            missed += overhead(folder, model, folder / "rows.jsonl", arguments.rounds, arguments.apart)
         if "recovery" in chosen:
-            recovery(folder, model, folder / "rows.jsonl", arguments.recoveries)
+            missed += recovery(folder, model, folder / "rows.jsonl", arguments.recoveries)
         if "soak" in chosen:
-            soak(folder, arguments.faults, arguments.seed)
+            missed += soak(folder, arguments.faults, arguments.seed)
+    if missed:
+        raise SystemExit(f"missed: {'; '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@
 #include "export/model_card.h"
 #include "export/model_folder.h"
 #include "hub/names.h"
+#include "job/local_replicas.h"
 #include "job/past_run.h"
 #include "weights/model_index.h"
 #include "weights/pickle.h"
@@ -147,7 +148,7 @@ ExportInputs open_run(const PastRun& run, const std::string& name, const std::st
 }  // namespace
 
 ExportInputs open_for_export(const std::string& name, const std::string& base) {
-  if (PastRun::is_at(name)) return open_run(PastRun(name), name, base);
+  if (const fs::path run = furthest_local_replica(name); PastRun::is_at(run)) return open_run(PastRun(run), name, base);
   const hub::ModelSource source = locate(name);
   if (holds_adapter(source)) return open_peft_folder(source, base);
   if (!base.empty()) refuse_base(name);
@@ -156,8 +157,9 @@ ExportInputs open_for_export(const std::string& name, const std::string& base) {
 
 ExportInputs open_for_merge(const std::string& adapter, const std::string& base) {
   if (base.empty()) throw InputError("the base's name is empty; name a model folder or a Hub id");
-  if (!PastRun::is_at(adapter)) return open_peft_folder(locate(adapter), base);
-  const PastRun run(adapter);
+  const fs::path folder = furthest_local_replica(adapter);
+  if (!PastRun::is_at(folder)) return open_peft_folder(locate(adapter), base);
+  const PastRun run(folder);
   if (!run.trained_adapter()) {
     throw InputError("{} trained all weights, so there is nothing to merge; use `shardtune export`", adapter);
   }

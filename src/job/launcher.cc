@@ -16,6 +16,7 @@
 #include "comm/direct_copies.h"
 #include "comm/gloo_group.h"
 #include "job/child.h"
+#include "job/freeze_watch.h"
 #include "job/stop_request.h"
 #include "ops/cpu.h"
 #include "ops/kernels.h"
@@ -26,7 +27,8 @@ namespace {
 constexpr auto kPollInterval = std::chrono::milliseconds(10);
 // How long a lost connection waits for the failure that caused it to show.
 constexpr auto kCauseTimeout = std::chrono::seconds(2);
-constexpr auto kTickInterval = std::chrono::milliseconds(20);
+// How long a host that has failed for good waits to tell the others, who notice only at their next transfer.
+constexpr auto kFarewellTimeout = std::chrono::minutes(1);
 
 using Ending = Child::Ending;
 
@@ -35,13 +37,19 @@ std::unique_ptr<comm::Group> join(const Launch& launch, int rank) {
   return comm::connect_gloo(launch.rendezvous, rank, launch.ranks);
 }
 
+// Throws Stopped on every rank if any has come only to report a `final_error`.
+void heed_final_errors(comm::Group& group, const std::string& final_error) {
+  const std::vector<size_t> lengths = group.gather(final_error.size());
+  const auto first = std::ranges::find_if(lengths, [](size_t length) { return length > 0; });
+  if (first == lengths.end()) return;
+  throw Stopped("no restart, as another host has an error that would come again: {}",
+                group.broadcast(final_error, static_cast<int>(first - lengths.begin())));
+}
+
 // The ranks' processes, of which none outlives this.
 class Ranks {
  public:
-  explicit Ranks(const Launch& launch)
-      : launch_(launch),
-        ticks_(share_with_children<std::atomic<bool>>(launch.own_ranks)),
-        silences_(launch.own_ranks) {}
+  explicit Ranks(const Launch& launch) : launch_(launch), watches_(launch.own_ranks) {}
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
   ~Ranks() {
@@ -55,7 +63,7 @@ class Ranks {
       const int rank = launch_.first_rank + i;
       processes_.emplace_back(fmt::format("rank {}", rank), [&] {
         log::set_quiet(rank != 0);
-        if (launch_.longest_silence) keep_ticking(ticks_[i]);
+        if (launch_.longest_silence) watches_[i].keep_ticking();
         group = join(launch_, rank);
         work(*group);
       });
@@ -86,25 +94,15 @@ class Ranks {
   }
 
  private:
-  static void keep_ticking(std::atomic<bool>& tick) {
-    std::thread([&tick] {
-      for (;; std::this_thread::sleep_for(kTickInterval)) tick = true;
-    }).detach();
-  }
-
-  // Counts polls rather than time, since Ctrl-Z freezes this process too.
   void check_awake(int index) {
-    if (!launch_.longest_silence) return;
-    silences_[index] = ticks_[index].exchange(false) ? 0 : silences_[index] + 1;
-    if (silences_[index] * kPollInterval <= *launch_.longest_silence) return;
+    if (!launch_.longest_silence || watches_[index].silence_after(kPollInterval) <= *launch_.longest_silence) return;
     log::status("");
     throw ProcessLost("rank {} was frozen for {:g}s (fault_tolerance.timeout)", launch_.first_rank + index,
                       std::chrono::duration<double>(*launch_.longest_silence).count());
   }
 
   const Launch& launch_;
-  std::shared_ptr<std::atomic<bool>[]> ticks_;
-  std::vector<int64_t> silences_;
+  std::vector<FreezeWatch> watches_;
   std::list<Child> processes_;
 };
 
@@ -130,6 +128,7 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   const auto work_on_share = [&](comm::Group& group) {
     ops::set_threads(threads_per_rank(given.local_ranks));
     try {
+      if (!given.starts_all()) heed_final_errors(group, given.final_error);
       work(group);
     } catch (const Stopped&) {
       leave_together(group);
@@ -143,7 +142,7 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   comm::Rendezvous& rendezvous = launch.rendezvous;
   if (launch.ranks > 1 && rendezvous.single_host && !rendezvous.served_by_launcher && launch.first_rank == 0)
     rendezvous.listen_on_loopback();
-  if (!launch.starts_all() && launch.first_rank == 0)
+  if (!launch.starts_all() && launch.first_rank == 0 && launch.final_error.empty())
     log::info("waiting for all {} ranks at {}:{}", launch.ranks, rendezvous.host, rendezvous.port);
   // A name that cannot be found is a mistake, which c10d would wait ten minutes over.
   if (!rendezvous.single_host) comm::route_to(rendezvous.host);
@@ -157,9 +156,11 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
     work_on_share(*comm::with_direct_copies(connected, launch.first_rank, launch.own_ranks));
   };
   // Ranks that wait for another host cannot heed a signal, and have nothing to save.
-  const auto stop_waiting_if_asked = [&] {
-    if (!launch.starts_all() && !met[0] && stop_requested())
-      throw Stopped("stopped by a signal while waiting for the other hosts");
+  const auto stop_waiting_if_asked = [&, began = std::chrono::steady_clock::now()] {
+    if (launch.starts_all() || met[0]) return;
+    if (stop_requested()) throw Stopped("stopped by a signal while waiting for the other hosts");
+    if (!launch.final_error.empty() && std::chrono::steady_clock::now() > began + kFarewellTimeout)
+      throw RunError("they did not come");
   };
   Ranks processes(launch);
   processes.start(work_once_met);

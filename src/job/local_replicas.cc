@@ -9,6 +9,8 @@
 
 #include "base/log.h"
 #include "base/shared_memory.h"
+#include "checkpoint/shelf.h"
+#include "job/freeze_watch.h"
 #include "job/labelled_process.h"
 #include "job/planner.h"
 #include "job/replica_settings.h"
@@ -31,6 +33,8 @@ constexpr auto kRestartDelay = std::chrono::seconds(2);
 constexpr auto kLastQuorumDelay = std::chrono::seconds(2);
 // On one host, heartbeats are late only if their sender is.
 constexpr quorum::Duration kHeartbeatTimeout{700};
+
+std::string local_replica_name(int index) { return fmt::format("replica-{}", index); }
 
 void check_flags(const recipe::Recipe& recipe, const LaunchFlags& flags, const Launch& launch) {
   if (!launch.starts_all() || launch.fewest_ranks)
@@ -65,7 +69,7 @@ class LocalJob {
       Replica& replica = replicas_.emplace_back(recipe, launch);
       replica.recipe.parallel.memory_limit = memory_limit;
       replica.recipe.fault_tolerance.lighthouse = lighthouse_options_.bind.url();
-      replica.recipe.fault_tolerance.replica = fmt::format("replica-{}", i);
+      replica.recipe.fault_tolerance.replica = local_replica_name(i);
       replica.recipe.output = output_folder(recipe) / replica.name();
       start(replica);
     }
@@ -113,6 +117,7 @@ class LocalJob {
     recipe::Recipe recipe;
     Launch launch;
     std::unique_ptr<LabelledProcess> process;  // Null while it waits to be restarted.
+    FreezeWatch watch;
     Clock::time_point restart_at;
     int restarts = 0;
     int times_left_before = 0;
@@ -133,11 +138,17 @@ class LocalJob {
     lighthouse_options_.rules.start_replicas = 1;
   }
 
-  static void start(Replica& replica) {
+  void start(Replica& replica) const {
+    // One that cannot be started again had better be left to wake.
+    replica.launch.longest_silence.reset();
+    if (replica.restarts < max_restarts_)
+      replica.launch.longest_silence = std::chrono::milliseconds(replica.recipe.fault_tolerance.timeout_ms);
+    replica.watch = {};
     replica.times_left_before = replica.times_left();
     replica.process = std::make_unique<LabelledProcess>(replica.name(), [&] {
       // A signal to one replica stops that one alone.
       catch_stop_signals();
+      replica.watch.keep_ticking();
       train(replica.recipe, replica.launch);
     });
     log::info("{} is process {}", replica.name(), replica.process->id());
@@ -151,17 +162,24 @@ class LocalJob {
       return;
     }
     const Ending ending = replica.process->show_and_poll();
-    if (ending == Ending::kNotYet) return end_if_left_behind(replica);
+    if (ending == Ending::kNotYet) {
+      const std::optional<std::chrono::milliseconds>& limit = replica.launch.longest_silence;
+      if (!limit || replica.watch.silence_after(kPollInterval) <= *limit) return end_if_left_behind(replica);
+      const std::string failure =
+          fmt::format("{} was frozen for {:g}s (fault_tolerance.timeout)", replica.name(), quorum::seconds_in(*limit));
+      return end_failed(replica, failure, /*was_lost=*/true);
+    }
     // At the start it is a mistake in the recipe, which all of them share.
     if (ending == Ending::kBadInput && replica.restarts == 0) replica.process->report();
+    if (ending != Ending::kSuccess)
+      return end_failed(replica, replica.process->failure(), ending == Ending::kSignal || ending == Ending::kChildLost);
     replica.is_over = true;
-    if (ending == Ending::kSuccess) {
-      if (!result_) finished_at_ = Clock::now();
-      result_ = result_.value_or(result_folder(replica.recipe));
-      return;
-    }
-    last_failure_ = replica.process->failure();
-    const bool was_lost = ending == Ending::kSignal || ending == Ending::kChildLost;
+    if (!result_) finished_at_ = Clock::now();
+    result_ = result_.value_or(result_folder(replica.recipe));
+  }
+
+  void end_failed(Replica& replica, const std::string& failure, bool was_lost) {
+    last_failure_ = failure;
     replica.is_over = !was_lost || replica.restarts++ == max_restarts_ || result_ || stop_requested();
     log::info("{}{}", last_failure_, replica.is_over ? "" : "; starting it again in a moment");
     prepare_restart(replica.recipe, replica.launch, last_failure_);
@@ -189,6 +207,23 @@ class LocalJob {
 };
 
 }  // namespace
+
+fs::path furthest_local_replica(const fs::path& output) {
+  fs::path furthest = output;
+  std::optional<std::pair<int64_t, bool>> most;
+  for (int i = 0; !RunFolder::holds_run(output) && RunFolder::holds_run(output / local_replica_name(i)); ++i) {
+    const RunFolder run(output / local_replica_name(i));
+    const std::vector<int64_t> saved = checkpoint::Shelf(run.path() / RunFolder::kCheckpoints).steps();
+    const std::optional<Fingerprint>& trained = run.earlier();
+    const bool is_finished = run.is_finished() && trained;
+    const std::pair progress(is_finished ? trained->steps : saved.empty() ? 0 : saved.back(), is_finished);
+    if (progress <= most) continue;
+    most = progress;
+    furthest = run.path();
+  }
+  if (most) log::info("{} holds the runs of replicas; using {}", output.string(), furthest.string());
+  return furthest;
+}
 
 fs::path train_with_local_replicas(const recipe::Recipe& recipe, const LaunchFlags& flags) {
   const Launch launch = Launch::detect(flags);

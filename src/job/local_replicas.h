@@ -6,7 +6,11 @@
 namespace shardtune::job {
 
 // Trains with a lighthouse and `flags.local_replicas` replicas on this host, each in a folder of its own inside
-// `output`. Shows what they all say, and starts any that is killed again. Returns the result of the first to finish.
+// `output`. Shows what they all say, and starts again any that is killed or frozen. Returns the result of the first
+// to finish.
 fs::path train_with_local_replicas(const recipe::Recipe& recipe, const LaunchFlags& flags);
+
+// If `output` is that of such a job, the run in it that has got furthest. Otherwise `output` itself.
+fs::path furthest_local_replica(const fs::path& output);
 
 }  // namespace shardtune::job

@@ -30,8 +30,12 @@ quorum::JobSettings job_settings(const PreparedRun& run, const shard::ShardedSto
     const bool matters = entry.may_change ? std::ranges::count(kSharedKeys, entry.key) > 0 : !is_path(entry.key);
     if (matters && entry.key != "train.eval_every") settings.push_back({entry.key, entry.value});
   }
+  // A GPU's update rounds otherwise than the host's.
+  const bool updates_on_gpu =
+      run.recipe.device == recipe::Device::kCuda && run.recipe.parallel.offload == shard::Offload::kNone;
   settings.insert(settings.end(),
-                  {{"samples in data.train or data.validation", run.fingerprint.data, /*is_digest=*/true},
+                  {{"its update (see device and parallel.offload) on", updates_on_gpu ? "a GPU" : "the host"},
+                   {"samples in data.train or data.validation", run.fingerprint.data, /*is_digest=*/true},
                    {"weights in `model` or lora.init", run.fingerprint.model, /*is_digest=*/true},
                    {"a step count of", std::to_string(run.inputs.steps)},
                    {"shard boundaries", quorum::shard_boundaries(store), /*is_digest=*/true}});
@@ -127,6 +131,7 @@ quorum::ReplicaOptions replica_options(const PreparedRun& run, const shard::Shar
           .secret = quorum::Secret::from_environment(),
           .timeout = quorum::Duration(options.timeout_ms),
           .give_up = quorum::Duration(options.give_up_ms),
+          .overlap = run.recipe.parallel.overlap,
           .settings = job_settings(run, store),
           .rules = {.steps = run.inputs.steps,
                     .min_replicas = options.min_replicas,

@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/quantity.h"
 #include "job/child.h"
+#include "job/launcher.h"
 #include "job/stop_request.h"
 
 namespace shardtune::job {
@@ -14,6 +15,20 @@ namespace {
 constexpr auto kOtherHostsDelay = std::chrono::seconds(3);
 
 void set_ranks(Launch& launch, int ranks) { launch.ranks = launch.own_ranks = launch.local_ranks = ranks; }
+
+// To the other hosts any failure here looks like a crash, after which they would wait for this one to restart.
+void call_off_restart(Launch launch, const std::string& error) {
+  log::info("telling the other hosts not to restart");
+  std::this_thread::sleep_for(kOtherHostsDelay);
+  launch.final_error = error;
+  try {
+    run_ranks(launch, [](comm::Group& /*group*/) {});
+  } catch (const Stopped&) {
+    return;
+  } catch (const std::runtime_error& failure) {
+    log::warn("the other hosts were not told: {}", failure.what());
+  }
+}
 
 }  // namespace
 
@@ -40,6 +55,12 @@ fs::path train_with_restarts(recipe::Recipe recipe, Launch launch,
       log::info("restart {} of {}, on {}", ++restarts, launch.max_restarts, counted(launch.ranks, "rank"));
       prepare_restart(recipe, launch, loss.what());
       if (!launch.starts_all()) std::this_thread::sleep_for(kOtherHostsDelay);
+    } catch (const Stopped&) {
+      throw;
+    } catch (const RunError& error) {
+      if (!launch.starts_all() && restarts < launch.max_restarts && !stop_requested())
+        call_off_restart(launch, error.what());
+      throw;
     } catch (const InputError& error) {
       if (launch.ranks == ranks_before) throw;
       log::warn("staying on {}, since on fewer {}", counted(ranks_before, "rank"), error.what());

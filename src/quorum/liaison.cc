@@ -82,21 +82,36 @@ std::string Liaison::find_quorum(Standing standing, const std::stop_token& stop)
   Clock::time_point patient_until = Clock::time_point::max();
   do {
     // A request counts as a heartbeat.
-    if (station_.silent_rank() || !lighthouse_) continue;
+    if (station_.silent_rank()) continue;
     standing.ticket = ++ticket_;
     standing.link = link_ && link_->is_whole() ? link_->team() : Team();
-    const std::string quorum = lighthouse_->ask(standing.as_member(options_.secret), stop).value_or("");
+    const std::string quorum = ask_lighthouse(standing, stop);
     if (const std::optional<Plan> plan = plan_for(quorum)) {
       const std::string objection = objection_to(*plan, patient_until, stop);
       if (objection.empty()) return quorum;
-      const std::scoped_lock lock(mutex_);
-      objection_ = objection;
-      objected_at_ = Clock::now();
+      object(objection);
     }
     // The others may have been given a quorum with this request in it.
     station_.give_up(ticket_);
   } while (pause_for(kBetweenRequests, stop));
   return "";
+}
+
+std::string Liaison::ask_lighthouse(const Standing& standing, const std::stop_token& stop) {
+  try {
+    return lighthouse_ ? lighthouse_->ask(standing.as_member(options_.secret), stop).value_or("") : "";
+  } catch (const InputError& refusal) {
+    if (!standing.veteran) throw;
+    // Another server has taken the lighthouse's place. That may be put right, and there are steps to save if it is not.
+    object(refusal.what());
+    return "";
+  }
+}
+
+void Liaison::object(const std::string& objection) {
+  const std::scoped_lock lock(mutex_);
+  objection_ = objection;
+  objected_at_ = Clock::now();
 }
 
 std::optional<Plan> Liaison::plan_for(const std::string& quorum) {

@@ -30,7 +30,7 @@ class Liaison {
   const Standing& identity() const { return identity_; }
 
   // Waits for a quorum that gives the replica something to do, and connects to its members. Every rank calls it equally
-  // often, on one thread. Throws AttemptFailed only after `stop`.
+  // often, on one thread. Throws AttemptFailed only after `stop`, and InputError only for a newcomer.
   Round meet(Standing standing, const std::stop_token& stop);
 
   // Why `meet` has not returned, for people. Any thread of rank 0 may ask.
@@ -41,6 +41,8 @@ class Liaison {
 
  private:
   std::string find_quorum(Standing standing, const std::stop_token& stop);
+  std::string ask_lighthouse(const Standing& standing, const std::stop_token& stop);
+  void object(const std::string& objection);
   std::optional<Plan> plan_for(const std::string& quorum);
   std::string objection_to(const Plan& plan, Clock::time_point& patient_until, const std::stop_token& stop);
   std::shared_ptr<Link> link_for(const Plan& plan, int own);

@@ -23,7 +23,7 @@ void LighthouseClient::beat(const std::stop_token& stop) {
   while (pause_for(kBetweenHeartbeats, stop)) {
     if (!is_fit_()) continue;
     const rpc::Reply reply = channel_.call(wire::kHeartbeat, wire::encode_heartbeat(id_), options_.timeout, stop);
-    answers_ = reply.ok();
+    answers_ = reply.ok() || reply.code == rpc::Code::kUnauthenticated || reply.code == rpc::Code::kUnimplemented;
     if (reply.code != rpc::Code::kTimedOut) continue;
     // A quorum may be stuck on the way here while its other members wait. And TCP would be slow to try again.
     const std::scoped_lock lock(mutex_);

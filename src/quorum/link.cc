@@ -4,6 +4,7 @@
 #include <array>
 
 #include "quorum/pause.h"
+#include "quorum/tile.h"
 
 namespace shardtune::quorum {
 namespace {
@@ -108,7 +109,7 @@ auto Link::or_break(const Action& action) {
 
 comm::Event Link::exchange(const std::function<comm::Exchange(int peer)>& with) {
   if (peers_.empty()) return {};
-  comm::Event event = or_break([&] { return group_->exchange(with); });
+  comm::Event event = or_break([&] { return outboxes_ ? outboxes_->exchange(with) : group_->exchange(with); });
   return comm::Event([this, event = std::move(event)]() mutable { or_break([&] { event.wait(); }); });
 }
 
@@ -148,6 +149,7 @@ void Link::connect() {
   while (connecting_.wait_for(kBetweenOwnChecks) != std::future_status::ready) check();
   or_break([&] { connecting_.get(); });
   check_proofs();
+  or_break([&] { outboxes_.emplace(*group_, fmt::format("{}-{}", team_.name, rank_), kTileBytes); });
 }
 
 // Gloo takes a connection from whoever comes first.

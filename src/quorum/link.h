@@ -3,11 +3,13 @@
 #include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <vector>
 
 #include "comm/gloo_group.h"
 #include "quorum/options.h"
+#include "quorum/outboxes.h"
 #include "quorum/station.h"
 
 namespace shardtune::quorum {
@@ -84,6 +86,7 @@ class Link final : public comm::Group {
   int lost_ = -1;
   std::unique_ptr<comm::AbandonableGroup> group_;
   std::stop_source ended_;
+  std::optional<Outboxes> outboxes_;  // Over `group_`, once its members have proved who they are.
 
   std::future<void> connecting_;
   std::vector<std::jthread> watchers_;

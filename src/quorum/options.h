@@ -17,6 +17,7 @@ struct ReplicaOptions {
   Secret secret;
   Duration timeout{};  // The longest silence of a peer.
   Duration give_up{};
+  bool overlap = true;  // Of the reduction with the backward pass.
   JobSettings settings;
   PlanRules rules;
 

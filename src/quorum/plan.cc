@@ -33,12 +33,13 @@ std::string attempt_name(const Standings& members) {
   return short_hash(requests);
 }
 
-// A member whose settings are the job's. Those who have trained outweigh any newcomers, then more outweigh fewer, and
-// then the one that was there first decides.
+// A member whose settings are the job's. Those who have trained outweigh any newcomers. Among newcomers more outweigh
+// fewer, but not among veterans: a majority of newcomers gets a quorum of its own if a step outlasts the join timeout.
+// Then whoever was there first decides.
 const Standing& job_example(const Standings& standings) {
   struct Party {
     const Standing* example;
-    std::tuple<int, int, int64_t> weight;
+    std::tuple<bool, int, int64_t> weight;
   };
   // Whoever cannot prove the secret can claim anything, and must not be able to end a job that runs.
   const bool job_runs =
@@ -49,10 +50,10 @@ const Standing& job_example(const Standings& standings) {
     auto party = std::ranges::find_if(parties, [&](const Party& other) {
       return other.example->foreign == one.foreign && other.example->settings == one.settings;
     });
-    if (party == parties.end()) party = parties.insert(party, {&one, {0, 0, -one.started_ms}});
-    auto& [veterans, members, seniority] = party->weight;
-    veterans += one.veteran ? 1 : 0;
-    ++members;
+    if (party == parties.end()) party = parties.insert(party, {&one, {false, 0, -one.started_ms}});
+    auto& [has_trained, votes, seniority] = party->weight;
+    has_trained = has_trained || one.veteran;
+    votes = has_trained ? 0 : votes + 1;
     seniority = std::max(seniority, -one.started_ms);
   }
   return *std::ranges::max_element(parties, {}, &Party::weight)->example;

@@ -8,6 +8,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "quorum/submit.h"
+#include "quorum/transfers.h"
 #include "step/schedule.h"
 
 namespace shardtune::quorum {
@@ -20,14 +22,6 @@ constexpr int kTimeoutsToJoin = 3;
 // Covers a lighthouse that still counts a dead member as alive.
 constexpr Duration kLastQuorumMargin{10'000};
 
-template <typename Job>
-auto submit(Worker& worker, Job job) {
-  const auto task = std::make_shared<std::packaged_task<decltype(job())()>>(std::move(job));
-  auto result = task->get_future();
-  worker.submit([task] { (*task)(); });
-  return result;
-}
-
 }  // namespace
 
 Replica::Replica(ReplicaOptions options, const Trainee& trainee, comm::Group& ranks, Host& host, Drill& drill,
@@ -37,11 +31,12 @@ Replica::Replica(ReplicaOptions options, const Trainee& trainee, comm::Group& ra
       ranks_(ranks),
       host_(host),
       drill_(drill),
-      gradient_sum_(trainee.store, trainee.kernels, trainee.reduce_type),
       outer_step_(trainee.optimizer, trainee.kernels, trainee.store),
-      serving_kernels_(trainee.kernels.another()),
+      worker_kernels_(trainee.kernels.another()),
       state_(std::move(state)),
-      liaison_(ranks, options_) {}
+      liaison_(ranks, options_),
+      reduction_(trainee.store, *worker_kernels_, trainee.reduce_type, worker_, leaving_.get_token(),
+                 [this](const Round& round) { rehearse(Drill::Phase::kReduce, round); }) {}
 
 Commit Replica::attempt() {
   ask();
@@ -74,11 +69,12 @@ Commit Replica::attempt() {
   }
 }
 
-// The quorum, the connections and the healers' copies of the state are all seen to beside the computing.
+// The quorum, the connections, the healers' copies of the state and the reduction are all seen to beside the computing.
 void Replica::ask() {
   if (std::exchange(asking_, true)) return;
   Standing standing = liaison_.identity();
   standing.veteran = veteran_;
+  standing.started_ms = std::min(standing.started_ms, eldest_started_ms_);
   standing.state = state_;
   standing.saved_step = host_.newest_checkpoint();
   standing.dealers = dealers_;
@@ -159,6 +155,7 @@ Commit Replica::play(const Round& round) {
   const State made = plan.state_after(plan.front.step + std::ssize(steps));
   state_ = made;
   veteran_ = true;
+  eldest_started_ms_ = std::ranges::min(plan.members, {}, &Standing::started_ms).started_ms;
   failures_ = 0;
   last_failure_.clear();
   waited_ = {};
@@ -171,6 +168,7 @@ Commit Replica::play(const Round& round) {
 }
 
 void Replica::recover(const std::string& reason) {
+  if (anyone(reduction_.abandon())) computed_.reset();
   settle();
   if (std::exchange(last_failure_, reason) != reason && !options_.wants_to_stop()) {
     const int64_t step = round_.get().plan.front.step;
@@ -206,7 +204,7 @@ void Replica::serve(const Round& round) {
   std::erase_if(healers, [&](int healer) { return round.plan.source_for(healer, ranks_.rank()) != round.own; });
   if (healers.empty()) return;
   const std::stop_callback leave(leaving_.get_token(), [&] { round.link->break_off("this replica has left"); });
-  send_state(trainee_.store, *serving_kernels_, *round.link, healers, [&] { rehearse(Drill::Phase::kServe, round); });
+  send_state(trainee_.store, *worker_kernels_, *round.link, healers, [&] { rehearse(Drill::Phase::kServe, round); });
 }
 
 void Replica::heal(const Round& round) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <future>
+#include <limits>
 #include <map>
 #include <optional>
 #include <set>
@@ -10,8 +11,8 @@
 #include "base/worker.h"
 #include "quorum/drill.h"
 #include "quorum/liaison.h"
+#include "quorum/reduction.h"
 #include "quorum/share.h"
-#include "quorum/transfers.h"
 #include "step/outer_step.h"
 #include "step/stepper.h"
 
@@ -113,12 +114,12 @@ class Replica {
   comm::Group& ranks_;
   Host& host_;
   Drill& drill_;
-  GradientSum gradient_sum_;
   step::OuterStep outer_step_;
-  std::unique_ptr<ops::Kernels> serving_kernels_;
+  std::unique_ptr<ops::Kernels> worker_kernels_;
 
   std::optional<State> state_;
   bool veteran_ = false;
+  int64_t eldest_started_ms_ = std::numeric_limits<int64_t>::max();  // Of all with whom it has committed a step.
   bool finished_ = false;
   bool within_interval_ = false;
   Team dealers_;
@@ -139,6 +140,7 @@ class Replica {
   bool asking_ = false;
   std::shared_future<Round> round_;
   std::future<void> serving_;
+  Reduction reduction_;
   Worker worker_{ops::run_kernels_on_this_thread_only};
 };
 

@@ -10,6 +10,11 @@ namespace {
 // Leaves a step between two passes.
 struct Pointless : std::exception {};
 
+// Whether the round has this replica compute `share` of the step after `state`.
+bool deals(const Round& round, const std::optional<State>& state, const Share& share) {
+  return round.link && state == round.plan.front && Share::of(round.own, round.plan.dealers) == share;
+}
+
 }  // namespace
 
 std::vector<step::Totals> Replica::take_step(const Round& round) {
@@ -21,7 +26,7 @@ std::vector<step::Totals> Replica::take_step(const Round& round) {
   if (!computed_) report_bug("a share that is dropped only when the link breaks", std::source_location::current());
   step::Totals own = computed_->totals;
   computed_.reset();
-  // Here the others wait for a slow save in the reduction, which has no time limit as a quorum does.
+  // Here the others wait for a slow save within the step, which has no time limit as a quorum does.
   host_.finish_checkpoint();
   reduce(round, 1);
   own.grad_norm = trainee_.store.gradient_norm();
@@ -43,9 +48,18 @@ void Replica::compute(const Share& share) {
     host_.stop_if_asked();
     if (anyone(is_pointless(share))) throw Pointless();
   };
+  Reduction::Occasion occasion;
+  if (options_.overlap) {
+    occasion = [round = round_, state = state_, share] {
+      return deals(round.get(), state, share) ? &round.get() : nullptr;
+    };
+  }
   step::Stepper& stepper = trainee_.stepper;
-  try {
+  const auto run = [&] {
     computed_ = {share, stepper.compute_part(share.balanced(samples), stepper.count(samples), between_passes)};
+  };
+  try {
+    reduction_.accompany(run, occasion);
   } catch (const Pointless&) {
     return;
   }
@@ -55,8 +69,7 @@ void Replica::compute(const Share& share) {
 bool Replica::is_pointless(const Share& share) const {
   if (round_.wait_for(Duration(0)) != std::future_status::ready) return false;
   const Round& round = round_.get();
-  return !round.link || state_ != round.plan.front || Share::of(round.own, round.plan.dealers) != share ||
-         std::ranges::count(round.plan.dealers, round.link->lost_member()) > 0;
+  return !deals(round, state_, share) || std::ranges::count(round.plan.dealers, round.link->lost_member()) > 0;
 }
 
 std::vector<step::Totals> Replica::take_interval(const Round& round) {
@@ -95,7 +108,7 @@ std::vector<step::Totals> Replica::take_interval(const Round& round) {
 }
 
 void Replica::reduce(const Round& round, float scale) {
-  together(round, [&] { gradient_sum_.run(*round.link, scale, [&] { rehearse(Drill::Phase::kReduce, round); }); });
+  together(round, [&] { reduction_.finish(round, trainee_.kernels.mark(), scale); });
 }
 
 // A replica sends its ballot only once all its ranks hold the whole sum, and commits only once all its ranks hold every

@@ -7,7 +7,7 @@
 namespace shardtune::quorum {
 namespace {
 
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 // Every version keeps this key and the next two, so that replicas of different ones can tell who was first.
 constexpr const char* kVersionKey = "shardtune_protocol";
 constexpr const char* kStartedKey = "started_ms";

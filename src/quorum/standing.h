@@ -50,7 +50,7 @@ struct Standing {
   std::string id;                       // Its name, a colon, and a number that is new with each start.
   std::vector<comm::Address> stations;  // By rank.
   JobSettings settings;
-  int64_t started_ms = 0;  // Since 1970.
+  int64_t started_ms = 0;  // Since 1970. A veteran gives that of the eldest with whom it has trained.
   bool veteran = false;    // It has committed a step since it started.
 
   int64_t ticket = 0;          // Counts its requests.

@@ -1,10 +1,11 @@
 """Who may join a job, and what a replica says when it cannot."""
 
 import json
+import re
 import socket
 
 import pytest
-from harness import shardtune
+from harness import BIN, shardtune
 from reference import make_model, random_rows, write_lines
 from replicas import wait_until
 
@@ -39,6 +40,60 @@ def test_a_replica_that_differs_is_turned_away_with_the_difference_named(cluster
     cluster.assert_one_result(a, b)
     assert len(a.events("refusal")) == len(differences)
     assert {line["attempts"] for line in a.metrics()} == {1}
+
+
+def test_newcomers_that_train_while_the_job_is_busy_are_turned_away_and_save(cluster):
+    """They are a majority, so after the join timeout the lighthouse gives them a quorum of their own."""
+    cluster.start_lighthouse("--join_timeout_ms", 300, heartbeat_ms=3000)
+    a = cluster.replica("a")
+    a.arm("hold:vote:3")
+    wait_until(a.start().is_held)
+    others = [cluster.replica(name, "optimizer.lr=0.01") for name in "xy"]
+    for other in others:
+        other.arm("hold:vote:3")
+        other.start()
+    wait_until(lambda: all(other.is_held() for other in others))
+    a.arm("hold:update:4")
+    a.release()
+    wait_until(lambda: cluster.is_asking(a))
+    for other in others:
+        other.release()
+    for other in others:
+        said = other.process.ends(1)
+        assert "error: turned away: the job at" in said
+        assert "has optimizer.lr 0.001, not 0.01" in said
+        assert "stopped after step 3 of 6" in said
+        assert (other.output / "checkpoints/step-3").exists()
+    a.release()
+    cluster.assert_one_result(a)
+
+
+@pytest.mark.parametrize("put_right", [False, True])
+def test_a_lighthouse_that_comes_back_with_another_secret_loses_no_step(cluster, put_right):
+    words = ["--nproc", 2, f"fault_tolerance.give_up={60 if put_right else 3}s"]
+    (a,) = cluster.start("a", *words, faults={"a": ["hold:vote:3"]}, env=SECRET)
+    wait_until(a.is_held)
+    cluster.lighthouse.kill()
+    wrong = cluster.start_lighthouse(env={"SHARDTUNE_SECRET": "another"})
+    a.release()
+    if put_right:
+        a.process.says("waiting: the lighthouse at .* has another secret")
+        wrong.kill()
+        cluster.start_lighthouse(env=SECRET)
+        cluster.assert_one_result(a)
+    else:
+        assert re.search("error: gave up .* has another secret; .* stopped after step 3 of 6", a.process.ends(1))
+        assert (a.output / "checkpoints/step-3").exists()
+
+
+def test_replicas_started_in_one_folder_get_an_output_each(cluster):
+    cluster.start_lighthouse("--start_replicas", 2)
+    command = [BIN / "shardtune", "train", *cluster.recipe]
+    variables = [{"TORCHFT_LIGHTHOUSE": cluster.url, "REPLICA_GROUP_ID": number} for number in (0, 7)]
+    for process in [cluster.run("run", command, env) for env in variables]:
+        process.ends()
+    results = sorted(path.parent.name for path in cluster.folder.glob("runs/*/model"))
+    assert results == [f"{cluster.model.name}-rows-{number}" for number in (0, 7)]
 
 
 def test_a_secret_keeps_strangers_out_of_the_quorum(cluster):

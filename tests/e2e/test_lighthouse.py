@@ -5,24 +5,26 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
-import torchft_core
 from harness import BIN, shardtune
 from hosts import two_hosts
 from replicas import RunFiles, free_port, wait_until
+from torchft.coordination import LighthouseClient, ManagerClient, ManagerServer
 
 LONG = timedelta(seconds=30)
 
 
 def start_torchft_lighthouse(cluster, *flags):
     address = f"127.0.0.1:{free_port()}"
-    cluster.run("torchft", [sys.executable, torchft_core.__file__, "--bind", address, *flags]).says("listening on")
+    program = Path(sys.executable).with_name("torchft_lighthouse")
+    cluster.run("torchft", [program, "--bind", address, *flags]).says("listening on")
     cluster.url = f"http://{address}"
 
 
 def ask(cluster, name, timeout=LONG, **fields):
-    return torchft_core.load().LighthouseClient(cluster.url, LONG).quorum(name, timeout, **fields)
+    return LighthouseClient(cluster.url, LONG).quorum(name, timeout, **fields)
 
 
 def ask_together(cluster, requests):
@@ -60,16 +62,14 @@ def test_torchft_clients_get_the_same_quorums_from_either_lighthouse(cluster, wh
 
 def test_torchft_managers_learn_who_heals(cluster):
     cluster.start_lighthouse("--min_replicas", 2)
-    torchft = torchft_core.load()
     beat = timedelta(milliseconds=100)
     managers = [
-        torchft.ManagerServer(name, cluster.url, "127.0.0.1", "127.0.0.1:0", f"{name}:1", 1, beat, LONG, 0)
-        for name in "ab"
+        ManagerServer(name, cluster.url, "127.0.0.1", "127.0.0.1:0", f"{name}:1", 1, beat, LONG, 0) for name in "ab"
     ]
 
     def quorum(manager, step):
         options = {"checkpoint_metadata": "", "shrink_only": False, "init_sync": True, "commit_failures": 0}
-        return torchft.ManagerClient(manager.address(), LONG)._quorum(0, step, timeout=LONG, **options)
+        return ManagerClient(manager.address(), LONG)._quorum(0, step, timeout=LONG, **options)
 
     try:
         with ThreadPoolExecutor() as pool:
@@ -111,7 +111,7 @@ def test_the_status_page_says_who_is_there_and_why_the_quorum_waits(cluster):
     cluster.start_lighthouse("--min_replicas", 2, heartbeat_ms=60_000)
     with pytest.raises(TimeoutError):
         ask(cluster, "<b>old", timeout=timedelta(seconds=0.3), step=41, world_size=2)
-    torchft_core.load().LighthouseClient(cluster.url, LONG).heartbeat("loading")
+    LighthouseClient(cluster.url, LONG).heartbeat("loading")
 
     status = cluster.status()
     assert (status["quorum_id"], status["next_quorum"]) == (

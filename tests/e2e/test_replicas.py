@@ -1,5 +1,6 @@
 """Replicas join, fail and heal, and still make the run that one rank makes."""
 
+import fcntl
 import random
 import signal
 import time
@@ -158,6 +159,30 @@ def test_a_step_and_a_heal_may_each_take_three_timeouts(cluster):
     cluster.assert_one_result(a, b, c)
     assert [replica.events("retry") + replica.events("loss") for replica in (a, b, c)] == [[], [], []]
     assert c.events("heal")[0]["seconds"] > 4.5
+
+
+def test_a_slow_save_is_waited_for_where_no_time_limit_runs(cluster):
+    """A lease on its file holds up c's save. Between two steps, the majority would go on without c."""
+    cluster.start_lighthouse("--min_replicas", 2, "--start_replicas", 3, "--join_timeout_ms", 2000, heartbeat_ms=3000)
+    a, b, c = (cluster.replica(name, "checkpoint.every=4", "fault_tolerance.timeout=1s") for name in "abc")
+    c.arm("hold:update:4")
+    for replica in (c, a, b):
+        replica.start()
+    wait_until(c.is_held)
+    file = c.output / "checkpoints/step-4.partial/rank-0.safetensors"
+    file.parent.mkdir(parents=True)
+    file.touch()
+    with file.open() as leased:
+        # The signal that announces a writer is one that does nothing.
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        c.release()
+        wait_until(lambda: fcntl.fcntl(leased, fcntl.F_GETLEASE) == fcntl.F_UNLCK)
+        time.sleep(3)
+        assert [replica.metrics()[-1]["step"] for replica in (a, b, c)] == [4, 4, 4]
+    cluster.assert_one_result(a, b, c)
+    assert column(a.metrics(), "replicas")[-3:] == [3, 3, 3]
+    assert a.events("loss") == a.events("retry") == []
 
 
 def test_a_newcomer_that_outwaits_the_join_timeout_displaces_nobody(cluster):

@@ -47,6 +47,14 @@ TEST(Plan, NewcomersNeverOutvoteAJobThatRuns) {
   EXPECT_THAT(plan.refusals.at("a"), HasSubstr("has seed 0, not 1"));
 }
 
+TEST(Plan, OfTwoJobsThatHaveTrainedTheElderIsKept) {
+  const auto member = [](const char* seed, int64_t started_ms, bool veteran) {
+    return Standing{.settings = {{"seed", seed}}, .started_ms = started_ms, .veteran = veteran, .state = State()};
+  };
+  EXPECT_EQ(plan_of({member("1", 5, true), member("1", 6, true), member("0", 4, true)}).refusals.size(), 2);
+  EXPECT_EQ(plan_of({member("1", 5, false), member("1", 6, false), member("0", 4, false)}).refusals.size(), 1);
+}
+
 TEST(Standing, IsReadOnlyWithTheSameSecretIdAndVersion) {
   const Secret secret("s");
   const Standing sent{.id = "a:1", .stations = {{"::1", 7}}, .ticket = 5, .state = State{3, "x"}, .link = {"l", 2}};
@@ -57,8 +65,8 @@ TEST(Standing, IsReadOnlyWithTheSameSecretIdAndVersion) {
   EXPECT_THAT(read(Secret()).stations, IsEmpty());
   member.id = "b:1";
   EXPECT_THAT(read(secret).foreign, HasSubstr("SHARDTUNE_SECRET"));
-  member.data = R"({"shardtune_protocol": 2, "started_ms": 0, "veteran": true})";
-  EXPECT_THAT(read(secret).foreign, HasSubstr("version 2"));
+  member.data = R"({"shardtune_protocol": 1, "started_ms": 0, "veteran": true})";
+  EXPECT_THAT(read(secret).foreign, HasSubstr("version 1 of"));
   member.data = "{}";
   EXPECT_FALSE(Standing::of(member, secret));
 }

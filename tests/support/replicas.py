@@ -1,26 +1,19 @@
 """Jobs of several replicas on the tiny model, and the check that one equals the run on one rank."""
 
-import socket
 import sys
 
 from harness import ROOT
 from reference import EXACT, Run, assert_equal_runs, random_rows, read_tensors, train, write_lines
 
 sys.path.append(str(ROOT / "bench"))
-from cluster import Cluster, RunFiles, wait_until
+from cluster import APART, Cluster, RunFiles, free_port, wait_until
 from fault_schedule import Ordeal, check_samples, one_for_each_step, schedule
 
-__all__ = ["Job", "Ordeal", "RunFiles", "free_port", "schedule", "wait_until"]
+__all__ = ["APART", "Job", "Ordeal", "RunFiles", "free_port", "schedule", "wait_until"]
 
 ROWS = random_rows(24, longest=40)
 BATCH = 6
 STEPS = 6
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Job(Cluster):

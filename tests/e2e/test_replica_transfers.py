@@ -1,0 +1,69 @@
+"""How replicas sum their gradients: beside the backward pass, and through shared memory if they share a host."""
+
+import contextlib
+import json
+from pathlib import Path
+
+import pytest
+from harness import BIN
+from hosts import Host
+from reference import make_model, read_tensors
+from replicas import APART, STEPS, Job, RunFiles
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Its layers take two tiles each."""
+    return make_model(tmp_path_factory.mktemp("wide"), hidden_size=192, intermediate_size=2048, initializer_range=0.05)
+
+
+@pytest.mark.parametrize("apart", ["", "c"])
+def test_replicas_that_see_each_other_keep_gradients_off_the_sockets(wide, tmp_path, apart):
+    runs = {name: RunFiles(tmp_path / name) for name in "abc"}
+    job = Job(wide, tmp_path)
+    # A host of its own, whose loopback carries nothing else.
+    with contextlib.closing(Host("alpha", tmp_path, ["unshare", "--map-root-user"])) as host:
+        host.start(BIN / "shardtune", "lighthouse", "--start_replicas=3")
+        processes = [
+            host.start(
+                *(APART if name == apart else []),
+                *[BIN / "shardtune", "train", *job.recipe, f"output={run.output}", "checkpoint.every=0"],
+                "fault_tolerance.lighthouse=localhost:29510",
+            )
+            for name, run in runs.items()
+        ]
+        for process in processes:
+            process.ends()
+        counters = Path(f"/proc/{host.holder.pid}/net/dev").read_text().splitlines()
+        on_sockets = next(int(line.split()[9]) for line in counters if "lo:" in line)
+
+    # In each half of a sum, each of a pair sends the other a third.
+    gradient = sum(tensor.nbytes for tensor in read_tensors(wide).values())
+    pairs_on_sockets = on_sockets / (STEPS * 4 * gradient / 3)
+    assert pairs_on_sockets == pytest.approx(2 if apart else 0, abs=0.1)
+    assert len({run.result_hash() for run in runs.values()}) == 1
+    job.assert_equals_one_rank(runs["a"], runs["a"].metrics())
+
+
+def early_exchanges(replica):
+    """Those that began before a step's backward pass had reached the lowest layer's attention."""
+    events = [
+        event for event in json.loads((replica.output / "trace.json").read_text())["traceEvents"] if "ts" in event
+    ]
+    count = 0
+    # The first step's include those that make the link.
+    for step in [event for event in events if event["name"] == "step"][1:]:
+        within = [event for event in events if step["ts"] <= event["ts"] < step["ts"] + step["dur"]]
+        last = max((event["ts"] for event in within if event["name"] == "attention_backward"), default=0)
+        count += sum(event["name"] == "exchange" and event["ts"] < last for event in within)
+    return count
+
+
+def test_the_sum_begins_during_the_backward_pass_unless_overlap_is_off(wide, tmp_path):
+    with Job(wide, tmp_path) as job:
+        job.start_lighthouse("--min_replicas", 2)
+        a = job.replica("a", "--profile").start()
+        b = job.replica("b", "--profile", "parallel.overlap=false").start()
+        job.assert_one_result(a, b)
+    assert early_exchanges(a) > 0
+    assert early_exchanges(b) == 0
