@@ -7,6 +7,7 @@
 #include "base/json.h"
 #include "base/quantity.h"
 #include "base/untrusted_json.h"
+#include "model/head_settings.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -100,8 +101,8 @@ SmallFiles licence_files(const fs::path& folder) { return read_companions(folder
 
 bool is_companion(const std::string& name) {
   return is_of_tokenizer(name) || is_template(name) || is_licence(name) ||
-         is_one_of(name, {kGenerationConfig, "*processor_config.json", "configuration*.py", "model*.py", "tokeniz*.py",
-                          "*processing*.py"});
+         is_one_of(name, {kGenerationConfig, model::kHeadConfigFile, "*processor_config.json", "configuration*.py",
+                          "model*.py", "tokeniz*.py", "*processing*.py"});
 }
 
 fs::path tokenizer_folder(const Source& base, const Source* adapter) {
@@ -113,6 +114,7 @@ SmallFiles companion_files(const Source& base, const Source* adapter, const Json
   SmallFiles files = read_companions(base.folder, config.contains("auto_map") ? is_companion : is_not_code);
   // Whoever trusts the base's code has not agreed to run that of the adapter's author.
   if (adapter != nullptr) overlay(files, read_companions(adapter->folder, is_not_code));
+  files.erase(model::kHeadConfigFile);  // What it says is in `config` by now.
   if (!files.contains(kGenerationConfig)) files[kGenerationConfig] = generation_config_from(config);
   return files;
 }

@@ -6,8 +6,10 @@
 #include <array>
 
 #include "base/quantity.h"
+#include "export/score_head.h"
 #include "export/tile_stream.h"
 #include "export/vocabulary_tensors.h"
+#include "model/architecture.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -146,12 +148,14 @@ MergePlan plan_merge(Source base, const Source& adapter, Json& config) {
   const PeftConfig peft(adapter.folder);
   const Json type = config.value("model_type", Json());
   const std::string model_type = type.is_string() ? type.get<std::string>() : "";
+  const std::optional<std::string> head_type = take_score_head(adapter, peft, base, config);
   const VocabularyTensors vocabulary(config, base);
   ChangesByTensor changes = match_tensors(adapter, peft, base, model_type);
   vocabulary.share(changes, peft);
 
   std::map<std::string, TensorPlan> plans;
   for (const auto& [name, tensor] : base.tensors) plans[name] = {{name, tensor.info.type, tensor.info.shape}, tensor};
+  if (head_type) plans.at(model::kScoreName).info.type = *head_type;
   const Planner planner(base, adapter, peft, model_type);
   for (const auto& [name, change] : changes)
     planner.apply(change, vocabulary.has_a_row_per_token(name), plans.at(name));

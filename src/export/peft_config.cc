@@ -1,7 +1,6 @@
 #include "export/peft_config.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <ranges>
 
@@ -10,8 +9,6 @@
 
 namespace shardtune::exporting {
 namespace {
-
-bool is_set(const Json& value) { return !value.empty() && value != false; }
 
 bool ends_with_part(const std::string& path, const std::string& end) {
   return path == end || path.ends_with("." + end);
@@ -23,19 +20,10 @@ bool matches(const text::tokenizer::Pattern& pattern, const std::string& text) {
   return !found.empty();
 }
 
-// PEFT names each variant of LoRA with a key of these forms, so one that is newer than this code is refused too.
-bool names_other_method(const std::string& key) {
-  constexpr std::array kHarmless = {"use_rslora",   "use_dora",       "eva_config",    "corda_config",
-                                    "loftq_config", "lora_ga_config", "runtime_config"};
-  constexpr std::array kOthers = {"layer_replication", "target_parameters", "alora_invocation_tokens"};
-  if (std::ranges::count(kHarmless, key) > 0) return false;
-  return key.starts_with("use_") || key.ends_with("_config") || std::ranges::count(kOthers, key) > 0;
-}
-
 void check_can_be_merged(const model::Settings& settings) {
   model::check_lora_on_unchanged_base(settings);
   for (const auto& [key, value] : settings.json().items()) {
-    if (names_other_method(key) && is_set(value)) {
+    if (model::names_other_method(key) && model::is_set(value)) {
       settings.fail(key, "is set, so the adapter is more than a change of the weights; use it with PEFT instead");
     }
   }

@@ -30,6 +30,31 @@ model::Config read_config(const hub::ModelSource& source) {
   return model::Config::read(file);
 }
 
+fs::path tokenizer_folder(const hub::ModelSource& source, const recipe::Recipe& recipe) {
+  const fs::path folder = folder_with("tokenizer.json", source, recipe);
+  return folder == source.folder() ? folder_with("vocab.json", source, recipe) : folder;
+}
+
+// The files' own head stays if it has the right size.
+void set_head(const model::TuningOptions& tuning, model::ScoreHead& head) {
+  if (tuning.head_outputs == 0) return;
+  const bool is_new = head.outputs != tuning.head_outputs;
+  if (is_new && head.outputs > 0) {
+    log::warn("the model's head has {} and the data calls for {}, so a new one is trained",
+              counted(head.outputs, "output"), tuning.head_outputs);
+  }
+  const bool regresses = tuning.head_problem == model::TuningOptions::Problem::kRegression;
+  head = {tuning.head_outputs, tuning.head_labels, regresses ? "regression" : "single_label_classification", is_new};
+}
+
+void check_agrees(const model::LoraOptions& given, const model::Adapter& adapter) {
+  if ((given.dora && !adapter.dora) || (given.rslora && !adapter.rank_stabilised)) {
+    throw InputError("{} is no {} adapter, and lora.init keeps its kind; leave out lora.{}", given.init,
+                     given.dora && !adapter.dora ? "DoRA" : "rsLoRA", given.dora && !adapter.dora ? "dora" : "rslora");
+  }
+  if (!given.modules_to_save.empty()) log::warn("lora.init has its own modules_to_save, which replace the recipe's");
+}
+
 }  // namespace
 
 hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe) {
@@ -49,7 +74,7 @@ fs::path folder_with(const std::string& file, const hub::ModelSource& source, co
 }
 
 data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recipe& recipe) {
-  const fs::path tokenizer = folder_with("tokenizer.json", source, recipe);
+  const fs::path tokenizer = tokenizer_folder(source, recipe);
   const fs::path template_file = folder_with("chat_template.jinja", source, recipe) / "chat_template.jinja";
   const bool apart = recipe.data.chat_template == "auto" && tokenizer == source.folder() &&
                      template_file != tokenizer / "chat_template.jinja";
@@ -57,13 +82,28 @@ data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recip
 }
 
 ModelSettings::ModelSettings(const recipe::Recipe& recipe)
-    : source(fetch_model_settings(recipe)), config(read_config(source)) {
-  if (!recipe.lora.init.empty()) {
-    adapter_folder = recipe.lora.init;
-    adapter = model::Adapter::read(recipe.lora.init, config);
-  } else if (recipe.lora.rank > 0) {
-    adapter = model::Adapter::from_options(recipe.lora, config);
+    : source(fetch_model_settings(recipe)), tuning(recipe.tuning), config(read_config(source)) {
+  const model::LoraOptions& lora = recipe.lora;
+  if (!lora.init.empty()) {
+    adapter_folder = lora.init;
+    adapter = model::Adapter::read(lora.init, config);
+    check_agrees(lora, *adapter);
+    if (lora.dropout > 0) adapter->dropout = lora.dropout;
   }
+  set_head(tuning, config.head);
+  if (lora.init.empty() && lora.rank > 0) adapter = model::Adapter::from_options(lora, config);
+  if (adapter) adapter->quantised_base = lora.quantize == model::LoraOptions::Quantize::kNf4;
+  if (!adapter && lora.quantize != model::LoraOptions::Quantize::kNone) {
+    throw InputError("lora.quantize is for the frozen weights under an adapter; add lora.rank=16, or leave it out");
+  }
+
+  if (tuning.added_tokens.empty()) return;
+  const int64_t tokens = text::Tokenizer::load(tokenizer_folder(source, recipe), tuning.added_tokens).size();
+  config.added_rows = std::max<int64_t>(tokens - config.vocabulary, 0);
+  config.vocabulary += config.added_rows;
+  if (!adapter) return;
+  adapter->whole[model::kEmbeddingModule] = adapter->whole[model::kHeadModule] = true;
+  adapter->keeps_tie |= !adapter_folder;
 }
 
 void ModelSettings::check_fits(const data::Dataset& samples) const {
@@ -87,7 +127,7 @@ ModelFiles ModelFiles::open(const ModelSettings& settings, const recipe::Recipe&
   }
   model::Config config = settings.config;
   model::StartingWeights weights(folder, settings.adapter_folder, recipe.seed, config);
-  model::Architecture architecture(config, settings.adapter, training);
+  model::Architecture architecture(config, settings.adapter, training, /*block_rows=*/0, settings.tuning);
   weights.bind(architecture);
   return {std::move(architecture), std::move(weights)};
 }

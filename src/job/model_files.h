@@ -20,9 +20,13 @@ struct ModelSettings {
   // Throws InputError if the model has no row for one of the set's ids.
   void check_fits(const data::Dataset& samples) const;
 
+  // The model to train, going by the settings alone.
+  model::Architecture describe() const { return {config, adapter, /*training=*/true, /*block_rows=*/0, tuning}; }
+
   hub::ModelSource source;
   std::optional<fs::path> adapter_folder;
-  model::Config config;
+  model::TuningOptions tuning;
+  model::Config config;  // With the vocabulary and the head of the adapter and the recipe.
   std::optional<model::Adapter> adapter;
 };
 

@@ -12,14 +12,46 @@ namespace {
 
 using ops::DType;
 
+// Where an adapter's embedding is its head too, PEFT wants to read it under both names. Otherwise this is empty.
+std::string second_name(const model::Architecture& model, const std::string& name) {
+  const std::string prefix = model::kPeftPrefix;
+  return model.has_tied_head() && name == prefix + model::kEmbeddingName ? prefix + model::kHeadName : "";
+}
+
 weights::TensorFiles start_folder(const PreparedRun& run, DType type, const fs::path& folder) {
   const model::Architecture& model = run.files.architecture;
   fs::remove_all(folder);
   create_folder(folder);
   write_result_settings({run.inputs.recipe, run.inputs.settings.source, run.inputs.format}, model, type, folder);
-  const std::vector<weights::TensorInfo> tensors = trained_tensors(model, type);
+  std::vector<weights::TensorInfo> tensors = trained_tensors(model, type);
+  for (const unit::Parameter* frozen : frozen_in_result(model)) {
+    tensors.push_back({frozen->name, weights::type_name(type), frozen->shape});
+  }
+  const unit::Parameter& embedding = model.units[model.embedding.front().unit].parameters.front();
+  if (const std::string name = second_name(model, embedding.name); !name.empty()) {
+    tensors.push_back({name, weights::type_name(type), embedding.shape});
+  }
   return model.adapter ? weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, tensors)
                        : weights::TensorFiles::create_model(folder, tensors);
+}
+
+// Calls write(parameter, first element, values in fp32) for each tile of what the result holds and no step changed.
+void stream_frozen(const ModelFiles& files, ops::Kernels& kernels, const shard::TileCallback& write) {
+  constexpr int64_t kTile = 1 << 20;
+  std::vector<float> stored;
+  std::vector<float> widened;
+  for (const unit::Parameter* parameter : frozen_in_result(files.architecture)) {
+    const int64_t elements = weights::TensorInfo{.shape = parameter->shape}.elements();
+    for (int64_t first = 0; first < elements; first += kTile) {
+      stored.resize(std::min(kTile, elements - first));
+      widened.resize(stored.size());
+      const ops::Matrix as_stored =
+          shard::as_vector(ops::host_matrix(std::span(stored)), parameter->stored, std::ssize(stored));
+      files.weights.read(*parameter, first, as_stored);
+      kernels.copy(as_stored, ops::host_matrix(std::span(widened)));
+      write(*parameter, first, ops::host_matrix(std::span(widened)));
+    }
+  }
 }
 
 // How much of what training changed is lost by saving in a narrow type, judged by the start of each tile.
@@ -103,14 +135,18 @@ void save_result(const PreparedRun& run, Engine& engine, comm::Group& group) {
     const weights::TensorFiles files = start_folder(run, type, staged);
     RoundingLoss rounding(run.files.weights, *engine.kernels);
     std::vector<std::byte> memory;
-    engine.store.stream_trained([&](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
+    const auto write = [&](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
       check_finite(parameter, values, type);
       memory.resize(values.cols * bytes_of(type));
       const ops::Matrix rounded{memory.data(), type, ops::Place::kHost, 1, values.cols, values.cols};
       engine.kernels->copy(values, rounded);
       files.write(parameter.name, first, rounded);
-      if (type != DType::kF32) rounding.add(parameter, first, values, rounded);
-    });
+      const std::string also = second_name(run.files.architecture, parameter.name);
+      if (!also.empty()) files.write(also, first, rounded);
+      if (type != DType::kF32 && parameter.trained) rounding.add(parameter, first, values, rounded);
+    };
+    engine.store.stream_trained(write);
+    stream_frozen(run.files, *engine.kernels, write);
     replace_folder(staged, folder);
     rounding.warn_if_large(type);
   } catch (...) {

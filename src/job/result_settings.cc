@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "export/model_plan.h"
 #include "generate/completion_text.h"
+#include "model/head_settings.h"
 
 namespace shardtune::job {
 namespace {
@@ -25,6 +26,7 @@ void write_result_settings(const TrainedFrom& start, const model::Architecture& 
                            const fs::path& folder) {
   const hub::ModelSource& source = start.source;
   start.format.save(folder);
+  if (start.format.has_tokenizer()) start.format.tokenizer().complete_copy(folder);
   write_json_file(folder / kGenerationConfig, generation_config(start));
   if (model.adapter) {
     const std::string base =
@@ -34,6 +36,8 @@ void write_result_settings(const TrainedFrom& start, const model::Architecture& 
   Json config = read_json_object(source.folder() / "config.json");
   exporting::name_type_in_config(config, type);
   config["tie_word_embeddings"] = model.config.tied;
+  config["vocab_size"] = model.config.vocabulary;
+  if (model.score_unit) model::make_classifier(model.config.family, model.config.head, config);
   write_json_file(folder / "config.json", config);
 }
 
@@ -47,6 +51,31 @@ std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& mode
     }
   }
   return tensors;
+}
+
+std::vector<const unit::Parameter*> frozen_in_result(const model::Architecture& model) {
+  std::vector<const unit::Parameter*> frozen;
+  for (const unit::Unit& unit : model.units) {
+    for (const unit::Parameter& parameter : unit.parameters) {
+      if (!parameter.trained && parameter.first_row == 0 && (!model.adapter || model::is_of_adapter(parameter))) {
+        frozen.push_back(&parameter);
+      }
+    }
+  }
+  return frozen;
+}
+
+void add_frozen_tensors(ModelFiles files, exporting::StoredTensors& tensors) {
+  const auto kept = std::make_shared<const ModelFiles>(std::move(files));
+  for (const unit::Parameter* parameter : frozen_in_result(kept->architecture)) {
+    const auto read = [kept, parameter](int64_t first_byte, std::span<std::byte> bytes) {
+      const int64_t width = bytes_of(parameter->stored);
+      const int64_t count = std::ssize(bytes) / width;
+      kept->weights.read(*parameter, first_byte / width,
+                         {bytes.data(), parameter->stored, ops::Place::kHost, 1, count, count});
+    };
+    tensors[parameter->name] = {{parameter->name, weights::type_name(parameter->stored), parameter->shape}, read};
+  }
 }
 
 }  // namespace shardtune::job

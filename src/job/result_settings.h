@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "base/json_fwd.h"
+#include "export/stored_tensor.h"
 #include "job/model_files.h"
 
 // All of a result but its weights' values, for the end of a run and for the export of a checkpoint.
@@ -22,5 +23,11 @@ void write_result_settings(const TrainedFrom& start, const model::Architecture& 
                            const fs::path& folder);
 
 std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, ops::DType type);
+
+// What a result holds besides: a model's frozen parameters, or those of an adapter itself. One for each tensor.
+std::vector<const unit::Parameter*> frozen_in_result(const model::Architecture& model);
+
+// Adds those to the tensors of a checkpoint, as they were at the start.
+void add_frozen_tensors(ModelFiles files, exporting::StoredTensors& tensors);
 
 }  // namespace shardtune::job

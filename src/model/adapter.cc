@@ -7,15 +7,15 @@
 
 #include "base/spelling.h"
 #include "model/adapter_method.h"
+#include "model/head_settings.h"
 #include "model/modules.h"
-#include "model/settings_file.h"
 #include "weights/pickle.h"
 #include "weights/tensor_files.h"
 
 namespace shardtune::model {
 namespace {
 
-std::vector<std::string> module_paths(const Config& config, int64_t layers) {
+std::vector<std::string> linear_paths(const Config& config, int64_t layers) {
   std::vector<std::string> paths;
   for (int64_t layer = 0; layer < layers; ++layer) {
     for (const LinearModule& module : linear_modules(config, layer)) paths.push_back(module.path);
@@ -23,15 +23,15 @@ std::vector<std::string> module_paths(const Config& config, int64_t layers) {
   return paths;
 }
 
-std::vector<std::string> module_names(const Config& config) {
-  std::vector<std::string> names = module_paths(config, 1);
+std::vector<std::string> linear_names(const Config& config) {
+  std::vector<std::string> names = linear_paths(config, 1);
   for (std::string& name : names) name.erase(0, name.rfind('.') + 1);
   return names;
 }
 
 // PEFT's rule: the whole path, or its end from after a dot.
 std::vector<std::string> matching_modules(const Config& config, const std::string& target) {
-  std::vector<std::string> paths = module_paths(config, config.layers);
+  std::vector<std::string> paths = linear_paths(config, config.layers);
   std::erase_if(paths, [&](const std::string& path) { return path != target && !path.ends_with("." + target); });
   return paths;
 }
@@ -44,16 +44,103 @@ Settings read_adapter_config(const fs::path& folder) {
   return Settings(folder / kAdapterConfigFile);
 }
 
-void check_plain_lora(const Settings& settings) {
+void check_can_be_trained(const Settings& settings) {
   check_lora_on_unchanged_base(settings);
-  for (const char* key : {"use_dora", "rank_pattern", "alpha_pattern", "lora_bias", "modules_to_save",
-                          "trainable_token_indices", "layer_replication", "target_parameters",
-                          "alora_invocation_tokens", "use_qalora", "arrow_config", "megatron_config"}) {
-    const Json value = settings.json().value(key, Json());
-    if (!value.empty() && value != false)
-      settings.fail(key, "is set, which shardtune does not support; use a plain LoRA adapter");
+  for (const auto& [key, value] : settings.json().items()) {
+    const bool only_merges =
+        key == "rank_pattern" || key == "alpha_pattern" || key == "lora_bias" || key == "trainable_token_indices";
+    if (is_set(value) && (only_merges || names_other_method(key))) {
+      settings.fail(key, fmt::format("is set, which shardtune does not support; use a plain LoRA or DoRA adapter{}",
+                                     only_merges ? ", or `shardtune merge` this one" : ""));
+    }
   }
+  if (settings.number("lora_dropout", 0) >= 1) settings.fail("lora_dropout", "must be below 1");
 }
+
+// Finds what an adapter's tensors are for. They say which modules it has, whichever of PEFT's many keys chose them.
+class TensorSorter {
+ public:
+  TensorSorter(const fs::path& folder, const Settings& settings)
+      : folder_(folder), settings_(settings), file_(open(folder)) {
+    for (std::string& name : file_.names()) unused_.insert(std::move(name));
+  }
+
+  void sort_into(Adapter& adapter, Config& config) {
+    for (const std::string& path : linear_paths(config, config.layers)) {
+      if (take(path, kFactorA) + take(path, kFactorB) == 0) continue;
+      adapter.modules.insert(path);
+      if (adapter.dora) take(path, kMagnitude);
+    }
+    const int64_t outputs = rows_of(kScoreModule);
+    if (outputs > 0 && (outputs != config.head.outputs || fs::exists(folder_ / kHeadConfigFile))) {
+      config.head = read_adapter_head(folder_, outputs);
+    }
+    take_whole_modules(adapter, config);
+    if (!unused_.empty() || adapter.modules.empty()) {
+      throw InputError("{}: {}; use a plain LoRA or DoRA adapter that was made for this model",
+                       (folder_ / kAdapterWeightsFile).string(),
+                       unused_.empty() ? "it has no LoRA factors"
+                                       : *unused_.begin() +
+                                             " belongs to no linear module of the model's layers, and "
+                                             "to none of `modules_to_save`");
+    }
+    if (const int64_t rows = rows_of(kEmbeddingModule); rows > 0) config.vocabulary = rows;
+    adapter.keeps_tie = keeps_tie(adapter);
+  }
+
+ private:
+  static weights::TensorFiles open(const fs::path& folder) {
+    if (!fs::exists(folder / kAdapterWeightsFile)) weights::refuse_pickle_in(folder);
+    return weights::TensorFiles::open_file(folder / kAdapterWeightsFile);
+  }
+
+  static std::string weight_of(const std::string& module) { return kPeftPrefix + module + ".weight"; }
+
+  size_t take(const std::string& module, const char* suffix) { return unused_.erase(kPeftPrefix + module + suffix); }
+
+  int64_t rows_of(const std::string& module) const {
+    const weights::TensorInfo* info = file_.find(weight_of(module));
+    return info != nullptr && info->shape.size() == 2 && info->elements() > 0 ? info->shape.front() : 0;
+  }
+
+  void take_whole_modules(Adapter& adapter, const Config& config) {
+    const Json names = settings_.json().value("modules_to_save", Json());
+    if (!std::ranges::all_of(names, &Json::is_string)) settings_.fail("modules_to_save", "must be a list of names");
+    for (const std::string& path : module_paths(config)) {
+      const bool listed = path == kScoreModule || std::ranges::any_of(names, [&](const Json& name) {
+                            return ends_as(path, name.get<std::string>());
+                          });
+      const bool has_weight = unused_.contains(weight_of(path));
+      if (listed && !has_weight && path != kScoreModule) {
+        settings_.fail("modules_to_save",
+                       fmt::format("names {}, but the adapter has no weight for it; save it again", path));
+      }
+      // PEFT saves a resized embedding and head even if they are frozen, and then its wrappers' copies too.
+      const bool is_resized = (path == kEmbeddingModule || path == kHeadModule) && rows_of(kEmbeddingModule) > 0;
+      if (!has_weight || (!listed && !is_resized)) continue;
+      adapter.whole[path] = listed;
+      for (const char* suffix : {".weight", ".bias", ".original_module.weight", ".modules_to_save.weight",
+                                 ".modules_to_save.default.weight"}) {
+        take(path, suffix);
+      }
+    }
+  }
+
+  // A module that PEFT trains is a copy, which leaves the other of the pair as it was.
+  bool keeps_tie(const Adapter& adapter) const {
+    const bool has_head = adapter.whole.contains(kHeadModule);
+    if (!adapter.whole.contains(kEmbeddingModule)) return !has_head;
+    const bool trains_either = adapter.whole.at(kEmbeddingModule) || (has_head && adapter.whole.at(kHeadModule));
+    if (trains_either && !(adapter.whole.at(kEmbeddingModule) && settings_.flag("ensure_weight_tying", false)))
+      return false;
+    return !has_head || file_.same_contents(weight_of(kEmbeddingModule), weight_of(kHeadModule));
+  }
+
+  const fs::path& folder_;
+  const Settings& settings_;
+  weights::TensorFiles file_;
+  std::set<std::string> unused_;
+};
 
 }  // namespace
 
@@ -63,8 +150,12 @@ AdapterBase AdapterBase::read(const fs::path& adapter_folder) {
 }
 
 Adapter Adapter::from_options(const LoraOptions& options, const Config& config) {
-  Adapter adapter{.rank = options.rank, .alpha = options.alpha};
-  const std::vector<std::string> names = module_names(config);
+  Adapter adapter{.rank = options.rank,
+                  .alpha = options.alpha,
+                  .rank_stabilised = options.rslora,
+                  .dropout = options.dropout,
+                  .dora = options.dora};
+  const std::vector<std::string> names = linear_names(config);
   for (const std::string& target : options.targets.empty() ? names : options.targets) {
     const std::vector<std::string> paths = matching_modules(config, target);
     if (paths.empty()) {
@@ -73,49 +164,54 @@ Adapter Adapter::from_options(const LoraOptions& options, const Config& config) 
     }
     adapter.modules.insert(paths.begin(), paths.end());
   }
+  for (const std::string& path : choose_modules(config, options.modules_to_save, ends_as, "lora.modules_to_save")) {
+    adapter.whole[path] = true;
+    adapter.modules.erase(path);
+  }
+  if (adapter.modules.empty()) {
+    throw InputError("lora.modules_to_save leaves none of lora.targets to adapt; use lora.rank=0 with train.freeze");
+  }
+  adapter.keeps_tie = adapter.whole.contains(kEmbeddingModule) == adapter.whole.contains(kHeadModule);
   return adapter;
 }
 
-Adapter Adapter::read(const fs::path& folder, const Config& config) {
+Adapter Adapter::read(const fs::path& folder, Config& config) {
   const Settings settings = read_adapter_config(folder);
-  check_plain_lora(settings);
+  check_can_be_trained(settings);
   Adapter adapter{.rank = settings.size("r", 8),
                   .alpha = settings.number("lora_alpha", 8),
                   .rank_stabilised = settings.flag("use_rslora", false),
-                  .dropout = settings.number("lora_dropout", 0)};
-
-  // The tensors say which modules are adapted, whichever of PEFT's many keys chose them.
-  const fs::path file = folder / kAdapterWeightsFile;
-  if (!fs::exists(file)) weights::refuse_pickle_in(folder);
-  const std::vector<std::string> names = weights::TensorFiles::open_file(file).names();
-  std::set<std::string> unused(names.begin(), names.end());
-  for (const std::string& path : module_paths(config, config.layers)) {
-    if (unused.erase(tensor_name(path, 'A')) + unused.erase(tensor_name(path, 'B')) > 0) adapter.modules.insert(path);
-  }
-  if (!unused.empty() || adapter.modules.empty()) {
-    throw InputError(
-        "{}: {}; use a plain LoRA adapter that was made for this model", file.string(),
-        unused.empty() ? "it has no tensors" : *unused.begin() + " belongs to no linear module of the model's layers");
-  }
+                  .dropout = settings.number("lora_dropout", 0),
+                  .dora = settings.flag("use_dora", false)};
+  TensorSorter(folder, settings).sort_into(adapter, config);
   return adapter;
 }
 
 void Adapter::write_config(const fs::path& folder, const AdapterBase& base, const Config& config) const {
-  write_json_file(folder / kAdapterConfigFile,
-                  {
-                      {"peft_type", "LORA"},
-                      {"task_type", "CAUSAL_LM"},
-                      {"base_model_name_or_path", base.name},
-                      {"revision", base.revision.empty() ? Json() : Json(base.revision)},
-                      {"r", rank},
-                      // Other readers expect an integer where it is one.
-                      {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
-                      {"use_rslora", rank_stabilised},
-                      {"lora_dropout", 0.0},
-                      {"target_modules", targets(config)},
-                      {"bias", "none"},
-                      {"inference_mode", true},
-                  });
+  const bool scores = config.head.outputs > 0;
+  Json json = {
+      {"peft_type", "LORA"},
+      {"task_type", scores ? "SEQ_CLS" : "CAUSAL_LM"},
+      {"base_model_name_or_path", base.name},
+      {"revision", base.revision.empty() ? Json() : Json(base.revision)},
+      {"r", rank},
+      // Other readers expect an integer where it is one.
+      {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
+      {"use_rslora", rank_stabilised},
+      {"use_dora", dora},
+      {"lora_dropout", dropout},
+      {"target_modules", targets(config)},
+      {"bias", "none"},
+      {"inference_mode", true},
+  };
+  // PEFT ties its copies only if the embedding goes by its short name and the head is not listed.
+  for (const auto& [path, trained] : whole) {
+    if (!trained || (path == kHeadModule && config.tied)) continue;
+    json["modules_to_save"].push_back(path == kEmbeddingModule ? "embed_tokens" : path);
+    if (path == kEmbeddingModule && config.tied && !scores) json["ensure_weight_tying"] = true;
+  }
+  write_json_file(folder / kAdapterConfigFile, json);
+  if (scores) write_adapter_head(config.head, folder);
 }
 
 float Adapter::scale() const {
@@ -124,16 +220,12 @@ float Adapter::scale() const {
 
 std::vector<std::string> Adapter::targets(const Config& config) const {
   std::vector<std::string> targets;
-  for (const std::string& name : module_names(config)) {
+  for (const std::string& name : linear_names(config)) {
     std::vector<std::string> paths = matching_modules(config, name);
     if (std::erase_if(paths, [&](const std::string& path) { return !modules.contains(path); }) == 0) paths = {name};
     targets.insert(targets.end(), paths.begin(), paths.end());
   }
   return targets;
-}
-
-std::string Adapter::tensor_name(const std::string& module_path, char factor) {
-  return fmt::format("base_model.model.{}.lora_{}.weight", module_path, factor);
 }
 
 }  // namespace shardtune::model

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -13,6 +14,12 @@ namespace shardtune::model {
 inline constexpr const char* kAdapterConfigFile = "adapter_config.json";
 inline constexpr const char* kAdapterWeightsFile = "adapter_model.safetensors";
 
+// A tensor's name in that file is this, its module's path, and .weight, .bias or one of these.
+inline constexpr const char* kPeftPrefix = "base_model.model.";
+inline constexpr const char* kFactorA = ".lora_A.weight";
+inline constexpr const char* kFactorB = ".lora_B.weight";
+inline constexpr const char* kMagnitude = ".lora_magnitude_vector";
+
 // The model that an adapter was made for.
 struct AdapterBase {
   static AdapterBase read(const fs::path& adapter_folder);
@@ -23,10 +30,14 @@ struct AdapterBase {
 
 // A LoRA adapter's settings, in PEFT's terms. An adapted module computes W x + scale B A x.
 struct Adapter {
-  // Both throw InputError: for a target that matches no module, or for a folder that is not plain LoRA on this model.
+  // Throws InputError for a name that matches no module.
   static Adapter from_options(const LoraOptions& options, const Config& config);
-  static Adapter read(const fs::path& folder, const Config& config);
 
+  // Gives `config` the adapter's vocabulary and score head, if it has its own. Throws InputError for a folder that is
+  // not for this model, or of a kind that cannot be trained.
+  static Adapter read(const fs::path& folder, Config& config);
+
+  // `config` is the one of the Architecture that has this adapter.
   void write_config(const fs::path& folder, const AdapterBase& base, const Config& config) const;
 
   float scale() const;
@@ -34,14 +45,16 @@ struct Adapter {
   // The shortest list in PEFT's `target_modules` form that names exactly `modules`.
   std::vector<std::string> targets(const Config& config) const;
 
-  // `factor` is 'A' or 'B'.
-  static std::string tensor_name(const std::string& module_path, char factor);
-
   int64_t rank = 0;
   double alpha = 0;
   bool rank_stabilised = false;
-  double dropout = 0;             // What a folder asked for.
+  double dropout = 0;
+  bool dora = false;
+  bool quantised_base = false;
   std::set<std::string> modules;  // By path.
+  // The modules that it holds a whole copy of, and whether each is trained: a resized embedding need not be.
+  std::map<std::string, bool> whole;
+  bool keeps_tie = true;  // Whether a tied embedding and head stay one tensor.
 };
 
 }  // namespace shardtune::model

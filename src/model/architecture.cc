@@ -1,6 +1,7 @@
 #include "model/architecture.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/quantity.h"
 
@@ -11,80 +12,12 @@ namespace {
 constexpr int64_t kSmallestBlock = 1 << 20;
 constexpr int64_t kLargestBlock = 1 << 25;
 
-Slot add_parameter(unit::Unit& unit, std::string name, std::vector<int64_t> shape, bool trained) {
-  const int64_t rows = shape.size() == 1 ? 1 : shape[0];
-  unit.parameters.push_back({.name = std::move(name), .shape = std::move(shape), .rows = rows, .trained = trained});
-  return static_cast<Slot>(unit.parameters.size() - 1);
-}
-
-// Like parameters are neighbours in the unit, so that one product can serve the whole group.
-LinearPlan add_linear_group(unit::Unit& unit, const std::vector<LinearModule>& modules, const Architecture& model,
-                            bool training) {
-  LinearPlan plan{.trained = model.trains_base};
-  for (int64_t first_output = 0; const LinearModule& module : modules) {
-    const Slot weight =
-        add_parameter(unit, module.path + ".weight", {module.outputs, module.inputs}, model.trains_base);
-    plan.projections.push_back({.first_output = first_output, .outputs = module.outputs, .weight = weight});
-    first_output += module.outputs;
-  }
-  for (size_t i = 0; i < modules.size(); ++i) {
-    if (!modules[i].has_bias) continue;
-    plan.projections[i].bias = add_parameter(unit, modules[i].path + ".bias", {modules[i].outputs}, model.trains_base);
-  }
-  if (!model.adapter) return plan;
-
-  const Adapter& adapter = *model.adapter;
-  plan.lora_scale = adapter.scale();
-  for (size_t i = 0; i < modules.size(); ++i) {
-    if (!adapter.modules.contains(modules[i].path)) continue;
-    plan.projections[i].lora_a =
-        add_parameter(unit, Adapter::tensor_name(modules[i].path, 'A'), {adapter.rank, modules[i].inputs}, training);
-    plan.projections[i].first_rank = plan.ranks;
-    plan.ranks += adapter.rank;
-    plan.trained = training;
-  }
-  for (size_t i = 0; i < modules.size(); ++i) {
-    if (plan.projections[i].lora_a == kAbsent) continue;
-    plan.projections[i].lora_b =
-        add_parameter(unit, Adapter::tensor_name(modules[i].path, 'B'), {modules[i].outputs, adapter.rank}, training);
-  }
-  return plan;
-}
-
-LayerPlan add_layer(Architecture& model, int64_t layer, bool training) {
-  const std::string path = layer_path(layer);
-  LayerPlan plan{.unit = static_cast<int>(model.units.size())};
-  unit::Unit unit{.name = path};
-  plan.attention_norm = add_parameter(unit, path + ".input_layernorm.weight", {model.config.hidden}, model.trains_base);
-  plan.mlp_norm =
-      add_parameter(unit, path + ".post_attention_layernorm.weight", {model.config.hidden}, model.trains_base);
-  for (int group = 0; group < kLinearGroups; ++group) {
-    std::vector<LinearModule> modules = linear_modules(model.config, layer);
-    std::erase_if(modules, [&](const LinearModule& module) { return module.group != group; });
-    plan.linears[group] = add_linear_group(unit, modules, model, training);
-  }
-  model.units.push_back(std::move(unit));
-  return plan;
-}
-
 int64_t default_block_rows(const Config& config) {
   int64_t layer_elements = 0;
   for (const LinearModule& module : linear_modules(config, 0)) layer_elements += module.inputs * module.outputs;
   const int64_t rows = std::clamp(layer_elements, kSmallestBlock, kLargestBlock) / config.hidden;
   // Whatever the width, this many rows end on a block boundary of the tensor.
   return std::max<int64_t>(rows / ops::kBlockElements, 1) * ops::kBlockElements;
-}
-
-std::vector<VocabularyBlock> add_vocabulary(Architecture& model, const std::string& name, int64_t block_rows) {
-  const Config& config = model.config;
-  std::vector<VocabularyBlock> blocks;
-  for (int64_t first = 0; first < config.vocabulary; first += block_rows) {
-    const int64_t rows = std::min(block_rows, config.vocabulary - first);
-    blocks.push_back({static_cast<int>(model.units.size()), first, rows});
-    model.units.push_back({fmt::format("{}[{}:{}]", name, first, first + rows),
-                           {{name, {config.vocabulary, config.hidden}, first, rows, model.trains_base}}});
-  }
-  return blocks;
 }
 
 int64_t count_elements(const std::vector<unit::Unit>& units, bool only_trained) {
@@ -97,26 +30,169 @@ int64_t count_elements(const std::vector<unit::Unit>& units, bool only_trained) 
   return count;
 }
 
-}  // namespace
-
-Architecture::Architecture(Config model_config, std::optional<Adapter> model_adapter, bool training, int64_t block_rows)
-    : config(std::move(model_config)), adapter(std::move(model_adapter)), trains_base(training && !adapter) {
-  if (block_rows == 0) block_rows = default_block_rows(config);
-  embedding = add_vocabulary(*this, kEmbeddingName, block_rows);
-  for (int64_t layer = 0; layer < config.layers; ++layer) layers.push_back(add_layer(*this, layer, training));
-  final_norm_unit = static_cast<int>(units.size());
-  add_parameter(units.emplace_back("model.norm"), "model.norm.weight", {config.hidden}, trains_base);
-  head = config.tied ? embedding : add_vocabulary(*this, kHeadName, block_rows);
-
-  for (unit::Unit& unit : units) {
-    for (unit::Parameter& parameter : unit.parameters)
-      parameter.stored = is_lora(parameter) ? ops::DType::kF32 : config.stored;
+// Adds units to a model, and decides each parameter's name and whether it is trained.
+class Builder {
+ public:
+  Builder(Architecture& model, bool training, const std::vector<std::string>& freeze)
+      : model_(model), config_(model.config), training_(training) {
+    for (std::string& path : choose_modules(config_, freeze, matches_pattern, "train.freeze"))
+      frozen_.insert(std::move(path));
+    if (config_.tied && frozen_.contains(kHeadModule)) frozen_.insert(kEmbeddingModule);
+    if (frozen_.contains(kScoreModule)) throw InputError("train.freeze names the head, which is always trained");
   }
 
-  const auto is_trained = [](const LayerPlan& layer) {
-    return std::ranges::any_of(layer.linears, &LinearPlan::trained);
+  std::vector<VocabularyBlock> add_vocabulary(const std::string& module, int64_t block_rows) {
+    std::vector<VocabularyBlock> blocks;
+    unit::Parameter parameter = of_module(module, ".weight", {config_.vocabulary, config_.hidden});
+    for (int64_t first = 0; first < config_.vocabulary; first += block_rows) {
+      parameter.first_row = first;
+      parameter.rows = std::min(block_rows, config_.vocabulary - first);
+      blocks.push_back({static_cast<int>(model_.units.size()), first, parameter.rows});
+      model_.units.push_back({fmt::format("{}.weight[{}:{}]", module, first, first + parameter.rows), {parameter}});
+    }
+    return blocks;
+  }
+
+  int add_lone(const std::string& module, std::vector<int64_t> shape) {
+    model_.units.push_back({module, {of_module(module, ".weight", std::move(shape))}});
+    return static_cast<int>(model_.units.size()) - 1;
+  }
+
+  LayerPlan add_layer(int64_t layer) {
+    LayerPlan plan{.unit = static_cast<int>(model_.units.size()), .window = config_.window_of(layer)};
+    const unit::Unit& unit = model_.units.emplace_back(layer_path(layer));
+    plan.norms.fill(kAbsent);
+    for (const NormModule& norm : norm_modules(config_, layer)) {
+      plan.norms[norm.place] = add(of_module(norm.path, ".weight", {norm.width}));
+      if (norm.place != kMlpInput && norm.place != kMlpOutput) plan.trains_attention |= unit.parameters.back().trained;
+    }
+    int64_t outputs = 0;
+    for (int group = 0; group < kLinearGroups; ++group) {
+      std::vector<LinearModule> modules = linear_modules(config_, layer);
+      std::erase_if(modules, [&](const LinearModule& module) { return module.group != group; });
+      const size_t before = unit.parameters.size();
+      LinearPlan& linear = plan.linears[group] = add_linear_group(modules);
+      linear.first_output = std::exchange(outputs, outputs + linear.outputs);
+      if (group > kAttentionOut) continue;
+      plan.trains_attention |=
+          std::ranges::any_of(std::span(unit.parameters).subspan(before), &unit::Parameter::trained);
+    }
+    return plan;
+  }
+
+ private:
+  // Like parameters are neighbours in the unit, so that one product can serve the whole group.
+  LinearPlan add_linear_group(const std::vector<LinearModule>& modules) {
+    LinearPlan plan{.inputs = modules.front().inputs};
+    for (const LinearModule& module : modules) {
+      unit::Parameter weight = of_module(module.path, ".weight", {module.outputs, module.inputs});
+      weight.quantised = model_.adapter && model_.adapter->quantised_base && !is_of_adapter(weight);
+      const bool trained = weight.trained;
+      plan.projections.push_back({.first_output = plan.outputs,
+                                  .outputs = module.outputs,
+                                  .weight = add(std::move(weight)),
+                                  .trains_weight = trained,
+                                  .site = ++sites_});
+      plan.outputs += module.outputs;
+      plan.trained |= trained;
+    }
+    for (size_t i = 0; i < modules.size(); ++i) {
+      if (modules[i].has_bias)
+        plan.projections[i].bias = add(of_module(modules[i].path, ".bias", {modules[i].outputs}));
+    }
+    if (model_.adapter) add_adapters(*model_.adapter, modules, plan);
+    return plan;
+  }
+
+  void add_adapters(const Adapter& adapter, const std::vector<LinearModule>& modules, LinearPlan& plan) {
+    const auto add_to_each = [&](Slot Projection::* slot, const char* suffix, const auto& shape_of) {
+      for (size_t i = 0; i < modules.size(); ++i) {
+        const std::string& path = modules[i].path;
+        if (!adapter.modules.contains(path)) continue;
+        plan.projections[i].*slot = add(parameter(kPeftPrefix + path + suffix, shape_of(modules[i]), may_train(path)));
+      }
+    };
+    using Shape = std::vector<int64_t>;
+    add_to_each(&Projection::lora_a, kFactorA, [&](const LinearModule& of) { return Shape{adapter.rank, of.inputs}; });
+    add_to_each(&Projection::lora_b, kFactorB, [&](const LinearModule& of) { return Shape{of.outputs, adapter.rank}; });
+    if (adapter.dora)
+      add_to_each(&Projection::magnitude, kMagnitude, [](const LinearModule& of) { return Shape{of.outputs}; });
+    for (size_t i = 0; i < modules.size(); ++i) {
+      if (plan.projections[i].lora_a == kAbsent) continue;
+      plan.projections[i].first_rank = std::exchange(plan.ranks, plan.ranks + adapter.rank);
+      plan.trained |= may_train(modules[i].path);
+    }
+    if (plan.ranks == 0) return;
+    plan.lora_scale = adapter.scale();
+    plan.dropout = training_ ? static_cast<float>(adapter.dropout) : 0;
+    plan.dora = adapter.dora;
+  }
+
+  bool may_train(const std::string& module) const { return training_ && !frozen_.contains(module); }
+
+  unit::Parameter of_module(const std::string& module, const char* suffix, std::vector<int64_t> shape) const {
+    const std::optional<Adapter>& adapter = model_.adapter;
+    const bool is_whole = adapter && adapter->whole.contains(module);
+    const bool trained = may_train(module) && (!adapter || (is_whole && adapter->whole.at(module)));
+    return parameter((is_whole ? kPeftPrefix : "") + module + suffix, std::move(shape), trained);
+  }
+
+  unit::Parameter parameter(std::string name, std::vector<int64_t> shape, bool trained) const {
+    const int64_t rows = shape.size() == 1 ? 1 : shape[0];
+    unit::Parameter result{.name = std::move(name), .shape = std::move(shape), .rows = rows, .trained = trained};
+    result.stored = is_lora(result) ? ops::DType::kF32 : config_.stored;
+    return result;
+  }
+
+  // To the newest unit.
+  Slot add(unit::Parameter added) {
+    std::vector<unit::Parameter>& parameters = model_.units.back().parameters;
+    parameters.push_back(std::move(added));
+    return static_cast<Slot>(parameters.size() - 1);
+  }
+
+  Architecture& model_;
+  const Config& config_;
+  bool training_;
+  std::set<std::string> frozen_;
+  uint32_t sites_ = 0;
+};
+
+}  // namespace
+
+Architecture::Architecture(Config model_config, std::optional<Adapter> model_adapter, bool training, int64_t block_rows,
+                           const TuningOptions& tuning)
+    : config(std::move(model_config)),
+      adapter(std::move(model_adapter)),
+      trains_base(training && !adapter),
+      neftune(training ? static_cast<float>(tuning.neftune) : 0) {
+  if (adapter && config.head.outputs > 0) {
+    adapter->whole.erase(kHeadModule);
+    adapter->whole[kScoreModule] = true;
+  }
+  if (adapter && !adapter->keeps_tie) config.tied = false;
+  if (block_rows == 0) block_rows = default_block_rows(config);
+
+  Builder builder(*this, training, tuning.freeze);
+  embedding = builder.add_vocabulary(kEmbeddingModule, block_rows);
+  for (int64_t layer = 0; layer < config.layers; ++layer) layers.push_back(builder.add_layer(layer));
+  final_norm_unit = builder.add_lone(kFinalNormModule, {config.hidden});
+  if (config.head.outputs > 0) {
+    score_unit = builder.add_lone(kScoreModule, {config.head.outputs, config.hidden});
+  } else {
+    head = config.tied ? embedding : builder.add_vocabulary(kHeadModule, block_rows);
+  }
+
+  const auto is_trained = [&](const auto& part) {
+    return std::ranges::any_of(units[part.unit].parameters, &unit::Parameter::trained);
   };
-  lowest_trained_layer = std::ranges::find_if(layers, is_trained) - layers.begin();
+  trains_embedding = is_trained(embedding.front());
+  trains_head = !head.empty() && is_trained(head.front());
+  lowest_trained_layer = trains_embedding ? 0 : std::ranges::find_if(layers, is_trained) - layers.begin();
+  if (training && trained_parameter_count() == 0) throw InputError("train.freeze leaves nothing to train; name less");
+  if (training && config.added_rows > 0 && !trains_embedding) {
+    throw InputError("train.freeze names the embedding, where data.added_tokens must be learnt; leave it out");
+  }
 }
 
 int64_t Architecture::parameter_count() const { return count_elements(units, /*only_trained=*/false); }

@@ -7,14 +7,19 @@
 #include "model/adapter.h"
 #include "model/config.h"
 #include "model/modules.h"
+#include "model/tuning_options.h"
 #include "unit/unit.h"
 
 namespace shardtune::model {
 
 inline constexpr const char* kEmbeddingName = "model.embed_tokens.weight";
 inline constexpr const char* kHeadName = "lm_head.weight";
+inline constexpr const char* kScoreName = "score.weight";
 
 inline bool is_lora(const unit::Parameter& parameter) { return parameter.name.find(".lora_") != std::string::npos; }
+
+// The factors, and the modules that an adapter holds whole, go by their names in its file.
+inline bool is_of_adapter(const unit::Parameter& parameter) { return parameter.name.starts_with(kPeftPrefix); }
 
 // An index into a unit's parameters.
 using Slot = int;
@@ -29,20 +34,29 @@ struct Projection {
   Slot bias = kAbsent;
   Slot lora_a = kAbsent;
   Slot lora_b = kAbsent;
+  Slot magnitude = kAbsent;  // DoRA's.
+  bool trains_weight = false;
+  uint32_t site = 0;  // Of its dropout: the model's linear modules are numbered from 1.
 };
 
 struct LinearPlan {
   std::vector<Projection> projections;
-  int64_t ranks = 0;  // Of its adapters together.
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  int64_t first_output = 0;  // Among all of the layer's.
+  int64_t ranks = 0;         // Of its adapters together.
   float lora_scale = 0;
+  float dropout = 0;
+  bool dora = false;
   bool trained = false;  // Whether any gradient needs the group's input.
 };
 
 struct LayerPlan {
   int unit = 0;
-  Slot attention_norm = kAbsent;
-  Slot mlp_norm = kAbsent;
+  int64_t window = 0;
+  std::array<Slot, kNormPlaces> norms{};
   std::array<LinearPlan, kLinearGroups> linears;
+  bool trains_attention = false;  // Anything before the MLP's norm.
 };
 
 // A unit that holds some rows of the embedding or the head.
@@ -52,23 +66,34 @@ struct VocabularyBlock {
   int64_t ids = 0;
 };
 
-// The model as units, and what each parameter in them is for. With an adapter, only the adapter is trained.
+// The model as units, and what each parameter in them is for. With an adapter, only what that holds is trained.
 struct Architecture {
-  // `block_rows` is the height of a vocabulary block; 0 makes one about as large as a layer.
-  Architecture(Config model_config, std::optional<Adapter> model_adapter, bool training, int64_t block_rows = 0);
+  // `block_rows` is the height of a vocabulary block; 0 makes one about as large as a layer. Of `tuning`, the head is
+  // left to `model_config`. Throws InputError if `tuning` freezes an unknown module, or everything.
+  Architecture(Config model_config, std::optional<Adapter> model_adapter, bool training, int64_t block_rows = 0,
+               const TuningOptions& tuning = {});
 
   int64_t parameter_count() const;
   int64_t trained_parameter_count() const;
 
+  // Whether the model with its adapters off is the base, now and after any step.
+  bool keeps_base() const { return adapter && adapter->whole.empty(); }
+
+  bool has_tied_head() const { return config.tied && !head.empty(); }
+
   Config config;
   std::optional<Adapter> adapter;
-  bool trains_base = false;
+  bool trains_base = false;  // All that is not frozen, with no adapter.
+  bool trains_embedding = false;
+  bool trains_head = false;  // The one over the vocabulary.
+  float neftune = 0;
   std::vector<unit::Unit> units;
   std::vector<VocabularyBlock> embedding;
   std::vector<LayerPlan> layers;
   int final_norm_unit = 0;
-  std::vector<VocabularyBlock> head;  // The embedding's own blocks if they are tied.
-  int64_t lowest_trained_layer = 0;   // The backward pass stops here.
+  std::vector<VocabularyBlock> head;  // The embedding's own blocks if they are tied, and none under a score head.
+  std::optional<int> score_unit;
+  int64_t lowest_trained_layer = 0;  // The backward pass stops here.
 };
 
 }  // namespace shardtune::model

@@ -1,6 +1,6 @@
 #include "model/decoder.h"
 
-#include <cmath>
+#include <algorithm>
 
 namespace shardtune::model {
 namespace {
@@ -8,6 +8,18 @@ namespace {
 using ops::DType;
 using ops::Matrix;
 using ops::Write;
+
+HeadOptions head_options(const Architecture& model, const DecoderOptions& options) {
+  if (model.head.empty()) return {};
+  return {.tokens = options.pass_tokens,
+          .trained_tokens = options.trained_tokens,
+          .compute = options.compute,
+          .kept_ids = options.kept_ids,
+          .int8 = options.int8 && !model.trains_head,
+          .trained = model.trains_head,
+          .logit_cap = model.config.logit_cap,
+          .tile = options.head_tile};
+}
 
 }  // namespace
 
@@ -30,31 +42,29 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       store_(store),
       layer_(model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
              options.training(), options.int8),
-      head_(model, kernels, arena,
-            {.tokens = options.pass_tokens,
-             .trained_tokens = options.trained_tokens,
-             .compute = options.compute,
-             .kept_ids = options.kept_ids,
-             .int8 = options.int8,
-             .trained = model.trains_base,
-             .tile = options.head_tile}) {
-  expect(!options.int8 || !model.trains_base, "a frozen base for products in 8 bits");
+      embedding_(model, kernels, arena, options.pass_tokens, options.compute),
+      final_norm_(model.config, kernels, arena),
+      dora_(model, kernels, arena),
+      rope_(model.config.rope, kernels, arena, options.micro_batch_tokens, options.pass_tokens),
+      score_layer_(model.config, kernels, arena, options.pass_tokens, model.score_unit ? options.trained_tokens : 0,
+                   options.compute),
+      head_(model, kernels, arena, head_options(model, options)) {
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
   const int64_t backward_layers = options.training() ? config.layers - model.lowest_trained_layer : 0;
+  if (backward_layers == 0) options_.recompute = true;
   arena.use_for(ops::Purpose::kActivations);
   for (int64_t i = 0; i <= backward_layers; ++i) streams_.push_back(arena.matrix(tokens, config.hidden, DType::kF32));
-  if (options.training() && !options.recompute) {
-    for (int64_t i = 0; i < backward_layers; ++i) {
-      saved_.push_back(SavedActivations::allocate(arena, model, tokens, options.compute));
-    }
-  } else {
-    saved_.push_back(SavedActivations::allocate(arena, model, options.micro_batch_tokens, options.compute));
+  for (int64_t i = 0; i < (options_.recompute ? 1 : backward_layers); ++i) {
+    saved_.push_back(SavedActivations::allocate(arena, model, options_.recompute ? options.micro_batch_tokens : tokens,
+                                                options.compute));
   }
   arena.use_for(ops::Purpose::kWorkspace);
-  ids_ = arena.matrix(tokens, 1, DType::kI32);
-  angles_ = arena.matrix(tokens, config.head_dim, DType::kF32);
-  host_angles_ = arena.matrix(tokens, config.head_dim, DType::kF32, ops::Place::kHost);
+  if (config.window_rope) window_rope_.emplace(*config.window_rope, kernels, arena, options.micro_batch_tokens, tokens);
+  if (options.training() && (model.neftune > 0 || (model.adapter && model.adapter->dropout > 0))) {
+    noise_keys_ = arena.matrix(tokens, 1, DType::kI32);
+    scored_noise_keys_ = arena.matrix(tokens, 1, DType::kI32);
+  }
   scored_rows_ = arena.matrix(tokens, 1, DType::kI32);
   scored_stream_ = arena.matrix(tokens, config.hidden, DType::kF32);
   scored_normed_ = arena.matrix(tokens, config.hidden, options.compute);
@@ -67,29 +77,33 @@ void Decoder::plan_visits() {
   for (const LayerPlan& layer : model_.layers) forward_visits_.push_back({layer.unit});
   forward_visits_.push_back({model_.final_norm_unit});
   for (const VocabularyBlock& block : model_.head) forward_visits_.push_back({block.unit});
+  if (model_.score_unit) forward_visits_.push_back({*model_.score_unit});
 
   training_visits_ = forward_visits_;
+  if (model_.score_unit) training_visits_.push_back({*model_.score_unit, /*weights=*/true, /*gradients=*/true});
   training_visits_.push_back({model_.final_norm_unit, /*weights=*/true, /*gradients=*/true});
   for (int64_t layer = model_.config.layers - 1; layer >= model_.lowest_trained_layer; --layer) {
     training_visits_.push_back({model_.layers[layer].unit, /*weights=*/true, /*gradients=*/true});
   }
-  if (!model_.trains_base) return;
-  for (const VocabularyBlock& block : model_.head) {
-    training_visits_.push_back({block.unit, head_.needs_weight_again(block), /*gradients=*/true});
+  if (model_.trains_head) {
+    for (const VocabularyBlock& block : model_.head) {
+      training_visits_.push_back({block.unit, head_.needs_weight_again(block), /*gradients=*/true});
+    }
   }
-  if (model_.config.tied) return;
+  if (!model_.trains_embedding || model_.has_tied_head()) return;
   for (const VocabularyBlock& block : model_.embedding) {
     training_visits_.push_back({block.unit, /*weights=*/false, /*gradients=*/true});
   }
 }
 
-// Acquires the layer, and calls body(call, its rows) for each micro-batch.
+// Calls body(call, its rows) for each micro-batch.
 template <typename Body>
-void Decoder::for_each_call(int64_t layer, bool keep, const Body& body) {
+void Decoder::for_each_call(int64_t layer, const unit::UnitView& view, const Body& body) {
   const LayerPlan& plan = model_.layers[layer];
-  const unit::UnitView& view = store_.acquire(plan.unit);
-  const int64_t index = keep ? std::max<int64_t>(layer - model_.lowest_trained_layer, 0) : 0;
-  const bool own_slot = keep && !options_.recompute;
+  const bool training = pass_ == Pass::kTraining;
+  const int64_t index = training ? std::max<int64_t>(layer - model_.lowest_trained_layer, 0) : 0;
+  const bool own_slot = training && !options_.recompute;
+  const RopeTable& rope = window_rope_ && plan.window > 0 ? *window_rope_ : rope_;
   BatchRows rows;
   for (const unit::PackedBatch& batch : batches_) {
     rows = {rows.first_token + rows.tokens, batch.tokens(), rows.first_scored + rows.scored,
@@ -98,22 +112,27 @@ void Decoder::for_each_call(int64_t layer, bool keep, const Body& body) {
         .plan = plan,
         .view = view,
         .segments = batch.segments,
-        .angles = rows.tokens_of(angles_),
+        .angles = rows.tokens_of(rope.angles()),
         .in = rows.tokens_of(streams_[index]),
-        .saved = own_slot ? saved_[index].rows(rows.first_token, rows.tokens) : saved_[0].rows(0, rows.tokens)};
+        .saved = own_slot ? saved_[index].rows(rows.first_token, rows.tokens) : saved_[0].rows(0, rows.tokens),
+        .adapters = pass_ != Pass::kScoringBase,
+        .noise_keys = training ? rows.tokens_of(noise_keys_) : Matrix(),
+        .dora = dora_.of(layer)};
     // Nothing reads the last layer's other rows.
-    if (layer + 1 == model_.config.layers) call.wanted = {rows.scored_of(scored_rows_), rows.first_token};
+    if (layer + 1 == model_.config.layers) {
+      call.wanted = {rows.scored_of(scored_rows_), rows.first_token,
+                     training ? rows.scored_of(scored_noise_keys_) : Matrix()};
+    }
     body(call, rows);
   }
-  store_.release();
 }
 
-std::span<const float> Decoder::score(Batches batches) {
-  store_.begin_pass(forward_visits_);
-  load_batches(batches);
-  const Matrix log_probs = run_head(run_layers(/*keep=*/false, {}), /*for_backward=*/false);
+std::span<const float> Decoder::score(Batches batches, bool adapters) {
+  expect(adapters || model_.keeps_base(), "a base under the adapters");
+  begin_pass(adapters ? Pass::kScoring : Pass::kScoringBase, batches);
+  const Matrix values = run_head(run_layers({}));
   store_.end_pass();
-  return on_host(log_probs);
+  return on_host(values);
 }
 
 std::span<const float> Decoder::forward(Batches batches) { return on_host(start_forward(batches)); }
@@ -126,96 +145,113 @@ std::span<const float> Decoder::on_host(const Matrix& values) {
 
 Matrix Decoder::start_forward(Batches batches) {
   expect(options_.training(), "a decoder made for training");
-  store_.begin_pass(training_visits_);
-  load_batches(batches);
-  return run_head(run_layers(/*keep=*/true, {}), /*for_backward=*/true);
+  begin_pass(Pass::kTraining, batches);
+  return run_head(run_layers({}));
 }
 
 void Decoder::backward(std::span<const float> token_weights) {
-  const int64_t scored = std::ssize(joined_.scored_rows);
-  const Matrix grad_scored = grad_scored_.top(scored);
-  const Matrix grad_normed = head_.backward(token_weights);
+  const Matrix grad_normed = head_backward(token_weights);
+  const Matrix grad_scored = grad_scored_.top(grad_normed.rows);
   const unit::UnitView& norm = store_.acquire(model_.final_norm_unit);
   kernels_.zero(grad_scored);
-  norm_backward(kernels_, scored_stream_.top(scored), norm.parameters[0], model_.config.norm_eps, grad_normed,
-                grad_scored, norm.grad_write);
+  final_norm_.backward(scored_stream_.top(grad_scored.rows), norm.parameters[0], grad_normed, grad_scored,
+                       norm.grad_write);
   store_.release();
 
-  const Matrix grad = streams_.back().top(joined_.tokens());
+  const Matrix grad = streams_.back().top(tokens_);
   layers_backward(grad);
-  if (model_.trains_base) vocabulary_backward(grad);
+  vocabulary_backward(grad);
   store_.end_pass();
 }
 
 void Decoder::predict(const unit::PackedBatch& batch, const KeyValueCache& cache, const Matrix& logits) {
-  store_.begin_pass(forward_visits_);
-  load_batches(std::span(&batch, 1));
-  const Matrix hidden = run_layers(/*keep=*/false, cache);
+  expect(!model_.head.empty(), "a language model");
+  begin_pass(Pass::kScoring, std::span(&batch, 1));
+  const Matrix hidden = run_layers(cache);
   for (const VocabularyBlock& block : model_.head) {
     const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
     kernels_.multiply_by_weight({hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids),
-                                 Write::kOverwrite, options_.int8});
+                                 Write::kOverwrite, options_.int8 && !model_.trains_head});
     store_.release();
   }
+  if (model_.config.logit_cap > 0) kernels_.soft_cap(logits, model_.config.logit_cap);
   store_.end_pass();
 }
 
-void Decoder::load_batches(Batches batches) {
+void Decoder::begin_pass(Pass pass, Batches batches) {
   expect(!batches.empty(), "a micro-batch, if only an empty one");
+  store_.begin_pass(pass == Pass::kTraining ? training_visits_ : forward_visits_);
+  pass_ = pass;
   batches_ = batches;
-  joined_.clear();
-  const std::vector<float>& frequencies = model_.config.rope_frequencies;
-  float* angles = host_angles_.row<float>(0);
+  tokens_ = 0;
+  begins_a_text_ = false;
+  host_scored_rows_.clear();
+  targets_.clear();
   for (const unit::PackedBatch& batch : batches) {
-    expect(batch.tokens() <= options_.micro_batch_tokens && joined_.tokens() + batch.tokens() <= options_.pass_tokens,
+    expect(batch.tokens() <= options_.micro_batch_tokens && tokens_ + batch.tokens() <= options_.pass_tokens,
            "a pass within the planned size");
-    for (const int32_t row : batch.scored_rows) joined_.scored_rows.push_back(joined_.tokens() + row);
-    joined_.ids.insert(joined_.ids.end(), batch.ids.begin(), batch.ids.end());
-    joined_.targets.insert(joined_.targets.end(), batch.targets.begin(), batch.targets.end());
-    for (const int32_t position : batch.positions) {
-      for (size_t j = 0; j < frequencies.size(); ++j) {
-        sincosf(static_cast<float>(position) * frequencies[j], angles + frequencies.size() + j, angles + j);
-      }
-      angles += 2 * frequencies.size();
-    }
+    for (const int32_t row : batch.scored_rows) host_scored_rows_.push_back(tokens_ + row);
+    targets_.insert(targets_.end(), batch.targets.begin(), batch.targets.end());
+    for (const ops::Segment& segment : batch.segments) begins_a_text_ |= segment.queries == segment.keys;
+    tokens_ += batch.tokens();
   }
-  const int64_t tokens = joined_.tokens();
-  kernels_.copy(ops::host_matrix(std::span(joined_.ids)), ids_.top(tokens).flat());
-  kernels_.copy(ops::host_matrix(std::span(joined_.scored_rows)),
-                scored_rows_.top(std::ssize(joined_.scored_rows)).flat());
-  kernels_.copy(host_angles_.top(tokens), angles_.top(tokens));
+  kernels_.copy(ops::host_matrix(std::span(host_scored_rows_)), scored_rows_.top(std::ssize(host_scored_rows_)).flat());
+  embedding_.load(batches);
+  rope_.load(batches);
+  if (window_rope_) window_rope_->load(batches);
+  if (pass == Pass::kTraining && noise_keys_) load_noise_keys();
 }
 
-// Returns the final norm's output for the scored rows. With `keep`, leaves what the backward pass needs.
-Matrix Decoder::run_layers(bool keep, const KeyValueCache& cache) {
-  const int64_t tokens = joined_.tokens();
+void Decoder::load_noise_keys() {
+  host_noise_keys_.clear();
+  for (const unit::PackedBatch& batch : batches_) {
+    host_noise_keys_.insert(host_noise_keys_.end(), batch.noise_keys.begin(), batch.noise_keys.end());
+  }
+  kernels_.copy(ops::host_matrix(std::span(host_noise_keys_)), noise_keys_.top(tokens_).flat());
+  // The scored rows rise, so none is overwritten before it is read.
+  for (size_t i = 0; i < host_scored_rows_.size(); ++i) host_noise_keys_[i] = host_noise_keys_[host_scored_rows_[i]];
+  const std::span scored = std::span(host_noise_keys_).first(host_scored_rows_.size());
+  kernels_.copy(ops::host_matrix(scored), scored_noise_keys_.top(std::ssize(scored)).flat());
+}
+
+// Returns the final norm's output for the scored rows. A training pass leaves what its backward pass needs.
+Matrix Decoder::run_layers(const KeyValueCache& cache) {
+  const bool training = pass_ == Pass::kTraining;
+  Matrix out = streams_[0].top(tokens_);
   for (const VocabularyBlock& block : model_.embedding) {
-    const Matrix& table = store_.acquire(block.unit).parameters[0].weight;
-    if (tokens > 0) kernels_.gather_rows(table, block.first_id, ids_.top(tokens), streams_[0].top(tokens));
+    embedding_.look_up(block, store_.acquire(block.unit).parameters[0].weight, out);
     store_.release();
   }
+  embedding_.finish(out);
+  if (training) embedding_.add_noise(batches_, noise_keys_.top(tokens_), out);
 
-  Matrix out = streams_[0];
   for (int64_t layer = 0; layer < model_.config.layers; ++layer) {
-    if (keep && layer >= model_.lowest_trained_layer) out = streams_[layer - model_.lowest_trained_layer + 1];
-    for_each_call(layer, keep, [&](LayerCall& call, const BatchRows& rows) {
+    if (training && layer >= model_.lowest_trained_layer) out = streams_[layer - model_.lowest_trained_layer + 1];
+    const unit::UnitView& view = store_.acquire(model_.layers[layer].unit);
+    // A pass that only continues texts has the weights of the one that began them.
+    if (begins_a_text_ && pass_ != Pass::kScoringBase) dora_.refresh(layer, view);
+    for_each_call(layer, view, [&](LayerCall& call, const BatchRows& rows) {
       if (!cache.empty()) call.cache = cache[layer];
       if (rows.tokens > 0)
         layer_.forward(call, call.wanted.rows ? rows.scored_of(scored_stream_) : rows.tokens_of(out));
     });
+    store_.release();
   }
 
-  const int64_t scored = std::ssize(joined_.scored_rows);
-  const Matrix& weight = store_.acquire(model_.final_norm_unit).parameters[0].weight;
-  if (scored > 0) {
-    kernels_.rms_norm(scored_stream_.top(scored), weight, model_.config.norm_eps, scored_normed_.top(scored));
-  }
+  const int64_t scored = std::ssize(host_scored_rows_);
+  const unit::UnitView& norm = store_.acquire(model_.final_norm_unit);
+  if (scored > 0) final_norm_.forward(scored_stream_.top(scored), norm.parameters[0], scored_normed_.top(scored));
   store_.release();
   return scored_normed_.top(scored);
 }
 
-Matrix Decoder::run_head(const Matrix& hidden, bool for_backward) {
-  head_.begin(hidden, joined_.targets, for_backward);
+Matrix Decoder::run_head(const Matrix& hidden) {
+  if (model_.score_unit) {
+    const Matrix outputs = score_layer_.forward(hidden, store_.acquire(*model_.score_unit).parameters[0].weight);
+    store_.release();
+    return outputs;
+  }
+  head_.begin(hidden, targets_, /*for_backward=*/pass_ == Pass::kTraining);
   for (const VocabularyBlock& block : model_.head) {
     head_.add_block(block, store_.acquire(block.unit).parameters[0].weight);
     store_.release();
@@ -223,41 +259,52 @@ Matrix Decoder::run_head(const Matrix& hidden, bool for_backward) {
   return head_.finish();
 }
 
+// Returns the gradient of the final norm's output.
+Matrix Decoder::head_backward(std::span<const float> token_weights) {
+  if (!model_.score_unit) return head_.backward(token_weights);
+  const Matrix hidden = scored_normed_.top(std::ssize(host_scored_rows_));
+  const Matrix grad = score_layer_.backward(hidden, token_weights, store_.acquire(*model_.score_unit));
+  store_.release();
+  return grad;
+}
+
 void Decoder::layers_backward(const Matrix& grad) {
   for (int64_t layer = model_.config.layers - 1; layer >= model_.lowest_trained_layer; --layer) {
     bool written = false;
-    for_each_call(layer, /*keep=*/true, [&](const LayerCall& call, const BatchRows& rows) {
-      const Write write = std::exchange(written, true) ? Write::kAdd : call.view.grad_write;
+    const unit::UnitView& view = store_.acquire(model_.layers[layer].unit);
+    for_each_call(layer, view, [&](const LayerCall& call, const BatchRows& rows) {
+      const Write write = std::exchange(written, true) ? Write::kAdd : view.grad_write;
       if (call.in.rows == 0) {
-        for (const unit::ParameterView& parameter : call.view.parameters) {
+        for (const unit::ParameterView& parameter : view.parameters) {
           if (write == Write::kOverwrite) kernels_.zero(parameter.grad);
         }
         return;
       }
       if (options_.recompute) layer_.forward(call, {});
       layer_.backward(call, rows.tokens_of(grad), write,
-                      /*input_grad_wanted=*/model_.trains_base || layer > model_.lowest_trained_layer,
+                      /*input_grad_wanted=*/model_.trains_embedding || layer > model_.lowest_trained_layer,
                       rows.scored_of(grad_scored_));
     });
+    store_.release();
   }
 }
 
 // The head's gradient waits until now so that, when tied, it travels together with the embedding's.
 void Decoder::vocabulary_backward(const Matrix& grad) {
-  const auto add_embedding_gradient = [&](const VocabularyBlock& block, const Matrix& table) {
-    if (grad.rows > 0) kernels_.scatter_add_rows(grad, ids_.top(grad.rows), block.first_id, table);
-  };
-  for (const VocabularyBlock& block : model_.head) {
-    const unit::UnitView& view = store_.acquire(block.unit);
-    head_.weight_gradient(block, view.parameters[0], view.grad_write);
-    if (model_.config.tied) add_embedding_gradient(block, view.parameters[0].grad);
-    store_.release();
+  if (model_.trains_embedding) embedding_.begin_backward(grad);
+  if (model_.trains_head) {
+    for (const VocabularyBlock& block : model_.head) {
+      const unit::UnitView& view = store_.acquire(block.unit);
+      head_.weight_gradient(block, view.parameters[0], view.grad_write);
+      if (model_.has_tied_head()) embedding_.add_gradient(block, grad, view.parameters[0].grad);
+      store_.release();
+    }
   }
-  if (model_.config.tied) return;
+  if (!model_.trains_embedding || model_.has_tied_head()) return;
   for (const VocabularyBlock& block : model_.embedding) {
     const unit::UnitView& view = store_.acquire(block.unit);
     if (view.grad_write == Write::kOverwrite) kernels_.zero(view.parameters[0].grad);
-    add_embedding_gradient(block, view.parameters[0].grad);
+    embedding_.add_gradient(block, grad, view.parameters[0].grad);
     store_.release();
   }
 }

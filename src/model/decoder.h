@@ -1,10 +1,14 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "model/embedding.h"
 #include "model/head.h"
 #include "model/layer.h"
+#include "model/rope_table.h"
+#include "model/score_layer.h"
 #include "unit/packed_batch.h"
 
 namespace shardtune::model {
@@ -16,7 +20,7 @@ struct DecoderOptions {
   int64_t trained_tokens = 0;  // The most in a pass that goes backward, or 0 if none does.
   bool recompute = false;      // Keep only each layer's input, and run the layer again before its backward pass.
   int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
-  bool int8 = false;           // For the products with the base's matrices, which must be frozen.
+  bool int8 = false;           // For the products with the base's frozen matrices.
   HeadTile head_tile;
 
   bool training() const { return trained_tokens > 0; }
@@ -33,16 +37,18 @@ class Decoder {
   Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, ops::Arena& arena,
           unit::UnitStore& store);
 
-  // The log-probability of each target, batch after batch. Valid until the next pass.
-  std::span<const float> score(Batches batches);
+  // For each scored row, batch after batch, the log-probability of its target, or all the outputs of a score head.
+  // Valid until the next pass. Without `adapters`, a model that `keeps_base` gives its base's.
+  std::span<const float> score(Batches batches, bool adapters = true);
 
-  // The same, as the first half of a pass that `backward` must finish while `batches` is still alive.
+  // The same with dropout and noise, as the first half of a pass that `backward` must finish while `batches` is still
+  // alive.
   std::span<const float> forward(Batches batches);
 
   // `forward` without waiting for the device, on which it leaves the values.
   ops::Matrix start_forward(Batches batches);
 
-  // Gives the store the gradient of the sum of -token_weights * log-probabilities.
+  // Gives the store the gradient of the sum of -token_weights * those values.
   void backward(std::span<const float> token_weights);
 
   // Runs a batch of continuations, adding them to the cache, and writes fp32 `logits` [scored rows, vocabulary].
@@ -52,23 +58,32 @@ class Decoder {
   std::span<const unit::Visit> training_visits() const { return training_visits_; }
 
  private:
+  enum class Pass : uint8_t { kTraining, kScoring, kScoringBase };
   struct BatchRows;
 
   void plan_visits();
-  void load_batches(Batches batches);
-  ops::Matrix run_layers(bool keep, const KeyValueCache& cache);
-  ops::Matrix run_head(const ops::Matrix& hidden, bool for_backward);
+  void begin_pass(Pass pass, Batches batches);
+  void load_noise_keys();
+  ops::Matrix run_layers(const KeyValueCache& cache);
+  ops::Matrix run_head(const ops::Matrix& hidden);
   std::span<const float> on_host(const ops::Matrix& values);
+  ops::Matrix head_backward(std::span<const float> token_weights);
   void layers_backward(const ops::Matrix& grad);
   void vocabulary_backward(const ops::Matrix& grad);
   template <typename Body>
-  void for_each_call(int64_t layer, bool keep, const Body& body);
+  void for_each_call(int64_t layer, const unit::UnitView& view, const Body& body);
 
   const Architecture& model_;
   DecoderOptions options_;
   ops::Kernels& kernels_;
   unit::UnitStore& store_;
   Layer layer_;
+  Embedding embedding_;
+  Norm final_norm_;
+  DoraTable dora_;
+  RopeTable rope_;
+  std::optional<RopeTable> window_rope_;
+  ScoreLayer score_layer_;  // Of these two, the one that the model lacks has no room.
   TiledHead head_;
 
   std::vector<unit::Visit> forward_visits_;
@@ -77,17 +92,21 @@ class Decoder {
   // The residual stream before each layer whose backward pass will run, and then room for its gradient.
   std::vector<ops::Matrix> streams_;
   std::vector<SavedActivations> saved_;  // For each such layer, or one that all of them share.
-  ops::Matrix ids_;
-  ops::Matrix angles_;
-  ops::Matrix host_angles_;
+  ops::Matrix noise_keys_;               // Only if training draws anything.
+  ops::Matrix scored_noise_keys_;
   ops::Matrix scored_rows_;
   ops::Matrix scored_stream_;
   ops::Matrix scored_normed_;
   ops::Matrix grad_scored_;
 
   // The pass under way.
+  Pass pass_ = Pass::kScoring;
   Batches batches_;
-  unit::PackedBatch joined_;
+  int64_t tokens_ = 0;
+  bool begins_a_text_ = false;
+  std::vector<int32_t> host_scored_rows_;
+  std::vector<int32_t> targets_;
+  std::vector<int32_t> host_noise_keys_;
   std::vector<float> host_values_;
 };
 

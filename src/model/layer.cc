@@ -12,12 +12,6 @@ using ops::Write;
 
 int64_t query_key_value_width(const Config& config) { return config.query_width() + 2 * config.key_width(); }
 
-int64_t most_ranks(const Architecture& model, int group) {
-  int64_t ranks = 0;
-  for (const LayerPlan& layer : model.layers) ranks = std::max(ranks, layer.linears[group].ranks);
-  return ranks;
-}
-
 struct Heads {
   Heads(const Matrix& all, const Config& config)
       : query(all.col_range(0, config.query_width())),
@@ -35,6 +29,14 @@ struct Heads {
 
 int64_t output_rows(const LayerCall& call) { return call.wanted.rows ? call.wanted.rows.rows : call.in.rows; }
 
+bool has_norm(const LayerCall& call, NormPlace place) { return call.plan.norms[place] != kAbsent; }
+
+const unit::ParameterView& norm_at(const LayerCall& call, NormPlace place) {
+  return call.view.parameters[call.plan.norms[place]];
+}
+
+Matrix row_per_head(const Matrix& heads, int64_t head_dim) { return heads.shaped(heads.size() / head_dim, head_dim); }
+
 }  // namespace
 
 SavedActivations SavedActivations::allocate(ops::Arena& arena, const Architecture& model, int64_t tokens,
@@ -48,17 +50,35 @@ SavedActivations SavedActivations::allocate(ops::Arena& arena, const Architectur
       .gate_up = arena.matrix(tokens, 2 * config.intermediate, compute),
   };
   for (int group = 0; group < kLinearGroups; ++group) {
-    saved.low_rank[group] = arena.matrix(tokens, most_ranks(model, group), compute);
+    int64_t ranks = 0;
+    bool dora = false;
+    for (const LayerPlan& layer : model.layers) {
+      ranks = std::max(ranks, layer.linears[group].ranks);
+      dora |= layer.linears[group].dora;
+    }
+    saved.low_rank[group] = arena.matrix(tokens, ranks, compute);
+    if (dora) saved.unscaled[group] = arena.matrix(tokens, model.layers.front().linears[group].outputs, compute);
+  }
+  if (config.family.head_norms) {
+    saved.before_norm[kQueries] = arena.matrix(tokens, config.query_width(), DType::kF32);
+    saved.before_norm[kKeys] = arena.matrix(tokens, config.key_width(), DType::kF32);
+  }
+  if (config.family.gemma) {
+    saved.before_norm[kAttentionOutput] = arena.matrix(tokens, config.hidden, DType::kF32);
+    saved.before_norm[kMlpOutput] = arena.matrix(tokens, config.hidden, DType::kF32);
   }
   return saved;
 }
 
 SavedActivations SavedActivations::rows(int64_t first, int64_t count) const {
   SavedActivations part = *this;
+  const auto cut = [&](Matrix& matrix) { matrix = matrix.row_range(first, count); };
   for (Matrix* matrix : {&part.query_key_value, &part.attended, &part.log_sum_exp, &part.middle, &part.gate_up}) {
-    *matrix = matrix->row_range(first, count);
+    cut(*matrix);
   }
-  for (Matrix& matrix : part.low_rank) matrix = matrix.row_range(first, count);
+  std::ranges::for_each(part.low_rank, cut);
+  std::ranges::for_each(part.unscaled, cut);
+  std::ranges::for_each(part.before_norm, cut);
   return part;
 }
 
@@ -67,48 +87,49 @@ Layer::Layer(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena
     : config_(model.config),
       kernels_(kernels),
       int8_(int8),
-      ones_(arena.matrix(tokens, 1, compute)),
+      gate_(config_.gelu ? ops::Gate::kTanhGelu : ops::Gate::kSilu),
+      norm_(config_, kernels, arena),
+      linear_memory_(model, kernels, arena, tokens, compute, training),
       normed_(arena.matrix(tokens, config_.hidden, compute)),
       narrow_(arena.matrix(tokens, std::max(config_.intermediate, config_.query_width()), compute)) {
-  const std::vector<float> ones(tokens, 1);
-  if (arena.is_real()) kernels.copy(ops::host_matrix(std::span(ones)), ones_.flat());
+  const int64_t inner_norms =
+      std::max(config_.family.head_norms ? config_.query_width() : 0, config_.family.gemma ? config_.hidden : 0);
+  after_norm_ = arena.matrix(tokens, inner_norms, DType::kF32);
   if (!training) return;
+  grad_before_norm_ = arena.matrix(tokens, inner_norms, DType::kF32);
   if (compute != DType::kF32) grad_rounded_ = arena.matrix(tokens, config_.hidden, compute);
   grad_normed_ = arena.matrix(tokens, config_.hidden, DType::kF32);
   grad_narrow_ = arena.matrix(tokens, narrow_.cols, compute);
   grad_wide_ = arena.matrix(tokens, std::max(2 * config_.intermediate, query_key_value_width(config_)), compute);
-  int64_t ranks = 0;
-  for (int group = 0; group < kLinearGroups; ++group) ranks = std::max(ranks, most_ranks(model, group));
-  grad_low_rank_ = arena.matrix(tokens, ranks, compute);
 }
 
 void Layer::forward(const LayerCall& call, const Matrix& out) const {
-  const SavedActivations saved = call.saved.rows(0, output_rows(call));
-  const auto apply = [&](LinearGroup group, const Matrix& in, const Matrix& result, Write write) {
-    linear(call, group, in.rows).forward(in, saved.low_rank[group], result, write);
-  };
-
+  const Matrix middle = call.saved.middle.top(output_rows(call));
   attend(call);
   if (call.wanted.rows) {
-    kernels_.gather_rows(call.in, call.wanted.first, call.wanted.rows, saved.middle);
+    kernels_.gather_rows(call.in, call.wanted.first, call.wanted.rows, middle);
   } else {
-    kernels_.copy(call.in, saved.middle);
+    kernels_.copy(call.in, middle);
   }
-  apply(kAttentionOut, attended(call), saved.middle, Write::kAdd);
+  end_block(call, kAttentionOut, kAttentionOutput, attended(call), middle);
 
-  apply(kGateUp, normed(call, saved.middle, call.plan.mlp_norm), saved.gate_up, Write::kOverwrite);
-  if (!out && call.plan.linears[kDown].ranks == 0) return;
-  if (out) kernels_.copy(saved.middle, out);
-  apply(kDown, activated(call), out, Write::kAdd);
+  linear(call, kGateUp)
+      .forward(normed(call, middle, kMlpInput), call.saved.gate_up.top(middle.rows), Write::kOverwrite);
+  if (!out && call.plan.linears[kDown].ranks == 0 && !has_norm(call, kMlpOutput)) return;
+  if (out) kernels_.copy(middle, out);
+  end_block(call, kDown, kMlpOutput, activated(call), out);
 }
 
 void Layer::attend(const LayerCall& call) const {
   const SavedActivations& saved = call.saved;
-  linear(call, kQueryKeyValue, call.in.rows)
-      .forward(normed(call, call.in, call.plan.attention_norm), saved.low_rank[kQueryKeyValue], saved.query_key_value,
-               Write::kOverwrite);
+  linear(call, kQueryKeyValue)
+      .forward(normed(call, call.in, kAttentionInput), saved.query_key_value, Write::kOverwrite);
   const Heads heads(saved.query_key_value, config_);
-  kernels_.rope(heads.rotated, call.angles, /*inverse=*/false);
+  if (has_norm(call, kQueries)) {
+    norm_heads(call, kQueries, heads.query);
+    norm_heads(call, kKeys, heads.key);
+  }
+  kernels_.rope(heads.rotated, call.angles, /*inverse=*/false, config_.head_dim);
   if (call.cache) {
     for (const ops::Segment& segment : call.segments) {
       kernels_.copy(heads.cached.row_range(segment.first_query, segment.queries),
@@ -118,48 +139,98 @@ void Layer::attend(const LayerCall& call) const {
   kernels_.attention(attention(call));
 }
 
+// In place. Copied out from between the others, the heads can be taken as rows.
+void Layer::norm_heads(const LayerCall& call, NormPlace place, const Matrix& heads) const {
+  const Matrix& before = call.saved.before_norm[place];
+  const Matrix after = after_norm_.shaped(heads.rows, heads.cols);
+  kernels_.copy(heads, before);
+  norm_.forward(row_per_head(before, config_.head_dim), norm_at(call, place), row_per_head(after, config_.head_dim));
+  kernels_.copy(after, heads);
+}
+
+void Layer::norm_heads_backward(const LayerCall& call, NormPlace place, const Matrix& grad, Write grad_write) const {
+  const int64_t width = config_.head_dim;
+  const Matrix after = after_norm_.shaped(grad.rows, grad.cols);
+  const Matrix before = grad_before_norm_.shaped(grad.rows, grad.cols);
+  kernels_.copy(grad, after);
+  kernels_.zero(before);
+  norm_.backward(row_per_head(call.saved.before_norm[place], width), norm_at(call, place), row_per_head(after, width),
+                 row_per_head(before, width), grad_write);
+  kernels_.copy(before, grad);
+}
+
+// A block's last product, added to `stream`, if that is given, through the block's own norm, if it has one.
+void Layer::end_block(const LayerCall& call, LinearGroup group, NormPlace place, const Matrix& in,
+                      const Matrix& stream) const {
+  if (!has_norm(call, place)) return linear(call, group).forward(in, stream, Write::kAdd);
+  const Matrix before = call.saved.before_norm[place].top(in.rows);
+  linear(call, group).forward(in, before, Write::kOverwrite);
+  if (!stream) return;
+  const Matrix after = after_norm_.shaped(before.rows, before.cols);
+  norm_.forward(before, norm_at(call, place), after);
+  kernels_.copy(after, stream, Write::kAdd);
+}
+
+// The gradient of that product, in the compute type, given the stream's.
+Matrix Layer::block_gradient(const LayerCall& call, NormPlace place, const Matrix& grad, Write grad_write) const {
+  Matrix result = grad;
+  if (has_norm(call, place)) {
+    result = grad_before_norm_.shaped(grad.rows, grad.cols);
+    kernels_.zero(result);
+    norm_.backward(call.saved.before_norm[place].top(grad.rows), norm_at(call, place), grad, result, grad_write);
+  }
+  if (!grad_rounded_) return result;
+  kernels_.copy(result, grad_rounded_.top(grad.rows));
+  return grad_rounded_.top(grad.rows);
+}
+
 void Layer::backward(const LayerCall& call, const Matrix& grad, Write grad_write, bool input_grad_wanted,
                      const Matrix& grad_wanted) const {
-  const LayerPlan& plan = call.plan;
   const Matrix& grad_out = call.wanted.rows ? grad_wanted : grad;
   mlp_backward(call, grad_out, grad_write);
+  if (!input_grad_wanted && !call.plan.trains_attention) return;
   const Matrix grad_attended = attention_out_backward(call, grad_out, grad_write);
   if (call.wanted.rows) spread(call.wanted, grad_wanted, grad);
 
   const Matrix grad_query_key_value = grad_wide_.shaped(grad.rows, call.saved.query_key_value.cols);
   const Heads grad_heads(grad_query_key_value, config_);
   kernels_.attention_backward(attention(call), {grad_attended, grad_heads.query, grad_heads.key, grad_heads.value});
-  kernels_.rope(grad_heads.rotated, call.angles, /*inverse=*/true);
-  const Matrix grad_normed = input_grad_wanted ? grad_normed_.top(grad.rows) : Matrix();
-  linear_backward(call, kQueryKeyValue,
-                  plan.linears[kQueryKeyValue].trained ? normed(call, call.in, plan.attention_norm) : Matrix(),
-                  grad_query_key_value, grad_normed, grad_write);
-  if (!input_grad_wanted) return;
-  norm_backward(kernels_, call.in, call.view.parameters[plan.attention_norm], config_.norm_eps, grad_normed, grad,
-                grad_write);
+  kernels_.rope(grad_heads.rotated, call.angles, /*inverse=*/true, config_.head_dim);
+  if (has_norm(call, kQueries)) {
+    norm_heads_backward(call, kQueries, grad_heads.query, grad_write);
+    norm_heads_backward(call, kKeys, grad_heads.key, grad_write);
+  }
+  const unit::ParameterView& norm = norm_at(call, kAttentionInput);
+  const Matrix grad_normed = input_grad_wanted || norm.grad ? grad_normed_.top(grad.rows) : Matrix();
+  linear(call, kQueryKeyValue)
+      .backward(call.plan.linears[kQueryKeyValue].trained ? normed(call, call.in, kAttentionInput) : Matrix(),
+                grad_query_key_value, grad_normed, grad_write);
+  if (grad_normed) norm_.backward(call.in, norm, grad_normed, grad, grad_write);
 }
 
 void Layer::mlp_backward(const LayerCall& call, const Matrix& grad, Write grad_write) const {
-  const SavedActivations saved = call.saved.rows(0, grad.rows);
-  const LayerPlan& plan = call.plan;
+  const Matrix middle = call.saved.middle.top(grad.rows);
+  const Matrix gate_up = call.saved.gate_up.top(grad.rows);
   const Matrix grad_activated = grad_narrow_.shaped(grad.rows, config_.intermediate);
-  const Matrix grad_gate_up = grad_wide_.shaped(grad.rows, saved.gate_up.cols);
+  const Matrix grad_gate_up = grad_wide_.shaped(grad.rows, gate_up.cols);
   const Matrix grad_normed = grad_normed_.top(grad.rows);
-  linear_backward(call, kDown, plan.linears[kDown].trained ? activated(call) : Matrix(), in_compute_type(grad),
-                  grad_activated, grad_write);
-  kernels_.swiglu_backward(saved.gate_up, grad_activated, grad_gate_up);
-  linear_backward(call, kGateUp, plan.linears[kGateUp].trained ? normed(call, saved.middle, plan.mlp_norm) : Matrix(),
-                  grad_gate_up, grad_normed, grad_write);
-  norm_backward(kernels_, saved.middle, call.view.parameters[plan.mlp_norm], config_.norm_eps, grad_normed, grad,
-                grad_write);
+  const Matrix grad_down = block_gradient(call, kMlpOutput, grad, grad_write);
+  linear(call, kDown)
+      .backward(call.plan.linears[kDown].trained ? activated(call) : Matrix(), grad_down, grad_activated, grad_write);
+  kernels_.swiglu_backward(gate_up, grad_activated, grad_gate_up, gate_);
+  linear(call, kGateUp)
+      .backward(call.plan.linears[kGateUp].trained ? normed(call, middle, kMlpInput) : Matrix(), grad_gate_up,
+                grad_normed, grad_write);
+  norm_.backward(middle, norm_at(call, kMlpInput), grad_normed, grad, grad_write);
 }
 
 // Returns the gradient of all the rows that attention wrote.
 Matrix Layer::attention_out_backward(const LayerCall& call, const Matrix& grad, Write grad_write) const {
   const Matrix all = grad_narrow_.shaped(call.in.rows, config_.query_width());
   const Matrix wanted = call.wanted.rows ? grad_wide_.shaped(grad.rows, all.cols) : all;
-  linear_backward(call, kAttentionOut, call.plan.linears[kAttentionOut].trained ? attended(call) : Matrix(),
-                  in_compute_type(grad), wanted, grad_write);
+  const Matrix grad_product = block_gradient(call, kAttentionOutput, grad, grad_write);
+  linear(call, kAttentionOut)
+      .backward(call.plan.linears[kAttentionOut].trained ? attended(call) : Matrix(), grad_product, wanted, grad_write);
   if (call.wanted.rows) spread(call.wanted, wanted, all);
   return all;
 }
@@ -169,15 +240,20 @@ void Layer::spread(const WantedRows& wanted, const Matrix& some, const Matrix& a
   kernels_.scatter_add_rows(some, wanted.rows, wanted.first, all);
 }
 
-Linear Layer::linear(const LayerCall& call, LinearGroup group, int64_t rows) const {
-  return {kernels_, call.plan.linears[group], call.view, ones_.top(rows), int8_, additions_};
-}
-
-void Layer::linear_backward(const LayerCall& call, LinearGroup group, const Matrix& in, const Matrix& grad_out,
-                            const Matrix& grad_in, Write grad_write) const {
-  const Matrix low_rank = call.saved.low_rank[group].top(grad_out.rows);
-  linear(call, group, grad_out.rows)
-      .backward(in, low_rank, grad_out, grad_low_rank_.shaped(low_rank.rows, low_rank.cols), grad_in, grad_write);
+Linear Layer::linear(const LayerCall& call, LinearGroup group) const {
+  const LinearPlan& plan = call.plan.linears[group];
+  const bool all_rows = group == kQueryKeyValue || !call.wanted.rows;
+  const int64_t rows = all_rows ? call.in.rows : call.wanted.rows.rows;
+  return {.kernels = kernels_,
+          .plan = plan,
+          .view = call.view,
+          .memory = linear_memory_,
+          .int8 = int8_,
+          .adapters = call.adapters,
+          .noise_keys = all_rows ? call.noise_keys : call.wanted.noise_keys,
+          .dora = call.dora.columns(plan.first_output, plan.outputs),
+          .low_rank = call.saved.low_rank[group].top(rows),
+          .unscaled = call.saved.unscaled[group].top(rows)};
 }
 
 ops::Attention Layer::attention(const LayerCall& call) const {
@@ -191,13 +267,15 @@ ops::Attention Layer::attention(const LayerCall& call) const {
       .log_sum_exp = call.saved.log_sum_exp,
       .segments = call.segments,
       .head_dim = config_.head_dim,
-      .scale = 1 / std::sqrt(static_cast<float>(config_.head_dim)),
+      .scale = 1 / std::sqrt(static_cast<float>(config_.score_divisor > 0 ? config_.score_divisor : config_.head_dim)),
+      .window = call.plan.window,
+      .score_cap = config_.score_cap,
   };
 }
 
-Matrix Layer::normed(const LayerCall& call, const Matrix& stream, Slot norm) const {
+Matrix Layer::normed(const LayerCall& call, const Matrix& stream, NormPlace place) const {
   const Matrix result = normed_.top(stream.rows);
-  kernels_.rms_norm(stream, call.view.parameters[norm].weight, config_.norm_eps, result);
+  norm_.forward(stream, norm_at(call, place), result);
   return result;
 }
 
@@ -210,20 +288,8 @@ Matrix Layer::attended(const LayerCall& call) const {
 
 Matrix Layer::activated(const LayerCall& call) const {
   const Matrix result = narrow_.shaped(output_rows(call), config_.intermediate);
-  kernels_.swiglu(call.saved.gate_up.top(result.rows), result);
+  kernels_.swiglu(call.saved.gate_up.top(result.rows), result, gate_);
   return result;
-}
-
-Matrix Layer::in_compute_type(const Matrix& grad) const {
-  if (!grad_rounded_) return grad;
-  kernels_.copy(grad, grad_rounded_.top(grad.rows));
-  return grad_rounded_.top(grad.rows);
-}
-
-void norm_backward(ops::Kernels& kernels, const Matrix& in, const unit::ParameterView& norm, float eps,
-                   const Matrix& grad_out, const Matrix& grad_in, Write grad_write) {
-  if (norm.grad && grad_write == Write::kOverwrite) kernels.zero(norm.grad);
-  kernels.rms_norm_backward(in, norm.weight, eps, grad_out, grad_in, norm.grad);
 }
 
 }  // namespace shardtune::model

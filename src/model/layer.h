@@ -5,6 +5,7 @@
 
 #include "model/architecture.h"
 #include "model/linear.h"
+#include "model/norm.h"
 #include "ops/memory.h"
 
 namespace shardtune::model {
@@ -21,12 +22,15 @@ struct SavedActivations {
   ops::Matrix middle;  // The residual stream between attention and MLP.
   ops::Matrix gate_up;
   std::array<ops::Matrix, kLinearGroups> low_rank;
+  std::array<ops::Matrix, kLinearGroups> unscaled;
+  std::array<ops::Matrix, kNormPlaces> before_norm;  // In fp32, for the norms that do not read the residual stream.
 };
 
 // The rows of a micro-batch whose output is wanted, if not all are. Past attention, a layer works on these alone.
 struct WantedRows {
   ops::Matrix rows;   // [count, 1], rising,
   int64_t first = 0;  // and counted so that this is the micro-batch's first.
+  ops::Matrix noise_keys;
 };
 
 // One micro-batch in one layer.
@@ -39,6 +43,9 @@ struct LayerCall {
   SavedActivations saved;
   ops::Matrix cache;  // When generating: the layer's keys and values, to which this call adds its own.
   WantedRows wanted;
+  bool adapters = true;
+  ops::Matrix noise_keys;  // Only when training.
+  DoraScales dora;
 };
 
 // The arithmetic of a decoder layer, with the working memory that all layers share.
@@ -57,34 +64,36 @@ class Layer {
 
  private:
   void attend(const LayerCall& call) const;
+  void norm_heads(const LayerCall& call, NormPlace place, const ops::Matrix& heads) const;
+  void norm_heads_backward(const LayerCall& call, NormPlace place, const ops::Matrix& grad,
+                           ops::Write grad_write) const;
+  void end_block(const LayerCall& call, LinearGroup group, NormPlace place, const ops::Matrix& in,
+                 const ops::Matrix& stream) const;
+  ops::Matrix block_gradient(const LayerCall& call, NormPlace place, const ops::Matrix& grad,
+                             ops::Write grad_write) const;
   void mlp_backward(const LayerCall& call, const ops::Matrix& grad, ops::Write grad_write) const;
   ops::Matrix attention_out_backward(const LayerCall& call, const ops::Matrix& grad, ops::Write grad_write) const;
   void spread(const WantedRows& wanted, const ops::Matrix& some, const ops::Matrix& all) const;
-  Linear linear(const LayerCall& call, LinearGroup group, int64_t rows) const;
+  Linear linear(const LayerCall& call, LinearGroup group) const;
   ops::Attention attention(const LayerCall& call) const;
-  ops::Matrix normed(const LayerCall& call, const ops::Matrix& stream, Slot norm) const;
+  ops::Matrix normed(const LayerCall& call, const ops::Matrix& stream, NormPlace place) const;
   ops::Matrix attended(const LayerCall& call) const;
   ops::Matrix activated(const LayerCall& call) const;
-  ops::Matrix in_compute_type(const ops::Matrix& grad) const;
-  void linear_backward(const LayerCall& call, LinearGroup group, const ops::Matrix& in, const ops::Matrix& grad_out,
-                       const ops::Matrix& grad_in, ops::Write grad_write) const;
 
   const Config& config_;
   ops::Kernels& kernels_;
   bool int8_;
-  ops::Matrix ones_;
+  ops::Gate gate_;
+  Norm norm_;
+  LinearMemory linear_memory_;
   ops::Matrix normed_;
-  ops::Matrix narrow_;  // What SwiGLU wrote, or the wanted rows of what attention did.
+  ops::Matrix narrow_;      // What SwiGLU wrote, or the wanted rows of what attention did.
+  ops::Matrix after_norm_;  // What a norm made of `before_norm`, or its gradient.
+  ops::Matrix grad_before_norm_;
   ops::Matrix grad_rounded_;
   ops::Matrix grad_normed_;
   ops::Matrix grad_narrow_;  // Of what SwiGLU or attention wrote,
   ops::Matrix grad_wide_;    // and of what they read.
-  ops::Matrix grad_low_rank_;
-  mutable std::vector<ops::ThinProduct> additions_;
 };
-
-// The backward pass of a norm whose weight's gradient, if it has one, is to be written as `grad_write` says.
-void norm_backward(ops::Kernels& kernels, const ops::Matrix& in, const unit::ParameterView& norm, float eps,
-                   const ops::Matrix& grad_out, const ops::Matrix& grad_in, ops::Write grad_write);
 
 }  // namespace shardtune::model

@@ -1,6 +1,9 @@
 #include "model/linear.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "model/norm.h"
 
 namespace shardtune::model {
 namespace {
@@ -9,90 +12,247 @@ using ops::Matrix;
 using ops::transposed;
 using ops::Write;
 
-// Calls body(parameter, first_column) for the `which` parameter of each projection, taking those that follow each
-// other in memory as one. Their outputs are side by side from column 0.
+// Like parameters of several projections that follow each other in memory, as one.
+struct Stack {
+  Matrix weight;
+  Matrix grad;
+  int64_t first_column = 0;  // The stacks' outputs are side by side from 0.
+  bool trained = false;      // Whether the projections' own weights are.
+
+  Matrix columns_of(const Matrix& all) const { return all.col_range(first_column, weight.rows); }
+};
+
 template <typename Body>
 void for_each_stack(const Linear& linear, Slot Projection::* which, const Body& body) {
-  unit::ParameterView stack;
-  int64_t first_column = 0;
+  Stack stack;
   for (const Projection& projection : linear.plan.projections) {
     if (projection.*which == kAbsent) continue;
     const unit::ParameterView& next = linear.view.parameters[projection.*which];
     if (stack.weight) {
       const std::optional<Matrix> weight = stacked(stack.weight, next.weight);
       const std::optional<Matrix> grad = stack.grad || next.grad ? stacked(stack.grad, next.grad) : Matrix();
-      if (weight && grad) {
-        stack = {*weight, *grad};
+      if (weight && grad && stack.trained == projection.trains_weight) {
+        stack.weight = *weight;
+        stack.grad = *grad;
         continue;
       }
-      body(stack, first_column);
-      first_column += stack.weight.rows;
+      body(stack);
     }
-    stack = next;
+    stack = {next.weight, next.grad, stack.first_column + stack.weight.rows, projection.trains_weight};
   }
-  if (stack.weight) body(stack, first_column);
+  if (stack.weight) body(stack);
 }
 
-Matrix outputs_of(const Projection& projection, const Matrix& all) {
-  return all.col_range(projection.first_output, projection.outputs);
+// One adapted module of a group.
+struct Adapted {
+  Adapted(const Linear& linear, const Projection& of)
+      : projection(of),
+        weight(linear.view.parameters[of.weight].weight),
+        a(linear.view.parameters[of.lora_a]),
+        b(linear.view.parameters[of.lora_b]),
+        dora(linear.dora.columns(of.first_output, of.outputs)),
+        draw{linear.noise_keys, of.site} {}
+
+  Matrix outputs_of(const Matrix& all) const { return all.col_range(projection.first_output, projection.outputs); }
+  Matrix ranks_of(const Matrix& all) const { return all.col_range(projection.first_rank, b.weight.cols); }
+
+  const Projection& projection;
+  const Matrix& weight;
+  const unit::ParameterView& a;
+  const unit::ParameterView& b;
+  DoraScales dora;
+  ops::Draw draw;
+};
+
+template <typename Body>
+void for_each_adapted(const Linear& linear, const Body& body) {
+  for (const Projection& projection : linear.plan.projections) {
+    if (projection.lora_a != kAbsent) body(Adapted(linear, projection));
+  }
+}
+
+bool has_dropout(const Linear& linear) { return linear.plan.dropout > 0 && linear.noise_keys; }
+
+Matrix dropped(const Linear& linear, const Adapted& module, const Matrix& in) {
+  const Matrix result = linear.memory.dropped.shaped(in.rows, in.cols);
+  linear.kernels.dropout(in, module.draw, linear.plan.dropout, result, Write::kOverwrite);
+  return result;
+}
+
+// out = gains * in, where a module without an adapter has gains of 1.
+void apply_gains(const Linear& linear, const Matrix& in, const Matrix& out, Write write) {
+  for (const Projection& projection : linear.plan.projections) {
+    const auto part = [&](const Matrix& all) { return all.col_range(projection.first_output, projection.outputs); };
+    if (projection.magnitude == kAbsent) {
+      linear.kernels.copy(part(in), part(out), write);
+    } else {
+      linear.kernels.scale_columns(part(in), part(linear.dora.gains), part(out), write);
+    }
+  }
+}
+
+// out = W in + scale B low_rank.
+void multiply(const Linear& linear, const Matrix& in, const Matrix& out, Write write) {
+  std::vector<ops::ThinProduct>& additions = linear.memory.additions;
+  for_each_stack(linear, &Projection::weight, [&](const Stack& w) {
+    additions.clear();
+    for_each_adapted(linear, [&](const Adapted& module) {
+      const int64_t first = module.projection.first_output - w.first_column;
+      if (!linear.adapters || first < 0 || first >= w.weight.rows) return;
+      additions.push_back(
+          {module.ranks_of(linear.low_rank), transposed(module.b.weight), first, linear.plan.lora_scale});
+    });
+    linear.kernels.multiply_by_weight(
+        {in, transposed(w.weight), w.columns_of(out), write, linear.int8 && !w.trained, additions});
+  });
+}
+
+void forward_with_dropout(const Linear& linear, const Matrix& in, const Matrix& out, Write write) {
+  ops::Kernels& kernels = linear.kernels;
+  for_each_adapted(linear, [&](const Adapted& module) {
+    const Matrix input = dropped(linear, module, in);
+    const Matrix low_rank = module.ranks_of(linear.low_rank);
+    kernels.matmul(input, transposed(module.a.weight), low_rank);
+    if (!linear.plan.dora) return;
+    const ops::ThinProduct addition{low_rank, transposed(module.b.weight), 0, linear.plan.lora_scale};
+    kernels.multiply_by_weight({input, transposed(module.weight), module.outputs_of(linear.unscaled), Write::kOverwrite,
+                                linear.int8, std::span(&addition, 1)});
+  });
+  if (!out) return;
+  multiply(linear, in, out, write);
+  if (!linear.plan.dora) return;
+  for_each_adapted(linear, [&](const Adapted& module) {
+    kernels.scale_columns(module.outputs_of(linear.unscaled), module.dora.excess, module.outputs_of(out), Write::kAdd);
+  });
+}
+
+void forward_without_dropout(const Linear& linear, const Matrix& in, const Matrix& out, Write write) {
+  for_each_stack(linear, &Projection::lora_a, [&](const Stack& a) {
+    linear.kernels.matmul(in, transposed(a.weight), a.columns_of(linear.low_rank));
+  });
+  if (linear.plan.dora) {
+    multiply(linear, in, linear.unscaled, Write::kOverwrite);
+    if (out) apply_gains(linear, linear.unscaled, out, write);
+  } else if (out) {
+    multiply(linear, in, out, write);
+  }
+}
+
+// Writes the magnitudes' gradients, and returns that of `unscaled`.
+Matrix gains_backward(const Linear& linear, const Matrix& grad_out, Write grad_write) {
+  for_each_adapted(linear, [&](const Adapted& module) {
+    const Matrix& grad = linear.view.parameters[module.projection.magnitude].grad;
+    if (!grad) return;
+    const Matrix grad_gains = linear.memory.grad_gains.col_range(0, grad.cols);
+    linear.kernels.column_dots(module.outputs_of(grad_out), module.outputs_of(linear.unscaled), grad_gains,
+                               Write::kOverwrite);
+    linear.kernels.divide(grad_gains, module.dora.norms, grad, grad_write);
+  });
+  const Matrix grad_scaled = linear.memory.grad_scaled.shaped(grad_out.rows, grad_out.cols);
+  apply_gains(linear, grad_out, grad_scaled, Write::kOverwrite);
+  return grad_scaled;
+}
+
+// Writes W's gradients, and grad_in = grad W + the memory's additions.
+void weights_backward(const Linear& linear, const Matrix& in, const Matrix& grad, const Matrix& grad_in,
+                      Write grad_write) {
+  Write write = Write::kOverwrite;
+  for_each_stack(linear, &Projection::weight, [&](const Stack& w) {
+    if (w.grad) linear.kernels.matmul(transposed(w.columns_of(grad)), in, w.grad, grad_write);
+    if (grad_in) {
+      linear.kernels.multiply_by_weight({w.columns_of(grad), w.weight, grad_in, std::exchange(write, Write::kAdd),
+                                         linear.int8 && !w.trained, linear.memory.additions});
+    }
+    linear.memory.additions.clear();
+  });
+}
+
+// Writes A's gradient, and adds what reaches the input through the module's dropout.
+void dropout_backward(const Linear& linear, const Adapted& module, const Matrix& in, const Matrix& grad_out,
+                      const Matrix& grad_low_rank, const Matrix& grad_in, Write grad_write) {
+  ops::Kernels& kernels = linear.kernels;
+  if (module.a.grad) kernels.matmul(transposed(grad_low_rank), dropped(linear, module, in), module.a.grad, grad_write);
+  if (!grad_in) return;
+  const Matrix grad_dropped = linear.memory.dropped.shaped(grad_in.rows, grad_in.cols);
+  if (linear.plan.dora) {
+    const Matrix grad_excess = linear.memory.grad_scaled.shaped(grad_out.rows, module.projection.outputs);
+    kernels.scale_columns(module.outputs_of(grad_out), module.dora.excess, grad_excess);
+    const ops::ThinProduct addition{grad_low_rank, module.a.weight};
+    kernels.multiply_by_weight(
+        {grad_excess, module.weight, grad_dropped, Write::kOverwrite, linear.int8, std::span(&addition, 1)});
+  } else {
+    kernels.matmul(grad_low_rank, module.a.weight, grad_dropped);
+  }
+  kernels.dropout(grad_dropped, module.draw, linear.plan.dropout, grad_in, Write::kAdd);
 }
 
 }  // namespace
 
-void Linear::forward(const Matrix& in, const Matrix& low_rank, const Matrix& out, Write write) const {
-  for_each_stack(*this, &Projection::lora_a, [&](const unit::ParameterView& a, int64_t column) {
-    kernels.matmul(in, transposed(a.weight), low_rank.col_range(column, a.weight.rows));
-  });
-  if (!out) return;
-
-  for_each_stack(*this, &Projection::weight, [&](const unit::ParameterView& w, int64_t column) {
-    additions.clear();
-    for (const Projection& projection : plan.projections) {
-      const int64_t first = projection.first_output - column;
-      if (projection.lora_b == kAbsent || first < 0 || first >= w.weight.rows) continue;
-      const Matrix& b = view.parameters[projection.lora_b].weight;
-      additions.push_back({low_rank.col_range(projection.first_rank, b.cols), transposed(b), first, plan.lora_scale});
+LinearMemory::LinearMemory(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens,
+                           ops::DType compute, bool training)
+    : ones(constant_vector(kernels, arena, tokens, compute, 1).shaped(tokens, 1)) {
+  if (!training) return;
+  int64_t ranks = 0;
+  int64_t dropped_inputs = 0;
+  int64_t scaled_outputs = 0;
+  for (const LayerPlan& layer : model.layers) {
+    for (const LinearPlan& linear : layer.linears) {
+      ranks = std::max(ranks, linear.ranks);
+      if (linear.dropout > 0) dropped_inputs = std::max(dropped_inputs, linear.inputs);
+      if (linear.dora) scaled_outputs = std::max(scaled_outputs, linear.outputs);
     }
-    kernels.multiply_by_weight(
-        {in, transposed(w.weight), out.col_range(column, w.weight.rows), write, int8, additions});
-  });
+  }
+  grad_low_rank = arena.matrix(tokens, ranks, compute);
+  dropped = arena.matrix(tokens, dropped_inputs, compute);
+  grad_scaled = arena.matrix(tokens, scaled_outputs, compute);
+  grad_gains = arena.matrix(1, scaled_outputs, ops::DType::kF32);
+}
+
+void Linear::forward(const Matrix& in, const Matrix& out, Write write) const {
+  if (!adapters) {
+    multiply(*this, in, out, write);
+  } else if (has_dropout(*this)) {
+    forward_with_dropout(*this, in, out, write);
+  } else {
+    forward_without_dropout(*this, in, out, write);
+  }
   for (const Projection& projection : plan.projections) {
-    if (projection.bias == kAbsent) continue;
-    kernels.matmul(ones, view.parameters[projection.bias].weight, outputs_of(projection, out), Write::kAdd);
+    if (!out || projection.bias == kAbsent) continue;
+    kernels.matmul(memory.ones.top(in.rows), view.parameters[projection.bias].weight,
+                   out.col_range(projection.first_output, projection.outputs), Write::kAdd);
   }
 }
 
-void Linear::backward(const Matrix& in, const Matrix& low_rank, const Matrix& grad_out, const Matrix& grad_low_rank,
-                      const Matrix& grad_in, Write grad_write) const {
+void Linear::backward(const Matrix& in, const Matrix& grad_out, const Matrix& grad_in, Write grad_write) const {
   for (const Projection& projection : plan.projections) {
-    const Matrix grad = outputs_of(projection, grad_out);
-    if (projection.bias != kAbsent && view.parameters[projection.bias].grad) {
-      kernels.matmul(transposed(ones), grad, view.parameters[projection.bias].grad, grad_write);
-    }
-    if (projection.lora_b != kAbsent) {
-      const unit::ParameterView& b = view.parameters[projection.lora_b];
-      const int64_t rank = b.weight.cols;
-      kernels.matmul(grad, b.weight, grad_low_rank.col_range(projection.first_rank, rank), Write::kOverwrite,
-                     plan.lora_scale);
-      kernels.matmul(transposed(grad), low_rank.col_range(projection.first_rank, rank), b.grad, grad_write,
-                     plan.lora_scale);
-    }
+    if (projection.bias == kAbsent || !view.parameters[projection.bias].grad) continue;
+    kernels.matmul(transposed(memory.ones.top(grad_out.rows)),
+                   grad_out.col_range(projection.first_output, projection.outputs),
+                   view.parameters[projection.bias].grad, grad_write);
   }
 
-  additions.clear();
-  for_each_stack(*this, &Projection::lora_a, [&](const unit::ParameterView& a, int64_t column) {
-    const Matrix grad = grad_low_rank.col_range(column, a.weight.rows);
-    if (a.grad) kernels.matmul(transposed(grad), in, a.grad, grad_write);
-    additions.push_back({grad, a.weight});
+  const Matrix grad_unscaled = plan.dora ? gains_backward(*this, grad_out, grad_write) : grad_out;
+  const Matrix grad_low_rank = memory.grad_low_rank.shaped(low_rank.rows, low_rank.cols);
+  for_each_adapted(*this, [&](const Adapted& module) {
+    const Matrix grad = module.outputs_of(grad_unscaled);
+    kernels.matmul(grad, module.b.weight, module.ranks_of(grad_low_rank), Write::kOverwrite, plan.lora_scale);
+    if (module.b.grad)
+      kernels.matmul(transposed(grad), module.ranks_of(low_rank), module.b.grad, grad_write, plan.lora_scale);
   });
-  Write write = Write::kOverwrite;
-  for_each_stack(*this, &Projection::weight, [&](const unit::ParameterView& w, int64_t column) {
-    const Matrix grad = grad_out.col_range(column, w.weight.rows);
-    if (w.grad) kernels.matmul(transposed(grad), in, w.grad, grad_write);
-    if (grad_in)
-      kernels.multiply_by_weight({grad, w.weight, grad_in, std::exchange(write, Write::kAdd), int8, additions});
-    additions.clear();
+
+  memory.additions.clear();
+  if (has_dropout(*this)) {
+    weights_backward(*this, in, grad_out, grad_in, grad_write);
+    for_each_adapted(*this, [&](const Adapted& module) {
+      dropout_backward(*this, module, in, grad_out, module.ranks_of(grad_low_rank), grad_in, grad_write);
+    });
+    return;
+  }
+  for_each_stack(*this, &Projection::lora_a, [&](const Stack& a) {
+    if (a.grad) kernels.matmul(transposed(a.columns_of(grad_low_rank)), in, a.grad, grad_write);
+    memory.additions.push_back({a.columns_of(grad_low_rank), a.weight});
   });
+  weights_backward(*this, in, grad_unscaled, grad_in, grad_write);
 }
 
 }  // namespace shardtune::model

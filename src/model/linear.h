@@ -3,28 +3,49 @@
 #include <vector>
 
 #include "model/architecture.h"
+#include "model/dora.h"
 #include "ops/kernels.h"
 #include "unit/unit.h"
 
 namespace shardtune::model {
 
-// A group of linear modules with their adapters, during a visit to its layer. For each module,
-//   low_rank = in A'    and    out = in W' + bias + scale low_rank B'.
+// The working memory that all of a model's linear groups share, for a micro-batch of `tokens`.
+struct LinearMemory {
+  LinearMemory(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, ops::DType compute,
+               bool training);
+
+  ops::Matrix ones;  // [tokens, 1]. Adding a bias to every row is a product with it, and so is summing the rows.
+  ops::Matrix grad_low_rank;
+  ops::Matrix dropped;      // A module's input after dropout, or its gradient.
+  ops::Matrix grad_scaled;  // DoRA: the output's gradient times the gains,
+  ops::Matrix grad_gains;   // and the gains' own.
+  mutable std::vector<ops::ThinProduct> additions;
+};
+
+// A group of linear modules with their adapters, during a visit to its layer. With x' the input x after a module's
+// own dropout, low_rank = A x' and
+//   LoRA:  out = W x + bias + scale B low_rank
+//   DoRA:  out = the same + (gains - 1) unscaled,  where  unscaled = W x' + scale B low_rank.
+// Without dropout that is gains * unscaled + bias, which takes one product with W and not two.
 struct Linear {
-  // Without `out`, computes only `low_rank` [tokens, plan.ranks], which backward needs.
-  void forward(const ops::Matrix& in, const ops::Matrix& low_rank, const ops::Matrix& out, ops::Write write) const;
+  // Without `out`, computes only `low_rank` and `unscaled`, which backward needs.
+  void forward(const ops::Matrix& in, const ops::Matrix& out, ops::Write write) const;
 
   // Writes the parameters' gradients as `grad_write` says, and overwrites `grad_in` if it is wanted. `in` is read
-  // only if the plan is trained. `grad_low_rank` is working memory of `low_rank`'s shape.
-  void backward(const ops::Matrix& in, const ops::Matrix& low_rank, const ops::Matrix& grad_out,
-                const ops::Matrix& grad_low_rank, const ops::Matrix& grad_in, ops::Write grad_write) const;
+  // only if the plan is trained.
+  void backward(const ops::Matrix& in, const ops::Matrix& grad_out, const ops::Matrix& grad_in,
+                ops::Write grad_write) const;
 
   ops::Kernels& kernels;
   const LinearPlan& plan;
   const unit::UnitView& view;
-  ops::Matrix ones;  // [tokens, 1]. Adding a bias to every row is a product with it, and so is summing the rows.
-  bool int8;         // For the products with W.
-  std::vector<ops::ThinProduct>& additions;  // Working memory.
+  const LinearMemory& memory;
+  bool int8;               // For the products with a frozen W.
+  bool adapters;           // Otherwise `forward` leaves them out.
+  ops::Matrix noise_keys;  // Without them there is no dropout.
+  DoraScales dora;         // Of the group's outputs.
+  ops::Matrix low_rank;    // [tokens, at least plan.ranks]
+  ops::Matrix unscaled;    // [tokens, plan.outputs], under DoRA.
 };
 
 }  // namespace shardtune::model

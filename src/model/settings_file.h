@@ -17,6 +17,11 @@ class Settings {
   const Json& json() const { return json_; }
   bool has(const std::string& key) const { return json_.contains(key) && !json_[key].is_null(); }
 
+  // For the keys that are not there at all.
+  void add_defaults(const Json& defaults) {
+    for (const auto& [key, value] : defaults.items()) json_.emplace(key, Json(value));
+  }
+
   Settings section(const std::string& key) const {
     return {get(key, &Json::is_object, "an object", {Json::object()}), file_, prefix_ + key + "."};
   }

@@ -10,35 +10,75 @@
 namespace shardtune::model {
 namespace {
 
-bool is_lora_a(const unit::Parameter& parameter) { return parameter.name.ends_with(".lora_A.weight"); }
+std::string name_in_model(const std::string& name) {
+  return name.starts_with(kPeftPrefix) ? name.substr(std::string_view(kPeftPrefix).size()) : name;
+}
+
+bool has_a_row_per_token(const unit::Parameter& parameter) {
+  const std::string name = name_in_model(parameter.name);
+  return name == kEmbeddingName || name == kHeadName;
+}
+
+std::vector<float> mean_row(const weights::TensorFiles& files, const std::string& name, int64_t rows, int64_t cols) {
+  constexpr int64_t kRowsAtOnce = 256;
+  std::vector<double> sums(cols);
+  std::vector<float> values;
+  for (int64_t first = 0; first < rows; first += kRowsAtOnce) {
+    values.resize(std::min(kRowsAtOnce, rows - first) * cols);
+    files.read_floats(name, first * cols, values);
+    for (int64_t start = 0; start < std::ssize(values); start += cols) {
+      for (int64_t j = 0; j < cols; ++j) sums[j] += values[start + j];
+    }
+  }
+  for (double& sum : sums) sum /= static_cast<double>(rows);
+  return {sums.begin(), sums.end()};
+}
 
 }  // namespace
 
 StartingWeights::StartingWeights(const std::optional<fs::path>& model_folder,
                                  const std::optional<fs::path>& adapter_folder, uint64_t seed, Config& config)
-    : seed_(seed), deviation_(static_cast<float>(config.initializer_range)) {
+    : seed_(seed) {
   if (model_folder) base_ = weights::TensorFiles::open_model(*model_folder);
   if (adapter_folder) adapter_ = weights::TensorFiles::open_file(*adapter_folder / kAdapterWeightsFile);
-  if (!config.tied || !base_ || base_->find(kHeadName) == nullptr) return;
-  if (base_->find(kEmbeddingName) == nullptr) {
-    embedding_name_ = kHeadName;
-  } else if (!base_->same_contents(kEmbeddingName, kHeadName)) {
-    log::warn("config.json ties the head to the embedding, but the files hold two different tensors; they stay apart");
-    config.tied = false;
+  if (config.tied && base_ && base_->find(kHeadName) != nullptr) {
+    if (base_->find(kEmbeddingName) == nullptr) {
+      embedding_name_ = kHeadName;
+    } else if (!base_->same_contents(kEmbeddingName, kHeadName)) {
+      log::warn(
+          "config.json ties the head to the embedding, but the files hold two different tensors; they stay apart");
+      config.tied = false;
+    }
   }
+  config_ = config;
 }
 
-void StartingWeights::bind(Architecture& model) const {
+StartingWeights::Origin StartingWeights::origin_of(const std::string& name) const {
+  std::string own = name_in_model(name);
+  if (own == kScoreName && config_.head.is_new) return {};
+  if (own.find(".lora_") != std::string::npos) return {adapter_ ? &*adapter_ : nullptr, name};
+  if (adapter_ && adapter_->find(name) != nullptr) return {&*adapter_, name};
+  if (own == kEmbeddingName || (own == kHeadName && config_.tied)) own = embedding_name_;
+  return {base_ ? &*base_ : nullptr, own};
+}
+
+void StartingWeights::bind(Architecture& model) {
   std::vector<std::string> unused = base_ ? base_->names() : std::vector<std::string>();
   for (unit::Unit& unit : model.units) {
     for (unit::Parameter& parameter : unit.parameters) {
-      if (!is_in_files(parameter)) {
-        parameter.stored = ops::DType::kF32;
-      } else if (is_lora(parameter) && adapter_) {
-        parameter.stored = adapter_->require(parameter.name, parameter.shape, "the adapter's rank on this model");
-      } else if (base_) {
-        parameter.stored = base_->require(name_in_files(parameter), parameter.shape, "config.json");
-        std::erase(unused, name_in_files(parameter));
+      const Origin origin = origin_of(parameter.name);
+      std::erase(unused, name_in_model(parameter.name));
+      parameter.stored = ops::DType::kF32;
+      if (origin.files == nullptr) continue;
+      std::vector<int64_t> shape = parameter.shape;
+      const bool grows = config_.added_rows > 0 && has_a_row_per_token(parameter);
+      if (grows) shape.front() -= config_.added_rows;
+      const ops::DType type = origin.files->require(
+          origin.name, shape, is_lora(parameter) ? "the adapter's rank on this model" : "config.json");
+      if (!grows) {
+        parameter.stored = type;
+      } else if (parameter.first_row == 0) {
+        mean_rows_[parameter.name] = mean_row(*origin.files, origin.name, shape.front(), shape.back());
       }
     }
   }
@@ -51,31 +91,57 @@ void StartingWeights::bind(Architecture& model) const {
 }
 
 void StartingWeights::read(const unit::Parameter& parameter, int64_t first_element, const ops::Matrix& values) const {
-  const std::optional<weights::TensorFiles>& files = is_lora(parameter) ? adapter_ : base_;
-  if (files) {
-    files->read(name_in_files(parameter), first_element, values);
-  } else {
-    draw(parameter, first_element, {values.row<float>(0), static_cast<size_t>(values.cols)});
+  const Origin origin = origin_of(parameter.name);
+  const bool grows = mean_rows_.contains(parameter.name);
+  if (origin.files != nullptr && !grows) return origin.files->read(origin.name, first_element, values);
+  const std::span floats(values.row<float>(0), values.cols);
+  if (grows) return read_grown(parameter, first_element, floats);
+  if (parameter.name.ends_with(kMagnitude)) return measure_rows(parameter, first_element, floats);
+  draw(parameter, first_element, floats);
+}
+
+void StartingWeights::read_grown(const unit::Parameter& parameter, int64_t first_element,
+                                 std::span<float> values) const {
+  const Origin origin = origin_of(parameter.name);
+  const std::vector<float>& mean = mean_rows_.at(parameter.name);
+  const int64_t stored = (parameter.shape.front() - config_.added_rows) * parameter.cols();
+  const int64_t old = std::clamp<int64_t>(stored - first_element, 0, std::ssize(values));
+  if (old > 0) origin.files->read_floats(origin.name, first_element, values.first(old));
+  for (int64_t i = old; i < std::ssize(values); ++i) values[i] = mean[(first_element + i) % parameter.cols()];
+}
+
+// With its magnitudes the lengths of the weight's rows, a new DoRA adapter changes nothing.
+void StartingWeights::measure_rows(const unit::Parameter& magnitude, int64_t first_row, std::span<float> values) const {
+  const std::string name = name_in_model(magnitude.name);
+  const Origin weight = origin_of(name.substr(0, name.rfind('.')) + ".weight");
+  expect(weight.files != nullptr, "a base under the adapter");
+  std::vector<float> row(weight.files->find(weight.name)->shape.back());
+  for (int64_t index = first_row; float& value : values) {
+    weight.files->read_floats(weight.name, index++ * std::ssize(row), row);
+    double squares = 0;
+    for (const double element : row) squares += element * element;
+    value = static_cast<float>(std::sqrt(squares));
   }
 }
 
 void StartingWeights::draw(const unit::Parameter& parameter, int64_t first_element, std::span<float> values) const {
   const RandomStream random = RandomStream(seed_).at("initial weights").at(parameter.name);
-  if (is_lora_a(parameter)) {
+  if (parameter.name.ends_with(kFactorA)) {
     const float bound = 1 / std::sqrt(static_cast<float>(parameter.cols()));
     for (uint64_t element = first_element; float& value : values) value = (2 * random.uniform(element++) - 1) * bound;
   } else if (is_lora(parameter) || parameter.name.ends_with(".bias")) {
     // With B at zero, a new adapter changes nothing.
     std::ranges::fill(values, 0.0F);
   } else if (parameter.shape.size() == 1) {
-    std::ranges::fill(values, 1.0F);
+    std::ranges::fill(values, config_.family.gemma ? 0.0F : 1.0F);
   } else {
-    for (uint64_t element = first_element; float& value : values) value = deviation_ * random.normal(element++);
+    const auto deviation = static_cast<float>(config_.initializer_range);
+    const int64_t zero_row = parameter.name == kEmbeddingName ? config_.padding_id : -1;
+    for (int64_t element = first_element; float& value : values) {
+      value = element / parameter.cols() == zero_row ? 0 : deviation * random.normal(element);
+      ++element;
+    }
   }
-}
-
-const std::string& StartingWeights::name_in_files(const unit::Parameter& parameter) const {
-  return parameter.name == kEmbeddingName ? embedding_name_ : parameter.name;
 }
 
 }  // namespace shardtune::model

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 
 #include "base/file.h"
@@ -8,8 +9,8 @@
 
 namespace shardtune::model {
 
-// Where a model's parameters get their first values: a model folder and an adapter folder. In place of either that is
-// not given, they are drawn as transformers or PEFT draws them.
+// Where a model's parameters get their first values: a model folder and an adapter folder. What neither is to give is
+// made as transformers or PEFT makes it.
 class StartingWeights {
  public:
   // Opens the files and reads their headers. Unties `config` if the files hold a head that differs from the embedding,
@@ -18,24 +19,30 @@ class StartingWeights {
                   uint64_t seed, Config& config);
 
   // Checks that every parameter is there in its shape, and sets its stored type. Throws InputError.
-  void bind(Architecture& model) const;
+  void bind(Architecture& model);
 
-  bool is_in_files(const unit::Parameter& parameter) const {
-    return (is_lora(parameter) ? adapter_ : base_).has_value();
-  }
+  bool is_in_files(const unit::Parameter& parameter) const { return origin_of(parameter.name).files != nullptr; }
 
   // Fills `values`, a host vector in the parameter's stored type, from `first_element` of its tensor.
   void read(const unit::Parameter& parameter, int64_t first_element, const ops::Matrix& values) const;
 
  private:
+  struct Origin {
+    const weights::TensorFiles* files = nullptr;
+    std::string name;
+  };
+
+  Origin origin_of(const std::string& name) const;
+  void read_grown(const unit::Parameter& parameter, int64_t first_element, std::span<float> values) const;
+  void measure_rows(const unit::Parameter& magnitude, int64_t first_row, std::span<float> values) const;
   void draw(const unit::Parameter& parameter, int64_t first_element, std::span<float> values) const;
-  const std::string& name_in_files(const unit::Parameter& parameter) const;
 
   std::optional<weights::TensorFiles> base_;
   std::optional<weights::TensorFiles> adapter_;
-  std::string embedding_name_ = kEmbeddingName;
+  std::string embedding_name_ = kEmbeddingName;  // In the base's files.
   uint64_t seed_;
-  float deviation_;
+  Config config_;
+  std::map<std::string, std::vector<float>> mean_rows_;  // Of the tensors that grow, which their new rows start as.
 };
 
 }  // namespace shardtune::model

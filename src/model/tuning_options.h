@@ -14,6 +14,10 @@ struct TuningOptions {
   int64_t head_outputs = 0;
   std::vector<std::string> head_labels;
   Problem head_problem = Problem::kClassification;
+
+  std::vector<std::string> added_tokens;
+  std::vector<std::string> freeze;  // Names of modules.
+  double neftune = 0;               // NEFTune's alpha.
 };
 
 }  // namespace shardtune::model

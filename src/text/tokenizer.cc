@@ -7,6 +7,7 @@
 #include "base/quantity.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/decoder.h"
+#include "text/tokenizer/files.h"
 #include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/special_tokens.h"
@@ -18,20 +19,6 @@ using namespace tokenizer;
 
 // Oniguruma and the merges count bytes in 31 bits, and a text may grow on its way to them.
 constexpr size_t kMaxTextBytes = size_t{512} << 20;
-
-fs::path find_tokenizer_json(const fs::path& folder) {
-  const fs::path path = folder / "tokenizer.json";
-  std::error_code unreadable;
-  if (fs::exists(path, unreadable)) return path;
-  for (const char* other : {"vocab.json", "tokenizer.model"}) {
-    if (!fs::exists(folder / other, unreadable)) continue;
-    throw InputError(
-        "{} is missing, and a tokenizer given as {} is not supported; load it with transformers' AutoTokenizer and "
-        "call save_pretrained to write the file",
-        path.string(), other);
-  }
-  throw InputError("{} is missing; copy the model's tokenizer files into that folder", path.string());
-}
 
 void check_text(std::string_view text) {
   if (text.size() > kMaxTextBytes) {
@@ -46,12 +33,21 @@ void check_text(std::string_view text) {
 }  // namespace
 
 struct Tokenizer::Pipeline {
-  Pipeline(const fs::path& folder, Document document)
-      : model(document),
+  Pipeline(const fs::path& folder, Document document, std::span<const std::string> added_tokens)
+      : origin(folder),
+        model(document),
         normalize(read_normalizer(document.root["normalizer"])),
         pre_tokenizer(read_pre_tokenizer(document.root["pre_tokenizer"])),
         decode(read_decoder(document.root["decoder"])),
         special(read_special_tokens(folder, document.root, model.vocabulary())) {
+    for (const std::string& token : added_tokens) {
+      if (token.empty() || valid_utf8_length(token) < token.size()) {
+        throw InputError("data.added_tokens: {:?} is empty or not UTF-8; correct it", token);
+      }
+      if (special.added.find(token)) continue;
+      special.added.add({token}, model.vocabulary());
+      has_new_tokens = true;
+    }
     for (const auto& [id, token] : special.added.by_id()) {
       TrackedText spelling(token.content, {0, token.content.size()}, /*tracked=*/false);
       if (token.normalized) normalize(spelling);
@@ -95,6 +91,8 @@ struct Tokenizer::Pipeline {
     }
   }
 
+  fs::path origin;
+  bool has_new_tokens = false;
   Bpe model;
   Normalizer normalize;
   PreTokenizer pre_tokenizer;
@@ -107,8 +105,14 @@ struct Tokenizer::Pipeline {
 
 Tokenizer::Tokenizer(std::shared_ptr<const Pipeline> pipeline) : pipeline_(std::move(pipeline)) {}
 
-Tokenizer Tokenizer::load(const fs::path& folder) {
-  return Tokenizer(std::make_shared<Pipeline>(folder, read_document(find_tokenizer_json(folder))));
+Tokenizer Tokenizer::load(const fs::path& folder, std::span<const std::string> added_tokens) {
+  return Tokenizer(std::make_shared<Pipeline>(folder, read_tokenizer(folder), added_tokens));
+}
+
+void Tokenizer::complete_copy(const fs::path& folder) const {
+  if (pipeline_->has_new_tokens || !fs::exists(folder / "tokenizer.json")) {
+    write_tokenizer(pipeline_->origin, pipeline_->special, folder);
+  }
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text) const {

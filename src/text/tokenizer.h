@@ -26,12 +26,17 @@ struct Encoding {
   std::vector<TextSpan> spans;  // One per id, in order. Tokens that split a character each cover all of it.
 };
 
-// A model folder's `tokenizer.json`, with the special tokens that `tokenizer_config.json` names.
+// A model folder's `tokenizer.json`, or its `vocab.json` and `merges.txt`, with the special tokens that
+// `tokenizer_config.json` names.
 // Cheap to copy, and safe to use from several threads.
 class Tokenizer {
  public:
-  // Throws InputError if the files are missing, malformed or use something unsupported.
-  static Tokenizer load(const fs::path& folder);
+  // Each of `added_tokens` becomes one token wherever it is in a text, with the next free id unless it has one. Throws
+  // InputError if the files are missing, malformed or use something unsupported.
+  static Tokenizer load(const fs::path& folder, std::span<const std::string> added_tokens = {});
+
+  // Given a copy of the files that it was loaded from, makes them a `tokenizer.json` with all its tokens.
+  void complete_copy(const fs::path& folder) const;
 
   // Both take valid UTF-8, recognise added tokens in it, and add no BOS or EOS. Other bytes are an InputError, as is a
   // text over 512 MiB. The span of an added token includes the whitespace that it strips.

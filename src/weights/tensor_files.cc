@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "base/quantity.h"
 #include "weights/model_index.h"
@@ -90,6 +91,17 @@ void TensorFiles::read(const std::string& name, int64_t first_element, const ops
 
 void TensorFiles::write(const std::string& name, int64_t first_element, const ops::Matrix& values) const {
   file_of(name, values.type).write(name, first_element * bytes_of(values.type), values.bytes());
+}
+
+void TensorFiles::read_floats(const std::string& name, int64_t first_element, std::span<float> values) const {
+  const ops::DType type = float_type(find(name)->type).value_or(ops::DType::kF32);
+  if (type == ops::DType::kF32) return read(name, first_element, ops::host_matrix(values));
+  std::vector<uint16_t> narrow(values.size());
+  file_of(name, type).read(name, first_element * bytes_of(type), std::as_writable_bytes(std::span(narrow)));
+  std::ranges::transform(narrow, values.begin(), [type](uint16_t bits) {
+    return type == ops::DType::kBF16 ? std::bit_cast<float>(uint32_t{bits} << 16)
+                                     : static_cast<float>(std::bit_cast<_Float16>(bits));
+  });
 }
 
 bool TensorFiles::same_contents(const std::string& first, const std::string& second) const {

@@ -32,6 +32,9 @@ class TensorFiles {
   void read(const std::string& name, int64_t first_element, const ops::Matrix& values) const;
   void write(const std::string& name, int64_t first_element, const ops::Matrix& values) const;
 
+  // From any float type. Starts no threads, so the ranks can still be forked afterwards.
+  void read_floats(const std::string& name, int64_t first_element, std::span<float> values) const;
+
   bool same_contents(const std::string& first, const std::string& second) const;
 
  private:

@@ -60,7 +60,7 @@ def test_a_missing_or_truncated_weights_file(token_file, tmp_path):
         ({"model_type": "mamba"}, '`model_type` is "mamba"'),
         ({"rope_parameters": {"rope_type": "spiral"}}, '`rope_parameters.rope_type` is "spiral"'),
         ({"hidden_act": "gelu"}, "`hidden_act`"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "`architectures`"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "`architectures`"),
         ({"hidden_size": None}, "`hidden_size` is missing"),
         ({"num_hidden_layers": "two"}, "`num_hidden_layers`"),
         ({"num_key_value_heads": 4}, "must divide"),
@@ -76,7 +76,7 @@ def test_a_config_that_cannot_be_used(model, token_file, tmp_path, change, words
 
 
 @pytest.mark.parametrize(
-    "config", [{"use_dora": True}, {"rank_pattern": {"q_proj": 2}}, {"target_modules": ["lm_head"]}]
+    "config", [{"trainable_token_indices": [1]}, {"rank_pattern": {"q_proj": 2}}, {"target_modules": ["lm_head"]}]
 )
 def test_an_adapter_that_is_not_plain_lora(model, token_file, tmp_path, config):
     adapter = make_adapter(tmp_path / "adapter", model, **config)

@@ -86,7 +86,7 @@ struct TinyModel {
                                .head_dim = 6,
                                .norm_eps = 1e-5F,
                                .tied = settings.tied,
-                               .rope_frequencies = {1, 0.1F, 0.01F}};
+                               .rope = {{1, 0.1F, 0.01F}}};
     std::optional<model::Adapter> adapter;
     if (settings.lora) adapter = model::Adapter::from_options({.rank = 3, .alpha = 6}, config);
     return {config, adapter, /*training=*/true, settings.block_rows};

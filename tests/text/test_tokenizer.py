@@ -397,9 +397,43 @@ def test_config_variant(variant, tmp_path):
     assert probe(folder, [text])["encoded"][0]["ids"] == expected
 
 
-def test_qwen_converted_as_the_error_advises(tmp_path):
-    source = shared("data/tokenizers/qwen2.5")
-    assert "save_pretrained" in run("tokenizer_probe", source, status=2).stderr
-    auto_tokenizer(source).save_pretrained(tmp_path)
-    shutil.copyfile(source / "tokenizer_config.json", tmp_path / "tokenizer_config.json")
-    check_random(tmp_path, "qwen", 1000, old_characters(), spans="covering")
+def old_form(folder, **config):
+    """Phi-2's tokenizer as GPT-2's class once saved it."""
+    whole = json.loads(shared("data/tokenizers/phi-2/tokenizer.json").read_text())
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in whole["model"]["merges"]]
+    (folder / "vocab.json").write_text(json.dumps(whole["model"]["vocab"]))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
+    (folder / "added_tokens.json").write_text(json.dumps({"<b>": 50258, "<c>": 50257}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "GPT2Tokenizer"} | config))
+    return folder
+
+
+@pytest.mark.parametrize("name", ["qwen2.5", "gpt2", "gpt2 with a prefix space"])
+def test_vocab_json_with_merges_txt(name, tmp_path):
+    is_qwen = name == "qwen2.5"
+    folder = shared("data/tokenizers/qwen2.5") if is_qwen else old_form(tmp_path, add_prefix_space="space" in name)
+    reference = Tokenizer.from_str(check_special_tokens(folder).backend_tokenizer.to_str())
+    reference.post_processor = None
+    rng = random.Random(name)
+    check_encoding(folder, reference, random_texts(rng, 1000, reference, old_characters()), spans="ordered")
+    check_decoding(folder, reference, rng, 200)
+
+
+@pytest.mark.parametrize(
+    ("file", "contents", "words"),
+    [
+        ("merges.txt", None, "merges.txt is missing"),
+        ("merges.txt", b"#version: 0.2\na b\na b c\n", "merges.txt, line 3"),
+        ("merges.txt", b"a \xff\n", "merges.txt, line 1"),
+        ("merges.txt", b"a nosuchtoken\n", "vocab.json with merges.txt"),
+        ("vocab.json", b"[]", "vocab.json"),
+        ("vocab.json", b'{"a": -1}', 'the id of "a"'),
+        ("tokenizer_config.json", b'{"tokenizer_class": "RobertaTokenizer"}', '"RobertaTokenizer"'),
+        ("tokenizer_config.json", b'{"tokenizer_class": "GPT2Tokenizer", "add_bos_token": true}', "add_bos_token"),
+    ],
+)
+def test_an_old_form_that_cannot_be_followed(file, contents, words, tmp_path):
+    (old_form(tmp_path) / file).unlink()
+    if contents:
+        (tmp_path / file).write_bytes(contents)
+    assert words in run("tokenizer_probe", tmp_path, status=2).stderr

@@ -45,15 +45,25 @@ class Describer {
   }
 
   Architecture describe() {
+    if (unused_.contains("score.weight")) {
+      throw InputError(
+          "score.weight would be left out, as GGUF is written only for "
+          "language models; export a Hugging Face folder");
+    }
     if (config_.text("hidden_act", "silu") != "silu") config_.fail("hidden_act", "is not silu, as llama.cpp needs it");
     if (config_.flag("use_sliding_window", false))
       config_.fail("use_sliding_window", "is set, which llama.cpp ignores");
+    if (config_.json().value("layer_types", Json()).dump().find("sliding_attention") != std::string::npos)
+      config_.fail("layer_types", "has layers with a sliding window, which llama.cpp ignores in this architecture");
     if (head_ % 2 != 0 || heads_ % key_heads_ != 0 || std::max({hidden_, inner_, heads_ * head_}) > kLongestRow) {
       config_.fail("num_attention_heads", "does not go with the model's other sizes; use another copy of the model");
     }
     // llama.cpp's Llama has no sliding window, and is exact up to its length.
     int64_t context = config_.size("max_position_embeddings", 2048);
-    if (family_.model_type == "mistral") context = std::min(context, config_.size("sliding_window", context));
+    if (family_.model_type == "mistral") {
+      const int64_t usual = config_.json().contains("sliding_window") ? context : 4096;
+      context = std::min(context, config_.size("sliding_window", usual));
+    }
 
     metadata_.set_text("general.architecture", std::string(family_.name));
     for (const auto& [name, count] :
@@ -103,7 +113,7 @@ class Describer {
 
   // llama.cpp has no keys for Llama 3's scaling, and takes what it divides each frequency by as a tensor.
   void add_frequency_divisors(double theta) {
-    std::vector<float> divisors = model::Config::read(file_).rope_frequencies;
+    std::vector<float> divisors = model::Config::read(file_).rope.frequencies;
     for (size_t j = 0; j < divisors.size(); ++j) {
       divisors[j] = static_cast<float>(std::pow(theta, -2.0 * j / head_) / divisors[j]);
     }

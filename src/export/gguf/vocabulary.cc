@@ -8,7 +8,7 @@
 #include "base/quantity.h"
 #include "base/untrusted_json.h"
 #include "text/tokenizer.h"
-#include "text/tokenizer/document.h"
+#include "text/tokenizer/files.h"
 
 namespace shardtune::exporting::gguf {
 namespace {
@@ -169,17 +169,12 @@ void describe_special_tokens(const ModelPlan& model, const text::Tokenizer& toke
 }  // namespace
 
 void describe_vocabulary(const ModelPlan& model, int64_t rows, Metadata& metadata) {
-  const fs::path file = model.tokenizer_folder / "tokenizer.json";
-  if (!fs::exists(file)) {
-    throw InputError("{} is missing, and GGUF needs it; save the model's tokenizer there with transformers",
-                     file.string());
-  }
   const text::Tokenizer tokenizer = text::Tokenizer::load(model.tokenizer_folder);
   if (tokenizer.size() > rows || rows > text::tokenizer::kMaxTokenId) {
-    throw InputError("{} has {}, but the embedding has {}; use the tokenizer that belongs to the model", file.string(),
-                     counted(tokenizer.size(), "token"), counted(rows, "row"));
+    throw InputError("the tokenizer in {} has {}, but the embedding has {}; use the one that belongs to the model",
+                     model.tokenizer_folder.string(), counted(tokenizer.size(), "token"), counted(rows, "row"));
   }
-  const Document document = text::tokenizer::read_document(file);
+  const Document document = text::tokenizer::read_tokenizer(model.tokenizer_folder);
   const Field bpe = document.root["model"];
   if (bpe["byte_fallback"].boolean_or(false)) {
     describe_sentencepiece(document, tokenizer, rows, metadata);

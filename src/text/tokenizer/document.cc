@@ -215,11 +215,13 @@ void Field::require(bool holds, std::string_view expected) const {
   fail(fmt::format("expected {} but found {:.60}", expected, is_null() ? "nothing" : value_->dump()));
 }
 
-Document read_document(const fs::path& path) {
+Document read_document(const fs::path& path) { return parse_document(read_file(path), path.string()); }
+
+Document parse_document(const std::string& text, const std::string& origin) {
   const auto root = std::make_shared<Value>();
-  Document document{.root = Field(root, path.string())};
-  DocumentBuilder builder(path.string(), *root, document);
-  Value::sax_parse(read_file(path), &builder);
+  Document document{.root = Field(root, origin)};
+  DocumentBuilder builder(origin, *root, document);
+  Value::sax_parse(text, &builder);
   return document;
 }
 

@@ -64,6 +64,7 @@ struct Document {
 };
 
 Document read_document(const fs::path& path);
+Document parse_document(const std::string& text, const std::string& origin);
 
 // An absent file reads as an empty object.
 Field read_optional_object(const fs::path& path);

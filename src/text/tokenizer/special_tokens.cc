@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "text/tokenizer/files.h"
 #include "text/tokenizer/stage.h"
 
 namespace shardtune::text::tokenizer {
@@ -56,6 +57,10 @@ class Reader {
     }
   }
 
+  void add_default_role(const std::string& role, const std::string& text) {
+    tokens_.by_role[role] = add_special(AddedToken{text});
+  }
+
   void add_start_tokens(const Field& post_processor) {
     for (const Field& component : components_of(post_processor, "processors")) {
       const Field type = component["type"];
@@ -79,7 +84,10 @@ class Reader {
 
   // From a string or an object. Returns the token's text.
   std::string add_special(const Field& field) {
-    AddedToken token = field.is_object() ? read_added_token(field, /*special=*/true) : AddedToken{field.string()};
+    return add_special(field.is_object() ? read_added_token(field, /*special=*/true) : AddedToken{field.string()});
+  }
+
+  std::string add_special(AddedToken token) {
     if (const auto id = tokens_.added.find(token.content)) token = *tokens_.added.get(*id);
     token.special = true;
     tokens_.added.add(token, vocabulary_);
@@ -121,6 +129,9 @@ SpecialTokens read_special_tokens(const fs::path& folder, const Field& tokenizer
     reader.add_roles(config, legacy_map);
   } else {
     reader.add_roles(legacy_map, config);
+  }
+  for (const auto& [role, text] : default_roles(folder)) {
+    if (!config.has(role) && !legacy_map.has(role)) reader.add_default_role(role, text);
   }
   reader.add_start_tokens(tokenizer_json["post_processor"]);
   return reader.finish();

@@ -1,0 +1,68 @@
+#include "model/dora.h"
+
+#include <algorithm>
+
+#include "model/norm.h"
+
+namespace shardtune::model {
+namespace {
+
+using ops::DType;
+using ops::Matrix;
+using ops::Write;
+
+constexpr int64_t kVectors = 3;
+constexpr int64_t kTileElements = 1 << 21;
+
+}  // namespace
+
+DoraTable::DoraTable(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena)
+    : model_(model), kernels_(kernels) {
+  if (!model.adapter || !model.adapter->dora) return;
+  int64_t outputs = 0;
+  int64_t widest = 0;
+  int64_t tile = 0;
+  for (const LinearPlan& linear : model.layers.front().linears) {
+    outputs += linear.outputs;
+    widest = std::max(widest, linear.outputs);
+    tile = std::max({tile, linear.inputs, std::min(kTileElements, linear.inputs * linear.outputs)});
+  }
+  table_ = arena.matrix(kVectors * model.config.layers, outputs, DType::kF32);
+  minus_ones_ = constant_vector(kernels, arena, widest, DType::kF32, -1);
+  tile_ = arena.matrix(1, tile, DType::kF32);
+  factor_ = arena.matrix(widest, model.adapter->rank, DType::kF32);
+}
+
+void DoraTable::refresh(int64_t layer, const unit::UnitView& view) const {
+  for (const LinearPlan& linear : model_.layers[layer].linears) {
+    for (const Projection& projection : linear.projections) {
+      if (projection.magnitude == kAbsent) continue;
+      const DoraScales scales = of(layer).columns(linear.first_output + projection.first_output, projection.outputs);
+      measure_rows(projection, linear.lora_scale, view, scales.norms.shaped(projection.outputs, 1));
+      kernels_.divide(view.parameters[projection.magnitude].weight, scales.norms, scales.gains, Write::kOverwrite);
+      kernels_.copy(scales.gains, scales.excess);
+      kernels_.copy(minus_ones_.col_range(0, projection.outputs), scales.excess, Write::kAdd);
+    }
+  }
+}
+
+DoraScales DoraTable::of(int64_t layer) const {
+  const Matrix rows = table_.row_range(kVectors * layer, kVectors);
+  return {rows.row_range(0, 1), rows.row_range(1, 1), rows.row_range(2, 1)};
+}
+
+void DoraTable::measure_rows(const Projection& projection, float scale, const unit::UnitView& view,
+                             const Matrix& norms) const {
+  const Matrix& weight = view.parameters[projection.weight].weight;
+  const Matrix b = factor_.top(weight.rows);
+  kernels_.copy(view.parameters[projection.lora_b].weight, b);
+  const int64_t height = tile_.cols / weight.cols;
+  for (int64_t first = 0; first < weight.rows; first += height) {
+    const Matrix tile = tile_.shaped(std::min(height, weight.rows - first), weight.cols);
+    kernels_.copy(weight.row_range(first, tile.rows), tile);
+    kernels_.matmul(b.row_range(first, tile.rows), view.parameters[projection.lora_a].weight, tile, Write::kAdd, scale);
+    kernels_.row_norms(tile, norms.row_range(first, tile.rows));
+  }
+}
+
+}  // namespace shardtune::model

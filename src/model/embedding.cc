@@ -1,0 +1,82 @@
+#include "model/embedding.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+namespace shardtune::model {
+namespace {
+
+using ops::DType;
+using ops::Matrix;
+
+constexpr uint32_t kNoiseSite = 0;
+
+// Gemma was trained with the root rounded to bf16, and transformers rounds it to whatever type it computes in.
+float scale_of(const Config& config, DType compute) {
+  if (!config.family.gemma) return 1;
+  const float root = std::sqrt(static_cast<float>(config.hidden));
+  if (compute == DType::kF32) return root;
+  const auto bits = std::bit_cast<uint32_t>(root);
+  return std::bit_cast<float>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000);
+}
+
+}  // namespace
+
+Embedding::Embedding(const Architecture& model, ops::Kernels& kernels, ops::Arena& arena, int64_t tokens, DType compute)
+    : model_(model),
+      kernels_(kernels),
+      scale_(scale_of(model.config, compute)),
+      ids_(arena.matrix(tokens, 1, DType::kI32)) {
+  if (model.neftune > 0) noise_bounds_ = arena.matrix(tokens, 1, DType::kF32);
+}
+
+void Embedding::load(std::span<const unit::PackedBatch> batches) {
+  host_ids_.clear();
+  for (const unit::PackedBatch& batch : batches) host_ids_.insert(host_ids_.end(), batch.ids.begin(), batch.ids.end());
+  upload_ids();
+}
+
+void Embedding::look_up(const VocabularyBlock& block, const Matrix& table, const Matrix& stream) const {
+  if (stream.rows > 0) kernels_.gather_rows(table, block.first_id, ids_.top(stream.rows), stream);
+}
+
+void Embedding::finish(const Matrix& stream) const { scale(stream); }
+
+void Embedding::add_noise(std::span<const unit::PackedBatch> batches, const Matrix& keys, const Matrix& stream) {
+  if (model_.neftune == 0 || stream.rows == 0) return;
+  host_noise_bounds_.clear();
+  for (const unit::PackedBatch& batch : batches) {
+    for (size_t i = 0; i < batch.segments.size(); ++i) {
+      const float bound = model_.neftune / std::sqrt(static_cast<float>(batch.whole_lengths[i] * stream.cols));
+      host_noise_bounds_.insert(host_noise_bounds_.end(), batch.segments[i].queries, bound);
+    }
+  }
+  kernels_.copy(ops::host_matrix(std::span(host_noise_bounds_)), noise_bounds_.top(stream.rows).flat());
+  kernels_.add_noise({keys, kNoiseSite}, noise_bounds_.top(stream.rows), stream);
+}
+
+void Embedding::begin_backward(const Matrix& grad) {
+  scale(grad);
+  // No block has the id -1.
+  const auto padding = static_cast<int32_t>(model_.config.padding_id);
+  if (std::ranges::find(host_ids_, padding) == host_ids_.end()) return;
+  std::ranges::replace(host_ids_, padding, -1);
+  upload_ids();
+}
+
+void Embedding::add_gradient(const VocabularyBlock& block, const Matrix& grad, const Matrix& table) const {
+  if (grad.rows > 0) kernels_.scatter_add_rows(grad, ids_.top(grad.rows), block.first_id, table);
+}
+
+void Embedding::upload_ids() const {
+  kernels_.copy(ops::host_matrix(std::span(host_ids_)), ids_.top(std::ssize(host_ids_)).flat());
+}
+
+void Embedding::scale(const Matrix& values) const {
+  if (scale_ == 1 || values.rows == 0) return;
+  const Matrix all = values.flat();
+  kernels_.sum(std::span(&all, 1), scale_, all, ops::Write::kOverwrite);
+}
+
+}  // namespace shardtune::model

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "model/config.h"
+#include "ops/memory.h"
+#include "unit/packed_batch.h"
+
+namespace shardtune::model {
+
+// RoPE's cosines and sines, computed once for each position and looked up for each token of a pass.
+class RopeTable {
+ public:
+  // Only generated text goes beyond `positions`, and has its angles computed as it comes.
+  RopeTable(const Rope& rope, ops::Kernels& kernels, ops::Arena& arena, int64_t positions, int64_t pass_tokens);
+
+  void load(std::span<const unit::PackedBatch> batches);
+
+  // A row for each token of the loaded pass, as Kernels::rope takes it.
+  const ops::Matrix& angles() const { return angles_; }
+
+ private:
+  void compute(const ops::Matrix& out);
+
+  const Rope& rope_;
+  ops::Kernels& kernels_;
+  int64_t forms_;  // Position p has the row p * forms_, and under LongRoPE the next for long texts.
+  ops::Matrix table_;
+  ops::Matrix angles_;
+  ops::Matrix rows_;
+  std::vector<int32_t> host_rows_;
+  std::vector<float> host_angles_;
+};
+
+}  // namespace shardtune::model

@@ -1,0 +1,199 @@
+"""Each family of models equals transformers': in training, in what it saves, and in what it generates."""
+
+import json
+import shutil
+from functools import cache
+
+import pytest
+import torch
+from families import FAMILIES, OneByOne, load_eager, make_family
+from harness import shardtune, shared
+from peft import PeftModel
+from reference import (
+    assert_equal_runs,
+    edit_json,
+    evaluate,
+    loss_on,
+    make_adapter,
+    random_rows,
+    read_lines,
+    read_tensors,
+    train,
+    train_reference,
+    write_lines,
+)
+from transformers import AutoTokenizer
+
+STEPS = ["train.steps=5", "train.batch=4"]
+# With the padding ids, and with the lengths on each side of Phi-3's change of frequencies.
+ROWS = random_rows(18) + [{"input_ids": ids, "labels": ids} for ids in ([0, 3, 7, 9] * 10, [5, *[7, 3, 0, 11] * 10])]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_lines(tmp_path_factory.mktemp("rows") / "rows.jsonl", ROWS)
+
+
+@pytest.fixture(scope="module")
+def base_of(tmp_path_factory):
+    """Copy a model before changing it."""
+    return cache(lambda family: make_family(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="module")
+def reference_of(base_of):
+    return cache(lambda family: train_reference(OneByOne(load_eager(base_of(family))), ROWS, 5, 4))
+
+
+def loss_of(model):
+    return loss_on(OneByOne(model), ROWS).item()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_five_steps_equal_transformers_and_the_result_loads_there(base_of, reference_of, data, tmp_path, family, ranks):
+    run = train(base_of(family), data, tmp_path, *STEPS, ranks=ranks)
+    assert_equal_runs(run, reference_of(family), read_tensors(base_of(family)))
+    assert "warning" not in run.stderr
+    assert evaluate(run.folder, data)["loss"] == pytest.approx(loss_of(load_eager(run.folder)), rel=1e-5)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text", "phi3"])
+def test_other_ways_to_compute_a_family(base_of, reference_of, data, tmp_path, family):
+    base, reference = base_of(family), reference_of(family)
+    settings = ["train.kernels=portable", "train.recompute=true", "train.micro_batch_tokens=60"]
+    assert_equal_runs(train(base, data, tmp_path / "portable", *STEPS, *settings), reference, read_tensors(base))
+    run = train(base, data, tmp_path / "bf16", *STEPS, "train.precision=bf16")
+    assert_equal_runs(run, reference, read_tensors(base), metric_bound=2e-2, weight_bound=0.15)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_lora_equals_peft_and_merges(base_of, data, tmp_path, family):
+    base = base_of(family)
+    adapter = make_adapter(tmp_path / "start", base)
+    peer = PeftModel.from_pretrained(load_eager(base), adapter, is_trainable=True)
+    reference = train_reference(OneByOne(peer), ROWS, 5, 4)
+    run = train(base, data, tmp_path / "run", *STEPS, f"lora.init={adapter}")
+    assert_equal_runs(run, reference, read_tensors(adapter))
+    shardtune("merge", base, run.folder, tmp_path / "merged")
+    for model in (PeftModel.from_pretrained(load_eager(base), run.folder), load_eager(tmp_path / "merged")):
+        assert loss_of(model) == pytest.approx(loss_of(peer), rel=1e-5)
+
+
+SU = {"type": "su", "short_factor": [1.0, 1.1, 1.5], "long_factor": [1.5, 4.0, 9.0]}
+# As transformers 4 writes them, and with keys left to each family's defaults.
+OLD_CONFIGS = [
+    ("mistral", {"rope_theta": 300.0, "rope_scaling": {"type": "linear", "factor": 3.0}}, ["sliding_window"]),
+    ("qwen2", {"rope_theta": 300.0, "rope_scaling": {"type": "yarn", "factor": 4.0}}, ["layer_types"]),
+    ("qwen3", {"rope_theta": 1e6, "use_sliding_window": False}, ["layer_types"]),
+    ("gemma2", {"hidden_act": "gelu"}, ["layer_types", "attn_logit_softcapping", "final_logit_softcapping"]),
+    ("gemma2", {}, ["tie_word_embeddings", "hidden_activation", "query_pre_attn_scalar", "pad_token_id"]),
+    (
+        "gemma3_text",
+        {
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "rope_local_base_freq": 50,
+            "sliding_window_pattern": 3,
+        },
+        ["layer_types"],
+    ),
+    ("gemma3_text", {}, ["layer_types", "final_logit_softcapping"]),
+    ("phi3", {"rope_theta": 100.0, "partial_rotary_factor": 0.75, "rope_scaling": SU | {"type": "longrope"}}, []),
+    ("phi3", {}, ["sliding_window", "rms_norm_eps"]),
+]
+
+
+@pytest.mark.parametrize(("family", "changes", "removed"), OLD_CONFIGS)
+def test_configs_of_transformers_4(base_of, data, tmp_path, family, changes, removed):
+    base = shutil.copytree(base_of(family), tmp_path / "base")
+    edit_json(base / "config.json", **changes, **dict.fromkeys(["rope_parameters", *removed]))
+    assert evaluate(base, data)["loss"] == pytest.approx(loss_of(load_eager(base)), rel=1e-5)
+
+
+def test_the_first_name_of_longrope(base_of, data, tmp_path):
+    base = shutil.copytree(base_of("phi3"), tmp_path / "base")
+    edit_json(base / "config.json", rope_parameters=None, rope_theta=100.0, partial_rotary_factor=0.75, rope_scaling=SU)
+    assert evaluate(base, data) == evaluate(base_of("phi3"), data)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_random_weights_are_drawn_as_in_transformers(base_of, data, tmp_path, family):
+    (tmp_path / "base").mkdir()
+    shutil.copy(base_of(family) / "config.json", tmp_path / "base")
+    run = train(tmp_path / "base", data, tmp_path / "run", "train.from_scratch=true", "optimizer.lr=0", "train.steps=1")
+    model = load_eager(run.folder)
+    fresh = type(model)(model.config).state_dict()
+    for name, weight in run.weights.items():
+        assert torch.equal(weight == 0, fresh[name] == 0), name
+        if weight.ndim == 1:
+            assert torch.equal(weight, fresh[name]), name
+        else:
+            assert weight.std().item() == pytest.approx(0.2, rel=0.15), name
+
+
+@pytest.mark.parametrize("family", ["mistral", "qwen3", "gemma2", "gemma3_text", "phi3"])
+def test_greedy_text_equals_that_of_transformers(tmp_path, family):
+    files = shared("data/tokenizers/smollm2")
+    window = {"sliding_window": 13} if family == "mistral" else {}
+    base = make_family(tmp_path, family, tokenizer=files, vocab_size=49152, tie_word_embeddings=False, **window)
+    prompt = "The text must grow past each window, and past the length at which the frequencies change. " * 2
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    ids = tokenizer.encode(prompt)
+    assert len(ids) < 40 < len(ids) + 16
+    # Without a cache, so that each token comes from the whole text.
+    model, start = load_eager(base), len(ids)
+    for _ in range(16):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1].argmax()))
+    got = shardtune("generate", base, "train.micro_batch_tokens=16", "--raw", "--prompt", prompt, "--max-tokens", 16)
+    assert got.stdout == tokenizer.decode(ids[start:], skip_special_tokens=True) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("family", "change", "words"),
+    [
+        ("qwen3", {"model_type": "qwen3_moe"}, '`model_type` is "qwen3_moe"'),
+        ("gemma2", {"model_type": "gemma"}, '`model_type` is "gemma"'),
+        ("gemma3_text", {"model_type": "gemma3"}, "also reads images"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "`use_bidirectional_attention`"),
+        ("gemma3_text", {"rope_parameters": {"rope_type": "linear", "factor": 2}}, "keyed by layer type"),
+        ("gemma2", {"hidden_activation": "gelu"}, '`hidden_activation` is "gelu"'),
+        ("gemma2", {"layer_types": ["full_attention", "chunked_attention"]}, '"chunked_attention"'),
+        ("qwen2", {"layer_types": ["full_attention"]}, "each of the 2 layers"),
+        ("qwen2", {"architectures": ["Qwen2ForTokenClassification"]}, "Qwen2ForTokenClassification"),
+        ("qwen2", {"quantization_config": {"quant_method": "awq"}}, 'quantised model ("awq")'),
+        ("qwen3", {"quantization": {"bits": 4}}, "`quantization` marks"),
+        ("mistral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
+        ("mistral", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
+        ("phi3", {"rope_scaling": SU}, "`rope_scaling.long_factor` must be a list of 4"),
+        ("phi3", {"resid_pdrop": 0.1}, "`resid_pdrop`"),
+        ("llama", {"model_type": "qwen3"}, "no tensor model.layers.0.self_attn.q_norm.weight"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(base_of, data, tmp_path, family, change, words):
+    base = shutil.copytree(base_of(family), tmp_path / "base")
+    edit_json(base / "config.json", **change)
+    arguments = [f"model={base}", f"data.train={data}", f"output={tmp_path / 'run'}"]
+    assert words in shardtune("train", *arguments, status=2).stderr
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gguf_is_refused_for_what_llama_cpp_would_compute_otherwise(base_of, tmp_path, family):
+    words = {"llama": '"yarn"', "mistral": "tokenizer.json is missing", "qwen2": "sliding", "qwen3": "sliding"}
+    message = shardtune("export", base_of(family), tmp_path / "model.gguf", status=2).stderr
+    assert words.get(family, f'"{family}"') in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tokenizer_of_vocab_json_and_merges_txt(tmp_path):
+    base = make_family(tmp_path / "base", "qwen2", tokenizer=shared("data/tokenizers/qwen2.5"), vocab_size=151936)
+    records = read_lines(shared("data/datasets/gsm8k-train.jsonl"))[:20]
+    records.append({"question": "Cafe\u0301 日本語 <tool_call>\r\n", "answer": "I'LL  pay 12345 🦙"})
+    data = write_lines(tmp_path / "rows.jsonl", records)
+    adapter = train(base, data, tmp_path / "run", "lora.rank=2", "train.steps=1", "train.batch=1").folder
+    shown = shardtune("data", f"model={base}", f"data.train={data}", "--json").stdout
+    assert shardtune("data", f"model={base}", f"lora.init={adapter}", f"data.train={data}", "--json").stdout == shown
+    for tokenizer in map(AutoTokenizer.from_pretrained, (base, adapter)):
+        for record, line in zip(records, shown.splitlines(), strict=True):
+            chat = [{"role": "user", "content": record["question"]}, {"role": "assistant", "content": record["answer"]}]
+            assert json.loads(line)["input_ids"] == tokenizer.apply_chat_template(chat)["input_ids"]
