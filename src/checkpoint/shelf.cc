@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "base/log.h"
+#include "checkpoint/best.h"
 #include "checkpoint/saved_state.h"
 
 namespace shardtune::checkpoint {
@@ -71,18 +72,24 @@ std::optional<Checkpoint> Shelf::newest_usable(int threads) {
 
 void Shelf::continue_from(int64_t step) const {
   for (const fs::path& entry : entries_of(folder_)) {
-    if (entry.filename().string().starts_with(kPrefix) && entry.extension() == kUnfinished) fs::remove_all(entry);
+    const std::string name = entry.filename();
+    if ((name.starts_with(kPrefix) || name.starts_with(Best::kFolder)) && entry.extension() == kUnfinished)
+      fs::remove_all(entry);
   }
   for (const int64_t later : steps()) {
-    if (later > step && !unusable_.contains(later)) put_aside(later, "superseded");
+    if (later > step && !unusable_.contains(later)) put_aside(folder_of(later), later, "superseded");
   }
+  if (const std::optional<Best> best = Best::read(folder_); best && best->step > step)
+    put_aside(folder_ / Best::kFolder, best->step, "superseded");
 }
 
 void Shelf::publish(int64_t step, int64_t keep) {
   // Under their own names, a later run would count those that were overtaken towards `keep`.
-  while (!unusable_.empty() && *unusable_.begin() <= step)
-    put_aside(unusable_.extract(unusable_.begin()).value(), "unusable");
-  if (fs::exists(folder_of(step))) put_aside(step, "superseded");
+  while (!unusable_.empty() && *unusable_.begin() <= step) {
+    const int64_t overtaken = unusable_.extract(unusable_.begin()).value();
+    put_aside(folder_of(overtaken), overtaken, "unusable");
+  }
+  if (fs::exists(folder_of(step))) put_aside(folder_of(step), step, "superseded");
   publish_folder(staging_of(step), folder_of(step));
   std::vector<int64_t> usable = steps();
   std::erase_if(usable, [&](int64_t other) { return unusable_.contains(other); });
@@ -93,11 +100,10 @@ void Shelf::publish(int64_t step, int64_t keep) {
   }
 }
 
-void Shelf::put_aside(int64_t step, std::string_view reason) const {
-  std::string name = fmt::format("{}.{}", folder_of(step).string(), reason);
-  for (int number = 2; fs::exists(name); ++number)
-    name = fmt::format("{}.{}-{}", folder_of(step).string(), reason, number);
-  fs::rename(folder_of(step), name);
+void Shelf::put_aside(const fs::path& checkpoint, int64_t step, std::string_view reason) {
+  std::string name = fmt::format("{}.{}", checkpoint.string(), reason);
+  for (int number = 2; fs::exists(name); ++number) name = fmt::format("{}.{}-{}", checkpoint.string(), reason, number);
+  fs::rename(checkpoint, name);
   log::info("kept the earlier checkpoint of step {} as {}", step, name);
 }
 

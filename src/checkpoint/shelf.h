@@ -22,6 +22,7 @@ class Shelf {
  public:
   explicit Shelf(fs::path folder) : folder_(std::move(folder)) {}
 
+  const fs::path& path() const { return folder_; }
   fs::path folder_of(int64_t step) const;
   fs::path staging_of(int64_t step) const;
 
@@ -33,14 +34,16 @@ class Shelf {
   std::optional<Checkpoint> newest_usable(int threads);
 
   // Clears away unfinished saves, and puts aside checkpoints from after `step` that a later resume would prefer.
+  // The best one is among them if it is that late.
   void continue_from(int64_t step) const;
 
   // Makes the staged folder the checkpoint of `step`, and only then removes all but the newest `keep`.
   void publish(int64_t step, int64_t keep);
 
- private:
-  void put_aside(int64_t step, std::string_view reason) const;
+  // Renames a checkpoint so that nothing counts or removes it.
+  static void put_aside(const fs::path& checkpoint, int64_t step, std::string_view reason);
 
+ private:
   fs::path folder_;
   std::set<int64_t> unusable_;
 };

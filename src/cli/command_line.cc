@@ -93,6 +93,30 @@ void add_lighthouse(CLI::App& app, Arguments& arguments) {
   add_number("--quorum_tick_ms", options.tick, 1, "How often a quorum that waits is checked");
 }
 
+void add_decoding(CLI::App& verb, Arguments& arguments) {
+  job::Decoding& decoding = arguments.decoding;
+  verb.add_option("model", arguments.model, kModelHelp)->required();
+  add_words(verb, "overrides", "key=value, as in data.template=none", arguments);
+  verb.add_option("--system", decoding.system, "A system message");
+  verb.add_option("--max-tokens", decoding.max_tokens, "The most tokens in an answer")
+      ->check(CLI::Range(0, 1 << 20))
+      ->capture_default_str();
+  verb.add_option(
+      "--temperature", decoding.temperature,
+      "Sample at this temperature. The default is 0, which takes the likeliest token, or 1 with --top-k or --top-p");
+  verb.add_option("--top-k", decoding.top_k, "Sample among this many of the likeliest tokens; 0 is all");
+  verb.add_option("--top-p", decoding.top_p, "Sample among the fewest tokens that have this probability together");
+  verb.add_option("--repetition-penalty", decoding.repetition_penalty,
+                  "Above 1, makes the tokens of the prompt and the answer so far less likely")
+      ->capture_default_str();
+  verb.add_option("--seed", decoding.seed, "The same seed samples the same text");
+  // One value each time, taken as it is: CLI11 would otherwise read [a,b] as a list.
+  verb.add_option_function<std::string>(
+          "--stop", [&decoding](const std::string& text) { decoding.stop.push_back(text); },
+          "End the answer before this text. May be given several times")
+      ->trigger_on_parse();
+}
+
 void add_verbs(CLI::App& app, Arguments& arguments) {
   job::LaunchFlags& launch = arguments.launch;
   CLI::App& train = add_verb(app, "train", "Fine-tune a model", cli::train, arguments);
@@ -125,15 +149,16 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   eval.add_flag("--exact-match", arguments.exact_match,
                 "Also generate each sample's last answer, and count those that match");
   eval.add_option("--show", arguments.show, "Print this many of those answers")->check(CLI::NonNegativeNumber);
+  eval.add_option("--predictions", arguments.predictions, "Write each sample's prediction to this file, as JSON lines");
+  eval.add_option(
+      "--reference", arguments.reference,
+      "The model that dpo, ipo and hinge compare with, if not the one that the run or adapter started from");
 
-  CLI::App& generate = add_verb(app, "generate", "Print a model's greedy answer to a prompt", cli::generate, arguments);
-  generate.add_option("model", arguments.model, kModelHelp)->required();
-  add_words(generate, "overrides", "key=value, as in data.template=none", arguments);
+  CLI::App& generate = add_verb(app, "generate", "Print a model's answer to a prompt", cli::generate, arguments);
   generate.add_option("--prompt", arguments.prompt, "The user's message")->required();
-  generate.add_option("--max-tokens", arguments.max_tokens, "The most tokens to generate")
-      ->check(CLI::Range(0, 1 << 20))
-      ->capture_default_str();
   generate.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
+  add_decoding(generate, arguments);
+  add_decoding(add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments), arguments);
 }
 
 void check_verb(CLI::App& app, std::string_view word) {

@@ -1,17 +1,19 @@
 #include "cli/verbs.h"
 
-#include <algorithm>
-#include <cmath>
-#include <cstring>
+#include <unistd.h>
 
-#include "base/json.h"
+#include <cstring>
+#include <iostream>
+#include <mutex>
+
 #include "base/log.h"
 #include "base/profile.h"
-#include "base/quantity.h"
-#include "job/inference.h"
+#include "cli/report_text.h"
+#include "job/conversation.h"
 #include "job/local_replicas.h"
 #include "job/plan_report.h"
 #include "job/replica_settings.h"
+#include "job/scoring.h"
 #include "job/train.h"
 #include "quorum/lighthouse.h"
 
@@ -33,9 +35,22 @@ recipe::Recipe recipe_from(std::span<const std::string> words) {
   return recipe::read_recipe(words.front(), words.subspan(1));
 }
 
-std::string on_one_line(std::string text) {
-  std::ranges::replace(text, '\n', ' ');
-  return text;
+// One line, or several while they end in a backslash.
+std::optional<std::string> read_message() {
+  const bool is_typed = isatty(STDIN_FILENO) != 0;
+  static std::once_flag first;
+  if (is_typed)
+    std::call_once(first,
+                   [] { log::info("A line that ends in \\ goes on. /clear starts a new chat, and Ctrl-D leaves."); });
+  std::optional<std::string> message;
+  for (std::string line;;) {
+    if (is_typed) std::fputs(message ? ". " : "> ", stderr);
+    if (!std::getline(std::cin, line)) return message;
+    if (line.ends_with('\r')) line.pop_back();
+    message = message.value_or("") + line;
+    if (!line.ends_with('\\')) return message;
+    message->back() = '\n';
+  }
 }
 
 }  // namespace
@@ -66,35 +81,25 @@ void lighthouse(const Arguments& arguments) {
 void data(const Arguments& arguments) { job::show_data(recipe_from(arguments.words), arguments.json); }
 
 void eval(const Arguments& arguments) {
-  const bool predict = arguments.exact_match || arguments.show > 0;
-  const job::Score score = job::evaluate(job::find_model(arguments.model, arguments.words, job::Use::kScore), predict);
-  const std::span all = score.predictions;
-  const std::span shown = all.first(std::min(arguments.show, std::ssize(all)));
-  const int64_t matches = std::ranges::count_if(all, &eval::Prediction::matches);
-  const double rate = predict ? static_cast<double>(matches) / static_cast<double>(all.size()) : 0;
-
-  if (arguments.json) {
-    Json json = {{"loss", score.loss}, {"perplexity", std::exp(score.loss)}, {"trained_tokens", score.trained_tokens}};
-    if (predict) json["exact_match"] = rate;
-    for (const eval::Prediction& one : shown)
-      json["answers"].push_back({{"expected", one.expected}, {"answer", one.answer}});
-    print(json.dump() + "\n");
-    return;
-  }
-  for (const eval::Prediction& one : shown) {
-    print(fmt::format("expected: {}\n{} {}\n\n", on_one_line(one.expected),
-                      one.matches() ? "   right:" : "   wrong:", on_one_line(one.answer)));
-  }
-  print(fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", score.loss, std::exp(score.loss),
-                    counted(score.trained_tokens, "trained token")));
-  if (predict) print(fmt::format("exact match {:.1f}% ({} of {})\n", 100 * rate, matches, all.size()));
+  job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kScore);
+  if (arguments.exact_match) model.recipe.eval.metrics.emplace_back("exact_match");
+  const fs::path file = arguments.predictions;
+  if (!file.empty() && (fs::is_directory(file) || !fs::is_directory(fs::absolute(file).parent_path())))
+    throw InputError("--predictions is {}; name a file in a folder that exists", file.string());
+  const eval::Report report = job::evaluate(model, {arguments.show > 0 || !file.empty(), arguments.reference});
+  if (!file.empty()) report.save_predictions(file);
+  print(arguments.json ? report_as_json(report, arguments.show) : report_as_text(report, arguments.show));
+  if (!report.judge_failure.empty()) throw RunError("the judge gave no score: {}", report.judge_failure);
 }
 
 void generate(const Arguments& arguments) {
   const job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kGenerate);
-  const bool ended = job::generate_text(model.recipe, {arguments.prompt, arguments.raw, arguments.max_tokens}, print);
-  print("\n");
-  if (!ended) log::info("stopped at --max-tokens {}", arguments.max_tokens);
+  job::generate_text(model.recipe, arguments.decoding, arguments.prompt, arguments.raw, print);
+}
+
+void chat(const Arguments& arguments) {
+  const job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kGenerate);
+  job::chat(model.recipe, arguments.decoding, read_message, print);
 }
 
 }  // namespace shardtune::cli

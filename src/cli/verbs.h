@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "job/decoding.h"
 #include "job/launch.h"
 #include "quorum/lighthouse_options.h"
 
@@ -19,8 +20,10 @@ struct Arguments {
   bool json = false;
   bool exact_match = false;
   int64_t show = 0;
+  std::string predictions;
+  std::string reference;
   std::string prompt;
-  int64_t max_tokens = 256;
+  job::Decoding decoding;
   bool raw = false;
 };
 
@@ -29,6 +32,7 @@ void plan(const Arguments& arguments);
 void data(const Arguments& arguments);
 void eval(const Arguments& arguments);
 void generate(const Arguments& arguments);
+void chat(const Arguments& arguments);
 void lighthouse(const Arguments& arguments);
 
 }  // namespace shardtune::cli

@@ -112,10 +112,11 @@ text::TextSpan AnswerLocator::locate(const Json& messages, const Json& variables
   return {*begin - (takes_space ? 1 : 0), *end};
 }
 
-std::string AnswerLocator::text_before_answer(std::string_view user_text) const {
-  const Json chat = Json::array({make_message("user", user_text), make_message("assistant", "Answer")});
+std::string AnswerLocator::text_before_answer(const Json& messages) const {
+  Json chat = messages;
+  chat.push_back(make_message("assistant", "Answer"));
   const std::string rendered = template_.render(chat, false);
-  return rendered.substr(0, locate(chat, Json::object(), rendered, 1).begin);
+  return rendered.substr(0, locate(chat, Json::object(), rendered, messages.size()).begin);
 }
 
 std::optional<size_t> AnswerLocator::find_begin(const Turn& turn) const {

@@ -25,8 +25,8 @@ class AnswerLocator {
   // Throws InputError if no variant confirms them.
   text::TextSpan locate(const Json& messages, const Json& variables, std::string_view rendered, size_t index) const;
 
-  // What a sample holds before the answer to `user_text`.
-  std::string text_before_answer(std::string_view user_text) const;
+  // What a sample holds before the answer to `messages`.
+  std::string text_before_answer(const Json& messages) const;
 
   // What closes a chat's last answer, such as "<|im_end|>". Blank if the template has no such marker.
   const std::string& end_of_turn() const { return end_of_turn_; }

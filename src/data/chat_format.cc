@@ -40,18 +40,19 @@ std::vector<TokenId> with_start_tokens(std::string_view text, const text::Tokeni
   return ids;
 }
 
-EncodedChat encode_without_template(const Json& messages, const text::Tokenizer& tokenizer) {
-  const TokenId eos = required_eos(tokenizer);
+EncodedChat encode_without_template(const Json& messages, size_t first_trained, const text::Tokenizer& tokenizer) {
   LabelledTokens tokens;
   if (!messages.empty() && is_answer(messages.front())) tokens.append(tokenizer.start_tokens(), false);
-  for (const Json& message : messages) {
+  for (size_t index = 0; const Json& message : messages) {
+    const bool is_trained = index++ >= first_trained;
     if (has_tool_calls(message) || !message.at("content").is_string()) {
       throw InputError("tool calls and their results need a chat template; set data.template to a .jinja file");
     }
     const auto& content = message.at("content").get_ref<const std::string&>();
     if (is_answer(message)) {
-      tokens.append(tokenizer.encode(content), true);
-      tokens.append({&eos, 1}, true);
+      const TokenId eos = required_eos(tokenizer);
+      tokens.append(tokenizer.encode(content), is_trained);
+      tokens.append({&eos, 1}, is_trained);
     } else {
       tokens.append(tokens.input_ids.empty() ? with_start_tokens(content, tokenizer) : tokenizer.encode(content),
                     false);
@@ -111,12 +112,13 @@ struct ChatFormat::Parts {
 
 ChatFormat::ChatFormat(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
-ChatFormat ChatFormat::load(const fs::path& folder, const std::string& choice) {
+ChatFormat ChatFormat::load(const fs::path& folder, const std::string& choice,
+                            std::span<const std::string> added_tokens) {
   auto parts = std::make_shared<Parts>();
   parts->folder = folder;
   parts->uses_models_template = choice == "auto";
   try {
-    parts->tokenizer = text::Tokenizer::load(folder);
+    parts->tokenizer = text::Tokenizer::load(folder, added_tokens);
   } catch (const InputError& error) {
     if (fs::exists(folder / "tokenizer.json")) throw;
     parts->why_no_tokenizer = error.what();
@@ -150,16 +152,16 @@ const text::Tokenizer& ChatFormat::tokenizer() const {
 
 bool ChatFormat::has_template() const { return parts_->chat_template.has_value(); }
 
-EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables) const {
+EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables, size_t first_trained) const {
   const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template;
-  if (!chat_template) return encode_without_template(messages, tokenizer());
+  if (!chat_template) return encode_without_template(messages, first_trained, tokenizer());
 
   const std::string rendered = chat_template->render(messages, false, variables);
   const text::Encoding encoding = tokenizer().encode_with_spans(rendered);
   const AnswerLocator& locator = parts_->required_locator();
   EncodedChat chat;
   chat.tokens.append(encoding.ids, false);
-  for (size_t i = 0; i < messages.size(); ++i) {
+  for (size_t i = first_trained; i < messages.size(); ++i) {
     if (!is_answer(messages[i])) continue;
     const text::TextSpan answer = locator.locate(messages, variables, rendered, i);
     train_span(answer, encoding, tokenizer(), chat.tokens.labels);
@@ -176,11 +178,15 @@ LabelledTokens ChatFormat::encode_text(std::string_view text) const {
   return {ids, ids};
 }
 
-std::vector<TokenId> ChatFormat::prompt(std::string_view user_text) const {
-  if (!has_template()) return raw_prompt(user_text);
-  check_prompt(user_text);
+std::vector<TokenId> ChatFormat::prompt_after(const Json& messages) const {
+  for (const Json& message : messages) check_prompt(message.at("content").get_ref<const std::string&>());
   const text::Tokenizer& encoder = tokenizer();
-  return encoder.encode(parts_->required_locator().text_before_answer(user_text));
+  if (!has_template()) return encode_without_template(messages, messages.size(), encoder).tokens.input_ids;
+  return encoder.encode(parts_->required_locator().text_before_answer(messages));
+}
+
+std::vector<TokenId> ChatFormat::prompt(std::string_view user_text) const {
+  return prompt_after(Json::array({make_message("user", user_text)}));
 }
 
 std::vector<TokenId> ChatFormat::raw_prompt(std::string_view text) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -24,7 +25,8 @@ class ChatFormat {
  public:
   // `choice` is `data.template`: auto, none or a .jinja file. `folder` may lack a tokenizer, as `tokens` data needs
   // none: whatever does need one then throws an InputError.
-  static ChatFormat load(const fs::path& folder, const std::string& choice);
+  static ChatFormat load(const fs::path& folder, const std::string& choice,
+                         std::span<const std::string> added_tokens = {});
 
   bool has_tokenizer() const;
   const text::Tokenizer& tokenizer() const;
@@ -33,14 +35,15 @@ class ChatFormat {
   bool has_template() const;
 
   // `messages` is a list of objects with a role and a content; `variables` is an object for the template, as with
-  // `tools`. Each answer is trained through its end of turn. Throws InputError if the template raises, or if an
-  // answer cannot be located in what it writes.
-  EncodedChat encode_chat(const Json& messages, const Json& variables) const;
+  // `tools`. Each answer from the message `first_trained` on is trained through its end of turn. Throws InputError
+  // if the template raises, or if an answer cannot be located in what it writes.
+  EncodedChat encode_chat(const Json& messages, const Json& variables, size_t first_trained = 0) const;
 
   // Start tokens, text and EOS, all trained.
   LabelledTokens encode_text(std::string_view text) const;
 
-  // The tokens that come before the answer to `user_text` in training.
+  // The tokens that come before the answer to `messages` in training.
+  std::vector<TokenId> prompt_after(const Json& messages) const;
   std::vector<TokenId> prompt(std::string_view user_text) const;
 
   // Start tokens and text, with no template.

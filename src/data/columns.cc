@@ -27,6 +27,12 @@ const Need kAnswer = {"answer", "data.answer", {"answer", "response", "output", 
 const Need kText = {"text", "data.prompt", {"text"}};
 const Need kMessages = {"messages", "data.prompt", {"messages"}};
 const Need kInputIds = {"token ids", "data.prompt", {"input_ids"}};
+const Need kChosen = {"chosen answer", "data.answer", {"chosen", "chosen_ids", "chosen_input_ids"}};
+const Need kRejected = {"rejected answer", "data.rejected", {"rejected", "rejected_ids", "rejected_input_ids"}};
+const Need kPromptIds = {"prompt", "data.prompt", {"prompt_ids", "prompt_input_ids"}};
+const Need kEarlierTurns = {"prompt", "data.prompt", {"conversations", "messages"}};
+const Need kLabel = {"label", "data.label", {"label", "labels", "class", "target", "score"}};
+const Need kLabelledText = {"text", "data.prompt", {"text", "sentence", "prompt", "question", "instruction", "input"}};
 
 const Need& input_of(Format format) {
   if (format == Format::kText) return kText;
@@ -62,9 +68,17 @@ class Chooser {
       : file_(file.string()), row_(row), options_(options) {}
 
   Columns choose() const {
+    if (options_.is_labelled()) return choose_labelled();
+    if (!options_.label.empty())
+      throw InputError("data.label is for a head; add objective.name=classification or objective.name=regression");
     Columns columns{.format = options_.format == Format::kAuto ? find_format() : options_.format,
                     .input_was_named = !options_.prompt.empty(),
                     .answer_was_named = !options_.answer.empty()};
+    if (columns.format == Format::kPreference) return choose_preference(columns);
+    if (options_.task == Task::kPreference || !options_.rejected.empty()) {
+      throw InputError("data.format={} has no rejected answers; remove it, or {}", format_name(columns.format),
+                       options_.rejected.empty() ? "set objective.name=auto" : "data.rejected");
+    }
     if (columns.format != Format::kPromptAnswer) {
       if (columns.answer_was_named) {
         throw InputError("data.answer has no meaning for data.format={}; remove one of them",
@@ -82,10 +96,62 @@ class Chooser {
   }
 
  private:
+  Columns choose_preference(Columns columns) const {
+    if (options_.task == Task::kNextToken) {
+      refuse(
+          "it holds preferences, but objective.name is cross_entropy",
+          "set objective.name=dpo, or train on the chosen answers with data.format=prompt_answer data.answer=chosen");
+    }
+    columns.answer = find_column(kChosen, options_.answer, options_.rejected);
+    columns.rejected = find_column(kRejected, options_.rejected, columns.answer);
+    if (columns.answer == columns.rejected)
+      throw InputError("data.answer and data.rejected both name the column {}; change one", excerpt(columns.answer));
+    columns.holds_ids = holds_ids(columns.answer);
+    for (const Need* need : {columns.holds_ids && offers(row_, kPromptIds) ? &kPromptIds : &kPrompt, &kEarlierTurns}) {
+      if (columns.input.empty() && (columns.input_was_named || offers(row_, *need)))
+        columns.input = find_column(*need, options_.prompt, columns.answer);
+    }
+    return columns;
+  }
+
+  Columns choose_labelled() const {
+    if (!options_.answer.empty() || !options_.rejected.empty() || options_.format == Format::kPromptAnswer ||
+        options_.format == Format::kPreference) {
+      throw InputError(
+          "a head learns from a text and its label, and has no use for answers; remove data.format, data.answer and "
+          "data.rejected, and name the columns with data.prompt and data.label");
+    }
+    Columns columns{.format = options_.format, .label = find_column(kLabel, options_.label, options_.prompt)};
+    const Need* need = options_.format == Format::kText ? &kLabelledText : &input_of(options_.format);
+    if (options_.format == Format::kAuto) {
+      need = &kLabelledText;
+      for (const Need* other : {&kMessages, &kInputIds}) {
+        if (!offers(row_, *need) && offers(row_, *other)) need = other;
+      }
+    }
+    const Names others = other_columns(columns.label);
+    columns.input = others.size() == 1 && options_.prompt.empty() ? others.front()
+                                                                  : find_column(*need, options_.prompt, columns.label);
+    if (columns.input == columns.label)
+      throw InputError("data.prompt and data.label both name the column {}; change one", excerpt(columns.input));
+    if (columns.format != Format::kAuto) return columns;
+    const bool is_chat = row_.at(columns.input).is_array() || lower_case(columns.input) == "messages";
+    columns.format = holds_ids(columns.input) ? Format::kTokens : is_chat ? Format::kMessages : Format::kText;
+    return columns;
+  }
+
+  bool holds_ids(const std::string& column) const {
+    const Json& cell = row_.at(column);
+    return lower_case(column).ends_with("_ids") || (cell.is_array() && !cell.empty() && cell.front().is_number());
+  }
+
   Format find_format() const {
-    if (!options_.prompt.empty() || !options_.answer.empty()) return Format::kPromptAnswer;
+    if (options_.task == Task::kPreference || !options_.rejected.empty()) return Format::kPreference;
     const bool has_prompt = offers(row_, kPrompt);
     const bool has_answer = offers(row_, kAnswer);
+    const bool has_pair = offers(row_, kChosen) && offers(row_, kRejected);
+    if (!options_.answer.empty()) return Format::kPromptAnswer;
+    if (!options_.prompt.empty()) return has_pair && !has_answer ? Format::kPreference : Format::kPromptAnswer;
     std::vector<Format> fitting;
     if (has_prompt && has_answer) fitting.push_back(Format::kPromptAnswer);
     for (const Format format : {Format::kMessages, Format::kTokens, Format::kText}) {
@@ -96,6 +162,8 @@ class Chooser {
       for (const Format format : fitting) overrides.push_back("data.format=" + format_name(format));
       refuse("it can be read in more than one way", fmt::format("add {}", fmt::join(overrides, " or ")));
     }
+    // A file that can be read in another way too needs `objective.name` to be read as preferences.
+    if (fitting.empty() && has_pair) return Format::kPreference;
     if (fitting.empty()) refuse_unknown_shapes(has_prompt || has_answer);
     // With "text" and "answer", say, the text is more likely a prompt than all there is to train.
     if (fitting == std::vector{Format::kText} && (has_prompt || has_answer)) {
@@ -112,8 +180,8 @@ class Chooser {
       refuse("the ShareGPT format is not supported",
              R"(write each chat as "messages", with a "role" and a "content" for each turn)");
     }
-    if (find_cell(row_, "chosen") != nullptr && find_cell(row_, "rejected") != nullptr) {
-      refuse("preference data is not supported", "to train on the chosen answers add data.answer=chosen");
+    if (find_cell(row_, "label") != nullptr && !has_prompt_or_answer) {
+      refuse("it has labels but no answers", "add objective.name=classification or objective.name=regression");
     }
     if (has_prompt_or_answer) return;
     const std::string first = likeliest(kPrompt, "");
@@ -185,18 +253,22 @@ void check_passed_over(const Json& row, const Columns& columns, const Need& need
 
 Columns choose_columns(const fs::path& file, const Json& first_row, const DataOptions& options) {
   Columns columns = Chooser(file, first_row, options).choose();
-  if (columns.format != Format::kText && columns.format != Format::kPromptAnswer) return columns;
+  columns.holds_ids |= columns.format == Format::kTokens;
+  if (columns.format == Format::kTokens || columns.format == Format::kMessages) return columns;
+  Names taken = {"", columns.input, columns.answer, columns.rejected, columns.label};
+  if (columns.format == Format::kPreference) taken.emplace_back("tools");
   for (const auto& cell : first_row.items()) {
-    const std::string& name = cell.key();
-    if (!name.empty() && name != columns.input && name != columns.answer) columns.ignored.push_back(name);
+    if (std::ranges::count(taken, cell.key()) == 0) columns.ignored.push_back(cell.key());
   }
   return columns;
 }
 
 void check_passed_over_columns(const Json& row, const Columns& columns) {
-  if (columns.format != Format::kPromptAnswer) return;
-  if (!columns.input_was_named) check_passed_over(row, columns, kPrompt, columns.input);
-  if (!columns.answer_was_named) check_passed_over(row, columns, kAnswer, columns.answer);
+  const bool has_prompt = columns.format == Format::kPromptAnswer ||
+                          (columns.format == Format::kPreference && !columns.holds_ids && !columns.input.empty());
+  if (has_prompt && !columns.input_was_named) check_passed_over(row, columns, kPrompt, columns.input);
+  if (columns.format == Format::kPromptAnswer && !columns.answer_was_named)
+    check_passed_over(row, columns, kAnswer, columns.answer);
 }
 
 const Json* find_cell(const Json& row, const std::string& name) {
@@ -226,6 +298,8 @@ std::string format_name(Format format) {
       return "messages";
     case Format::kTokens:
       return "tokens";
+    case Format::kPreference:
+      return "preference";
   }
   return "";
 }

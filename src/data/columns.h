@@ -12,9 +12,12 @@ namespace shardtune::data {
 // A file's format and the columns that it takes, as the file spells them.
 struct Columns {
   Format format = Format::kAuto;
-  std::string input;                 // The prompt, the text, the messages or the input ids.
-  std::string answer;                // Only in prompt_answer.
-  std::vector<std::string> ignored;  // In text and prompt_answer, the first row's other columns.
+  std::string input;   // The prompt, the text, the messages or the input ids. A preference may have none.
+  std::string answer;  // In prompt_answer, and the chosen one in preference.
+  std::string rejected;
+  std::string label;                 // Only for a head.
+  std::vector<std::string> ignored;  // The first row's other columns, unless the format has a use for them.
+  bool holds_ids = false;            // And so needs no tokenizer.
   bool input_was_named = false;
   bool answer_was_named = false;
 };

@@ -66,18 +66,26 @@ FileSamples read_table(const fs::path& file, const Table& table, const DataOptio
   if (table.size() == 0) return {};
   const Json first_row = at_place([&] { return table.place(0); }, [&] { return table.row(0); });
   const Columns columns = choose_columns(file, first_row, options);
-  if (columns.format != Format::kTokens) format.tokenizer();  // If there is none, no row is to blame.
+  if (!columns.holds_ids) format.tokenizer();  // If there is none, no row is to blame.
 
   std::optional<Progress> progress;
   if (table.size() >= kRowsWorthProgress) progress.emplace("tokenising", table.size());
-  DatasetBuilder builder(options.max_length);
+  const Task task = options.is_labelled()                   ? options.task
+                    : columns.format == Format::kPreference ? Task::kPreference
+                                                            : Task::kNextToken;
+  DatasetBuilder builder(options, task);
   for (int64_t index = 0; index < table.size();) {
     const int64_t count = std::min(kRowsPerRound, table.size() - index);
     for (const EncodedRow& row : encode_rows(table, index, count, columns, format, threads)) {
       if (row.lost_tool_calls) ++builder.counts().lost_tool_calls;
+      std::vector sequences = {row.tokens.view()};
+      if (task == Task::kPreference) sequences.push_back(row.rejected.view());
+      const auto place = [&] { return table.place(index); };
       if (row.has_empty_answer) {
         ++builder.counts().empty_answer;
-      } else if (builder.add(row.tokens.view(), [&] { return table.place(index); }) && row.has_empty_prompt) {
+      } else if (options.is_labelled() && row.label.empty()) {
+        ++builder.counts().no_label;
+      } else if (at_place(place, [&] { return builder.add(sequences, place, row.label); }) && row.has_empty_prompt) {
         ++builder.counts().empty_prompt;
       }
       ++index;
@@ -96,6 +104,10 @@ FileSamples read_plain_text(const fs::path& file, const DataOptions& options, co
         "a .jsonl or .csv file",
         file.string());
   }
+  if (options.is_labelled() || options.task == Task::kPreference || !options.label.empty() ||
+      !options.rejected.empty()) {
+    throw InputError("{} is plain text, with no labels or rejected answers; give a .jsonl or .csv file", file.string());
+  }
   const std::string contents = read_text_file(file);
   std::string_view rest = contents;
   for (int64_t line = 1; !rest.empty(); ++line) {
@@ -104,9 +116,9 @@ FileSamples read_plain_text(const fs::path& file, const DataOptions& options, co
   if (is_blank(contents)) return {};
 
   const LabelledTokens tokens = at_place([&] { return file.string(); }, [&] { return format.encode_text(contents); });
-  DatasetBuilder builder(options.max_length);
+  DatasetBuilder builder(options, Task::kNextToken);
   for (int64_t begin = 0; begin < tokens.view().size(); begin += options.max_length) {
-    builder.add(tokens.view().slice(begin, options.max_length),
+    builder.add({tokens.view().slice(begin, options.max_length)},
                 [&] { return fmt::format("{}, piece {}", file.string(), begin / options.max_length + 1); });
   }
   return {std::move(builder).finish(), {.format = Format::kText}};

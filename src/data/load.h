@@ -18,10 +18,11 @@ struct LoadedData {
   DataOptions resolved;  // With what `auto` chose. Loading with these gives the same sets.
 };
 
-// `seed` picks the samples that a validation fraction holds out.
+// `seed` picks the samples that a validation fraction holds out. The classes are those of `options` if the training
+// file has no others, and otherwise its own.
 LoadedData load_data(const DataOptions& options, const ChatFormat& format, uint64_t seed, int threads);
 
-// One file, read with the format, columns and max_length of `options`.
+// One file, read with the format, columns, classes and max_length of `options`.
 Dataset load_file(const fs::path& file, const DataOptions& options, const ChatFormat& format, int threads);
 
 }  // namespace shardtune::data

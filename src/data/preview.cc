@@ -59,14 +59,23 @@ std::string marked_text(Sample sample, const ChatFormat& format, Marks marks) {
   return text;
 }
 
+std::string label_text(const Dataset& dataset, int64_t index) {
+  if (dataset.task() == Task::kNumber) return fmt::format("{}", dataset.label(index));
+  return printable(dataset.classes()[static_cast<size_t>(dataset.label(index))]);
+}
+
 }  // namespace
 
 void print_samples_as_json(const Dataset& dataset, std::FILE* out) {
+  const auto fields = [](Sample sample, std::string_view prefix) {
+    return fmt::format(R"("{0}input_ids":[{1}],"{0}labels":[{2}])", prefix, fmt::join(sample.input_ids, ","),
+                       fmt::join(sample.labels, ","));
+  };
   for (int64_t i = 0; i < dataset.size(); ++i) {
-    const Sample sample = dataset[i];
-    write(fmt::format("{{\"input_ids\":[{}],\"labels\":[{}]}}\n", fmt::join(sample.input_ids, ","),
-                      fmt::join(sample.labels, ",")),
-          out);
+    std::string line = fields(dataset[i], "");
+    if (dataset.task() == Task::kPreference) line += "," + fields(dataset.sequence(i, 1), "rejected_");
+    if (dataset.is_labelled()) line += fmt::format(R"(,"label":{})", dataset.label(i));
+    write("{" + line + "}\n", out);
   }
   check_written(std::fflush(out) == 0);
 }
@@ -76,12 +85,17 @@ void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* 
   const Marks marks = colour ? Marks{"\033[32m", "\033[0m"} : Marks{"⟦", "⟧"};
   write(fmt::format("Trained text is shown {}like this{}.\n", marks.open, marks.close), out);
   for (int64_t i = 0; i < std::min(count, dataset.size()); ++i) {
-    const Sample sample = dataset[i];
-    const std::string text = marked_text(sample, format, marks);
-    write(fmt::format("\n--- sample {} of {}: {}, {} trained ---\n{}{}", i + 1, format_count(dataset.size()),
-                      counted(sample.size(), "token"), format_count(sample.trained_tokens()), text,
-                      text.ends_with('\n') ? "" : "\n"),
-          out);
+    for (int64_t which = 0; which < dataset.sequences_per_sample(); ++which) {
+      const Sample sample = dataset.sequence(i, which);
+      const char* const side = dataset.task() != Task::kPreference ? "" : which == 0 ? ", chosen" : ", rejected";
+      const std::string trained = dataset.is_labelled()
+                                      ? fmt::format("label {}{}{}", marks.open, label_text(dataset, i), marks.close)
+                                      : format_count(sample.trained_tokens()) + " trained";
+      const std::string text = marked_text(sample, format, marks);
+      write(fmt::format("\n--- sample {} of {}{}: {}, {} ---\n{}{}", i + 1, format_count(dataset.size()), side,
+                        counted(sample.size(), "token"), trained, text, text.ends_with('\n') ? "" : "\n"),
+            out);
+    }
   }
   check_written(std::fflush(out) == 0);
 }

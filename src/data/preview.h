@@ -9,7 +9,8 @@
 // What the `data` verb prints. A failed write is a RunError.
 namespace shardtune::data {
 
-// One line of {"input_ids":[…],"labels":[…]} for each sample.
+// One line of {"input_ids":[…],"labels":[…]} for each sample. A preference adds rejected_input_ids and
+// rejected_labels, and a head's sample its label, as a number or a class's index.
 void print_samples_as_json(const Dataset& dataset, std::FILE* out);
 
 // The first `count` samples as text. What is trained is green if `out` is a terminal, and between ⟦ and ⟧ otherwise.

@@ -1,55 +1,18 @@
 #include "data/row_encoder.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "data/json_row.h"
+#include "data/cells.h"
+#include "data/labels.h"
 #include "data/messages.h"
+#include "data/preference_row.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
 namespace {
-
-const Json& required_cell(const Json& row, const std::string& column) {
-  if (row.contains(column)) return row.at(column);
-  throw InputError("the row has no {}, only {}; give every row the same keys, with null for a missing value",
-                   excerpt(column), column_list(row));
-}
-
-std::string text_cell(const Json& row, const std::string& column) {
-  const Json& cell = required_cell(row, column);
-  if (cell.is_string()) return cell.get<std::string>();
-  if (cell.is_number()) return cell.dump();
-  if (cell.is_null()) return "";
-  throw InputError("{} is a JSON {}; make it text, or name another column", excerpt(column), cell.type_name());
-}
-
-// A list may be written as JSON inside a text, which is all that a CSV cell can hold. An empty cell is an empty list.
-Json as_list(const Json& cell, std::string_view column) {
-  if (is_empty_cell(cell)) return Json::array();
-  const bool holds_json = cell.is_string() && trimmed(cell.get_ref<const std::string&>()).starts_with('[');
-  Json list = holds_json ? parse_json_row(cell.get_ref<const std::string&>()) : cell;
-  if (!list.is_array()) throw InputError("{} is a JSON {}; make it a list", excerpt(column), list.type_name());
-  return list;
-}
-
-// Whole numbers from 0 up, and kUntrained if `are_labels`.
-std::vector<TokenId> as_ids(const Json& cell, std::string_view column, bool are_labels) {
-  std::vector<TokenId> ids;
-  for (const Json& id : as_list(cell, column)) {
-    const bool is_id = id.is_number_unsigned() && id.get<uint64_t>() <= std::numeric_limits<TokenId>::max();
-    const bool is_untrained = are_labels && id.is_number_integer() && id.get<double>() == kUntrained;
-    if (!is_id && !is_untrained) {
-      throw InputError("{} holds {:.40} at position {}; use whole numbers from 0 to the vocabulary's size{}",
-                       excerpt(column), id.dump(), ids.size(), are_labels ? ", or -100 for an untrained token" : "");
-    }
-    ids.push_back(id.get<TokenId>());
-  }
-  return ids;
-}
 
 // The list in `column`, which must be as long as the input ids, or else `fallback`.
 std::vector<TokenId> list_beside_ids(const Json& row, const std::string& column, std::vector<TokenId> fallback) {
@@ -63,18 +26,21 @@ std::vector<TokenId> list_beside_ids(const Json& row, const std::string& column,
   return list;
 }
 
-EncodedRow encode_tokens(const Json& row, const Columns& columns) {
-  LabelledTokens tokens;
-  tokens.input_ids = as_ids(required_cell(row, columns.input), columns.input, false);
-  tokens.labels = list_beside_ids(row, "labels", tokens.input_ids);
-
-  // Padding at the end can stay, since no trained token attends to it.
-  const std::vector<TokenId> mask = list_beside_ids(row, "attention_mask", std::vector(tokens.labels.size(), 1));
+int64_t unpadded_length(const Json& row, size_t tokens) {
+  const std::vector<TokenId> mask = list_beside_ids(row, "attention_mask", std::vector(tokens, 1));
   const auto padding = std::ranges::find(mask, 0);
   if (std::any_of(padding, mask.end(), [](TokenId attended) { return attended != 0; })) {
     throw InputError("attention_mask hides tokens before the sample's end; remove the padding, as none is needed");
   }
-  std::fill(tokens.labels.begin() + (padding - mask.begin()), tokens.labels.end(), kUntrained);
+  return padding - mask.begin();
+}
+
+EncodedRow encode_tokens(const Json& row, const Columns& columns) {
+  LabelledTokens tokens;
+  tokens.input_ids = as_ids(required_cell(row, columns.input), columns.input, false);
+  tokens.labels = list_beside_ids(row, "labels", tokens.input_ids);
+  // Padding at the end can stay, since no trained token attends to it.
+  std::fill(tokens.labels.begin() + unpadded_length(row, tokens.labels.size()), tokens.labels.end(), kUntrained);
   return {std::move(tokens)};
 }
 
@@ -92,18 +58,39 @@ Json template_variables(const Json& row, const Columns& columns, const ChatForma
   Json variables = Json::object();
   for (const auto& cell : row.items()) {
     const std::string& name = cell.key();
-    const bool is_reserved = name == columns.input || name == "messages" || name == "add_generation_prompt" ||
-                             format.tokenizer().special_tokens().contains(name);
+    const bool is_reserved = name == columns.input || name == columns.label || name == "messages" ||
+                             name == "add_generation_prompt" || format.tokenizer().special_tokens().contains(name);
     if (is_reserved || is_empty_cell(cell.value())) continue;
     variables[name] = name == "tools" ? as_list(cell.value(), name) : cell.value();
   }
   return variables;
 }
 
+// A head reads the last token, so a text gets no EOS and loses its padding: transformers' pipelines see the same.
+EncodedRow encode_labelled(const Json& row, const Columns& columns, const ChatFormat& format) {
+  EncodedRow encoded{.label = label_in(row, columns.label)};
+  std::vector<TokenId> ids;
+  if (columns.format == Format::kTokens) {
+    ids = as_ids(required_cell(row, columns.input), columns.input, false);
+    ids.resize(unpadded_length(row, ids.size()));
+  } else if (columns.format == Format::kMessages) {
+    const Json messages = checked_messages(as_list(required_cell(row, columns.input), columns.input));
+    const Json variables = template_variables(row, columns, format);
+    if (!messages.empty()) ids = format.encode_chat(messages, variables, messages.size()).tokens.input_ids;
+  } else if (const std::string text = text_cell(row, columns.input); !is_blank(text)) {
+    ids = format.raw_prompt(text);
+  }
+  encoded.tokens.append(ids, /*trained=*/false);
+  encoded.has_empty_answer = ids.empty();
+  return encoded;
+}
+
 }  // namespace
 
 EncodedRow encode_row(const Json& row, const Columns& columns, const ChatFormat& format) {
   check_passed_over_columns(row, columns);
+  if (!columns.label.empty()) return encode_labelled(row, columns, format);
+  if (columns.format == Format::kPreference) return encode_preference(row, columns, format);
   if (columns.format == Format::kTokens) return encode_tokens(row, columns);
   if (columns.format == Format::kMessages) {
     const Json messages = checked_messages(as_list(required_cell(row, columns.input), columns.input));

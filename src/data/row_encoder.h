@@ -7,7 +7,9 @@
 namespace shardtune::data {
 
 struct EncodedRow {
-  LabelledTokens tokens;  // Not yet cut to max_length.
+  LabelledTokens tokens;    // Not yet cut to max_length.
+  LabelledTokens rejected;  // Only of a preference.
+  std::string label;        // Only for a head, and then empty if the row has none.
   bool has_empty_answer = false;
   bool has_empty_prompt = false;
   bool lost_tool_calls = false;

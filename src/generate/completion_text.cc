@@ -28,10 +28,18 @@ std::vector<int32_t> configured_stop_tokens(const fs::path& folder) {
 
 }  // namespace
 
-CompletionText::CompletionText(data::ChatFormat format, const fs::path& model_folder)
-    : format_(std::move(format)), stop_tokens_(format_.stop_tokens()), stop_text_(format_.stop_text()) {
+CompletionText::CompletionText(data::ChatFormat format, const fs::path& model_folder,
+                               std::span<const std::string> stop_strings)
+    : format_(std::move(format)), stop_tokens_(format_.stop_tokens()) {
   for (const int32_t id : configured_stop_tokens(model_folder)) {
     if (std::ranges::find(stop_tokens_, id) == stop_tokens_.end()) stop_tokens_.push_back(id);
+  }
+  if (!format_.stop_text().empty()) stop_texts_.push_back(format_.stop_text());
+  for (const std::string& text : stop_strings) {
+    // Special tokens never show in the decoded text.
+    const std::optional<int32_t> id = format_.tokenizer().find_token(text);
+    if (id && format_.tokenizer().is_special(*id)) stop_tokens_.push_back(*id);
+    stop_texts_.push_back(text);
   }
 }
 
@@ -40,19 +48,22 @@ CompletionText::Decoded CompletionText::decode(std::span<const int32_t> completi
   const text::Tokenizer& tokenizer = format_.tokenizer();
   std::vector<int32_t> ids(context.begin(), context.end());
   ids.insert(ids.end(), completion.begin(), completion.end());
-  Decoded decoded{tokenizer.decode(ids, /*skip_special=*/true)};
-  decoded.text.erase(0, tokenizer.decode(context, /*skip_special=*/true).size());
+  const std::string whole = tokenizer.decode(ids, /*skip_special=*/true);
+  const size_t start = std::min(tokenizer.decode(context, /*skip_special=*/true).size(), whole.size());
 
-  if (const size_t stop = decoded.text.find(stop_text_); !stop_text_.empty() && stop != std::string::npos) {
-    decoded.text.resize(stop);
-    return {decoded.text, stop, true};
+  std::string_view sure = whole;
+  while (sure.ends_with(kReplacement)) sure.remove_suffix(kReplacement.size());
+  size_t end = std::string::npos;
+  size_t settled = sure.size();
+  for (const std::string_view stop : stop_texts_) {
+    end = std::min(end, whole.find(stop, start - std::min(start, stop.size() - 1)));
+    size_t begun = stop.size();
+    while (!sure.ends_with(stop.substr(0, begun))) --begun;
+    settled = std::min(settled, sure.size() - begun);
   }
-  std::string_view settled = decoded.text;
-  while (settled.ends_with(kReplacement)) settled.remove_suffix(kReplacement.size());
-  size_t started = stop_text_.size();
-  while (!settled.ends_with(std::string_view(stop_text_).substr(0, started))) --started;
-  decoded.settled = settled.size() - started;
-  return decoded;
+  const auto own_bytes = [&](size_t position) { return std::max(position, start) - start; };
+  if (end == std::string::npos) return {whole.substr(start), own_bytes(settled), false};
+  return {whole.substr(start, own_bytes(end)), own_bytes(end), true};
 }
 
 }  // namespace shardtune::generate

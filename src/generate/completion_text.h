@@ -13,24 +13,26 @@ namespace shardtune::generate {
 class CompletionText {
  public:
   // Stops where `format` ends an answer, and at the EOS tokens of the generation_config.json, or else the config.json,
-  // of `model_folder`.
-  CompletionText(data::ChatFormat format, const fs::path& model_folder);
+  // of `model_folder`, and at each of `stop_strings`, which may also spell a special token.
+  CompletionText(data::ChatFormat format, const fs::path& model_folder, std::span<const std::string> stop_strings = {});
 
+  const data::ChatFormat& format() const { return format_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
 
   struct Decoded {
     std::string text;
     size_t settled = 0;    // The bytes that no later token can change.
-    bool stopped = false;  // By an end marker of several tokens, which `text` leaves out.
+    bool stopped = false;  // By a stop string or an end marker of several tokens, which `text` leaves out.
   };
 
-  // `context` is text that the completion continues, which decides whether it starts with a space.
+  // `context` is text that the completion continues, which decides whether it starts with a space. A stop string may
+  // begin in it.
   Decoded decode(std::span<const int32_t> completion, std::span<const int32_t> context = {}) const;
 
  private:
   data::ChatFormat format_;
   std::vector<int32_t> stop_tokens_;
-  std::string stop_text_;
+  std::vector<std::string> stop_texts_;
 };
 
 }  // namespace shardtune::generate

@@ -1,75 +1,130 @@
 #include "generate/generator.h"
 
 #include <algorithm>
-#include <cmath>
+#include <numeric>
 
 namespace shardtune::generate {
 namespace {
 
-struct Text {
+// Request i is that of rank i modulo the ranks.
+void share(std::span<Tokens> completions, comm::Group& group) {
+  for (size_t i = 0; group.size() > 1 && i < completions.size(); ++i) {
+    Tokens& tokens = completions[i];
+    const std::string bytes =
+        group.broadcast({reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(int32_t)},
+                        static_cast<int>(i % group.size()));
+    tokens.resize(bytes.size() / sizeof(int32_t));
+    std::ranges::copy(bytes, reinterpret_cast<char*>(tokens.data()));
+  }
+}
+
+}  // namespace
+
+struct Generator::Text {
+  size_t request = 0;
   Tokens tokens;
   int64_t cache_row = 0;
   int64_t cached = 0;  // How many of the tokens have been through the model.
   bool done = false;
 };
 
-int32_t likeliest(std::span<const float> logits) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
-    throw RunError("the model's output is not finite; check its weights for NaN or infinity");
-  }
-  return static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
+Room Room::for_any(std::vector<int64_t> rows, int64_t at_once) {
+  std::ranges::sort(rows, std::greater());
+  const int64_t count = std::min(at_once, std::ssize(rows));
+  return {count, std::accumulate(rows.begin(), rows.begin() + count, int64_t{0})};
 }
 
-}  // namespace
+int64_t Room::bytes(const model::Config& config, ops::DType compute) const {
+  // The logits, and their copy on the host.
+  return cache_rows * config.layers * 2 * config.key_width() * bytes_of(compute) +
+         2 * requests * config.vocabulary * bytes_of(ops::DType::kF32);
+}
 
-std::vector<Tokens> complete(const model::Config& config, model::Decoder& decoder, ops::Kernels& kernels,
-                             std::span<const Request> requests, std::span<const int32_t> stop_tokens,
-                             const TokenListener& listener) {
-  std::vector<Text> texts;
-  int64_t cache_rows = 0;
-  for (const Request& request : requests) {
-    expect(!request.prompt.empty(), "a prompt");
-    texts.push_back({.tokens = request.prompt, .cache_row = cache_rows, .done = request.max_tokens == 0});
-    cache_rows += std::ssize(request.prompt) + request.max_tokens;
-  }
-  ops::Arena arena(kernels);
-  model::KeyValueCache cache(config.layers);
-  for (ops::Matrix& layer : cache) layer = arena.matrix(cache_rows, 2 * config.key_width(), decoder.options().compute);
-  const ops::Matrix logits = arena.matrix(std::ssize(requests), config.vocabulary, ops::DType::kF32);
-  std::vector<float> host_logits(config.vocabulary);
+Generator::Generator(const model::Config& config, model::Decoder& decoder, ops::Kernels& kernels, const Room& room)
+    : decoder_(decoder),
+      kernels_(kernels),
+      room_(room),
+      long_from_(config.rope.long_from),
+      arena_(kernels),
+      cache_(config.layers),
+      logits_(arena_.matrix(room.requests, config.vocabulary, ops::DType::kF32)),
+      host_logits_(logits_.size()) {
+  for (ops::Matrix& layer : cache_)
+    layer = arena_.matrix(room.cache_rows, 2 * config.key_width(), decoder.options().compute);
+}
 
+std::vector<Tokens> Generator::complete(std::span<const Request> requests, std::span<const int32_t> stop_tokens,
+                                        const Sampling& sampling, comm::Group& group, const Listeners& listeners) {
   std::vector<Tokens> completions(requests.size());
-  unit::PackedBatch batch;
-  std::vector<size_t> members;
+  std::vector<Text> texts;
+  size_t next = group.rank();
+  int64_t started = 0;
   while (true) {
-    // A prompt that does not fit goes in over several passes.
-    batch.clear();
-    members.clear();
-    for (size_t i = 0; i < texts.size(); ++i) {
-      Text& text = texts[i];
-      const int64_t count =
-          std::min(std::ssize(text.tokens) - text.cached, decoder.options().micro_batch_tokens - batch.tokens());
-      if (text.done || count == 0) continue;
-      batch.add_continuation(std::span(text.tokens).subspan(text.cached, count), text.cache_row, text.cached);
-      text.cached += count;
-      members.push_back(i);
+    while (next < requests.size() && std::ranges::all_of(texts, &Text::done)) {
+      texts = start_round(requests, next, group.size());
+      next += texts.size() * group.size();
+      started += std::ssize(texts);
     }
-    if (members.empty()) return completions;
+    const std::vector<int64_t> by_rank = group.gather(started - std::ranges::count(texts, false, &Text::done));
+    const int64_t finished = std::accumulate(by_rank.begin(), by_rank.end(), int64_t{0});
+    if (finished == std::ssize(requests)) break;
 
-    decoder.predict(batch, cache, logits.top(std::ssize(members)));
-    for (size_t row = 0; row < members.size(); ++row) {
-      const size_t i = members[row];
-      Text& text = texts[i];
-      if (text.cached < std::ssize(text.tokens)) continue;
-      kernels.copy(logits.row_range(row, 1), ops::host_matrix(std::span(host_logits)));
-      const int32_t token = likeliest(host_logits);
-      text.done = std::ranges::find(stop_tokens, token) != stop_tokens.end();
-      if (text.done) continue;
-      text.tokens.push_back(token);
-      completions[i].push_back(token);
-      text.done = (listener && !listener(i, completions[i])) || std::ssize(completions[i]) == requests[i].max_tokens;
+    for (int64_t row = 0; Text* text : run_pass(texts)) {
+      const std::span logits = std::span(host_logits_).subspan(row++ * logits_.cols, logits_.cols);
+      if (text->cached < std::ssize(text->tokens)) continue;
+      Tokens& completion = completions[text->request];
+      const int32_t token = choose_token(logits, text->tokens, sampling, text->request << 32 | completion.size());
+      text->done = std::ranges::find(stop_tokens, token) != stop_tokens.end();
+      if (text->done) continue;
+      text->tokens.push_back(token);
+      if (std::ssize(text->tokens) == long_from_) text->cached = 0;
+      completion.push_back(token);
+      text->done = (listeners.on_token && !listeners.on_token(text->request, completion)) ||
+                   std::ssize(completion) == requests[text->request].max_tokens;
     }
+    if (listeners.on_pass) listeners.on_pass(finished);
   }
+  if (!texts.empty()) cached_.assign(texts[0].tokens.begin(), texts[0].tokens.begin() + texts[0].cached);
+  share(completions, group);
+  return completions;
+}
+
+std::vector<Generator::Text> Generator::start_round(std::span<const Request> requests, size_t first, size_t stride) {
+  std::vector<Text> texts;
+  int64_t rows = 0;
+  for (size_t i = first; i < requests.size() && std::ssize(texts) < room_.requests; i += stride) {
+    expect(!requests[i].prompt.empty(), "a prompt");
+    texts.push_back(
+        {.request = i, .tokens = requests[i].prompt, .cache_row = rows, .done = requests[i].max_tokens == 0});
+    rows += requests[i].cache_rows();
+  }
+  expect(!texts.empty() && rows <= room_.cache_rows, "room for the requests");
+  // The last token must go through the model for its logits.
+  const std::span known = std::span(texts[0].tokens).first(texts[0].tokens.size() - 1);
+  if ((std::ssize(cached_) < long_from_) != (std::ssize(texts[0].tokens) < long_from_)) cached_.clear();
+  texts[0].cached = std::ranges::mismatch(known, cached_).in1 - known.begin();
+  cached_.clear();
+  return texts;
+}
+
+// Returns the texts that took part, in the order of their logits. With none it still makes the pass, for the other
+// ranks' sake. A prompt that does not fit goes in over several.
+std::vector<Generator::Text*> Generator::run_pass(std::span<Text> texts) {
+  batch_.clear();
+  std::vector<Text*> members;
+  for (Text& text : texts) {
+    const int64_t count =
+        std::min(std::ssize(text.tokens) - text.cached, decoder_.options().micro_batch_tokens - batch_.tokens());
+    if (text.done || count == 0) continue;
+    batch_.add_continuation(std::span(text.tokens).subspan(text.cached, count), text.cache_row, text.cached,
+                            std::ssize(text.tokens));
+    text.cached += count;
+    members.push_back(&text);
+  }
+  const ops::Matrix logits = logits_.top(std::ssize(members));
+  decoder_.predict(batch_, cache_, logits);
+  if (!members.empty()) kernels_.copy(logits.flat(), ops::host_matrix(std::span(host_logits_).first(logits.size())));
+  return members;
 }
 
 }  // namespace shardtune::generate

@@ -1,11 +1,8 @@
 #pragma once
 
 #include <memory>
-#include <span>
-#include <vector>
 
 #include "comm/group.h"
-#include "data/dataset.h"
 #include "job/engine_options.h"
 #include "job/model_files.h"
 #include "model/decoder.h"
@@ -19,23 +16,18 @@ namespace shardtune::job {
 struct Engine {
   enum Memory : uint8_t { kReal, kImaginary };
 
-  Engine(const model::Architecture& model, const EngineOptions& options, comm::Group& group, Memory memory = kReal);
+  Engine(const model::Architecture& model, const EngineOptions& options, comm::Group& group, Memory memory = kReal,
+         std::unique_ptr<step::Objective> loss = step::make_objective({}, 0));
 
   // `weights` must outlive the engine.
   void load(const model::StartingWeights& weights, const shard::StateReader& saved = {});
-
-  // The loss on a whole set, with a progress bar. Calls `between_passes` on every rank. Throws RunError unless the
-  // loss is finite.
-  step::Totals evaluate(const data::Dataset& samples, const std::function<void()>& between_passes = {});
 
   std::unique_ptr<ops::Kernels> kernels;
   ops::Arena arena;
   shard::ShardedStore store;
   model::Decoder decoder;
-  step::TokenCrossEntropy objective;
+  std::unique_ptr<step::Objective> objective;
   step::Stepper stepper;
 };
-
-std::vector<unit::Sample> samples_at(const data::Dataset& samples, std::span<const int64_t> indices);
 
 }  // namespace shardtune::job

@@ -18,15 +18,21 @@ void add(hub::Sha256& hash, std::span<T> values) {
 
 Fingerprint Fingerprint::from_json(const Json& json, const std::string& origin) {
   try {
-    return {json.at("recipe").get<std::map<std::string, std::string>>(), json.at("steps"), json.at("ranks"),
-            json.at("data"), json.at("model")};
+    return {json.at("recipe").get<std::map<std::string, std::string>>(),
+            json.at("steps"),
+            json.at("ranks"),
+            json.at("data"),
+            json.at("model"),
+            json.value("classes", std::vector<std::string>())};
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}; restore it, or choose a new output", origin, json_error_text(error));
   }
 }
 
 Json Fingerprint::to_json() const {
-  return {{"steps", steps}, {"ranks", ranks}, {"data", data}, {"model", model}, {"recipe", settings}};
+  Json json = {{"steps", steps}, {"ranks", ranks}, {"data", data}, {"model", model}, {"recipe", settings}};
+  if (!classes.empty()) json["classes"] = classes;
+  return json;
 }
 
 void Fingerprint::set_recipe(const recipe::Recipe& recipe) {
@@ -45,9 +51,9 @@ recipe::Recipe Fingerprint::fill(const recipe::Recipe& recipe, std::initializer_
 
 std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later, int64_t later_steps,
                                                     std::span<const std::string_view> ignored) const {
-  const std::vector<recipe::KeyValue> defaults = recipe::key_values({});
+  const std::vector<recipe::KeyValue> defaults = recipe::key_values({.objective = {.name = step::Loss::kCrossEntropy}});
   for (size_t i = 0; const recipe::KeyValue& entry : recipe::key_values(later)) {
-    // A key that is newer than this run had its default in it.
+    // A key that is newer than this run had its default in it, or what `auto` then came to.
     const std::string& before = settings.contains(entry.key) ? settings.at(entry.key) : defaults[i].value;
     ++i;
     if (entry.may_change || std::ranges::count(ignored, entry.key) > 0 || entry.value == before) continue;
@@ -62,13 +68,17 @@ std::string digest(const data::LoadedData& data) {
   hub::Sha256 hash;
   for (const data::Dataset* set : {&data.train, data.validation ? &*data.validation : nullptr}) {
     for (int64_t index = 0; set != nullptr && index < set->size(); ++index) {
-      const data::Sample sample = (*set)[index];
-      hash.add(fmt::format("{}:", sample.size()));
-      add(hash, sample.input_ids);
-      add(hash, sample.labels);
+      for (int64_t which = 0; which < set->sequences_per_sample(); ++which) {
+        const data::Sample sample = set->sequence(index, which);
+        hash.add(fmt::format("{}:", sample.size()));
+        add(hash, sample.input_ids);
+        add(hash, sample.labels);
+      }
+      if (set->is_labelled()) hash.add(fmt::format("={};", set->label(index)));
     }
     hash.add("end");
   }
+  for (const std::string& name : data.train.classes()) hash.add(fmt::format("{}:{}", name.size(), name));
   return hash.finish();
 }
 

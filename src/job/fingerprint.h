@@ -40,6 +40,7 @@ struct Fingerprint {
   int ranks = 0;
   std::string data;
   std::string model;
+  std::vector<std::string> classes;  // Of a classification, by index.
 };
 
 std::string digest(const data::LoadedData& data);

@@ -1,22 +1,21 @@
 #pragma once
 
-#include <functional>
+#include <optional>
 #include <span>
 #include <string>
-#include <string_view>
-#include <vector>
 
-#include "eval/exact_match.h"
+#include "job/engine_options.h"
 #include "recipe/recipe.h"
 
-// Using a model: scoring it and generating with it.
+// What scoring a model and generating with it have in common.
 namespace shardtune::job {
 
 enum class Use : uint8_t { kScore, kGenerate };
 
 struct ModelInUse {
   recipe::Recipe recipe;
-  // If the model is a run, which lends its data settings:
+  // If the model is a run, which lends its objective and data settings:
+  fs::path run;
   std::string run_data_digest;
   std::optional<data::DataOptions> without_run_columns;
 };
@@ -25,23 +24,7 @@ struct ModelInUse {
 // heed.
 ModelInUse find_model(const std::string& model, std::span<const std::string> overrides, Use use);
 
-struct Score {
-  double loss = 0;
-  int64_t trained_tokens = 0;
-  std::vector<eval::Prediction> predictions;  // If asked for.
-};
-
-// Scores the recipe's validation set.
-Score evaluate(const ModelInUse& model, bool with_predictions);
-
-struct Prompt {
-  std::string text;
-  bool raw = false;  // Without the chat template.
-  int64_t max_tokens = 256;
-};
-
-// Hands the greedy completion to `print`, piece by piece as it is written. Returns whether the model ended it.
-bool generate_text(const recipe::Recipe& recipe, const Prompt& prompt,
-                   const std::function<void(std::string_view)>& print);
+// For one rank. `longest_sample` is the most tokens that must run at once.
+EngineOptions inference_options(recipe::Recipe recipe, int64_t longest_sample);
 
 }  // namespace shardtune::job

@@ -78,7 +78,8 @@ data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recip
   const fs::path template_file = folder_with("chat_template.jinja", source, recipe) / "chat_template.jinja";
   const bool apart = recipe.data.chat_template == "auto" && tokenizer == source.folder() &&
                      template_file != tokenizer / "chat_template.jinja";
-  return data::ChatFormat::load(tokenizer, apart ? template_file.string() : recipe.data.chat_template);
+  return data::ChatFormat::load(tokenizer, apart ? template_file.string() : recipe.data.chat_template,
+                                recipe.tuning.added_tokens);
 }
 
 ModelSettings::ModelSettings(const recipe::Recipe& recipe)

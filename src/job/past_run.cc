@@ -9,6 +9,7 @@
 #include "checkpoint/saved_state.h"
 #include "hub/names.h"
 #include "job/launcher.h"
+#include "job/objective_settings.h"
 #include "job/result_settings.h"
 #include "job/run_folder.h"
 
@@ -74,10 +75,12 @@ PastRun::PastRun(const fs::path& path) {
 void PastRun::read_recipe(const fs::path& run_folder) {
   for (const auto& [key, value] : fingerprint_.settings) {
     if (key == "model" || key == "revision" || key == "output" || key == "data.template" || key.starts_with("lora.") ||
+        key == "seed" || key == "data.added_tokens" || key == "train.freeze" || key == "objective.name" ||
         key == "train.from_scratch" || key == "train.save_dtype") {
       recipe::assign(recipe_, fmt::format("{}={}", key, value));
     }
   }
+  set_head(recipe_, fingerprint_.classes);
   // The recipe's paths start where the run was started, which its own `output` leads back to.
   const fs::path output = (fs::path(recipe_.output.value_or(".")) / "").lexically_normal().parent_path();
   fs::path start = run_folder;
@@ -128,7 +131,8 @@ exporting::Source PastRun::open_checkpoint(const fs::path& base) const {
   if (!checkpoint_) report_bug("a checkpoint", std::source_location::current());
   const recipe::Recipe recipe = recipe_on(base);
   const ModelSettings settings(recipe);
-  const model::Architecture model = ModelFiles::open(settings, recipe, /*training=*/true).architecture;
+  ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/true);
+  const model::Architecture& model = files.architecture;
   const auto opened = std::make_shared<const OpenCheckpoint>(checkpoint_->folder);
   write_result_settings({recipe, settings.source, load_format(settings.source, recipe)}, model, ops::DType::kF32,
                         opened->settings);
@@ -143,6 +147,7 @@ exporting::Source PastRun::open_checkpoint(const fs::path& base) const {
     };
     source.tensors[info.name] = {info, read};
   }
+  add_frozen_tensors(std::move(files), source.tensors);
   return source;
 }
 

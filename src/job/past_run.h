@@ -19,6 +19,7 @@ class PastRun {
   explicit PastRun(const fs::path& path);
 
   const recipe::Recipe& recipe() const { return recipe_; }  // Only its model, adapter and format.
+  recipe::Recipe recipe_on(const fs::path& base) const;
   bool trained_adapter() const { return recipe_.lora.rank > 0 || !recipe_.lora.init.empty(); }
   bool base_is_on_hub() const;
   const std::optional<fs::path>& result() const { return result_; }  // Empty if a checkpoint stands for the run.
@@ -32,7 +33,6 @@ class PastRun {
 
  private:
   void read_recipe(const fs::path& run_folder);
-  recipe::Recipe recipe_on(const fs::path& base) const;
 
   std::optional<fs::path> result_;
   std::optional<checkpoint::Checkpoint> checkpoint_;

@@ -6,6 +6,7 @@
 #include "job/launcher.h"
 #include "job/predecessor.h"
 #include "job/result.h"
+#include "job/validation.h"
 
 namespace shardtune::job {
 namespace {
@@ -14,7 +15,7 @@ using recipe::Recipe;
 
 Layout plan_layout(const Recipe& recipe, const TrainingInputs& inputs, const model::Architecture& model,
                    const Launch& launch, const Fingerprint* earlier) {
-  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks, recipe.fault_tolerance.is_replica());
+  const Workload workload(inputs, launch.ranks);
   const Job job{
       model, workload, {launch.ranks, launch.local_ranks, /*gpu=*/false, launch.forks()}, bytes_of(inputs.data)};
   Layout layout = choose_layout(recipe, job);
@@ -54,7 +55,10 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
   TrainingInputs inputs(predecessors.empty() ? given : with_earlier_choices(given, predecessors.front().fingerprint),
                         threads_per_rank(1));
   Recipe recipe = inputs.recipe;
-  Fingerprint fingerprint{.steps = inputs.steps, .ranks = launch.ranks, .data = digest(inputs.data)};
+  Fingerprint fingerprint{.steps = inputs.steps,
+                          .ranks = launch.ranks,
+                          .data = digest(inputs.data),
+                          .classes = inputs.data.train.classes()};
   const auto check_predecessors = [&] {
     for (const Predecessor& earlier : predecessors) earlier.check_continued_by(recipe, fingerprint, folder);
   };
@@ -63,9 +67,10 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
   };
   check_predecessors();
   check_result_can_be_described(inputs);
+  check_validation(inputs);
   // A run that cannot fit is refused before its weights are downloaded.
   if (!is_finished() && !inputs.settings.source.commit().empty()) {
-    plan_layout(recipe, inputs, {inputs.settings.config, inputs.settings.adapter, /*training=*/true}, launch, nullptr);
+    plan_layout(recipe, inputs, inputs.settings.describe(), launch, nullptr);
   }
 
   ModelFiles files = ModelFiles::open(inputs.settings, recipe, /*training=*/true);
@@ -136,7 +141,7 @@ PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing
     obstacle = "has other weights in `model` or lora.init";
   if (obstacle) throw InputError("rank 0 {}; start every rank with the same recipe and files", *obstacle);
 
-  const Workload workload(inputs.data, inputs.order, inputs.steps, launch.ranks, recipe.fault_tolerance.is_replica());
+  const Workload workload(inputs, launch.ranks);
   const Machine machine{launch.ranks, launch.local_ranks, /*gpu=*/false, launch.forks()};
   Layout layout = choose_layout(recipe, {files.architecture, workload, machine, bytes_of(inputs.data)});
   if (!layout.fits()) throw InputError("{}", layout.obstacle);

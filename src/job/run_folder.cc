@@ -1,5 +1,6 @@
 #include "job/run_folder.h"
 
+#include <charconv>
 #include <chrono>
 #include <ranges>
 #include <thread>
@@ -29,6 +30,17 @@ void keep_lines_up_to(const fs::path& log, int64_t last_step) {
   if (kept != contents || !fs::exists(log)) write_file_atomically(log, kept);
 }
 
+void keep_predictions_up_to(const fs::path& run, int64_t last_step) {
+  std::error_code absent;
+  const fs::directory_iterator files(RunFolder::predictions_of(run, 0).parent_path(), absent);
+  for (const fs::path& file : std::vector<fs::path>(files, fs::directory_iterator())) {
+    const std::string name = file.filename();
+    int64_t step = 0;
+    std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), step);
+    if (step > last_step && file == RunFolder::predictions_of(run, step)) fs::remove(file);
+  }
+}
+
 }  // namespace
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) { read(); }
@@ -41,7 +53,8 @@ void RunFolder::read() {
     if (fs::exists(path_ / "config.json") || fs::exists(path_ / model::kAdapterConfigFile)) {
       throw InputError("output: {} is a model's own folder; {}", path_.string(), suggest_another());
     }
-    for (const char* name : {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kResults[0], kResults[1]}) {
+    for (const char* name :
+         {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kResults[0], kResults[1], "predictions/step-0.jsonl"}) {
       if (!fs::exists(path_ / name)) continue;
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", (path_ / name).string(),
                        suggest_another());
@@ -102,10 +115,16 @@ void RunFolder::start(const recipe::Recipe& recipe, const Fingerprint& fingerpri
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe));
   keep_lines_up_to(path_ / kMetricsFile, step);
   for (const char* log : {kEvalFile, kEventsFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
+  keep_predictions_up_to(path_, step == 0 ? -1 : step);
+}
+
+fs::path RunFolder::predictions_of(const fs::path& path, int64_t step) {
+  return path / "predictions" / fmt::format("step-{}.jsonl", step);
 }
 
 void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
   for (const char* log : {kMetricsFile, kEvalFile, kEventsFile}) keep_lines_up_to(path / log, step);
+  keep_predictions_up_to(path, step);
 }
 
 void RunFolder::record(const Fingerprint& fingerprint, bool finished) const {

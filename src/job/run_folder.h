@@ -39,8 +39,10 @@ class RunFolder {
   // Keeps other runs out for as long as this object or a forked copy lives, creating the folder if need be.
   void claim();
 
-  // Records the run, and drops what its logs hold from after `step`.
+  // Records the run, and drops what its logs and predictions hold from after `step`.
   void start(const recipe::Recipe& recipe, const Fingerprint& fingerprint, int64_t step) const;
+
+  static fs::path predictions_of(const fs::path& path, int64_t step);
 
   // For a run that goes back to `step` while it runs. The logs must then be opened anew.
   static void rewind_logs(const fs::path& path, int64_t step);

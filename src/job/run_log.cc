@@ -8,8 +8,10 @@
 
 namespace shardtune::job {
 
-RunLog::RunLog(bool writes, const fs::path& output, int64_t steps) : output_(output), steps_(steps) {
-  if (writes) open();
+RunLog::RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done) : output_(output), steps_(steps) {
+  if (!writes) return;
+  open();
+  tensorboard_.emplace(output, done == 0 ? 0 : done + 1);
 }
 
 void RunLog::open() {
@@ -28,6 +30,7 @@ void RunLog::jump_to(int64_t step) {
     RunFolder::rewind_logs(output_, step);
     open();
   }
+  if (tensorboard_) tensorboard_->purge_from(step + 1);
   progress_.emplace("train", steps_, step);
 }
 
@@ -43,6 +46,7 @@ void RunLog::stepped(int64_t step, const step::Totals& totals, double rate, cons
                {"trained_tokens", totals.trained_tokens},
                {"seconds", seconds}};
   if (details.is_object()) line.update(details);
+  if (tensorboard_) tensorboard_->add("train", step, line);
   add(metrics_, line);
   // The speed shown is that of the last ten steps or so.
   recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
@@ -52,9 +56,12 @@ void RunLog::stepped(int64_t step, const step::Totals& totals, double rate, cons
                                       format_count(std::llround(recent_tokens_ / recent_seconds_))));
 }
 
-void RunLog::validated(int64_t step, double loss) const {
-  add(evaluations_, {{"step", step}, {"loss", loss}});
-  log::info("validation loss {:.4f} {}", loss, step == 0 ? "before training" : fmt::format("after step {}", step));
+void RunLog::validated(int64_t step, const Json& scores, const std::string& summary) const {
+  Json line = {{"step", step}};
+  line.update(scores);
+  if (tensorboard_) tensorboard_->add("eval", step, line);
+  add(evaluations_, line);
+  log::info("validation {} {}", summary, step == 0 ? "before training" : fmt::format("after step {}", step));
 }
 
 bool RunLog::has_validated(int64_t step) const {
@@ -91,6 +98,7 @@ void RunLog::sync() const {
   for (const std::optional<File>* file : {&metrics_, &evaluations_, &events_}) {
     if (*file) (*file)->sync();
   }
+  if (tensorboard_) tensorboard_->sync();
 }
 
 void RunLog::add(const std::optional<File>& file, const Json& line) {

@@ -7,6 +7,7 @@
 #include "base/json_fwd.h"
 #include "base/progress.h"
 #include "job/footprint.h"
+#include "job/tensorboard.h"
 
 namespace shardtune::job {
 
@@ -14,12 +15,13 @@ namespace shardtune::job {
 // only that of rank 0 does.
 class RunLog {
  public:
-  RunLog(bool writes, const fs::path& output, int64_t steps);
+  // The logs must hold nothing from after the step `done`.
+  RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done);
 
   void begin_steps(int64_t done);
   // `details` is null, or an object with more fields.
   void stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
-  void validated(int64_t step, double loss) const;
+  void validated(int64_t step, const Json& scores, const std::string& summary) const;
   bool has_validated(int64_t step) const;
 
   // Goes on after another step than the last, and drops the lines from after it.
@@ -44,6 +46,7 @@ class RunLog {
   std::optional<File> metrics_;
   std::optional<File> evaluations_;
   std::optional<File> events_;
+  std::optional<TensorBoardFile> tensorboard_;
   int64_t steps_;
   std::optional<Progress> progress_;
   Clock::time_point last_line_;

@@ -2,7 +2,9 @@
 
 #include "base/log.h"
 #include "base/quantity.h"
+#include "eval/metrics.h"
 #include "job/engine.h"
+#include "job/objective_settings.h"
 
 namespace shardtune::job {
 namespace {
@@ -23,24 +25,36 @@ recipe::Recipe checked(recipe::Recipe recipe) {
   return recipe;
 }
 
+data::LoadedData load_samples(recipe::Recipe& recipe, const ModelSettings& settings, const data::ChatFormat& format,
+                              int threads) {
+  adopt_head(recipe, settings);
+  return data::load_data(recipe.data, format, recipe.seed, threads);
+}
+
 // About ten times in a run, but never so often that it takes over a tenth of the time. A forward pass costs a third
-// of a step.
-int64_t validation_interval(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps) {
+// of a step, and writing a token about five times as much as reading one.
+int64_t validation_interval(const data::LoadedData& data, const recipe::EvalOptions& options,
+                            const data::SampleOrder& order, int64_t steps) {
   if (!data.validation) return 0;
   const int64_t step_tokens = ceil_div(data.train.tokens(), order.steps_per_epoch());
-  return std::max(ceil_div(steps, 10), ceil_div(3 * data.validation->tokens(), step_tokens));
+  const int64_t answers = std::min(options.answers.value_or(data.validation->size()), data.validation->size());
+  const int64_t written =
+      eval::wants_answers(options) ? data.validation->trained_tokens() * answers / data.validation->size() : 0;
+  return std::max(ceil_div(steps, 10), ceil_div(3 * (data.validation->tokens() + 5 * written), step_tokens));
 }
 
 model::LoraOptions settings_of(const model::Adapter& adapter, const model::LoraOptions& given,
                                const model::Config& config) {
-  model::LoraOptions own{adapter.rank, adapter.alpha, adapter.targets(config), given.init};
+  model::LoraOptions own = given;
+  own.rank = adapter.rank;
+  own.alpha = adapter.alpha;
+  own.targets = adapter.targets(config);
   const bool alpha_given = given.alpha != 2 * static_cast<double>(given.rank);
   if ((given.rank != 0 && given.rank != own.rank) || (alpha_given && given.alpha != own.alpha) ||
       (!given.targets.empty() && given.targets != own.targets)) {
     log::warn("lora.init has its own rank ({}), alpha ({}) and targets, which replace the recipe's", own.rank,
               own.alpha);
   }
-  if (adapter.dropout > 0) log::warn("lora.init asks for a dropout of {}, which is not applied", adapter.dropout);
   return own;
 }
 
@@ -50,9 +64,12 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
     : recipe(checked(std::move(given))),
       settings(recipe),
       format(load_format(settings.source, recipe)),
-      data(data::load_data(recipe.data, format, recipe.seed, threads)),
+      data(load_samples(recipe, settings, format, threads)),
       order(data.train.size(), recipe.train.batch, recipe.seed, recipe.data.shuffle),
       steps(recipe.train.steps.value_or(recipe.train.epochs * order.steps_per_epoch())) {
+  recipe.data = data.resolved;
+  resolve_objective(recipe, data.train);
+  check_eval_settings(recipe, data.train.task());
   settings.check_fits(data.train);
   if (data.validation) settings.check_fits(*data.validation);
   if (settings.config.attention_dropout > 0) log::warn("config.json asks for attention dropout, which is not applied");
@@ -64,9 +81,13 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
   }
 
   recipe.output = output_folder(recipe);
-  recipe.data = data.resolved;
   if (!settings.source.commit().empty()) recipe.revision = settings.source.commit();
-  if (!recipe.train.eval_every) recipe.train.eval_every = validation_interval(data, order, steps);
+  // Only now is the head's size known.
+  if (recipe.objective.has_head()) settings = ModelSettings(recipe);
+  if (recipe.objective.needs_reference() && settings.adapter_folder &&
+      refers_to_base(recipe.objective, settings.describe()))
+    log::info("the reference is the base without lora.init; objective.reference=start would make it the base with it");
+  if (!recipe.train.eval_every) recipe.train.eval_every = validation_interval(data, recipe.eval, order, steps);
   if (settings.adapter && settings.adapter_folder)
     recipe.lora = settings_of(*settings.adapter, recipe.lora, settings.config);
 }
@@ -87,7 +108,12 @@ void require_training_data(const recipe::Recipe& recipe) {
 
 int64_t bytes_of(const data::LoadedData& data) {
   constexpr int64_t kIdAndLabel = 2 * sizeof(data::TokenId);
-  return (data.train.tokens() + (data.validation ? data.validation->tokens() : 0)) * kIdAndLabel;
+  // Where a sequence starts, and its reference or its label.
+  constexpr int64_t kOfSequence = sizeof(int64_t) + sizeof(float);
+  const auto bytes = [](const data::Dataset& set) {
+    return set.tokens() * kIdAndLabel + set.size() * set.sequences_per_sample() * kOfSequence;
+  };
+  return bytes(data.train) + (data.validation ? bytes(*data.validation) : 0);
 }
 
 }  // namespace shardtune::job

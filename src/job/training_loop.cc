@@ -5,13 +5,17 @@
 #include <cmath>
 
 #include "base/json.h"
+#include "base/log.h"
+#include "base/spelling.h"
 #include "checkpoint/saved_state.h"
 #include "checkpoint/saver.h"
 #include "job/replica_settings.h"
 #include "job/result.h"
 #include "job/run_log.h"
 #include "job/run_profile.h"
+#include "job/sample_supply.h"
 #include "job/stop_request.h"
+#include "job/validation.h"
 #include "quorum/replica.h"
 #include "step/schedule.h"
 
@@ -22,19 +26,29 @@ using Clock = std::chrono::steady_clock;
 using Phase = quorum::Drill::Phase;
 constexpr auto kAutomaticInterval = std::chrono::minutes(10);
 
+EngineOptions engine_options(const PreparedRun& run) {
+  EngineOptions options = run.layout.engine;
+  options.store.carried_floats = SampleSupply::carried_floats(run);
+  return options;
+}
+
 class TrainingLoop final : public quorum::Host {
  public:
   TrainingLoop(const PreparedRun& run, comm::Group& group)
       : run_(run),
         inputs_(run.inputs),
         group_(group),
-        engine_(run.files.architecture, run.layout.engine, group),
-        log_(group.rank() == 0, run.output(), inputs_.steps),
+        engine_(run.files.architecture, engine_options(run), group, Engine::kReal,
+                step::make_objective(run.recipe.objective, run.recipe.tuning.head_outputs)),
+        supply_(run, engine_, group, [this] { stop_if_asked(); }),
+        log_(group.rank() == 0, run.output(), inputs_.steps, run.first_step - 1),
         profile_(group),
         saver_(run.shelf, run.recipe.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store, *engine_.kernels,
                group),
         drill_(group.rank()),
-        newest_{run.first_step - 1, run.resumed_from} {}
+        newest_{run.first_step - 1, run.resumed_from} {
+    if (inputs_.data.validation) validation_.emplace(run, *inputs_.data.validation, engine_, group);
+  }
 
   void run(const std::string& restart_cause) {
     if (!restart_cause.empty())
@@ -59,11 +73,10 @@ class TrainingLoop final : public quorum::Host {
     if (run_.folder && group_.rank() == 0) run_.folder->finish(run_.fingerprint);
     log_.event("save", done_, run_.result());
     log_.finished(run_.layout.footprint, engine_.store.traffic());
+    point_to_best();
   }
 
-  std::vector<unit::Sample> samples_of(int64_t step) const override {
-    return samples_at(inputs_.data.train, inputs_.order.samples(step));
-  }
+  std::vector<unit::Sample> samples_of(int64_t step) const override { return supply_.of_step(step); }
 
   void stop_if_asked() override {
     if (anyone(stop_requested())) throw Stopped("");
@@ -89,6 +102,7 @@ class TrainingLoop final : public quorum::Host {
     lineage_ = state.lineage;
     // A checkpoint of this very step would be of another lineage.
     saved_ = std::min(saved_, std::max<int64_t>(done_ - 1, 0));
+    supply_.forget();
     log_.jump_to(done_);
   }
 
@@ -100,10 +114,9 @@ class TrainingLoop final : public quorum::Host {
     saved_ = done_ == 0 || fs::exists(run_.shelf.folder_of(done_)) ? done_ : 0;
     if (run_.recipe.fault_tolerance.is_replica())
       lineage_ = done_ == 0 ? quorum::State().lineage : checkpoint::Manifest::read(newest_.folder).lineage;
-    if (done_ == 0) return engine_.load(run_.files.weights);
+    if (done_ == 0) return supply_.load();
     const checkpoint::SavedState state(newest_.folder);
-    engine_.load(run_.files.weights,
-                 [&](const shard::StateRange& range, const ops::Matrix& values) { state.read(range, values); });
+    supply_.load([&](const shard::StateRange& range, const ops::Matrix& values) { state.read(range, values); });
     log_.event("resume", done_, newest_.folder);
   }
 
@@ -161,8 +174,19 @@ class TrainingLoop final : public quorum::Host {
   }
 
   void validate() {
-    if (!inputs_.data.validation) return;
-    log_.validated(done_, engine_.evaluate(*inputs_.data.validation, [&] { stop_if_asked(); }).loss);
+    if (!validation_) return;
+    // The line comes last, so that a run that is killed before it does all of this again.
+    const eval::Report report =
+        validation_->run(done_, supply_.for_validation(done_ == 0), [&] { stop_if_asked(); }, [&] { save_now(); });
+    log_.validated(done_, report.scores, report.summary());
+  }
+
+  void point_to_best() const {
+    const std::optional<checkpoint::Best> best = validation_ && group_.rank() == 0 ? validation_->best() : std::nullopt;
+    if (!best) return;
+    log::info("the best {} was {:.4f}, after step {}; for that model, run: {} export {} FOLDER", best->metric,
+              best->value, best->step, shell_quote(program_invocation_name),
+              shell_quote((run_.shelf.path() / checkpoint::Best::kFolder).string()));
   }
 
   // No step's loss has seen the weights that the last one left. A few tokens show whether they blew up: some from the
@@ -175,8 +199,9 @@ class TrainingLoop final : public quorum::Host {
     for (size_t i = 0; i < spread.size(); ++i) {
       spread[i] = static_cast<int32_t>(i * run_.files.architecture.config.vocabulary / spread.size());
     }
-    const std::vector<unit::Sample> probes = {{{start, start}}, {{spread, spread}}};
-    if (std::isfinite(engine_.stepper.evaluate(probes).loss)) return;
+    std::vector<unit::Sample> probes = {{{start, start}}, {{spread, spread}}};
+    if (run_.recipe.objective.has_head()) probes = {{{.ids = start}}, {{.ids = spread}}};
+    if (std::ranges::all_of(engine_.stepper.score(probes), [](double score) { return std::isfinite(score); })) return;
     throw RunError(
         "the loss is not finite after the last step, so no result was saved; lower optimizer.lr, and choose a new "
         "output");
@@ -236,6 +261,8 @@ class TrainingLoop final : public quorum::Host {
   const TrainingInputs& inputs_;
   comm::Group& group_;
   Engine engine_;
+  mutable SampleSupply supply_;  // It computes references when they are first asked for.
+  std::optional<Validation> validation_;
   RunLog log_;
   RunProfile profile_;
   checkpoint::Saver saver_;

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "base/quantity.h"
-#include "unit/packed_batch.h"
+#include "eval/answers.h"
+#include "job/samples.h"
 
 namespace shardtune::job {
 namespace {
@@ -21,16 +22,32 @@ Workload::Workload(const data::LoadedData& data, const data::SampleOrder& order,
        dealt += std::ssize(steps_.back().lengths)) {
     Step& step = steps_.emplace_back();
     for (const int64_t index : order.samples(std::ssize(steps_))) {
-      const unit::Sequence sequence{data.train[index].input_ids, data.train[index].labels};
-      step.lengths.push_back(sequence.useful_length());
-      step.trained.push_back(sequence.trained_tokens());
+      int64_t& length = step.lengths.emplace_back();
+      int64_t& trained = step.trained.emplace_back();
+      for (const unit::Sequence& sequence : sample_at(data.train, index)) {
+        length += sequence.useful_length();
+        trained += sequence.trained_tokens();
+      }
     }
   }
   is_exact_ = std::ssize(steps_) == steps && !any_share;
 }
 
+Workload::Workload(const TrainingInputs& inputs, int ranks)
+    : Workload(inputs.data, inputs.order, inputs.steps, ranks, inputs.recipe.fault_tolerance.is_replica()) {
+  if (inputs.data.validation) answers_ = eval::answer_room(*inputs.data.validation, inputs.recipe.eval, ranks);
+}
+
 Workload::Workload(int64_t batch, int64_t length, int ranks) : ranks_(ranks), longest_sample_(length) {
   steps_.push_back({std::vector(batch, length), std::vector(batch, length)});
+}
+
+Workload::Workload(const recipe::Recipe& recipe, int ranks)
+    : Workload(recipe.train.batch,
+               recipe.data.max_length *
+                   (recipe.objective.is_preference() || recipe.data.format == data::Format::kPreference ? 2 : 1),
+               ranks) {
+  answers_ = eval::answer_room(recipe.data.max_length, recipe.eval);
 }
 
 const Demand& Workload::demand(const step::Batching& batching) const {
@@ -41,7 +58,7 @@ const Demand& Workload::demand(const step::Batching& batching) const {
 
 Demand Workload::deal_all(const step::Batching& batching) const {
   // Validation must have room for its longest sample too.
-  Demand demand{.micro_batch_tokens = longest_sample_, .pass_tokens = longest_sample_};
+  Demand demand{.micro_batch_tokens = longest_sample_, .pass_tokens = longest_sample_, .answers = answers_};
   const double share = 1.0 / static_cast<double>(steps_.size());
   for (const Step& step : steps_) {
     const std::vector<std::vector<step::Pass>> by_rank = step::deal(step.lengths, ranks_, batching);

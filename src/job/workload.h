@@ -3,8 +3,8 @@
 #include <map>
 #include <vector>
 
-#include "data/load.h"
-#include "data/sample_order.h"
+#include "generate/generator.h"
+#include "job/training_inputs.h"
 #include "step/deal.h"
 
 namespace shardtune::job {
@@ -15,6 +15,7 @@ struct Demand {
   int64_t micro_batch_tokens = 0;
   int64_t pass_tokens = 0;
   int64_t trained_tokens = 0;
+  generate::Room answers;  // For the metrics that generate, beside all that a step takes.
 
   // In an average step, on its busiest rank.
   double tokens = 0;
@@ -26,11 +27,12 @@ struct Demand {
 class Workload {
  public:
   // With `any_share`, there is room for whatever part of a step a replica is dealt.
-  Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks,
-           bool any_share = false);
+  Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks, bool any_share);
+  Workload(const TrainingInputs& inputs, int ranks);
 
   // For want of data: every sample is as long as it may be.
   Workload(int64_t batch, int64_t length, int ranks);
+  Workload(const recipe::Recipe& recipe, int ranks);
 
   int64_t longest_sample() const { return longest_sample_; }
 
@@ -46,6 +48,7 @@ class Workload {
 
   int ranks_;
   int64_t longest_sample_;
+  generate::Room answers_;
   std::vector<Step> steps_;
   bool is_exact_ = true;
   mutable std::map<std::pair<int64_t, int64_t>, Demand> demands_;

@@ -1,8 +1,23 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
 namespace shardtune::recipe {
 
 // The recipe's `eval` section.
-struct EvalOptions {};
+struct EvalOptions {
+  std::vector<std::string> metrics;  // Beside those that cost nothing.
+  std::string best;                  // The metric that picks the best checkpoint, or empty.
+  std::optional<int64_t> answers;    // How many samples get a generated answer. Empty for all.
+  std::optional<int64_t> max_tokens;
+  int64_t batch = 16;
+  std::string judge_url;
+  std::string judge_model;
+  std::string judge_prompt;  // A file, or empty for the usual one.
+  int64_t judge_timeout_ms = 120'000;
+};
 
 }  // namespace shardtune::recipe

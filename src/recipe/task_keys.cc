@@ -5,6 +5,8 @@ namespace {
 
 using data::DataOptions;
 using data::Format;
+using step::Loss;
+using step::ObjectiveOptions;
 
 KeyBuilder validation_key(std::string name, std::string help) {
   const auto get = [](const Recipe& recipe) {
@@ -17,6 +19,21 @@ KeyBuilder validation_key(std::string name, std::string help) {
   };
   return KeyBuilder(
       {.name = std::move(name), .type = Type::kFileOrFraction, .help = std::move(help), .get = get, .set = set});
+}
+
+data::Task task_of(const ObjectiveOptions& objective) {
+  if (objective.is_preference()) return data::Task::kPreference;
+  if (objective.has_head()) return objective.name == Loss::kRegression ? data::Task::kNumber : data::Task::kClass;
+  return objective.name == Loss::kAuto ? data::Task::kAuto : data::Task::kNextToken;
+}
+
+// The objective also says how the data is read.
+KeyBuilder with_task(Key key) {
+  key.set = [set = key.set](Recipe& recipe, const Setting& setting) {
+    set(recipe, setting);
+    recipe.data.task = task_of(recipe.objective);
+  };
+  return KeyBuilder(std::move(key));
 }
 
 }  // namespace
@@ -33,14 +50,22 @@ std::vector<Key> task_keys() {
               {"text", Format::kText},
               {"prompt_answer", Format::kPromptAnswer},
               {"messages", Format::kMessages},
+              {"preference", Format::kPreference},
               {"tokens", Format::kTokens}},
              "What a row holds. auto goes by the columns.")
-          .unsupported({"alpaca", "sharegpt", "preference"}),
+          .unsupported({"alpaca", "sharegpt"}),
       key("data.prompt", in(&DataOptions::prompt),
           "The prompt's column. auto finds prompt, question, instruction or input, in any case.")
           .unset_by("auto"),
       key("data.answer", in(&DataOptions::answer),
-          "The answer's column. auto finds answer, response, output or completion, in any case.")
+          "The answer's column. auto finds answer, response, output or completion, in any case, or for a preference "
+          "chosen.")
+          .unset_by("auto"),
+      key("data.rejected", in(&DataOptions::rejected),
+          "The column of a preference's rejected answer. auto finds rejected.")
+          .unset_by("auto"),
+      key("data.label", in(&DataOptions::label),
+          "The column that a head learns. auto finds label, labels, class, target or score, in any case.")
           .unset_by("auto"),
       key("data.template", in(&DataOptions::chat_template),
           "A .jinja file with a chat template. auto is the model's own, and none uses no template.")
@@ -50,6 +75,82 @@ std::vector<Key> task_keys() {
           .at_least(2)
           .known_as({"max_seq_len"}),
       key("data.shuffle", in(&DataOptions::shuffle), "Whether to shuffle each epoch. false is file order."),
+
+      with_task(choice("objective.name", in(&ObjectiveOptions::name),
+                       {{"auto", Loss::kAuto},
+                        {"cross_entropy", Loss::kCrossEntropy},
+                        {"dpo", Loss::kDpo},
+                        {"ipo", Loss::kIpo},
+                        {"hinge", Loss::kHinge},
+                        {"cpo", Loss::kCpo},
+                        {"simpo", Loss::kSimPo},
+                        {"classification", Loss::kClassification},
+                        {"regression", Loss::kRegression}},
+                       "The loss. auto is dpo for preferences, and otherwise cross_entropy."))
+          .known_as({"loss_type", "loss_function"}),
+      choice("objective.average", in(&ObjectiveOptions::average),
+             {{"token", ObjectiveOptions::Average::kToken}, {"sample", ObjectiveOptions::Average::kSample}},
+             "Whether each trained token or each sample weighs the same in cross_entropy."),
+      key("objective.beta", in(&ObjectiveOptions::beta), "A preference's reward is beta times a log-probability.")
+          .above(0),
+      key("objective.gamma", in(&ObjectiveOptions::gamma), "The margin that simpo wants between the rewards.")
+          .known_as({"simpo_gamma"}),
+      key("objective.nll_weight", in(&ObjectiveOptions::nll_weight),
+          "The weight of the chosen answers' cross-entropy, added to a preference's loss. auto is 1 for cpo, and "
+          "otherwise 0.")
+          .unset_by("auto")
+          .known_as({"cpo_alpha", "rpo_alpha"}),
+      key("objective.label_smoothing", in(&ObjectiveOptions::label_smoothing),
+          "The share of the labels that dpo, cpo, simpo and classification take to be wrong.")
+          .below(0.5),
+      choice(
+          "objective.reference", in(&ObjectiveOptions::reference),
+          {{"auto", ObjectiveOptions::Reference::kAuto}, {"start", ObjectiveOptions::Reference::kStart}},
+          "What dpo, ipo and hinge compare with. start is the model before step 1, with lora.init. auto is the same, "
+          "but with LoRA the base with its adapters off."),
+      choice("objective.error", in(&ObjectiveOptions::error),
+             {{"squared", ObjectiveOptions::Error::kSquared}, {"absolute", ObjectiveOptions::Error::kAbsolute}},
+             "What regression minimises."),
+
+      key("eval.metrics", in(&EvalOptions::metrics),
+          "Metrics of generated answers, from exact_match, bleu and judge. The others are always computed.")
+          .unset_by("none")
+          .may_change(),
+      key("eval.best", in(&EvalOptions::best), "The metric by which to keep a checkpoint as checkpoints/best.")
+          .unset_by("none")
+          .may_change()
+          .known_as({"metric_for_best_model"}),
+      key("eval.answers", in(&EvalOptions::answers),
+          "How many of the validation samples, from the first, get an answer.")
+          .unset_by("all")
+          .at_least(1)
+          .may_change(),
+      key("eval.max_tokens", in(&EvalOptions::max_tokens),
+          "The most tokens in an answer. auto is 16 more than the expected one has, and at least 256 for bleu and "
+          "judge.")
+          .unset_by("auto")
+          .at_least(1)
+          .at_most(1 << 20)
+          .may_change(),
+      key("eval.batch", in(&EvalOptions::batch),
+          "Answers that a rank generates at once. More take more memory and less time.")
+          .at_least(1)
+          .may_change(),
+      key("eval.judge_url", in(&EvalOptions::judge_url),
+          "The judge's OpenAI-style endpoint, as in http://localhost:8000/v1. Its key is SHARDTUNE_JUDGE_KEY.")
+          .unset_by("none")
+          .may_change(),
+      key("eval.judge_model", in(&EvalOptions::judge_model), "The judge's name at that endpoint.")
+          .unset_by("none")
+          .may_change(),
+      key("eval.judge_prompt", in(&EvalOptions::judge_prompt),
+          "A file with the judge's prompt, which may use {prompt}, {expected} and {answer}. auto asks for 1 to 10.")
+          .unset_by("auto")
+          .may_change(),
+      key("eval.judge_timeout", in(&EvalOptions::judge_timeout_ms), "How long the judge may be silent.")
+          .duration()
+          .at_least(100)
+          .may_change(),
 
       key("checkpoint.every", in(&CheckpointOptions::every),
           "Steps between checkpoints. auto is about ten minutes, and 0 is never. Otherwise the last step is saved too.")

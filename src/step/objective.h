@@ -1,46 +1,60 @@
 #pragma once
 
-#include <algorithm>
-#include <numeric>
+#include <memory>
 #include <span>
 
+#include "step/objective_options.h"
 #include "unit/packed_batch.h"
 
 namespace shardtune::step {
+
+// What a loss needs to know of the whole step, of which a rank or a replica sees only a part.
+struct StepSize {
+  double mean_tokens() const { return first_tokens / count; }
+
+  // The share of a step that a part of it is.
+  friend double operator/(const StepSize& part, const StepSize& whole) { return part.count / whole.count; }
+
+  double count = 0;         // The objective's.
+  double first_tokens = 0;  // The trained tokens of each sample's first sequence.
+};
+
+// A sample and what the model made of it.
+struct Scored {
+  const unit::Sample& sample;
+  std::span<const double> scores;      // For each sequence, its trained tokens' log-probability or a head's outputs.
+  std::span<const double> references;  // The reference model's, if the objective needs them.
+  StepSize step;
+};
 
 // A loss: a sum over samples, divided by a count over the whole step.
 class Objective {
  public:
   virtual ~Objective() = default;
 
-  virtual double count(const unit::Sample& sample) const = 0;
+  // The scores of one sequence.
+  virtual int64_t width() const { return 1; }
+  virtual bool needs_reference() const { return false; }
+  virtual double count(const unit::Sample& /*sample*/) const { return 1; }
 
-  // `log_probs` are those of the samples' trained tokens, in order. Returns the samples' sum, and sets `weights` to
-  // its derivative by each token's negative log-probability.
-  virtual double weigh(std::span<const unit::Sample* const> samples, std::span<const float> log_probs,
-                       std::span<float> weights) const = 0;
+  // Returns the sample's term of the sum, and sets `slopes` to its derivative by each score.
+  virtual double loss(const Scored& scored, std::span<double> slopes) const = 0;
 
-  // Whether the weights are the same for any `log_probs`, and the sum is that of -weights * log_probs. The backward
-  // pass then need not wait for a GPU to finish the forward pass, and `weigh` is given zeros.
+  // Whether the slopes are the same for any scores, and the loss is the sum of their products. The backward pass then
+  // need not wait for a GPU to finish the forward pass, and `loss` is given zeros.
   virtual bool is_linear() const { return false; }
 };
 
 // Cross-entropy in which every trained token weighs the same.
 class TokenCrossEntropy final : public Objective {
  public:
-  double count(const unit::Sample& sample) const override {
-    int64_t tokens = 0;
-    for (const unit::Sequence& sequence : sample) tokens += sequence.trained_tokens();
-    return static_cast<double>(tokens);
-  }
-
-  double weigh(std::span<const unit::Sample* const> /*samples*/, std::span<const float> log_probs,
-               std::span<float> weights) const override {
-    std::ranges::fill(weights, 1.0F);
-    return -std::accumulate(log_probs.begin(), log_probs.end(), 0.0);
-  }
-
+  double count(const unit::Sample& sample) const override;
+  double loss(const Scored& scored, std::span<double> slopes) const override;
   bool is_linear() const override { return true; }
 };
+
+std::unique_ptr<Objective> make_objective(const ObjectiveOptions& options, int64_t head_outputs);
+
+double log_sum_exp(std::span<const double> logits);
 
 }  // namespace shardtune::step

@@ -1,8 +1,30 @@
 #pragma once
 
+#include <optional>
+
 namespace shardtune::step {
 
+enum class Loss { kAuto, kCrossEntropy, kDpo, kIpo, kHinge, kCpo, kSimPo, kClassification, kRegression };
+
 // The recipe's `objective` section.
-struct ObjectiveOptions {};
+struct ObjectiveOptions {
+  enum class Average { kToken, kSample };
+  enum class Reference { kAuto, kStart };
+  enum class Error { kSquared, kAbsolute };
+
+  bool needs_reference() const { return name == Loss::kDpo || name == Loss::kIpo || name == Loss::kHinge; }
+  bool is_preference() const { return needs_reference() || name == Loss::kCpo || name == Loss::kSimPo; }
+  bool has_head() const { return name == Loss::kClassification || name == Loss::kRegression; }
+  double chosen_weight() const { return nll_weight.value_or(name == Loss::kCpo ? 1 : 0); }
+
+  Loss name = Loss::kAuto;  // Until the data has been read.
+  Average average = Average::kToken;
+  double beta = 0.1;
+  double gamma = 0.5;
+  double label_smoothing = 0;
+  std::optional<double> nll_weight;
+  Reference reference = Reference::kAuto;
+  Error error = Error::kSquared;
+};
 
 }  // namespace shardtune::step

@@ -1,10 +1,45 @@
 #include "step/stepper.h"
 
+#include <algorithm>
 #include <cmath>
+#include <ranges>
 
 #include "step/optimizer.h"
 
 namespace shardtune::step {
+namespace {
+
+Totals sizes_of(std::span<const unit::Sample> samples) {
+  Totals totals{.samples = std::ssize(samples)};
+  for (const unit::Sample& sample : samples) {
+    for (const unit::Sequence& sequence : sample) {
+      totals.tokens += std::ssize(sequence.ids);
+      totals.trained_tokens += sequence.trained_tokens();
+    }
+  }
+  return totals;
+}
+
+std::vector<int64_t> lengths_of(std::span<const unit::Sample> samples) {
+  std::vector<int64_t> lengths(samples.size());
+  for (size_t i = 0; i < samples.size(); ++i) {
+    for (const unit::Sequence& sequence : samples[i]) lengths[i] += sequence.useful_length();
+  }
+  return lengths;
+}
+
+void append_references(const unit::Sample& sample, std::vector<double>& references) {
+  for (const unit::Sequence& sequence : sample) references.push_back(sequence.reference.value_or(NAN));
+}
+
+// Takes the first `count` values off `rest`, unless that has none.
+template <typename T>
+std::span<T> take(std::span<T>& rest, size_t count) {
+  if (rest.empty()) return {};
+  return std::exchange(rest, rest.subspan(count)).first(count);
+}
+
+}  // namespace
 
 Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const Objective& objective, ops::Kernels& kernels,
                  comm::Group& group, const Batching& batching)
@@ -17,24 +52,27 @@ Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const Obje
       late_loss_(kernels) {}
 
 Totals Stepper::compute(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  const double step_count = count(samples);
-  Totals totals = run(samples, step_count, /*backward=*/true, on_progress);
+  const StepSize size = count(samples);
+  Totals totals = run(samples, size, on_progress);
   // In this order, one wait for the device serves both.
   totals.grad_norm = store_.gradient_norm();
-  totals.loss = collect_loss(step_count);
+  totals.loss = collect_loss(size);
   return totals;
 }
 
-double Stepper::count(std::span<const unit::Sample> samples) const {
-  double sum = 0;
-  for (const unit::Sample& sample : samples) sum += objective_.count(sample);
-  return sum;
+StepSize Stepper::count(std::span<const unit::Sample> samples) const {
+  StepSize size;
+  for (const unit::Sample& sample : samples) {
+    size.count += objective_.count(sample);
+    size.first_tokens += static_cast<double>(sample.front().trained_tokens());
+  }
+  return size;
 }
 
-Totals Stepper::compute_part(std::span<const unit::Sample> samples, double step_count,
+Totals Stepper::compute_part(std::span<const unit::Sample> samples, const StepSize& size,
                              const PassListener& on_progress) {
-  Totals totals = run(samples, step_count, /*backward=*/true, on_progress);
-  totals.loss = collect_loss(step_count);
+  Totals totals = run(samples, size, on_progress);
+  totals.loss = collect_loss(size);
   return totals;
 }
 
@@ -48,73 +86,156 @@ void Stepper::commit(const Totals& computed, const OptimizerOptions& optimizer, 
   apply_optimizer(optimizer, step, rate, computed.grad_norm, kernels_, store_);
 }
 
-Totals Stepper::evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  const double step_count = count(samples);
-  Totals totals = run(samples, step_count, /*backward=*/false, on_progress);
-  totals.loss = collect_loss(step_count);
-  return totals;
+std::vector<double> Stepper::score(std::span<const unit::Sample> samples, const PassListener& on_progress,
+                                   bool adapters) {
+  // It fills whatever room the steps needed.
+  const model::DecoderOptions& room = decoder_.options();
+  const std::vector<std::vector<Pass>> by_rank =
+      deal(lengths_of(samples), group_.size(), {room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens});
+  std::vector<std::vector<double>> parts(group_.size());
+  std::vector<double>& own = parts[group_.rank()];
+  for (int64_t done = 0; const Pass& pass : by_rank[group_.rank()]) {
+    sum_by_sequence(decoder_.score(pack(samples, pass), adapters), own);
+    if (on_progress) on_progress(++done, std::ssize(by_rank[0]));
+  }
+  const std::vector<size_t> sizes = group_.gather(own.size());
+  for (size_t rank = 0; rank < parts.size(); ++rank) parts[rank].resize(sizes[rank]);
+  const auto with = [&](int peer) {
+    return comm::Exchange{std::as_bytes(std::span(own)), std::as_writable_bytes(std::span(parts[peer]))};
+  };
+  group_.exchange(with).wait();
+
+  std::vector<size_t> starts = {0};
+  for (const unit::Sample& sample : samples) starts.push_back(starts.back() + sample.size() * objective_.width());
+  std::vector<double> scores(starts.back());
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    std::span<const double> rest = parts[rank];
+    for (const int64_t i : by_rank[rank] | std::views::join | std::views::join)
+      std::ranges::copy(take(rest, starts[i + 1] - starts[i]), scores.begin() + starts[i]);
+  }
+  return scores;
 }
 
-Totals Stepper::run(std::span<const unit::Sample> samples, double step_count, bool backward,
-                    const PassListener& on_progress) {
-  Totals totals{.samples = std::ssize(samples)};
-  std::vector<int64_t> lengths(samples.size());
-  for (size_t i = 0; i < samples.size(); ++i) {
-    for (const unit::Sequence& sequence : samples[i]) {
-      totals.tokens += std::ssize(sequence.ids);
-      totals.trained_tokens += sequence.trained_tokens();
-      lengths[i] += sequence.useful_length();
-    }
+Evaluation Stepper::evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress) {
+  Evaluation evaluation{sizes_of(samples)};
+  const int64_t sweeps = lacks_references(samples) ? 2 : 1;
+  int64_t done = 0;
+  const auto count_pass = [&](int64_t /*done*/, int64_t passes) {
+    if (on_progress) on_progress(++done, sweeps * passes);
+  };
+  if (sweeps == 2) {
+    evaluation.references = score(samples, count_pass, /*adapters=*/false);
+  } else if (objective_.needs_reference()) {
+    for (const unit::Sample& sample : samples) append_references(sample, evaluation.references);
   }
-  // Validation fills whatever room the steps needed.
-  const model::DecoderOptions& room = decoder_.options();
-  const Batching batching =
-      backward ? batching_ : Batching{room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens};
-  const std::vector<Pass> passes = std::move(deal(lengths, group_.size(), batching)[group_.rank()]);
-  const double loss_scale = backward ? store_.begin_step(step_count) : 1;
+  evaluation.scores = score(samples, count_pass);
 
+  const StepSize size = count(samples);
+  std::span<const double> scores = evaluation.scores;
+  std::span<const double> references = evaluation.references;
+  for (const unit::Sample& sample : samples) {
+    slopes_.resize(sample.size() * objective_.width());
+    const double loss =
+        objective_.loss({sample, take(scores, slopes_.size()), take(references, sample.size()), size}, slopes_);
+    evaluation.totals.loss += loss;
+    evaluation.losses.push_back(loss / objective_.count(sample));
+  }
+  evaluation.totals.loss /= size.count;
+  return evaluation;
+}
+
+Totals Stepper::run(std::span<const unit::Sample> samples, const StepSize& size, const PassListener& on_progress) {
+  const std::vector<Pass> passes = std::move(deal(lengths_of(samples), group_.size(), batching_)[group_.rank()]);
+  const double loss_scale = store_.begin_step(size.count);
+  const bool asks_base = lacks_references(samples);
   loss_sum_ = 0;
   late_loss_.clear();
   for (int64_t done = 0; const Pass& pass : passes) {
-    if (batches_.size() < pass.size()) batches_.resize(pass.size());
-    const std::span batches = std::span(batches_).first(pass.size());
-    pass_samples_.clear();
-    for (size_t i = 0; i < batches.size(); ++i) {
-      batches[i].clear();
-      for (const int64_t sample : pass[i]) {
-        pass_samples_.push_back(&samples[sample]);
-        for (const unit::Sequence& sequence : samples[sample]) batches[i].add(sequence);
-      }
+    const model::Decoder::Batches batches = pack(samples, pass);
+    references_.clear();
+    if (asks_base) {
+      sum_by_sequence(decoder_.score(batches, /*adapters=*/false), references_);
+    } else if (objective_.needs_reference()) {
+      for (const unit::Sample* sample : pass_samples_) append_references(*sample, references_);
     }
-
-    if (backward && &pass == &passes.back()) store_.expect_last_pass();
-    run_pass(batches, backward, loss_scale);
+    if (&pass == &passes.back()) store_.expect_last_pass();
+    run_pass(batches, size, loss_scale);
     if (on_progress) on_progress(++done, std::ssize(passes));
   }
-  return totals;
+  return sizes_of(samples);
 }
 
-void Stepper::run_pass(model::Decoder::Batches batches, bool backward, double loss_scale) {
-  if (backward && objective_.is_linear()) {
+void Stepper::run_pass(model::Decoder::Batches batches, const StepSize& size, double loss_scale) {
+  scores_.clear();
+  if (objective_.is_linear()) {
     const ops::Matrix log_probs = decoder_.start_forward(batches);
-    zeros_.resize(log_probs.size());
-    token_weights_.resize(log_probs.size());
-    objective_.weigh(pass_samples_, zeros_, token_weights_);
+    for (const unit::Sample* sample : pass_samples_) scores_.resize(scores_.size() + sample->size());
+    weigh(size);
     late_loss_.add(log_probs, token_weights_);
   } else {
-    const std::span<const float> log_probs = backward ? decoder_.forward(batches) : decoder_.score(batches);
-    token_weights_.resize(log_probs.size());
-    loss_sum_ += objective_.weigh(pass_samples_, log_probs, token_weights_);
+    sum_by_sequence(decoder_.forward(batches), scores_);
+    loss_sum_ += weigh(size);
   }
-  if (!backward) return;
   for (float& weight : token_weights_) weight = static_cast<float>(weight * loss_scale);
   decoder_.backward(token_weights_);
 }
 
-double Stepper::collect_loss(double step_count) {
+// Returns the sum over the pass, and sets each weight to its derivative by the negative of the decoder's value.
+double Stepper::weigh(const StepSize& size) {
+  std::span<const double> scores = scores_;
+  std::span<const double> references = references_;
+  token_weights_.clear();
+  double sum = 0;
+  for (const unit::Sample* sample : pass_samples_) {
+    slopes_.resize(sample->size() * objective_.width());
+    sum += objective_.loss({*sample, take(scores, slopes_.size()), take(references, sample->size()), size}, slopes_);
+    std::span<const double> slopes = slopes_;
+    for (const unit::Sequence& sequence : *sample) {
+      const std::span<const double> own = take(slopes, objective_.width());
+      for (int64_t row = sequence.trained_tokens(); row > 0; --row) {
+        for (const double slope : own) token_weights_.push_back(static_cast<float>(-slope));
+      }
+    }
+  }
+  return sum;
+}
+
+double Stepper::collect_loss(const StepSize& size) {
   double loss = 0;
   for (const double part : group_.gather(loss_sum_ - late_loss_.value())) loss += part;
-  return loss / step_count;
+  return loss / size.count;
+}
+
+bool Stepper::lacks_references(std::span<const unit::Sample> samples) const {
+  return objective_.needs_reference() && !samples.empty() && !samples.front().front().reference;
+}
+
+model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, const Pass& pass) {
+  if (batches_.size() < pass.size()) batches_.resize(pass.size());
+  pass_samples_.clear();
+  for (size_t i = 0; i < pass.size(); ++i) {
+    batches_[i].clear();
+    for (const int64_t sample : pass[i]) {
+      pass_samples_.push_back(&samples[sample]);
+      for (const unit::Sequence& sequence : samples[sample]) batches_[i].add(sequence);
+    }
+  }
+  return std::span(batches_).first(pass.size());
+}
+
+// Appends, for each sequence of the pass, the sum of its scored rows.
+void Stepper::sum_by_sequence(std::span<const float> values, std::vector<double>& sums) const {
+  const int64_t width = objective_.width();
+  for (const unit::Sample* sample : pass_samples_) {
+    for (const unit::Sequence& sequence : *sample) {
+      const size_t first = sums.size();
+      const int64_t count = sequence.trained_tokens() * width;
+      expect(count <= std::ssize(values), "as many outputs as the objective takes");
+      sums.resize(first + width);
+      for (int64_t i = 0; const float value : take(values, count)) sums[first + i++ % width] += value;
+    }
+  }
+  expect(values.empty(), "no more outputs than the objective takes");
 }
 
 }  // namespace shardtune::step

@@ -23,7 +23,16 @@ struct Totals {
   int64_t trained_tokens = 0;
 };
 
-// Runs samples through a sharded model. Every rank passes all the samples, and works on its share of them.
+// What the model makes of a set of samples. The same on every rank.
+struct Evaluation {
+  Totals totals;
+  std::vector<double> scores;      // Those of each sample in turn, as Scored has them.
+  std::vector<double> references;  // Likewise, or none.
+  std::vector<double> losses;      // Each sample's, per unit of its count.
+};
+
+// Runs samples through a sharded model. Every rank passes all the samples, and works on its share of them. Where an
+// objective needs references that the samples lack, they come from the model with its adapters off.
 class Stepper {
  public:
   // The decoder must have room for what `batching` makes of each step.
@@ -36,24 +45,32 @@ class Stepper {
   // A step up to its commit: forward, backward, reduce, norm. Changes no weight, so it can be dropped and redone.
   Totals compute(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
-  // What the objective divides the sum over these samples by.
-  double count(std::span<const unit::Sample> samples) const;
+  // With what the objective divides the sum over these samples by.
+  StepSize count(std::span<const unit::Sample> samples) const;
 
-  // Like `compute` for some of a step's samples, or none, where the whole step has `step_count`. The losses and
+  // Like `compute` for some of a step's samples, or none, where the whole step has `size`. The losses and
   // gradients of all its parts add up to the step's. Takes no norm.
-  Totals compute_part(std::span<const unit::Sample> samples, double step_count, const PassListener& on_progress = {});
+  Totals compute_part(std::span<const unit::Sample> samples, const StepSize& size,
+                      const PassListener& on_progress = {});
 
   // Applies the gradients of the last `compute`. If they or its loss are not finite, throws and changes nothing.
   void commit(const Totals& computed, const OptimizerOptions& optimizer, int64_t step, double rate);
 
-  // The loss alone.
-  Totals evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
+  // Both run forward only. The first gives each sequence's scores, and does not ask the objective for a loss.
+  std::vector<double> score(std::span<const unit::Sample> samples, const PassListener& on_progress = {},
+                            bool adapters = true);
+  Evaluation evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
  private:
   // The loss in what it returns is left for `collect_loss`.
-  Totals run(std::span<const unit::Sample> samples, double step_count, bool backward, const PassListener& on_progress);
-  void run_pass(model::Decoder::Batches batches, bool backward, double loss_scale);
-  double collect_loss(double step_count);
+  Totals run(std::span<const unit::Sample> samples, const StepSize& size, const PassListener& on_progress);
+  void run_pass(model::Decoder::Batches batches, const StepSize& size, double loss_scale);
+  double weigh(const StepSize& size);
+  double collect_loss(const StepSize& size);
+
+  bool lacks_references(std::span<const unit::Sample> samples) const;
+  model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Pass& pass);
+  void sum_by_sequence(std::span<const float> values, std::vector<double>& sums) const;
 
   model::Decoder& decoder_;
   shard::ShardedStore& store_;
@@ -64,8 +81,10 @@ class Stepper {
 
   std::vector<unit::PackedBatch> batches_;
   std::vector<const unit::Sample*> pass_samples_;
+  std::vector<double> scores_;
+  std::vector<double> references_;
+  std::vector<double> slopes_;
   std::vector<float> token_weights_;
-  std::vector<float> zeros_;
   double loss_sum_ = 0;
   LateSum late_loss_;
 };

@@ -7,11 +7,12 @@
 namespace shardtune::unit {
 
 int64_t Sequence::trained_tokens() const {
-  if (labels.empty()) return 0;
+  if (labels.empty()) return ids.empty() ? 0 : 1;
   return std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
 }
 
 int64_t Sequence::useful_length() const {
+  if (labels.empty()) return std::ssize(ids);
   int64_t last = std::ssize(labels) - 1;
   while (last > 0 && labels[last] < 0) --last;
   return std::max<int64_t>(last, 0);
@@ -31,7 +32,7 @@ void PackedBatch::add(const Sequence& sequence) {
   const int64_t length = sequence.useful_length();
   if (length == 0) return;
   for (int64_t position = 0; position < length; ++position) {
-    const int32_t next = sequence.labels[position + 1];
+    const int32_t next = !sequence.labels.empty() ? sequence.labels[position + 1] : position + 1 == length ? 0 : -1;
     if (next < 0) continue;
     scored_rows.push_back(tokens() + position);
     targets.push_back(next);
@@ -43,10 +44,11 @@ void PackedBatch::add(const Sequence& sequence) {
   append(sequence.ids.first(length), tokens(), 0);
 }
 
-void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached) {
+void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached,
+                                   int64_t whole_length) {
   append(new_ids, cache_row, cached);
   noise_keys.resize(ids.size());
-  whole_lengths.push_back(cached + std::ssize(new_ids));
+  whole_lengths.push_back(whole_length);
   scored_rows.push_back(tokens() - 1);
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,11 +10,15 @@
 namespace shardtune::unit {
 
 // Labels are unshifted: labels[i] is predicted from ids[0..i). A negative one is not trained.
+// A sequence without labels is for a head, which reads its last token.
 struct Sequence {
   std::span<const int32_t> ids;
   std::span<const int32_t> labels;
-  uint64_t noise_key = 0;  // For dropout and noise: a function of the seed, the step and the sequence alone.
+  uint64_t noise_key = 0;          // For dropout and noise: a function of the seed, the step and the sequence alone.
+  float target = 0;                // For a head: a number, or the index of a class.
+  std::optional<float> reference;  // The reference model's log-probability of the trained tokens, where that is kept.
 
+  // The rows that are scored: one for a head.
   int64_t trained_tokens() const;
 
   // Under a causal mask, the tokens from the last trained one on affect no loss.
@@ -31,7 +36,7 @@ struct PackedBatch {
   std::vector<ops::Segment> segments;
   std::vector<int64_t> whole_lengths;  // Of each segment's sequence, with the end that affects no loss.
   std::vector<int32_t> scored_rows;    // The rows whose prediction is wanted,
-  std::vector<int32_t> targets;        // and the token that each should predict. Empty when generating.
+  std::vector<int32_t> targets;  // and the token that each should predict. Empty when generating, and 0 for a head.
 
   int64_t tokens() const { return std::ssize(ids); }
 
@@ -40,8 +45,9 @@ struct PackedBatch {
 
   void add(const Sequence& sequence);
 
-  // Continues a text that has `cached` tokens in a key and value cache, from the row `cache_row` on.
-  void add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached);
+  // Continues a text that has `cached` tokens in a key and value cache, from the row `cache_row` on. It has
+  // `whole_length` so far, which is more than these if a prompt goes in by parts.
+  void add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached, int64_t whole_length);
 
  private:
   void append(std::span<const int32_t> new_ids, int64_t first_key, int64_t first_position);

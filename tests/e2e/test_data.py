@@ -257,7 +257,6 @@ REFUSALS = {
     "fractional id": ("a.jsonl", '{"input_ids": [1, 2.5]}', [], ["line 1", "2.5"]),
     "left padding": ("a.jsonl", '{"input_ids": [0, 1, 2], "attention_mask": [0, 1, 1]}', [], ["line 1", "padding"]),
     "ShareGPT": ("a.json", '[{"conversations": []}]', [], ["ShareGPT", "not supported"]),
-    "preference": ("a.jsonl", '{"prompt": "q", "chosen": "a", "rejected": "b"}', [], ["preference", "not supported"]),
     "Parquet": ("a.parquet", b"PAR1", [], [".parquet files are not supported"]),
     "gzip": ("a.jsonl", gzip.compress(ROW.encode()), [], ["gzip"]),
 }

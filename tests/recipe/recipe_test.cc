@@ -224,12 +224,9 @@ TEST(Recipe, ReadsAndWritesTimesAndAddresses) {
 
 TEST(Recipe, RefusesWhatThisVersionCannotDo) {
   expect_override_errors({
-      {"data.format=alpaca", "not support 'alpaca' for data.format; it accepts auto, text, prompt_answer, messages or"},
+      {"data.format=alpaca", "not support 'alpaca' for data.format; it accepts auto, text, prompt_answer, messages,"},
   });
-  for (const std::string text : {"data.format=sharegpt", "data.format=preference", "optimizer.name=sgd",
-                                 "lora.dropout=0.05", "lora.dora=True"}) {
-    expect_override_errors({{text, "this version does not support"}});
-  }
+  expect_override_errors({{"data.format=sharegpt", "this version does not support"}});
 }
 
 TEST(Recipe, SuggestsTheNearestKey) {

@@ -1,0 +1,72 @@
+#include "cli/report_text.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/quantity.h"
+
+namespace shardtune::cli {
+namespace {
+
+std::string on_one_line(const Json& value) {
+  std::string text = value.is_string() ? value.get<std::string>() : fmt::format("{:.6g}", value.get<double>());
+  std::ranges::replace(text, '\n', ' ');
+  return text;
+}
+
+std::vector<Json> first_predictions(const eval::Report& report, int64_t count) {
+  std::vector<Json> rows;
+  for (int64_t i = 0; i < std::min(count, std::ssize(report.predictions)); ++i) {
+    Json& row = rows.emplace_back();
+    for (const char* key : {"expected", "answer", "chosen_reward", "rejected_reward"}) {
+      if (report.predictions[i].contains(key)) row[key] = report.predictions[i].at(key);
+    }
+  }
+  return rows;
+}
+
+}  // namespace
+
+std::string report_as_json(const eval::Report& report, int64_t shown) {
+  Json json = report.scores;
+  json["trained_tokens"] = report.trained_tokens;
+  for (const Json& row : first_predictions(report, shown)) json["answers"].push_back(row);
+  return json.dump() + "\n";
+}
+
+std::string report_as_text(const eval::Report& report, int64_t shown) {
+  std::string text;
+  for (const Json& row : first_predictions(report, shown)) {
+    if (row.contains("chosen_reward")) {
+      text += fmt::format(" rewards: {} chosen, {} rejected\n", on_one_line(row.at("chosen_reward")),
+                          on_one_line(row.at("rejected_reward")));
+    }
+    if (!row.contains("answer")) continue;
+    const Json& answer = row.at("answer");
+    const char* const verdict = answer.is_number()             ? "  answer:"
+                                : answer == row.at("expected") ? "   right:"
+                                                               : "   wrong:";
+    text += fmt::format("expected: {}\n{} {}\n\n", on_one_line(row.at("expected")), verdict, on_one_line(answer));
+  }
+
+  eval::Report rest{.scores = report.scores};
+  const auto take = [&](const char* name) {
+    const double value = rest.scores.at(name);
+    rest.scores.erase(name);
+    return value;
+  };
+  if (rest.scores.contains("perplexity")) {
+    const double loss = take("loss");
+    text += fmt::format("loss {:.4f}, perplexity {:.3f}, over {}\n", loss, take("perplexity"),
+                        counted(report.trained_tokens, "trained token"));
+  }
+  if (rest.scores.contains("exact_match")) {
+    const auto answers = static_cast<double>(
+        std::ranges::count_if(report.predictions, [](const Json& row) { return row.contains("answer"); }));
+    const double rate = take("exact_match");
+    text += fmt::format("exact match {:.1f}% ({:.0f} of {:.0f})\n", 100 * rate, rate * answers, answers);
+  }
+  return rest.scores.empty() ? text : text + rest.summary() + "\n";
+}
+
+}  // namespace shardtune::cli

@@ -1,0 +1,78 @@
+#include "data/labels.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <optional>
+#include <set>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "data/cells.h"
+#include "data/text_tools.h"
+
+namespace shardtune::data {
+namespace {
+
+constexpr size_t kClassesShown = 10;
+
+std::optional<double> as_number(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || !std::isfinite(number)) return std::nullopt;
+  return number;
+}
+
+bool are_numbers(std::span<const std::string> labels) {
+  return std::ranges::all_of(labels, [](const std::string& label) { return as_number(label).has_value(); });
+}
+
+}  // namespace
+
+std::string label_in(const Json& row, const std::string& column) {
+  const Json& cell = required_cell(row, column);
+  if (cell.is_structured()) {
+    throw InputError("{} is a JSON {}; give each row one class or number, or name another column with data.label",
+                     excerpt(column), cell.type_name());
+  }
+  std::string label(trimmed(cell.is_boolean() ? cell.dump() : text_cell(row, column)));
+  // pandas writes whole numbers so as soon as one is missing.
+  if (label.ends_with(".0") && as_number(label) && label.size() > 2) label.resize(label.size() - 2);
+  return label;
+}
+
+float number_of(const std::string& label) {
+  const std::optional<double> number = as_number(label);
+  if (number && std::abs(*number) < 1e18) return static_cast<float>(*number);
+  throw InputError(
+      "the label {} is not a number that regression can take; write it as in -1234.5, or for classes use "
+      "objective.name=classification",
+      excerpt(label));
+}
+
+std::vector<std::string> classes_among(std::span<const std::string> labels) {
+  const std::set<std::string> distinct(labels.begin(), labels.end());
+  std::vector<std::string> classes(distinct.begin(), distinct.end());
+  if (are_numbers(classes)) std::ranges::stable_sort(classes, {}, as_number);
+  return classes;
+}
+
+std::optional<int64_t> find_class(const std::string& label, std::span<const std::string> classes) {
+  if (const auto named = std::ranges::find(classes, label); named != classes.end()) return named - classes.begin();
+  const double index = as_number(label).value_or(-1);
+  if (index >= 0 && index < static_cast<double>(classes.size()) && index == std::floor(index) && !are_numbers(classes))
+    return static_cast<int64_t>(index);
+  return std::nullopt;
+}
+
+int64_t class_of(const std::string& label, std::span<const std::string> classes) {
+  if (const std::optional<int64_t> index = find_class(label, classes)) return *index;
+  throw InputError("the label {} is not one of the classes {}{}; correct it, or train on that class too",
+                   excerpt(label), classes.first(std::min(classes.size(), kClassesShown)),
+                   classes.size() > kClassesShown ? " and so on" : "");
+}
+
+}  // namespace shardtune::data

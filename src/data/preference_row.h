@@ -1,0 +1,10 @@
+#pragma once
+
+#include "data/row_encoder.h"
+
+namespace shardtune::data {
+
+// A row of the preference format. Only what follows the prompt is trained, in both sequences.
+EncodedRow encode_preference(const Json& row, const Columns& columns, const ChatFormat& format);
+
+}  // namespace shardtune::data

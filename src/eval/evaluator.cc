@@ -1,0 +1,79 @@
+#include "eval/evaluator.h"
+
+#include <cmath>
+
+#include "base/progress.h"
+#include "eval/answers.h"
+#include "eval/metrics.h"
+
+namespace shardtune::eval {
+
+Evaluator::Evaluator(const data::Dataset& set, recipe::EvalOptions options, const step::ObjectiveOptions& objective,
+                     data::ChatFormat format, const fs::path& model_folder, bool leads)
+    : set_(set), options_(std::move(options)), objective_(objective), format_(std::move(format)) {
+  check_metrics(options_, set.task());
+  if (!wants_answers(options_)) return;
+  format_.tokenizer();  // Throws now, and not after the loss, if there is none.
+  text_.emplace(format_, model_folder);
+  if (leads && wants(options_, "judge")) judge_.emplace(options_);
+}
+
+Report Evaluator::run(const Subject& subject, std::span<const unit::Sample> samples,
+                      const std::function<void()>& between_passes) const {
+  step::Evaluation evaluation;
+  with_progress("validate", between_passes,
+                [&](const auto& listener) { evaluation = subject.stepper.evaluate(samples, listener); });
+  if (!std::isfinite(evaluation.totals.loss)) {
+    throw RunError("the validation loss is not finite; check the weights for NaN or infinity, or lower optimizer.lr");
+  }
+  Report report = subject.group.rank() == 0 ? Report::of(set_, samples, evaluation, objective_, format_) : Report();
+  if (!text_) return report;
+
+  generate::Generator generator(subject.config, subject.decoder, subject.kernels,
+                                answer_room(set_, options_, subject.group.size()));
+  const std::vector<Answer> answers = write_answers(set_, options_, *text_, generator, subject.group, between_passes);
+  report.add_exact_match(answers);
+  if (wants(options_, "bleu") || wants(options_, "sentence_bleu")) report.add_bleu(answers);
+  if (wants(options_, "judge")) judge(answers, subject.group, between_passes, report);
+  return report;
+}
+
+// The other ranks follow rank 0 as it waits, so that all can stop together.
+void Evaluator::judge(std::span<const Answer> answers, comm::Group& group, const std::function<void()>& between_passes,
+                      Report& report) const {
+  if (!judge_) {
+    while (group.gather(char{0}).front() == 1) between_passes();
+    return;
+  }
+  Progress progress("judge", std::ssize(answers));
+  report.add_judgement(judge_->judge(answers, [&](int64_t done) {
+    group.gather(char{1});
+    between_passes();
+    if (done > 0) progress.update(done, fmt::format("{}/{} answers", done, answers.size()));
+  }));
+  group.gather(char{0});
+}
+
+std::string Evaluator::method_of(std::string_view metric) const {
+  if (!wants_answers({.best = std::string(metric)})) return "";
+  const auto setting = [](const std::optional<int64_t>& number) { return number ? std::to_string(*number) : "auto"; };
+  std::string method =
+      fmt::format("eval.answers={} eval.max_tokens={}", std::min(options_.answers.value_or(set_.size()), set_.size()),
+                  setting(options_.max_tokens));
+  if (metric == "judge" && judge_)
+    method += fmt::format(" eval.judge_model={}\n{}", options_.judge_model, judge_->prompt());
+  return method;
+}
+
+void with_progress(const std::string& label, const std::function<void()>& between_passes,
+                   const std::function<void(const step::Stepper::PassListener&)>& work) {
+  std::optional<Progress> progress;
+  work([&](int64_t done, int64_t passes) {
+    if (done == passes) return;
+    between_passes();
+    if (!progress) progress.emplace(label, passes, done);
+    progress->update(done, fmt::format("{}%", 100 * done / passes));
+  });
+}
+
+}  // namespace shardtune::eval

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "eval/report.h"
+#include "generate/completion_text.h"
+
+namespace shardtune::eval {
+
+// One rank's part of the model that is scored.
+struct Subject {
+  const model::Config& config;
+  model::Decoder& decoder;
+  step::Stepper& stepper;
+  ops::Kernels& kernels;
+  comm::Group& group;
+};
+
+// Computes the metrics that a recipe asks for, on one set.
+class Evaluator {
+ public:
+  // Throws InputError for settings that cannot work, so it is worth making before the weights are read. The stop tokens
+  // are those of `model_folder`. Only one that `leads`, on rank 0, talks to the judge.
+  Evaluator(const data::Dataset& set, recipe::EvalOptions options, const step::ObjectiveOptions& objective,
+            data::ChatFormat format, const fs::path& model_folder, bool leads = true);
+
+  // `samples` are the set's. Every rank makes the same call, and calls `between_passes` equally often. Only the report
+  // of rank 0 is whole. Throws RunError unless the loss is finite.
+  Report run(const Subject& subject, std::span<const unit::Sample> samples,
+             const std::function<void()>& between_passes) const;
+
+  // The settings that the metric's value depends on.
+  std::string method_of(std::string_view metric) const;
+
+ private:
+  void judge(std::span<const Answer> answers, comm::Group& group, const std::function<void()>& between_passes,
+             Report& report) const;
+
+  const data::Dataset& set_;
+  recipe::EvalOptions options_;
+  step::ObjectiveOptions objective_;
+  data::ChatFormat format_;
+  std::optional<generate::CompletionText> text_;  // If answers are wanted.
+  std::optional<Judge> judge_;
+};
+
+// Calls `work` with a listener that shows its passes as a bar, and calls `between_passes`.
+void with_progress(const std::string& label, const std::function<void()>& between_passes,
+                   const std::function<void(const step::Stepper::PassListener&)>& work);
+
+}  // namespace shardtune::eval

@@ -1,0 +1,151 @@
+#include "eval/report.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "eval/bleu.h"
+#include "step/preference.h"
+
+namespace shardtune::eval {
+namespace {
+
+Json& prediction_of(Report& report, size_t sample) {
+  Json& row = report.predictions[sample];
+  row["sample"] = sample;
+  return row;
+}
+
+double mean(double sum, size_t count) { return sum / static_cast<double>(count); }
+
+void add_perplexity(Report& report, std::span<const unit::Sample> samples, const step::Evaluation& evaluation) {
+  double log_prob = 0;
+  size_t tokens = 0;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    log_prob += evaluation.scores[i * samples[i].size()];
+    tokens += samples[i].front().trained_tokens();
+  }
+  report.scores["perplexity"] = std::exp(-mean(log_prob, tokens));
+}
+
+void add_rewards(Report& report, std::span<const unit::Sample> samples, const step::Evaluation& evaluation,
+                 const step::Preference& preference) {
+  const auto pair_of = [](std::span<const double> all, size_t i) { return all.empty() ? all : all.subspan(2 * i, 2); };
+  double right = 0;
+  double margins = 0;
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const step::Scored scored{samples[i], pair_of(evaluation.scores, i), pair_of(evaluation.references, i)};
+    const double chosen = preference.reward(scored, 0);
+    const double rejected = preference.reward(scored, 1);
+    // Against itself a model has rewards that are only rounding errors, which must not count as wins.
+    const double noise = 1e-6 * preference.beta() * std::abs(scored.scores[0] + scored.scores[1]);
+    right += chosen - rejected > (preference.needs_reference() ? noise : 0) ? 1 : 0;
+    margins += chosen - rejected;
+    prediction_of(report, i).update(
+        {{"loss", evaluation.losses[i]}, {"chosen_reward", chosen}, {"rejected_reward", rejected}});
+  }
+  report.scores["reward_accuracy"] = mean(right, samples.size());
+  report.scores["reward_margin"] = mean(margins, samples.size());
+}
+
+void add_classes(Report& report, const data::Dataset& set, const step::Evaluation& evaluation) {
+  const std::vector<std::string>& classes = set.classes();
+  double right = 0;
+  for (int64_t i = 0; i < set.size(); ++i) {
+    const std::span logits = std::span(evaluation.scores).subspan(i * classes.size(), classes.size());
+    const auto expected = static_cast<int64_t>(set.label(i));
+    const int64_t predicted = std::ranges::max_element(logits) - logits.begin();
+    right += predicted == expected ? 1 : 0;
+    Json& row = prediction_of(report, i);
+    row.update({{"expected", classes[expected]}, {"answer", classes[predicted]}, {"loss", evaluation.losses[i]}});
+    const double normaliser = step::log_sum_exp(logits);
+    for (size_t k = 0; k < classes.size(); ++k) row["probabilities"][classes[k]] = std::exp(logits[k] - normaliser);
+  }
+  report.scores["accuracy"] = mean(right, set.size());
+}
+
+void add_errors(Report& report, const data::Dataset& set, const step::Evaluation& evaluation) {
+  double squares = 0;
+  double distances = 0;
+  for (int64_t i = 0; i < set.size(); ++i) {
+    const double miss = evaluation.scores[i] - set.label(i);
+    squares += miss * miss;
+    distances += std::abs(miss);
+    // As the file spelt it, and not with the digits that widening adds.
+    const double expected = Json::parse(fmt::format("{}", set.label(i)));
+    prediction_of(report, i).update(
+        {{"expected", expected}, {"answer", evaluation.scores[i]}, {"loss", evaluation.losses[i]}});
+  }
+  report.scores["mse"] = mean(squares, set.size());
+  report.scores["mae"] = mean(distances, set.size());
+}
+
+}  // namespace
+
+Report Report::of(const data::Dataset& set, std::span<const unit::Sample> samples, const step::Evaluation& evaluation,
+                  const step::ObjectiveOptions& objective, const data::ChatFormat& format) {
+  Report report{.trained_tokens = evaluation.totals.trained_tokens};
+  report.scores["loss"] = evaluation.totals.loss;
+  if (!set.is_labelled()) add_perplexity(report, samples, evaluation);
+  for (int64_t i = 0; set.is_labelled() && format.has_tokenizer() && i < set.size(); ++i)
+    prediction_of(report, i)["prompt"] = format.tokenizer().decode(set[i].input_ids, /*skip_special=*/true);
+  if (set.task() == data::Task::kPreference) add_rewards(report, samples, evaluation, step::Preference(objective));
+  if (set.task() == data::Task::kClass) add_classes(report, set, evaluation);
+  if (set.task() == data::Task::kNumber) add_errors(report, set, evaluation);
+  return report;
+}
+
+void Report::add_exact_match(std::span<const Answer> answers) {
+  double right = 0;
+  for (size_t i = 0; const Answer& answer : answers) {
+    right += answer.written == answer.expected ? 1 : 0;
+    prediction_of(*this, i++)
+        .update({{"prompt", answer.prompt}, {"expected", answer.expected}, {"answer", answer.written}});
+  }
+  scores["exact_match"] = mean(right, answers.size());
+}
+
+void Report::add_bleu(std::span<const Answer> answers) {
+  Bleu corpus;
+  double sum = 0;
+  for (size_t i = 0; const Answer& answer : answers) {
+    corpus.add(answer.written, answer.expected);
+    const double own = Bleu::of_sentence(answer.written, answer.expected);
+    prediction_of(*this, i++)["sentence_bleu"] = own;
+    sum += own;
+  }
+  scores["bleu"] = corpus.corpus_score();
+  scores["sentence_bleu"] = mean(sum, answers.size());
+}
+
+void Report::add_judgement(const Judgement& judgement) {
+  double sum = 0;
+  size_t scored = 0;
+  for (size_t i = 0; const Verdict& verdict : judgement.verdicts) {
+    prediction_of(*this, i++)
+        .update({{"judge", verdict.score ? Json(*verdict.score) : Json()}, {"judge_reply", verdict.reply}});
+    sum += verdict.score.value_or(0);
+    scored += verdict.score ? 1 : 0;
+  }
+  judge_failure = judgement.failure;
+  if (judge_failure.empty()) scores["judge"] = mean(sum, scored);
+  scores["judge_failures"] = judgement.verdicts.size() - scored;
+}
+
+void Report::save_predictions(const fs::path& file) const {
+  std::string lines;
+  for (const Json& row : predictions) lines += row.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  write_file_atomically(file, lines);
+}
+
+std::string Report::summary() const {
+  std::string text;
+  for (const auto& score : scores.items()) {
+    const Json& value = score.value();
+    if (value.is_number_integer() && value == 0) continue;
+    text += fmt::format("{}{} {}", text.empty() ? "" : ", ", score.key(),
+                        value.is_number_integer() ? value.dump() : fmt::format("{:.4f}", value.get<double>()));
+  }
+  return text;
+}
+
+}  // namespace shardtune::eval

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/json.h"
+#include "data/chat_format.h"
+#include "data/dataset.h"
+#include "eval/judge.h"
+#include "step/stepper.h"
+
+namespace shardtune::eval {
+
+// A model's metrics on a set, and what it predicted.
+struct Report {
+  // The loss, and whatever else follows from the same pass.
+  static Report of(const data::Dataset& set, std::span<const unit::Sample> samples, const step::Evaluation& evaluation,
+                   const step::ObjectiveOptions& objective, const data::ChatFormat& format);
+
+  // For the first samples.
+  void add_exact_match(std::span<const Answer> answers);
+  void add_bleu(std::span<const Answer> answers);
+  void add_judgement(const Judgement& judgement);
+
+  // One JSON object a line, written whole or not at all.
+  void save_predictions(const fs::path& file) const;
+
+  // As in "loss 1.2345, accuracy 0.75".
+  std::string summary() const;
+
+  Json scores = Json::object();
+  Json predictions = Json::array();  // An object for each sample that has any.
+  int64_t trained_tokens = 0;
+  std::string judge_failure;  // Why the judge that was asked gave no score.
+};
+
+}  // namespace shardtune::eval

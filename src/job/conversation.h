@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "job/decoding.h"
+#include "recipe/recipe.h"
+
+// Both hand each answer to `print`, piece by piece as it is written, and end it with a newline.
+namespace shardtune::job {
+
+using Printer = std::function<void(std::string_view)>;
+
+// With `raw` there is no chat template.
+void generate_text(const recipe::Recipe& recipe, const Decoding& decoding, const std::string& prompt, bool raw,
+                   const Printer& print);
+
+// Answers each message that `read` gives, until it gives none. The message /clear starts a new chat.
+void chat(const recipe::Recipe& recipe, const Decoding& decoding,
+          const std::function<std::optional<std::string>()>& read, const Printer& print);
+
+}  // namespace shardtune::job

@@ -1,0 +1,86 @@
+#include "job/objective_settings.h"
+
+#include "base/log.h"
+#include "eval/metrics.h"
+
+namespace shardtune::job {
+namespace {
+
+using step::Loss;
+
+// Warns if the key has another value than its default.
+void warn_unless(bool has_effect, const recipe::Recipe& recipe, std::string_view key, std::string_view reason) {
+  if (has_effect) return;
+  const std::vector<recipe::KeyValue> given = recipe::key_values(recipe);
+  const std::vector<recipe::KeyValue> usual = recipe::key_values({});
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (given[i].key == key && given[i].value != usual[i].value) log::warn("{} has no effect {}", key, reason);
+  }
+}
+
+}  // namespace
+
+void adopt_head(recipe::Recipe& recipe, const ModelSettings& settings) {
+  const model::ScoreHead& head = settings.config.head;
+  recipe.data.padding_id = settings.config.padding_id;
+  if (head.outputs == 0) return;
+  const std::string model = recipe.lora.init.empty() ? settings.source.name() : recipe.lora.init;
+  if (head.problem == "multi_label_classification" || (head.problem == "regression" && head.outputs > 1)) {
+    throw InputError("{} has a head for {} with {} outputs; this version takes one class or one number for a sample",
+                     model, head.problem, head.outputs);
+  }
+  if (recipe.objective.name == Loss::kAuto)
+    recipe::assign(recipe, head.outputs == 1 ? "objective.name=regression" : "objective.name=classification");
+  if (!recipe.objective.has_head()) {
+    throw InputError(
+        "{} has a head for labels, and none that writes text; name a language model, or set objective.name=auto",
+        model);
+  }
+  recipe.data.classes = head.labels;
+  for (int64_t id = std::ssize(head.labels); id < head.outputs; ++id)
+    recipe.data.classes.push_back(fmt::format("LABEL_{}", id));
+  if (head.outputs == 1) recipe.data.classes.clear();
+}
+
+void set_head(recipe::Recipe& recipe, const std::vector<std::string>& classes) {
+  using Problem = model::TuningOptions::Problem;
+  if (!recipe.objective.has_head()) return;
+  const bool has_classes = recipe.objective.name == Loss::kClassification;
+  recipe.tuning.head_labels = classes;
+  recipe.tuning.head_outputs = has_classes ? std::ssize(classes) : 1;
+  recipe.tuning.head_problem = has_classes ? Problem::kClassification : Problem::kRegression;
+}
+
+void resolve_objective(recipe::Recipe& recipe, const data::Dataset& samples) {
+  step::ObjectiveOptions& objective = recipe.objective;
+  if (samples.task() == data::Task::kNextToken) objective.name = Loss::kCrossEntropy;
+  if (samples.task() == data::Task::kPreference && !objective.is_preference()) objective.name = Loss::kDpo;
+  recipe.data.task = samples.task();
+  if (objective.is_preference()) objective.nll_weight = objective.chosen_weight();
+  set_head(recipe, samples.classes());
+
+  const Loss name = objective.name;
+  const char* const other = "on this objective";
+  warn_unless(name == Loss::kCrossEntropy, recipe, "objective.average", other);
+  warn_unless(objective.is_preference(), recipe, "objective.beta", other);
+  warn_unless(objective.is_preference(), recipe, "objective.nll_weight", other);
+  warn_unless(objective.needs_reference(), recipe, "objective.reference", other);
+  warn_unless(name == Loss::kSimPo, recipe, "objective.gamma", other);
+  warn_unless(name == Loss::kRegression, recipe, "objective.error", other);
+  warn_unless(name == Loss::kDpo || name == Loss::kCpo || name == Loss::kSimPo || name == Loss::kClassification, recipe,
+              "objective.label_smoothing", other);
+}
+
+void check_eval_settings(const recipe::Recipe& recipe, data::Task task) {
+  eval::check_metrics(recipe.eval, task);
+  for (const char* key : {"eval.answers", "eval.max_tokens", "eval.batch"})
+    warn_unless(eval::wants_answers(recipe.eval), recipe, key, "without exact_match, bleu or judge in eval.metrics");
+  for (const char* key : {"eval.judge_url", "eval.judge_model", "eval.judge_prompt", "eval.judge_timeout"})
+    warn_unless(eval::wants(recipe.eval, "judge"), recipe, key, "without judge in eval.metrics");
+}
+
+bool refers_to_base(const step::ObjectiveOptions& objective, const model::Architecture& model) {
+  return objective.reference == step::ObjectiveOptions::Reference::kAuto && model.adapter && model.keeps_base();
+}
+
+}  // namespace shardtune::job

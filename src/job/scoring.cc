@@ -1,0 +1,151 @@
+#include "job/scoring.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/log.h"
+#include "data/load.h"
+#include "eval/evaluator.h"
+#include "eval/metrics.h"
+#include "job/engine.h"
+#include "job/launcher.h"
+#include "job/objective_settings.h"
+#include "job/past_run.h"
+#include "job/samples.h"
+
+namespace shardtune::job {
+namespace {
+
+data::Dataset load_validation(const ModelInUse& model, const data::ChatFormat& format) {
+  const int threads = threads_per_rank(1);
+  const data::DataOptions& options = model.recipe.data;
+  if (!options.validation.empty()) {
+    try {
+      return data::load_file(options.validation, options, format, threads);
+    } catch (const InputError&) {
+      // Another file need not have the columns that the run found in its own.
+      if (!model.without_run_columns) throw;
+      return data::load_file(options.validation, *model.without_run_columns, format, threads);
+    }
+  }
+  if (options.validation_fraction > 0 && !options.train.empty()) {
+    data::LoadedData split = data::load_data(options, format, model.recipe.seed, threads);
+    if (!model.run_data_digest.empty() && digest(split) != model.run_data_digest) {
+      throw InputError(
+          "these are not the samples that the run held out: {} or the settings have changed; name a file, as in "
+          "data.validation=test.csv",
+          options.train);
+    }
+    if (split.validation) return std::move(*split.validation);
+  }
+  throw InputError("there is nothing to score; add a file, as in data.validation=test.csv");
+}
+
+// The model to compare with, unless that is the scored one with its adapters off.
+std::optional<recipe::Recipe> find_reference(const ModelInUse& model, const std::string& named,
+                                             const model::Architecture& scored) {
+  if (!named.empty()) return find_model(named, {}, Use::kScore).recipe;
+  if (refers_to_base(model.recipe.objective, scored)) return std::nullopt;
+  if (model.run.empty()) {
+    throw InputError(
+        "this objective compares {} with a reference; name the model that it started from with --reference, or use "
+        "objective.name=simpo, which needs none",
+        model.recipe.model);
+  }
+  const PastRun run(model.run);
+  if (run.base_is_on_hub()) return run.recipe();
+  const std::string& base = scored.adapter ? model.recipe.model : run.recipe().model;
+  if (!fs::is_directory(base))
+    throw InputError("the run's reference is no longer at {}; say where it is with --reference", base);
+  run.check_base(base);
+  return run.recipe_on(base);
+}
+
+// The reference is gone again before the scored model is read.
+void add_references(const recipe::Recipe& reference, const data::Dataset& set, const EngineOptions& options,
+                    std::span<unit::Sample> samples) {
+  const ModelSettings settings(reference);
+  if (settings.config.head.outputs > 0) throw InputError("the reference is a classifier; name a language model");
+  settings.check_fits(set);
+  const ModelFiles files = ModelFiles::open(settings, reference, /*training=*/false);
+  run_ranks({}, [&](comm::Group& group) {
+    Engine engine(files.architecture, options, group);
+    engine.load(files.weights);
+    eval::with_progress(
+        "reference", [] {},
+        [&](const auto& listener) {
+          for (size_t i = 0; const double score : engine.stepper.score(samples, listener)) {
+            samples[i / 2][i % 2].reference = static_cast<float>(score);
+            ++i;
+          }
+        });
+  });
+}
+
+}  // namespace
+
+eval::Report evaluate(ModelInUse model, const ScoringOptions& options) {
+  recipe::Recipe& recipe = model.recipe;
+  const ModelSettings settings(recipe);
+  const data::ChatFormat format = load_format(settings.source, recipe);
+  adopt_head(recipe, settings);
+  if (std::optional<data::DataOptions>& bare = model.without_run_columns) {
+    bare->classes = recipe.data.classes;
+    bare->padding_id = recipe.data.padding_id;
+  }
+  const int64_t outputs = settings.config.head.outputs;
+  if (recipe.objective.has_head() && (outputs == 0 || (outputs == 1) != (recipe.data.task == data::Task::kNumber)))
+    throw InputError("the model has no head for this objective; train one, or set objective.name=auto");
+  const data::Dataset set = load_validation(model, format);
+  if (set.task() == data::Task::kClass && set.classes() != recipe.data.classes)
+    throw InputError("{} has labels that are not among the model's classes, {}; correct them", recipe.data.train,
+                     recipe.data.classes);
+  resolve_objective(recipe, set);
+  if (options.wants_predictions && set.task() == data::Task::kNextToken)
+    recipe.eval.metrics.emplace_back("exact_match");
+  check_eval_settings(recipe, set.task());
+  const eval::Evaluator evaluator(set, recipe.eval, recipe.objective, format,
+                                  folder_with("generation_config.json", settings.source, recipe));
+  settings.check_fits(set);
+  const EngineOptions engine_options = inference_options(recipe, set.longest_sample());
+  const ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/false);
+
+  std::vector<unit::Sample> samples = all_samples(set);
+  if (!recipe.objective.needs_reference()) {
+    if (!options.reference.empty()) log::warn("--reference has no effect on this objective");
+  } else if (const auto reference = find_reference(model, options.reference, files.architecture)) {
+    add_references(*reference, set, engine_options, samples);
+  }
+  eval::Report report;
+  run_ranks({}, [&](comm::Group& group) {
+    Engine engine(files.architecture, engine_options, group, Engine::kReal,
+                  step::make_objective(recipe.objective, recipe.tuning.head_outputs));
+    engine.load(files.weights);
+    report = evaluator.run({files.architecture.config, engine.decoder, engine.stepper, *engine.kernels, group}, samples,
+                           [] {});
+  });
+  return report;
+}
+
+std::string predict_label(recipe::Recipe recipe, const ModelSettings& settings, std::span<const int32_t> text) {
+  adopt_head(recipe, settings);
+  set_head(recipe, recipe.data.classes);
+  while (text.size() > 1 && text.back() == recipe.data.padding_id) text = text.first(text.size() - 1);
+  const EngineOptions options = inference_options(recipe, std::ssize(text));
+  const ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/false);
+  std::vector<double> outputs;
+  run_ranks({}, [&](comm::Group& group) {
+    Engine engine(files.architecture, options, group, Engine::kReal,
+                  step::make_objective(recipe.objective, recipe.tuning.head_outputs));
+    engine.load(files.weights);
+    outputs = engine.stepper.score(std::vector<unit::Sample>{{{.ids = text}}});
+  });
+  if (!std::ranges::all_of(outputs, [](double output) { return std::isfinite(output); }))
+    throw RunError("the model's output is not finite; check its weights for NaN or infinity");
+  if (outputs.size() == 1) return fmt::format("{}", static_cast<float>(outputs.front()));
+  return recipe.data.classes[std::ranges::max_element(outputs) - outputs.begin()];
+}
+
+}  // namespace shardtune::job

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "eval/report.h"
+#include "job/inference.h"
+#include "job/model_files.h"
+
+namespace shardtune::job {
+
+struct ScoringOptions {
+  bool wants_predictions = false;  // Where only generating gives any, that is done.
+  std::string reference;           // A model, as for `find_model`, or empty for that of the run or the adapter.
+};
+
+// Scores the recipe's validation set.
+eval::Report evaluate(ModelInUse model, const ScoringOptions& options);
+
+// The class or the number that a model with a head gives the text.
+std::string predict_label(recipe::Recipe recipe, const ModelSettings& settings, std::span<const int32_t> text);
+
+}  // namespace shardtune::job

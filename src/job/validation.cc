@@ -1,0 +1,77 @@
+#include "job/validation.h"
+
+#include <cmath>
+
+#include "base/log.h"
+#include "eval/metrics.h"
+
+namespace shardtune::job {
+namespace {
+
+eval::Evaluator evaluator_for(const TrainingInputs& inputs, const data::Dataset& set, bool leads) {
+  return {set,
+          inputs.recipe.eval,
+          inputs.recipe.objective,
+          inputs.format,
+          folder_with("generation_config.json", inputs.settings.source, inputs.recipe),
+          leads};
+}
+
+}  // namespace
+
+void check_validation(const TrainingInputs& inputs) {
+  const recipe::EvalOptions& options = inputs.recipe.eval;
+  if (!options.best.empty() && inputs.recipe.checkpoint.every == 0)
+    throw InputError("eval.best keeps a checkpoint, but checkpoint.every is 0; set it to auto, or eval.best to none");
+  if (inputs.data.validation) {
+    evaluator_for(inputs, *inputs.data.validation, /*leads=*/true);
+  } else if (!options.best.empty() || !options.metrics.empty()) {
+    throw InputError("{} needs samples to validate on; add a file or a fraction, as in data.validation=0.05",
+                     options.best.empty() ? "eval.metrics" : "eval.best");
+  }
+}
+
+Validation::Validation(const PreparedRun& run, const data::Dataset& set, Engine& engine, comm::Group& group)
+    : run_(run),
+      subject_{run.files.architecture.config, engine.decoder, engine.stepper, *engine.kernels, group},
+      evaluator_(evaluator_for(run.inputs, set, group.rank() == 0)) {}
+
+eval::Report Validation::run(int64_t step, std::span<const unit::Sample> samples,
+                             const std::function<void()>& between_passes, const std::function<void()>& save) const {
+  eval::Report report = evaluator_.run(subject_, samples, between_passes);
+  const bool leads = subject_.group.rank() == 0;
+  if (!report.judge_failure.empty()) log::warn("going on without the judge's score: {}", report.judge_failure);
+  if (leads && !report.predictions.empty()) {
+    const fs::path file = RunFolder::predictions_of(run_.output(), step);
+    create_folder(file.parent_path());
+    report.save_predictions(file);
+  }
+  // The weights before step 1 have no checkpoint.
+  if (run_.recipe.eval.best.empty() || step == 0) return report;
+  const std::optional<checkpoint::Best> better = leads ? as_new_best(step, report) : std::nullopt;
+  if (subject_.group.gather(char{better.has_value()}).front() == 0) return report;
+  save();
+  if (!better) return report;
+  const fs::path& shelf = run_.shelf.path();
+  if (const std::optional<checkpoint::Best> old = checkpoint::Best::read(shelf); old && !best())
+    checkpoint::Shelf::put_aside(shelf / checkpoint::Best::kFolder, old->step, "superseded");
+  better->keep(run_.shelf.folder_of(step), shelf);
+  return report;
+}
+
+// One that was chosen in another way cannot be compared with.
+std::optional<checkpoint::Best> Validation::best() const {
+  const std::string& metric = run_.recipe.eval.best;
+  const std::optional<checkpoint::Best> kept = checkpoint::Best::read(run_.shelf.path());
+  return kept && kept->metric == metric && kept->method == evaluator_.method_of(metric) ? kept : std::nullopt;
+}
+
+std::optional<checkpoint::Best> Validation::as_new_best(int64_t step, const eval::Report& report) const {
+  const std::string& metric = run_.recipe.eval.best;
+  const double value = report.scores.value(metric, double{NAN});
+  const std::optional<checkpoint::Best> kept = best();
+  if (!std::isfinite(value) || (kept && !eval::is_better(metric, value, kept->value))) return std::nullopt;
+  return checkpoint::Best{step, metric, evaluator_.method_of(metric), value};
+}
+
+}  // namespace shardtune::job

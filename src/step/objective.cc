@@ -1,0 +1,90 @@
+#include "step/objective.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "step/preference.h"
+
+namespace shardtune::step {
+namespace {
+
+// Every sample weighs the same, however long its answer.
+class SampleCrossEntropy final : public Objective {
+ public:
+  double loss(const Scored& scored, std::span<double> slopes) const override {
+    slopes[0] = -1 / static_cast<double>(scored.sample[0].trained_tokens());
+    return slopes[0] * scored.scores[0];
+  }
+
+  bool is_linear() const override { return true; }
+};
+
+class Classification final : public Objective {
+ public:
+  Classification(int64_t classes, double smoothing) : classes_(classes), smoothing_(smoothing) {}
+
+  int64_t width() const override { return classes_; }
+
+  double loss(const Scored& scored, std::span<double> slopes) const override {
+    const double normaliser = log_sum_exp(scored.scores);
+    const auto label = static_cast<int64_t>(scored.sample[0].target);
+    double sum = 0;
+    for (int64_t i = 0; i < classes_; ++i) {
+      const double wanted = (i == label ? 1 - smoothing_ : 0) + smoothing_ / static_cast<double>(classes_);
+      sum += wanted * (normaliser - scored.scores[i]);
+      slopes[i] = std::exp(scored.scores[i] - normaliser) - wanted;
+    }
+    return sum;
+  }
+
+ private:
+  int64_t classes_;
+  double smoothing_;
+};
+
+class Regression final : public Objective {
+ public:
+  explicit Regression(ObjectiveOptions::Error error) : is_squared_(error == ObjectiveOptions::Error::kSquared) {}
+
+  double loss(const Scored& scored, std::span<double> slopes) const override {
+    const double miss = scored.scores[0] - scored.sample[0].target;
+    slopes[0] = is_squared_ ? 2 * miss : miss == 0 ? 0 : std::copysign(1.0, miss);
+    return is_squared_ ? miss * miss : std::abs(miss);
+  }
+
+ private:
+  bool is_squared_;
+};
+
+}  // namespace
+
+double TokenCrossEntropy::count(const unit::Sample& sample) const {
+  int64_t tokens = 0;
+  for (const unit::Sequence& sequence : sample) tokens += sequence.trained_tokens();
+  return static_cast<double>(tokens);
+}
+
+double TokenCrossEntropy::loss(const Scored& scored, std::span<double> slopes) const {
+  std::ranges::fill(slopes, -1.0);
+  double sum = 0;
+  for (const double log_prob : scored.scores) sum -= log_prob;
+  return sum;
+}
+
+double log_sum_exp(std::span<const double> logits) {
+  const double largest = std::ranges::max(logits);
+  double sum = 0;
+  for (const double logit : logits) sum += std::exp(logit - largest);
+  return largest + std::log(sum);
+}
+
+std::unique_ptr<Objective> make_objective(const ObjectiveOptions& options, int64_t head_outputs) {
+  if (options.is_preference()) return std::make_unique<Preference>(options);
+  if (options.name == Loss::kClassification)
+    return std::make_unique<Classification>(head_outputs, options.label_smoothing);
+  if (options.name == Loss::kRegression) return std::make_unique<Regression>(options.error);
+  if (options.average == ObjectiveOptions::Average::kSample) return std::make_unique<SampleCrossEntropy>();
+  return std::make_unique<TokenCrossEntropy>();
+}
+
+}  // namespace shardtune::step

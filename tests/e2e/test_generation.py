@@ -1,0 +1,163 @@
+"""`generate` and `chat`, against transformers."""
+
+import os
+import subprocess
+
+import pytest
+import torch
+import transformers
+from harness import BIN, shardtune
+from letters import make_letters_model
+from reference import edit_json, load_model
+from transformers import AutoTokenizer
+
+
+@pytest.fixture(scope="module")
+def letters(tmp_path_factory):
+    """It never writes a special token, so its text shows every token and goes on for as long as it is let."""
+    folder = make_letters_model(tmp_path_factory.mktemp("letters"))
+    model = load_model(folder)
+    with torch.no_grad():
+        model.lm_head.weight[:6] = 0
+        model.lm_head.weight *= 2
+    model.save_pretrained(folder)
+    return folder
+
+
+def greedy(model, tokenizer, ids, count, **settings):
+    output = model.generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False, tokenizer=tokenizer, **settings)
+    return tokenizer.decode(output[0, len(ids) :], skip_special_tokens=True)
+
+
+def complete(model, prompt, *flags):
+    return shardtune("generate", model, "--raw", "--prompt", prompt, "--max-tokens", 60, *flags).stdout[:-1]
+
+
+def mix(value):
+    value = (value + 0x9E3779B97F4A7C15) % 2**64
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 % 2**64
+    value = (value ^ value >> 27) * 0x94D049BB133111EB % 2**64
+    return value ^ value >> 31
+
+
+def uniform(seed, draw):
+    """base/random.h."""
+    key = mix(seed)
+    for coordinate in (len("sampling"), *b"sampling"):
+        key = mix(mix(key + coordinate * 0x9E3779B97F4A7C15))
+    return (mix(key + draw * 0x9E3779B97F4A7C15) >> 12) / 2**52
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"temperature": 1.5},
+        {"top_k": 5},
+        {"top_p": 0.6},
+        {"top_p": 0.0},
+        {"repetition_penalty": 1.3, "temperature": 2.0, "top_k": 20, "top_p": 0.8},
+    ],
+)
+def test_sampling_draws_from_the_distribution_of_transformers(letters, settings):
+    model, tokenizer = load_model(letters), AutoTokenizer.from_pretrained(letters)
+    config = transformers.GenerationConfig(**({"do_sample": True, "top_k": 0} | settings))
+    processors = model._get_logits_processor(config, device="cpu")
+    ids = prompt = tokenizer.encode("Once")
+    for draw in range(60):
+        with torch.no_grad():
+            weights = processors(torch.tensor([ids]), model(torch.tensor([ids])).logits[:, -1])[0].double().softmax(0)
+        token = torch.searchsorted(weights.cumsum(0), uniform(7, draw), right=True).item()
+        if token == tokenizer.eos_token_id:
+            break
+        ids = [*ids, token]
+    flags = [word for key, value in settings.items() for word in ("--" + key.replace("_", "-"), value)]
+    assert len(ids) > 20
+    assert complete(letters, "Once", *flags, "--seed", 7) == tokenizer.decode(ids[len(prompt) :], True)
+
+
+def test_the_seed_decides(letters):
+    texts = [complete(letters, "Once", "--temperature", 1, *seed) for seed in ([], ["--seed", 0], ["seed=1"])]
+    assert texts[0] == texts[1] != texts[2]
+
+
+def test_a_greedy_repetition_penalty_counts_the_prompt(letters):
+    model, tokenizer = load_model(letters), AutoTokenizer.from_pretrained(letters)
+    prompt = "Once" + complete(letters, "Once")[:20]
+    want = greedy(model, tokenizer, tokenizer.encode(prompt), 60, repetition_penalty=1.7)
+    assert complete(letters, prompt, "--repetition-penalty", 1.7) == want != complete(letters, prompt)
+
+
+def test_stop_strings_end_where_transformers_ends_and_are_left_out(chat_model):
+    model, tokenizer = load_model(chat_model), AutoTokenizer.from_pretrained(chat_model)
+    ids = tokenizer.encode("Once upon")
+    whole = greedy(model, tokenizer, ids, 12)
+    # Across two tokens, and from inside the prompt.
+    end = len(greedy(model, tokenizer, ids, 5))
+    across, overhanging = whole[end - 2 : end + 1], "on" + whole[0]
+    stopped = greedy(model, tokenizer, ids, 12, stop_strings=["[never,ever]", across])
+    assert complete(chat_model, "Once upon", "--stop", "[never,ever]", "--stop", across) == stopped[: end - 2]
+    assert greedy(model, tokenizer, ids, 12, stop_strings=[overhanging]) == greedy(model, tokenizer, ids, 1)
+    assert complete(chat_model, "Once upon", "--stop", overhanging) == ""
+
+
+def converse(model, tokenizer, messages, questions, count):
+    answers = []
+    for question in questions:
+        messages = [*messages, {"role": "user", "content": question}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        answers.append(greedy(model, tokenizer, ids, count))
+        messages.append({"role": "assistant", "content": answers[-1]})
+    return "".join(answer + "\n" for answer in answers)
+
+
+def test_chat_remembers_until_it_is_cleared(letters):
+    model, tokenizer = load_model(letters), AutoTokenizer.from_pretrained(letters)
+    system = [{"role": "system", "content": "Be brief."}]
+    typed = "one\n\ntwo\\\nlines\r\nthree\nfour\n/clear\nfive"
+    got = shardtune("chat", letters, "--system", "Be brief.", "--max-tokens", 9, stdin=typed).stdout
+    want = converse(model, tokenizer, system, ["one", "two\nlines", "three", "four"], 9)
+    assert got == want + converse(model, tokenizer, system, ["five"], 9)
+
+
+def test_chat_forgets_what_the_model_has_no_positions_for(tmp_path):
+    folder = make_letters_model(tmp_path)
+    edit_json(folder / "config.json", max_position_embeddings=40)
+    question = "a question of some length"
+    talked = shardtune("chat", folder, "--max-tokens", 5, stdin=f"{question}\n" * 2)
+    once = converse(load_model(folder), AutoTokenizer.from_pretrained(folder), [], [question], 5)
+    assert talked.stdout == 2 * once
+    assert "forgot the oldest 1 exchange" in talked.stderr
+
+
+def test_text_is_printed_as_it_is_written(letters):
+    command = [BIN / "shardtune", "generate", letters, "--raw", "--prompt", "Once", "--max-tokens", "1000000"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            first = os.read(process.stdout.fileno(), 1 << 16)
+            assert 0 < len(first) < 4096
+            assert process.poll() is None
+        finally:
+            process.kill()
+
+
+def test_the_real_smollm2_chats_as_in_transformers(smollm2):
+    system = [{"role": "system", "content": "Answer in one sentence."}]
+    questions = ["What is the capital of France?", "And of Italy?"]
+    want = converse(load_model(smollm2), AutoTokenizer.from_pretrained(smollm2), system, questions, 16)
+    assert "Rome" in want
+    flags = ["--system", system[0]["content"], "--max-tokens", 16]
+    assert shardtune("chat", smollm2, *flags, stdin="\n".join(questions)).stdout == want
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ["--temperature", "nan"],
+        ["--top-p", 1.1],
+        ["--repetition-penalty", 0],
+        ["--stop", ""],
+        ["--system", "s", "--raw"],
+    ],
+)
+def test_bad_flags_are_refused_by_name(letters, flags):
+    assert flags[0] in shardtune("generate", letters, "--prompt", "a", *flags, status=2).stderr
