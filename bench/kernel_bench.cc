@@ -206,6 +206,72 @@ void add_row_kernels() {
   });
 }
 
+void add_adapter_kernels() {
+  add_in_each_type("dropout", [](Trial& t) {
+    t.time([&, in = t.activations(kTokens, kHidden), keys = t.ids(), out = t.activations(kTokens, kHidden)] {
+      t.kernels.dropout(in, {keys}, 0.1F, out, Write::kOverwrite);
+    });
+  });
+  add("add_noise", [](Trial& t) {
+    t.time([&, keys = t.ids(), scales = t.floats(kTokens, 1), out = t.floats(kTokens, kHidden)] {
+      t.kernels.add_noise({keys}, scales, out);
+    });
+  });
+  add("scale_columns", [](Trial& t) {
+    t.time([&, in = t.floats(kTokens, kHidden), scales = t.floats(1, kHidden), out = t.floats(kTokens, kHidden)] {
+      t.kernels.scale_columns(in, scales, out);
+    });
+  });
+  add("row_norms", [](Trial& t) {
+    t.time(
+        [&, in = t.floats(kIntermediate, kHidden), out = t.floats(kIntermediate, 1)] { t.kernels.row_norms(in, out); });
+  });
+  add("column_dots", [](Trial& t) {
+    t.time([&, a = t.floats(kTokens, kHidden), b = t.floats(kTokens, kHidden), out = t.floats(1, kHidden)] {
+      t.kernels.column_dots(a, b, out, Write::kOverwrite);
+    });
+  });
+  add("divide", [](Trial& t) {
+    t.time([&, a = t.floats(1, kHidden), b = t.floats(1, kHidden), out = t.floats(1, kHidden)] {
+      t.kernels.divide(a, b, out, Write::kOverwrite);
+    });
+  });
+  for (const auto& [name, code] : {std::pair{"/nf4", Code::kNf4}, {"/signed8", Code::kSigned8}}) {
+    for (const bool decodes : {false, true}) {
+      add(std::string(decodes ? "dequantise" : "quantise") + name, [=](Trial& t) {
+        const Matrix blocks = t.floats(kLayerWeights / kBlockElements, kBlockElements);
+        Matrix packed = t.floats(blocks.rows, block_words(code));
+        packed.type = DType::kI32;
+        t.kernels.quantise(code, blocks, packed);
+        t.time(
+            [&] { decodes ? t.kernels.dequantise(code, packed, blocks) : t.kernels.quantise(code, blocks, packed); });
+      });
+    }
+  }
+}
+
+void add_head_kernels() {
+  add("soft_cap", [](Trial& t) { t.time([&, logits = t.floats(kTokens, 1024)] { t.kernels.soft_cap(logits, 30); }); });
+  add("soft_cap_backward", [](Trial& t) {
+    // Repeating it would take any other gradient down to slow, subnormal numbers.
+    const Matrix grad = t.floats(kTokens, 1024);
+    t.kernels.zero(grad);
+    t.time([&, capped = t.floats(kTokens, 1024)] { t.kernels.soft_cap_backward(capped, 30, grad); });
+  });
+  add("softmax_log_probs", [](Trial& t) {
+    t.time([&, state = t.floats(kTokens, kSoftmaxStateSize), out = t.floats(kTokens, 1)] {
+      t.kernels.softmax_log_probs(state, out);
+    });
+  });
+  add("softmax_scales", [](Trial& t) {
+    const SoftmaxScales call{.state = t.floats(kTokens, kSoftmaxStateSize),
+                             .weights = t.floats(kTokens, 1),
+                             .of_others = t.floats(kTokens, 1),
+                             .of_target = t.floats(kTokens, 1)};
+    t.time([&] { t.kernels.softmax_scales(call); });
+  });
+}
+
 void add_vector_kernels() {
   const auto vector = [](Trial& t) { return t.floats(1, kLayerWeights); };
   add("zero", [=](Trial& t) { t.time([&, out = vector(t)] { t.kernels.zero(out); }); });
@@ -234,6 +300,11 @@ void add_vector_kernels() {
     t.kernels.zero(tile.mean_square);
     t.time([&] { t.kernels.adamw(tile, {1, 1, 0.1F, 0.999F, 0.001F, 1e-5F, 1, 1e-8F}); });
   });
+  add("sgd", [=](Trial& t) {
+    t.time([&, tile = SgdTile{vector(t), vector(t), vector(t)}] {
+      t.kernels.sgd(tile, {.momentum = 0.9F, .rate = 1e-5F});
+    });
+  });
 }
 
 }  // namespace
@@ -245,6 +316,8 @@ int main(int argc, char** argv) {
   shardtune::ops::add_products();
   shardtune::ops::add_attention();
   shardtune::ops::add_row_kernels();
+  shardtune::ops::add_adapter_kernels();
+  shardtune::ops::add_head_kernels();
   shardtune::ops::add_vector_kernels();
   benchmark::RunSpecifiedBenchmarks();
 }

@@ -12,6 +12,7 @@ import re
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,11 +54,12 @@ def toolchain_flags(compiler: str) -> list[str]:
 
 
 class ClangTidy:
-    def __init__(self, root: Path, build: Path, cache: Path, jobs: int) -> None:
+    def __init__(self, root: Path, build: Path, cache: Path, jobs: int, unbuilt_flags: Sequence[str] = ()) -> None:
         self.root = root
         self.build = build
         self.cache = cache
         self.jobs = jobs
+        self.unbuilt_flags = unbuilt_flags
         # The rest of --version describes the host.
         self.version = re.findall(r".*version.*", output_of("clang-tidy", "--version"))
         self.flags = {
@@ -97,9 +99,11 @@ class ClangTidy:
         return outcome
 
     def command(self, unit: Path) -> list[str]:
-        """A file that this configuration does not compile takes the flags of its nearest neighbour."""
+        """A file that this configuration does not compile takes the flags of its nearest neighbour, and `unbuilt_flags`."""
         nearest = max(self.flags, key=lambda other: len(os.path.commonpath([other, unit])))
         compiler, *flags = self.flags[nearest]
+        if unit not in self.flags:
+            flags += self.unbuilt_flags
         return [compiler, *toolchain_flags(compiler), *flags, "-w", "-x", "c++", "-c", str(unit)]
 
     def write_database(self, units: list[Path], database: Path) -> None:

@@ -36,6 +36,7 @@ def main() -> int:
     parser.add_argument("paths", nargs="*", type=Path, help="check only these files and folders")
     parser.add_argument("--build", type=Path, required=True, help="a configured build folder")
     parser.add_argument("--cmake", type=Path, required=True, help="the program that configured it")
+    parser.add_argument("--cuda", type=Path, required=True, help="a conda environment with CUDA's and NCCL's headers")
     parser.add_argument("--cache", type=Path, required=True, help="where clang-tidy's passes are kept")
     parser.add_argument("--jobs", type=int, required=True)
     options = parser.parse_args()
@@ -43,7 +44,9 @@ def main() -> int:
     sources = find_sources(ROOT, options.paths)
     typed = [file for file in sources.python if not file.is_relative_to(ROOT / "tests")]
     graph = target_graph(options.cmake, options.build)
-    tidy = ClangTidy(ROOT, options.build, options.cache, options.jobs)
+    cuda_flags = [f"-idirafter{options.cuda / folder}" for folder in ("include", "targets/x86_64-linux/include")]
+    cuda_flags.append("-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE")
+    tidy = ClangTidy(ROOT, options.build, options.cache, options.jobs, cuda_flags)
     checks: dict[str, Callable[[], bool]] = {
         "clang-format": lambda: passes(["clang-format", "--dry-run", "--Werror"], sources.cpp),
         "shellcheck": lambda: passes(["shellcheck", "--external-sources"], sources.shell),

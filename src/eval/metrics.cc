@@ -20,7 +20,7 @@ std::vector<std::string_view> metrics_of(Task task) {
   if (task == Task::kNumber) return {"loss", "mse", "mae"};
   std::vector<std::string_view> names = {"loss", "perplexity"};
   if (task == Task::kPreference) names.insert(names.end(), {"reward_accuracy", "reward_margin"});
-  names.insert(names.end(), kOfAnswers.begin(), kOfAnswers.end());
+  std::ranges::copy(kOfAnswers, std::back_inserter(names));
   return names;
 }
 

@@ -10,8 +10,10 @@ namespace shardtune::exporting {
 std::optional<std::string> take_score_head(const Source& adapter, const PeftConfig& peft, Source& base, Json& config) {
   const auto saved = adapter.tensors.find(std::string(model::kPeftPrefix) + model::kScoreName);
   const std::span families = model::families();
-  const auto family = std::ranges::find_if(
-      families, [&](const model::Family& known) { return config.value("model_type", Json()) == known.model_type; });
+  const auto type = config.find("model_type");
+  const auto family = type != config.end() && type->is_string()
+                          ? std::ranges::find(families, type->get<std::string>(), &model::Family::model_type)
+                          : families.end();
   if (peft.settings().text("task_type", "") != "SEQ_CLS" || saved == adapter.tensors.end() || family == families.end())
     return std::nullopt;
 

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/random.h"
 #include "data/messages.h"
 #include "data/text_tools.h"
 #include "generate/completion_text.h"

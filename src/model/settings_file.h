@@ -25,8 +25,9 @@ class Settings {
   Settings section(const std::string& key) const {
     return {get(key, &Json::is_object, "an object", {Json::object()}), file_, prefix_ + key + "."};
   }
-  std::string text(const std::string& key, const std::optional<Json>& fallback = {}) const {
-    return get(key, &Json::is_string, "text", fallback);
+  std::string text(const std::string& key, std::optional<std::string_view> fallback = {}) const {
+    if (fallback && !has(key)) return std::string(*fallback);
+    return get(key, &Json::is_string, "text", {});
   }
   bool flag(const std::string& key, bool fallback) const {
     return get(key, &Json::is_boolean, "true or false", {fallback});

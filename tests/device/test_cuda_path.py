@@ -100,7 +100,9 @@ def test_the_list_of_cuda_only_calls_is_whole():
     source = (ROOT / "src/ops/gpu/fused_kernels.cc").read_text()
     headers = {line.split("/")[-1].removesuffix(".h>") for line in source.splitlines() if "<ATen/ops/_" in line}
     assert headers == {name.rstrip("_") for name in CUDA_ONLY if name.startswith("_")}
-    assert not any("<ATen/ops/_" in file.read_text() for file in ROOT.glob("src/**/*.*") if file.stem != "fused_kernels")
+    assert not any(
+        "<ATen/ops/_" in file.read_text() for file in ROOT.glob("src/**/*.*") if file.stem != "fused_kernels"
+    )
 
 
 def test_a_step_waits_for_the_device_once(base, data, tmp_path):
@@ -150,7 +152,9 @@ def test_the_planner_goes_by_the_gpus_free_memory(tiny, tmp_path):
 
     def plan(free_bytes):
         arguments = [f"model={tmp_path}", "data.max_length=128", f"output={tmp_path / 'run'}", "--json"]
-        return json.loads(shardtune("plan", *arguments, program=PROGRAM, env={"STAND_IN_FREE_BYTES": free_bytes}).stdout)
+        return json.loads(
+            shardtune("plan", *arguments, program=PROGRAM, env={"STAND_IN_FREE_BYTES": free_bytes}).stdout
+        )
 
     roomy, tight = plan(20 << 30), plan(3 << 30)
     assert roomy["memory_limit_bytes"] == 19 << 30
@@ -162,7 +166,11 @@ def test_the_planner_goes_by_the_gpus_free_memory(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("program", "arguments", "message"),
     [
-        ("shardtune", [], "device is cuda, but this build has no CUDA; `./run build-cuda` makes one that has; to compute"),
+        (
+            "shardtune",
+            [],
+            "device is cuda, but this build has no CUDA; `./run build-cuda` makes one that has; to compute",
+        ),
         (PROGRAM, ["--nproc=5"], "this host has 4 GPUs for 5 ranks, each of which needs its own"),
         (PROGRAM, ["lora.rank=2", "train.precision=int8"], "int8, which only CPUs have kernels for"),
     ],
@@ -175,5 +183,8 @@ def test_what_a_gpu_cannot_do_is_refused(base, data, tmp_path, program, argument
 
 def test_other_verbs_refuse_a_gpu_that_is_not_there(base, data, tmp_path):
     adapter = make_adapter(tmp_path / "adapter", base)
-    for command in (["eval", base, f"data.validation={data}", "device=cuda"], ["merge", base, adapter, tmp_path / "out", "--device=cuda"]):
+    for command in (
+        ["eval", base, f"data.validation={data}", "device=cuda"],
+        ["merge", base, adapter, tmp_path / "out", "--device=cuda"],
+    ):
         assert "device is cuda, but this build has no CUDA" in shardtune(*command, status=2).stderr

@@ -160,7 +160,6 @@ def test_a_control_without_meaning_says_so(run_with, ranks, settings):
         ("parallel.replicas=2", "does not divide the 3 ranks"),
         ("parallel.keep_whole=layrenorm", '"layrenorm" matches no tensor'),
         ("checkpoint.resume=nowhere", "nowhere does not exist"),
-        ("device=cuda", "does not support 'cuda'"),
     ],
 )
 def test_a_layout_that_makes_no_sense(tiny, token_file, tmp_path, setting, words):

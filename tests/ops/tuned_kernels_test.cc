@@ -92,6 +92,7 @@ TEST(TunedKernels, Rope) {
       expect_same(type, [&](Bench& b) {
         const Matrix angles = b.random(9, head_dim);
         for (const bool inverse : {false, true}) b.kernels.rope(b.random(9, 3 * head_dim, type), angles, inverse);
+        b.kernels.rope(b.random(9, 3 * (head_dim + 10), type), angles, /*inverse=*/false, head_dim + 10);
       });
     }
   }
@@ -103,8 +104,10 @@ TEST(TunedKernels, SwiGlu) {
       expect_same(type, [&](Bench& b) {
         const Matrix gate_up = b.random(11, 74, type, deviation);
         const Matrix grad_out = b.random(11, 37, type);
-        b.kernels.swiglu(gate_up, b.random(11, 37, type));
-        b.kernels.swiglu_backward(gate_up, grad_out, b.random(11, 74, type));
+        for (const Gate gate : {Gate::kSilu, Gate::kTanhGelu}) {
+          b.kernels.swiglu(gate_up, b.random(11, 37, type), gate);
+          b.kernels.swiglu_backward(gate_up, grad_out, b.random(11, 74, type), gate);
+        }
       });
     }
   }
@@ -142,10 +145,32 @@ TEST(TunedKernels, AttentionForwardAndBackward) {
   }
 }
 
+TEST(TunedKernels, AttentionWithAWindowAndACap) {
+  const std::vector<Segment> segments = {{0, 5, 0, 5}, {5, 295, 5, 295}};
+  for (const DType type : kActivationTypes) {
+    for (const auto& [window, cap] : {std::pair{2, 0.0F}, {64, 0.0F}, {77, 1.5F}, {0, 50.0F}}) {
+      expect_same(type, [&](Bench& b) {
+        Attention call = random_attention(b, type, 300, 300, 24, segments);
+        call.window = window;
+        call.score_cap = cap;
+        b.kernels.attention(call);
+        b.kernels.attention_backward(
+            call, {b.random(300, 96, type), b.random(300, 96, type), b.random(300, 48, type), b.random(300, 48, type)});
+      });
+    }
+  }
+}
+
 TEST(TunedKernels, AttentionOverCachedKeys) {
   const std::vector<Segment> segments = {{0, 1, 3, 130}, {1, 70, 140, 101}, {71, 9, 0, 73}};
   for (const DType type : kActivationTypes) {
-    expect_same(type, [&](Bench& b) { b.kernels.attention(random_attention(b, type, 80, 250, 32, segments)); });
+    for (const int64_t window : {0, 1, 40}) {
+      expect_same(type, [&](Bench& b) {
+        Attention call = random_attention(b, type, 80, 250, 32, segments);
+        call.window = window;
+        b.kernels.attention(call);
+      });
+    }
   }
 }
 
@@ -168,6 +193,86 @@ TEST(TunedKernels, SoftmaxTiles) {
       }
     });
   }
+}
+
+TEST(TunedKernels, FinishASoftmaxUnderACap) {
+  expect_same(DType::kF32, [](Bench& b) {
+    const Matrix logits = b.random(6, 37, DType::kF32, 10);
+    const Matrix state = fresh_softmax_state(b, 6);
+    b.kernels.soft_cap(b.random(6, 37, DType::kF32, 0.01F), 30);
+    b.kernels.soft_cap(logits, 5);
+    b.kernels.soft_cap_backward(logits, 5, b.random(6, 37));
+    b.kernels.softmax_tile(logits, 0, b.from<int32_t>({0, 36, 3, 5, 11, 7}, 6, DType::kI32), state, {}, {});
+    b.kernels.softmax_log_probs(state, b.random(6, 1));
+    b.kernels.softmax_scales({state, b.random(6, 1), {}, b.random(6, 1), b.random(6, 1), 5});
+    b.kernels.softmax_scales({state, b.random(6, 1), b.random(6, 1), b.random(6, 1), {}});
+  });
+}
+
+TEST(TunedKernels, DropoutAndNoiseDrawTheSameNumbers) {
+  for (const DType type : kActivationTypes) {
+    expect_same(type, [&](Bench& b) {
+      const Draw draw{b.from<int32_t>({0, -1, 77, 1 << 30, -123456}, 5, DType::kI32), 9};
+      const Matrix in = b.random(5, 101, type);
+      b.kernels.dropout(in, draw, 0.3F, b.random(5, 101), Write::kAdd);
+      b.kernels.dropout(in, draw, 0.3F, in, Write::kOverwrite);
+      const Matrix scales = b.random(5, 1);
+      b.kernels.add_noise(draw, scales, b.random(5, 101));
+    });
+  }
+}
+
+TEST(TunedKernels, DorasMagnitudes) {
+  for (const DType type : kActivationTypes) {
+    expect_same(type, [&](Bench& b) {
+      const Matrix in = b.random(70, 101, type);
+      const Matrix wide = b.random(70, 101);
+      const Matrix scales = b.random(1, 101);
+      b.kernels.row_norms(wide, b.random(70, 1));
+      b.kernels.scale_columns(in, scales, b.random(70, 101, type));
+      b.kernels.scale_columns(in, scales, b.random(70, 101), Write::kAdd);
+      const Matrix lengths = b.from(std::vector<float>(101, 3), 1, DType::kF32);
+      for (const Write write : {Write::kOverwrite, Write::kAdd}) {
+        b.kernels.column_dots(in, wide, b.random(1, 101), write);
+        b.kernels.divide(in.top(1), lengths, b.random(1, 101), write);
+      }
+    });
+  }
+}
+
+TEST(TunedKernels, CodesHaveTheSameBits) {
+  for (const Code code : {Code::kNf4, Code::kSigned8, Code::kUnsigned8}) {
+    const auto round_trip = [&](Kernels& kernels) {
+      Bench b(kernels);
+      constexpr int64_t kBlocks = 40;
+      std::vector<float> values(kBlocks * kBlockElements);
+      // The first block is all zeros.
+      for (size_t i = kBlockElements; i < values.size(); ++i) {
+        const float value = std::ldexp(RandomStream(1).normal(i), -static_cast<int>(i % 20));
+        values[i] = code == Code::kUnsigned8 ? std::abs(value) : value;
+      }
+      const Matrix blocks = b.from(values, kBlocks, DType::kF32);
+      const Matrix narrow = b.from(values, kBlocks, DType::kBF16);
+      const Matrix packed = b.from(std::vector<int32_t>(kBlocks * block_words(code)), kBlocks, DType::kI32);
+      kernels.quantise(code, blocks, packed);
+      for (const Matrix& out : {blocks, narrow}) kernels.dequantise(code, packed, out);
+      return std::tuple(b.read(blocks), b.read(narrow), std::vector(packed.bytes().begin(), packed.bytes().end()));
+    };
+    const auto want = round_trip(*make_portable_kernels());
+    for_each_target([&](Kernels& tuned) { EXPECT_TRUE(round_trip(tuned) == want) << static_cast<int>(code); });
+  }
+}
+
+TEST(TunedKernels, SgdAndAdamsDecay) {
+  expect_same(DType::kF32, [](Bench& b) {
+    const auto vector = [&] { return b.random(1, 3 * kBlockElements); };
+    b.kernels.sgd({vector(), vector()}, {.grad_scale = 0.5F, .l2 = 0.1F, .rate = 0.3F});
+    for (const bool nesterov : {false, true})
+      b.kernels.sgd({vector(), vector(), vector()}, {1, 0, 0.9F, nesterov, 0.3F});
+    const AdamWTile tile{vector(), vector(), vector(), vector()};
+    b.kernels.zero(tile.mean_square);
+    b.kernels.adamw(tile, {0.7F, 1, 0.1F, 0.999F, 0.001F, 0.01F, 31.6F, 0.1F, /*l2=*/0.2F});
+  });
 }
 
 TEST(TunedKernels, PassNanOn) {

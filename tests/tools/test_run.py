@@ -21,9 +21,9 @@ echo "$name $*" >>"$HOME/calls"
 env >"$HOME/environment"
 case $1 in
   create)
-    mkdir -p "$3/bin"
+    mkdir -p "$3/bin" "$3"/include/{fmt,nlohmann}
     for program in cmake ctest python; do cp "$HOME/stand-in" "$3/bin/$program"; done ;;
-  --preset) touch build/build.ninja ;;
+  --preset) touch "$SHARDTUNE_BUILD/build.ninja" ;;
 esac
 if [[ $name == curl || $name == wget ]]; then cp "$HOME/stand-in" "${@: -2:1}"; fi
 [[ -z ${FAIL:-} || "$name $*" != *"$FAIL"* ]]
@@ -55,6 +55,7 @@ class Machine:
             shutil.copytree(ROOT / folder, clone / folder)
         for file in ("run", "environment.yml", "CMakePresets.json"):
             shutil.copy(ROOT / file, clone)
+        self.write_program(clone / "tools/gpu-check", STAND_IN)
         (clone / "demo").mkdir()
         (clone / "demo/run.sh").write_text('echo "demo $*" >>"$HOME/calls"\n')
         return clone
@@ -136,6 +137,21 @@ def test_demo_installs_only_what_the_build_needs_from_conda_forge(bare_machine, 
     assert configure.startswith("cmake --preset release")
     assert re.fullmatch(r"cmake --build --preset release --parallel [1-9]\d* --target shardtune", build)
     assert demo == f"demo {bare_machine.clone}/build/bin/shardtune"
+
+
+@pytest.mark.parametrize(("status", "preset", "folder"), [(0, "cuda", "build-cuda"), (9, "release", "build")])
+def test_demo_builds_for_cuda_if_the_driver_answers(machine, status, preset, folder):
+    machine.install("nvidia-smi", f"#!/usr/bin/env bash\nexit {status}\n")
+    machine.run("demo")
+    assert machine.calls(f"--build --preset {preset}")
+    assert machine.calls()[-1] == f"demo {machine.clone}/{folder}/bin/shardtune"
+
+
+def test_build_cuda_takes_libtorch_from_pip(machine):
+    machine.run("build-cuda")
+    assert machine.calls("pip install")[0].endswith(" ".join(dependencies("envs/cuda.yml")[-1]["pip"]))
+    assert machine.calls()[-1].startswith("cmake --build --preset cuda")
+    assert re.search(r"/envs/cuda-\w+/lib/.*/torch$", machine.last_environment()["SHARDTUNE_TORCH"])
 
 
 def test_bench_gets_the_oracles_and_its_arguments(machine):
@@ -230,8 +246,10 @@ def test_arguments_choose_the_suite(machine):
     assert suites("-k", "hub") == suites("pytest", "-k", "hub") == [f"{pytest_} -k hub"]
 
 
-def test_ci_lints_and_then_tests(machine):
+def test_ci_lints_tests_and_checks_the_engine_with_gcc_12(machine):
     machine.run(script=".ci/run", status=1, FAIL="lint.py")
     machine.run(script=".ci/run")
     assert machine.calls()[0].startswith("python tools/lint.py")
-    assert machine.calls()[-1] == "python -m pytest"
+    assert "python -m pytest" in machine.calls()
+    assert machine.calls()[-1] == "gpu-check --device cpu --eager"
+    assert "/envs/gcc12-" in machine.last_environment()["CXX"]

@@ -71,7 +71,9 @@ def train(command: list[str], job: Job, ranks: int = 1) -> Outcome:
     free_before = torch.cuda.mem_get_info()[0] if on_gpu else 0
     job = job | {"ranks": ranks, "port": free_port()}
     processes = [
-        subprocess.Popen([*command, json.dumps(job | {"rank": rank})], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        subprocess.Popen(
+            [*command, json.dumps(job | {"rank": rank})], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
         for rank in range(ranks)
     ]
     try:
@@ -105,7 +107,15 @@ def check_kernels(programs: Path, device: str, scratch: Path) -> bool:
 
 
 def check_training(programs: Path, device: str, folder: Path) -> bool:
-    job: Job = {"model": str(folder), "device": device, "length": 96, "rows": 4, "rows_at_once": 2, "steps": 10, "lr": 1e-3}
+    job: Job = {
+        "model": str(folder),
+        "device": device,
+        "length": 96,
+        "rows": 4,
+        "rows_at_once": 2,
+        "steps": 10,
+        "lr": 1e-3,
+    }
     llama.write_model(folder, TINY, torch.float32, tokens=96 * 4 * 10, deviation=0.1)
     layouts = [(False, 1), (True, 1)]
     if device == "cpu" or torch.cuda.device_count() > 1:
@@ -117,7 +127,9 @@ def check_training(programs: Path, device: str, folder: Path) -> bool:
             for offload, ranks in layouts:
                 settings = {"lora": lora, "precision": precision, "offload": offload}
                 got = train([str(programs / "engine_run")], job | settings, ranks).steps
-                errors = [a[key] / b[key] - 1 for a, b in zip(got, wanted, strict=True) for key in ("loss", "grad_norm")]
+                errors = [
+                    a[key] / b[key] - 1 for a, b in zip(got, wanted, strict=True) for key in ("loss", "grad_norm")
+                ]
                 name = f"10 steps, {'LoRA' if lora else 'all weights'}, {precision}"
                 name += (", CPU offload" if offload else "") + (", 2 ranks" if ranks > 1 else "")
                 # Unlike Python's, this max passes a NaN on.
@@ -152,11 +164,16 @@ def compare_speed(programs: Path, device: str, folder: Path, compiled: bool) -> 
         "shardtune": [str(programs / "engine_run")],
         f"{'compiled' if compiled else 'eager'} PyTorch": [sys.executable, llama.__file__],
     }
-    print(f"\n{shape.weights() / 1e6:,.1f}M weights, {rows} x {length} tokens a step, {precision}; the peak is {peak / 1e12:,.2f} TFLOP/s\n")
+    print(
+        f"\n{shape.weights() / 1e6:,.1f}M weights, {rows} x {length} tokens a step, {precision}; the peak is {peak / 1e12:,.2f} TFLOP/s\n"
+    )
     print("| Work | Trainer | Tokens/s | Peak memory | Share of peak | Speed |\n| --- | --- | --- | --- | --- | --- |")
     for lora in (False, True):
         outcomes = {name: train(command, job | {"lora": lora}) for name, command in trainers.items()}
-        rates = [rows * length / statistics.median(step["seconds"] for step in outcome.steps[UNTIMED_STEPS:]) for outcome in outcomes.values()]
+        rates = [
+            rows * length / statistics.median(step["seconds"] for step in outcome.steps[UNTIMED_STEPS:])
+            for outcome in outcomes.values()
+        ]
         for (name, outcome), rate in zip(outcomes.items(), rates, strict=True):
             cells = ["LoRA" if lora else "All weights", name, f"{rate:,.0f}", f"{outcome.peak_bytes >> 20:,} MiB"]
             cells += [f"{rate * shape.flops_per_token(length, lora) / peak:.0%}", f"{rate / rates[-1]:.2f}x"]
@@ -165,17 +182,26 @@ def compare_speed(programs: Path, device: str, folder: Path, compiled: bool) -> 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check out, on a small shape")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the check out, on a small shape"
+    )
     parser.add_argument("--headers", type=Path, default=ROOT / "build-headers", help="a folder with fmt/ and nlohmann/")
-    parser.add_argument("--build", type=Path, default=ROOT / "build-gpu-check", help="where to build, and to keep models meanwhile")
+    parser.add_argument(
+        "--build", type=Path, default=ROOT / "build-gpu-check", help="where to build, and to keep models meanwhile"
+    )
     parser.add_argument("--eager", action="store_true", help="do not compile PyTorch's model")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
-        print(f"gpu-check: PyTorch {torch.__version__} finds no GPU; see nvidia-smi, or try --device cpu", file=sys.stderr)
+        print(
+            f"gpu-check: PyTorch {torch.__version__} finds no GPU; see nvidia-smi, or try --device cpu", file=sys.stderr
+        )
         return 2
 
     start = time.monotonic()
-    print(f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}", flush=True)
+    print(
+        f"PyTorch {torch.__version__} on {torch.cuda.get_device_name() if options.device == 'cuda' else 'the CPU'}",
+        flush=True,
+    )
     programs = build(options.build, options.headers)
     print(f"built in {time.monotonic() - start:.0f} s", flush=True)
     with tempfile.TemporaryDirectory(dir=options.build) as name:

@@ -30,7 +30,7 @@ void train(const Json& job, comm::Group& group) {
   const fs::path folder = job.at("model").get<std::string>();
   const std::optional<fs::path> adapter_folder = job.at("lora") ? std::optional(folder / "adapter") : std::nullopt;
   model::Config config = model::Config::read(folder / "config.json");
-  const model::StartingWeights weights(folder, adapter_folder, /*seed=*/0, config);
+  model::StartingWeights weights(folder, adapter_folder, /*seed=*/0, config);
   model::Architecture architecture(
       config, adapter_folder ? std::optional(model::Adapter::read(*adapter_folder, config)) : std::nullopt,
       /*training=*/true);

@@ -22,7 +22,14 @@ EMBEDDING = "model.embed_tokens.weight"
 PEFT_PREFIX = "base_model.model."
 TYPES = {"F32": torch.float32, "BF16": torch.bfloat16}
 # Shape's fields, as config.json names them.
-CONFIG_KEYS = ["vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"]
+CONFIG_KEYS = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+]
 
 
 @dataclass(frozen=True)
@@ -78,7 +85,9 @@ def read_safetensors(path: Path, device: str) -> Tensors:
     return tensors
 
 
-def write_model(folder: Path, shape: Shape, dtype: torch.dtype, tokens: int, deviation: float, device: str = "cpu") -> None:
+def write_model(
+    folder: Path, shape: Shape, dtype: torch.dtype, tokens: int, deviation: float, device: str = "cpu"
+) -> None:
     """A Hugging Face folder, with an adapter and some tokens inside."""
     torch.manual_seed(0)
 
@@ -125,10 +134,14 @@ def run_layer(stream: Tensor, weights: Tensors, cos: Tensor, sin: Tensor) -> Ten
     normed = norm(stream, weights["input_layernorm.weight"])
     by_head = (*stream.shape[:2], -1, 2 * cos.shape[1])
     query, key, value = (linear(normed, f"self_attn.{name}_proj").view(by_head).transpose(1, 2) for name in "qkv")
-    attended = functional.scaled_dot_product_attention(rotate(query), rotate(key), value, is_causal=True, enable_gqa=True)
+    attended = functional.scaled_dot_product_attention(
+        rotate(query), rotate(key), value, is_causal=True, enable_gqa=True
+    )
     stream = stream + linear(attended.transpose(1, 2).flatten(2), "self_attn.o_proj")
     normed = norm(stream, weights["post_attention_layernorm.weight"])
-    return stream + linear(functional.silu(linear(normed, "mlp.gate_proj")) * linear(normed, "mlp.up_proj"), "mlp.down_proj")
+    return stream + linear(
+        functional.silu(linear(normed, "mlp.gate_proj")) * linear(normed, "mlp.up_proj"), "mlp.down_proj"
+    )
 
 
 def run_head(stream: Tensor, norm_weight: Tensor, embedding: Tensor, ids: Tensor) -> Tensor:
@@ -141,7 +154,9 @@ def make_loss(weights: Tensors, shape: Shape, length: int, compiled: bool) -> Ca
     angles = torch.outer(torch.arange(length), THETA ** (-torch.arange(half) / half)).to(weights[EMBEDDING].device)
     cos, sin = angles.cos(), angles.sin()
     prefixes = [f"model.layers.{index}." for index in range(shape.layers)]
-    layers = [{name.removeprefix(p): tensor for name, tensor in weights.items() if name.startswith(p)} for p in prefixes]
+    layers = [
+        {name.removeprefix(p): tensor for name, tensor in weights.items() if name.startswith(p)} for p in prefixes
+    ]
     layer_function = torch.compile(run_layer, disable=not compiled)
     head_function = torch.compile(run_head, disable=not compiled)
 
@@ -159,7 +174,9 @@ def train(job: dict[str, Any]) -> Iterator[dict[str, float]]:
     folder, device, bf16 = Path(job["model"]), job["device"], job["precision"] == "bf16"
     config = json.loads((folder / "config.json").read_text())
     stored = read_safetensors(folder / "model.safetensors", device)
-    weights = {name: stored.pop(name).to(torch.bfloat16 if bf16 and job["lora"] else torch.float32) for name in list(stored)}
+    weights = {
+        name: stored.pop(name).to(torch.bfloat16 if bf16 and job["lora"] else torch.float32) for name in list(stored)
+    }
     trained = read_safetensors(folder / "adapter/adapter_model.safetensors", device) if job["lora"] else weights
     parameters = [tensor.requires_grad_() for tensor in trained.values()]
     loss_of = make_loss(weights | trained, Shape(*(config[key] for key in CONFIG_KEYS)), job["length"], job["compile"])
@@ -177,7 +194,11 @@ def train(job: dict[str, Any]) -> Iterator[dict[str, float]]:
         optimizer.step()
         optimizer.zero_grad()
         # Reading these waits for the update too.
-        yield {"loss": torch.stack(losses).sum().item(), "grad_norm": grad_norm.item(), "seconds": time.perf_counter() - start}
+        yield {
+            "loss": torch.stack(losses).sum().item(),
+            "grad_norm": grad_norm.item(),
+            "seconds": time.perf_counter() - start,
+        }
 
 
 if __name__ == "__main__":
