@@ -11,7 +11,7 @@ dependencies:
   - pip:
       - transformers==5.17.*
       - tokenizers==0.23.*
-      - peft==0.18.*
+      - peft==0.22.*
       - trl==1.20.*
       - torchao==0.18.*
       - bitsandbytes==0.50.*
