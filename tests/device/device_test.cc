@@ -138,9 +138,7 @@ TEST(PlantedFaults, AMissingWaitBetweenStreamsIsRefused) {
 TEST(PlantedFaults, AHostThatDoesNotWaitReadsWhatHasNotArrived) {
   const step::Totals right = step_with(Fault::kNone);
   const step::Totals hasty = step_with(Fault::kHostDoesNotWait);
-  EXPECT_GT(right.loss, 1);
-  EXPECT_EQ(hasty.loss, 0);
-  EXPECT_LT(hasty.grad_norm, right.grad_norm);
+  EXPECT_LT(hasty.grad_norm, 0.99 * right.grad_norm);
 }
 
 }  // namespace

@@ -22,8 +22,6 @@ def rebuild(value):
         return value
     if "float" in value:
         return float(value["float"])
-    if value["on_host"]:
-        return torch.ones([], dtype=TYPES[value["type"]])
     return torch.empty_strided(value["sizes"], value["strides"], dtype=TYPES[value["type"]], device="meta")
 
 
@@ -55,7 +53,12 @@ def replay(trace):
         names.add(name)
         if torch.version.cuda:
             assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "CUDA"), name
-        for got, want in zip(call(name, line["arguments"]), line["results"], strict=True):
+        try:
+            results = call(name, line["arguments"])
+        except Exception as error:
+            error.add_note(f"in {line}")
+            raise
+        for got, want in zip(results, line["results"], strict=True):
             if want is not None:
                 assert (list(got.shape), got.dtype) == (want["sizes"], TYPES[want["type"]]), line
     return names
