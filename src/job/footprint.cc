@@ -6,6 +6,7 @@
 #include "job/launcher.h"
 #include "ops/int8.h"
 #include "ops/tuned/vector_instructions.h"
+#include "quorum/tile.h"
 
 namespace shardtune::job {
 namespace {
@@ -114,6 +115,12 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
   const Rates rates = machine.gpu ? Rates{400e12, 100e9, 50e9} : Rates{per_thread * threads, 1e9, 0.5e9};
   footprint.seconds = step_seconds(model, options, demand, footprint.traffic, engine.store.owned_elements(), rates);
   return footprint;
+}
+
+void Footprint::add_replica(const shard::StoreOptions& store) {
+  constexpr auto kTransfers = static_cast<size_t>(ops::Purpose::kTransfers);
+  host[kTransfers] += quorum::buffer_bytes(store.offload != shard::Offload::kNone);
+  if (store.on_gpu) device[kTransfers] += quorum::kDeviceBufferBytes;
 }
 
 int64_t Footprint::peak_host_bytes() const { return std::accumulate(host.begin(), host.end(), program_on_host); }

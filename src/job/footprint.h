@@ -21,6 +21,9 @@ struct Footprint {
   static Footprint of(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
                       const Machine& machine, int64_t data_bytes);
 
+  // What it takes beside the engine to be a replica under a lighthouse.
+  void add_replica(const shard::StoreOptions& store);
+
   int64_t peak_host_bytes() const;
   int64_t peak_device_bytes() const;
 

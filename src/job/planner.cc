@@ -144,7 +144,9 @@ Layout measure(const Recipe& recipe, const Job& job) {
   decoder.kept_ids = decoder.recompute ? 0
                                        : (engine.store.on_gpu ? kKeptSoftmaxBytesOnGpu : kKeptSoftmaxBytes) /
                                              bytes_of(decoder.compute) / tokens;
-  return {recipe, engine, Footprint::of(job.model, engine, demand, job.machine, job.data_bytes)};
+  Footprint footprint = Footprint::of(job.model, engine, demand, job.machine, job.data_bytes);
+  if (recipe.fault_tolerance.is_replica()) footprint.add_replica(engine.store);
+  return {recipe, engine, footprint};
 }
 
 // Every layout with this recipe's offload that its `auto`s allow, from the leanest sharding to none.

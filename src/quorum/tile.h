@@ -16,4 +16,7 @@ constexpr int64_t buffer_bytes(bool offloads) {
   return (offloads ? 3 : 2) * kTileBytes + Outboxes::most_bytes(kTileBytes);
 }
 
+// On a GPU the tiles to sum in lie there, and the host has the copies that travel.
+inline constexpr int64_t kDeviceBufferBytes = 2 * kTileBytes;
+
 }  // namespace shardtune::quorum

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
-from harness import BIN
+from harness import BIN, shardtune
 from hosts import Host
 from reference import make_model, read_tensors
 from replicas import APART, STEPS, Job, RunFiles
@@ -67,3 +67,21 @@ def test_the_sum_begins_during_the_backward_pass_unless_overlap_is_off(wide, tmp
         job.assert_one_result(a, b)
     assert early_exchanges(a) > 0
     assert early_exchanges(b) == 0
+
+
+@pytest.mark.parametrize("offload", ["none", "disk"])
+def test_a_plan_counts_what_a_replica_adds(wide, tmp_path, offload):
+    with Job(wide, tmp_path) as job:
+        job.set(f"parallel.offload={offload}", "checkpoint.every=0")
+        a, *others = job.start("abc")
+        job.assert_agree(a, *others)
+    plain, threads = RunFiles(tmp_path / "plain"), {"OMP_NUM_THREADS": "1"}
+    shardtune("train", *job.recipe, f"output={plain.output}", env=threads)
+    taken = a.events("finish")[0]["peak_bytes"] - plain.events("finish")[0]["peak_bytes"]
+    alone, joined = (
+        json.loads(shardtune("plan", *job.recipe, *words, "--json", env=threads).stdout) for words in ([], a.words)
+    )
+    assert joined["peak_host_bytes"] == a.events("finish")[0]["planned_bytes"]
+    assert joined["peak_host_bytes"] - alone["peak_host_bytes"] >= taken
+    # The rest is room for the activations of any share of the samples.
+    assert taken / 2 < joined["host_bytes"]["transfers"] - alone["host_bytes"]["transfers"] < 2 * taken
