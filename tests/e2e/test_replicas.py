@@ -8,7 +8,7 @@ import time
 import pytest
 from harness import BIN
 from hosts import ADDRESSES, two_hosts
-from reference import make_adapter, random_rows, read_lines, write_lines
+from reference import make_adapter, random_rows, read_lines, train, write_lines
 from replicas import Ordeal, RunFiles, schedule, wait_until
 
 TWO_RANKS = ["--nproc", 2, "parallel.sharding=optim_grads_params"]
@@ -61,6 +61,30 @@ def test_healing_reaches_weights_that_are_used_in_bf16(cluster, layout):
     cluster.assert_agree(a, b)
     before, after = read_lines(b.output / "eval.jsonl")
     assert before["loss"] != after["loss"] == read_lines(a.output / "eval.jsonl")[-1]["loss"]
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        ["optimizer.name=adamw_8bit", "train.neftune=5"],
+        ["optimizer.name=sgd", "optimizer.momentum=0.9", "train.freeze=layers.0"],
+        ["lora.rank=4", "lora.dora=true", "lora.dropout=0.3", "lora.quantize=nf4"],
+    ],
+    ids=["adamw_8bit", "sgd", "qdora"],
+)
+def test_other_methods_survive_a_join_and_a_kill(cluster, method):
+    """b finishes the job alone, with the state that it got from a."""
+    cluster.set(*method, "checkpoint.every=0")
+    (a,) = cluster.start("a", *TWO_RANKS, faults={"a": ["hold:update:2", "kill:reduce:5"]})
+    b = cluster.replica("b", *TWO_RANKS, "parallel.offload=disk", "train.recompute=true")
+    cluster.let_in(b, a)
+    b.process.ends()
+    assert column(b.metrics(), "replicas") == [2, 2, 1, 1]
+    start = cluster.model
+    if "lora.rank=4" in method:
+        untrained = [*cluster.settings, "train.steps=1", "optimizer.lr=0"]
+        start = train(cluster.model, cluster.data, cluster.folder / "start", *untrained).folder
+    cluster.assert_equals_one_rank(b, a.metrics() + b.metrics(), start)
 
 
 def test_a_killed_replica_loses_no_sample_and_is_mourned_briefly(cluster):
