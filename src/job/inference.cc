@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/spelling.h"
 #include "job/device.h"
+#include "job/local_replicas.h"
 #include "job/run_folder.h"
 
 namespace shardtune::job {
@@ -35,8 +36,8 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
   }
   ModelInUse found;
   recipe::Recipe start{.model = model};
-  if (RunFolder::holds_run(model)) {
-    const RunFolder run(model);
+  if (const fs::path folder = furthest_local_replica(model); RunFolder::holds_run(folder)) {
+    const RunFolder run(folder);
     const std::optional<fs::path> result = run.result();
     const std::optional<Fingerprint>& earlier = run.earlier();
     if (!result || !earlier) {

@@ -13,6 +13,7 @@
 #include "job/device.h"
 #include "job/export_inputs.h"
 #include "job/launcher.h"
+#include "job/local_replicas.h"
 #include "job/past_run.h"
 #include "ops/gpu.h"
 
@@ -99,8 +100,9 @@ fs::path export_model(const std::string& source, const fs::path& out, const Expo
   return gguf ? write_gguf(source, out, options) : write_folder(open_for_export, source, out, options);
 }
 
-std::string push(const fs::path& source, const PushOptions& options) {
+std::string push(const fs::path& named, const PushOptions& options) {
   hub::require_repo_id(options.upload.repo);
+  const fs::path source = furthest_local_replica(named);
   if (!fs::exists(source)) {
     throw InputError("{} does not exist; name a run, a checkpoint, a folder or a file", source.string());
   }

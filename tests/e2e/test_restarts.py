@@ -8,8 +8,10 @@ import signal
 
 import pytest
 from harness import BIN, shardtune
-from reference import make_model, read_tensors
+from mock_hub import TOKEN
+from reference import evaluate, make_model, read_tensors
 from replicas import RunFiles, free_port, wait_until
+from writable_hub import WritableHub
 
 SHARDED = ["parallel.sharding=optim_grads_params", "checkpoint.every=2"]
 
@@ -138,7 +140,7 @@ def test_a_frozen_local_replica_is_reaped_and_heals(cluster, ranks, frozen):
     cluster.assert_equals_one_rank(first, first.metrics() + second.metrics())
 
 
-def test_a_longer_local_job_ends_without_a_straggler_and_exports_the_replica_that_finished(cluster):
+def test_a_longer_local_job_ends_without_a_straggler_and_stands_for_the_replica_that_finished(cluster):
     """The straggler has left the job once before, and has a result from then."""
     words = ["--local-replicas=2", "--max-restarts=0", "fault_tolerance.timeout=1s", "optimizer.schedule=constant"]
     start(cluster, *words, "train.steps=2")[1].ends()
@@ -154,6 +156,11 @@ def test_a_longer_local_job_ends_without_a_straggler_and_exports_the_replica_tha
     exported, trained = (read_tensors(path) for path in (cluster.folder / "exported", run.output / "replica-1/model"))
     assert exported.keys() == trained.keys()
     assert all(exported[name].equal(trained[name]) for name in trained)
+    assert evaluate(run.output, cluster.data) == evaluate(run.output / "replica-1", cluster.data)
+    with WritableHub(cluster.folder / "home") as hub:
+        shardtune("push", run.output, "me/model", env=hub.environment(HF_TOKEN=TOKEN))
+        assert "model.safetensors" in hub.files("me/model")
+        assert not any(name.startswith("replica-") for name in hub.files("me/model"))
 
 
 @pytest.mark.parametrize("ending", ["signal", "straggler"])
