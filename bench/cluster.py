@@ -128,7 +128,7 @@ class Replica(RunFiles):
         self.env = {"SHARDTUNE_DRILL": self.drill, "OMP_NUM_THREADS": 1, **(env or {})}
 
     def start(self, *wrapper: str) -> Self:
-        command = [*wrapper, PROGRAM, "train", *self.cluster.recipe, f"output={self.output}", *self.words]
+        command = [*wrapper, self.cluster.program, "train", *self.cluster.recipe, f"output={self.output}", *self.words]
         self.process = self.cluster.run(self.name, command, self.env)
         return self
 
@@ -140,6 +140,7 @@ class Cluster:
         self.folder, self.recipe = folder, list(recipe)
         self.processes: list[Process] = []
         self.url = self.status_url = ""
+        self.program = PROGRAM  # That of the replicas.
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,7 @@ file(MAKE_DIRECTORY ${torch_headers})
 foreach(name ATen c10 torch)
   file(CREATE_LINK ${TORCH_INCLUDE_DIR}/${name} ${torch_headers}/${name} SYMBOLIC)
 endforeach()
-include_directories(BEFORE SYSTEM ${torch_headers})
+include_directories(BEFORE SYSTEM ${torch_headers} ${torch_headers}/torch/csrc/api/include)
 
 add_library(torch INTERFACE)
 target_link_libraries(torch INTERFACE ${torch_folder}/lib/libtorch_cpu.so ${torch_folder}/lib/libc10.so)
