@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -227,7 +228,9 @@ class Chooser {
     std::ranges::stable_sort(names, {}, [&](const std::string& name) {
       const std::string lowered = lower_case(name);
       const auto is_inside = [&](const std::string& usual) { return lowered.find(usual) != std::string::npos; };
-      return std::pair(lowered == "id" || lowered.ends_with("_id"), std::ranges::none_of(need.usual_names, is_inside));
+      const bool is_text_for_label = &need == &kLabel && std::ranges::count(kLabelledText.usual_names, lowered) > 0;
+      return std::tuple(is_text_for_label, lowered == "id" || lowered.ends_with("_id"),
+                        std::ranges::none_of(need.usual_names, is_inside));
     });
     return names.empty() ? "" : names.front();
   }
