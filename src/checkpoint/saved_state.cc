@@ -21,6 +21,10 @@ void verify_contents(const fs::path& path, const Manifest::Entry& entry) {
   if (hash.finish() != entry.sha256) throw Unusable("{} does not match its checksum", path.string());
 }
 
+shard::StateRange weights_of(const unit::Parameter& parameter, int64_t first_element, int64_t count) {
+  return {&parameter, /*vector=*/0, first_element, count, "weight"};
+}
+
 }  // namespace
 
 void verify(const fs::path& folder, const Manifest& manifest, int threads) {
@@ -48,6 +52,15 @@ SavedState::SavedState(const fs::path& folder) : folder_(folder) {
       ranges_[{name.substr(0, number), std::stoll(name.substr(number))}] = {files_.size() - 1, tensor.info.elements()};
     }
   }
+}
+
+bool SavedState::holds(const unit::Parameter& parameter) const {
+  return ranges_.contains({stored_prefix(weights_of(parameter, 0, 0)), 0});
+}
+
+void SavedState::read_weights(const unit::Parameter& parameter, int64_t first_element,
+                              const ops::Matrix& values) const {
+  read(weights_of(parameter, first_element, values.cols), values);
 }
 
 void SavedState::read(const shard::StateRange& range, const ops::Matrix& values) const {

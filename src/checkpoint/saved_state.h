@@ -17,6 +17,10 @@ class SavedState {
  public:
   explicit SavedState(const fs::path& folder);
 
+  // Whether it has the parameter's weights, as it does if that was trained.
+  bool holds(const unit::Parameter& parameter) const;
+  void read_weights(const unit::Parameter& parameter, int64_t first_element, const ops::Matrix& values) const;
+
   void read(const shard::StateRange& range, const ops::Matrix& values) const;
 
  private:

@@ -15,7 +15,7 @@
 namespace shardtune::cli {
 namespace {
 
-constexpr const char* kModelHelp = "A model folder, a Hub id, an adapter folder or a finished run";
+constexpr const char* kModelHelp = "A model folder, a Hub id, an adapter folder, a run or a checkpoint";
 
 CLI::App& add_verb(CLI::App& app, const char* name, const char* description, void (*verb)(const Arguments&),
                    Arguments& arguments) {

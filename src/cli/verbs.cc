@@ -94,12 +94,12 @@ void eval(const Arguments& arguments) {
 
 void generate(const Arguments& arguments) {
   const job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kGenerate);
-  job::generate_text(model.recipe, arguments.decoding, arguments.prompt, arguments.raw, print);
+  job::generate_text(model, arguments.decoding, arguments.prompt, arguments.raw, print);
 }
 
 void chat(const Arguments& arguments) {
   const job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kGenerate);
-  job::chat(model.recipe, arguments.decoding, read_message, print);
+  job::chat(model, arguments.decoding, read_message, print);
 }
 
 }  // namespace shardtune::cli

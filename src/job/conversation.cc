@@ -11,9 +11,7 @@
 #include "data/text_tools.h"
 #include "generate/completion_text.h"
 #include "generate/generator.h"
-#include "job/engine.h"
-#include "job/inference.h"
-#include "job/launcher.h"
+#include "job/inference_model.h"
 #include "job/scoring.h"
 
 namespace shardtune::job {
@@ -43,13 +41,13 @@ generate::Sampling sampling_of(const Decoding& decoding, uint64_t seed) {
 // A model that answers one prompt after another.
 class Speaker {
  public:
-  Speaker(const recipe::Recipe& recipe, const Decoding& decoding)
-      : recipe_(recipe),
+  Speaker(const ModelInUse& model, const Decoding& decoding)
+      : model_(model),
         decoding_(decoding),
-        sampling_(sampling_of(decoding, recipe.seed)),
-        settings_(recipe),
-        format_(load_format(settings_.source, recipe)),
-        text_(format_, folder_with("generation_config.json", settings_.source, recipe), decoding.stop) {
+        sampling_(sampling_of(decoding, model.recipe.seed)),
+        settings_(model.recipe),
+        format_(load_format(settings_.source, model.recipe)),
+        text_(format_, folder_with("generation_config.json", settings_.source, model.recipe), decoding.stop) {
     format_.tokenizer();  // Throws now if there is none.
   }
 
@@ -76,12 +74,10 @@ class Speaker {
 
   // Reads the weights, and then runs `talk`, which may call `answer`.
   void with_model(const std::function<void()>& talk) {
-    const EngineOptions options = inference_options(recipe_, 1);
-    const ModelFiles files = ModelFiles::open(settings_, recipe_, /*training=*/false);
-    run_ranks({}, [&](comm::Group& group) {
-      Engine engine(files.architecture, options, group);
-      engine.load(files.weights);
-      Loaded loaded{files.architecture.config, engine, group};
+    const EngineOptions options = inference_options(model_.recipe, 1);
+    const InferenceModel weights(settings_, model_);
+    weights.run(options, [&](Engine& engine, comm::Group& group) {
+      Loaded loaded{weights.architecture().config, engine, group};
       loaded_ = &loaded;
       talk();
     });
@@ -125,7 +121,7 @@ class Speaker {
     std::optional<generate::Generator> generator;
   };
 
-  const recipe::Recipe& recipe_;
+  const ModelInUse& model_;
   const Decoding& decoding_;
   generate::Sampling sampling_;
   ModelSettings settings_;
@@ -152,36 +148,36 @@ generate::Tokens prompt_that_fits(const Speaker& speaker, int64_t max_tokens, Js
 }
 
 // The text goes in as the samples did: as it is, unless the model is a run on chats.
-void print_label(const recipe::Recipe& recipe, const Speaker& speaker, const Decoding& decoding, const Json& messages,
+void print_label(const ModelInUse& model, const Speaker& speaker, const Decoding& decoding, const Json& messages,
                  const Printer& print) {
-  const bool is_chat = recipe.data.format == data::Format::kMessages;
+  const bool is_chat = model.recipe.data.format == data::Format::kMessages;
   Decoding idle = decoding;
   if (is_chat) idle.system.reset();
   if (idle != Decoding()) log::warn("a head writes no text, so the flags for that have no effect");
   generate::Tokens tokens = speaker.format().raw_prompt(messages.back().at("content").get<std::string>());
   if (is_chat) tokens = speaker.format().encode_chat(messages, Json::object()).tokens.input_ids;
   speaker.check(tokens);
-  print(predict_label(recipe, speaker.settings(), tokens) + "\n");
+  print(predict_label(model, speaker.settings(), tokens) + "\n");
 }
 
 }  // namespace
 
-void generate_text(const recipe::Recipe& recipe, const Decoding& decoding, const std::string& prompt, bool raw,
+void generate_text(const ModelInUse& model, const Decoding& decoding, const std::string& prompt, bool raw,
                    const Printer& print) {
   if (raw && decoding.system)
     throw InputError("--raw skips the template, and so has no place for --system; leave one out");
-  Speaker speaker(recipe, decoding);
+  Speaker speaker(model, decoding);
   Json messages = speaker.opening();
   messages.push_back(data::make_message("user", prompt));
-  if (speaker.settings().config.head.outputs > 0) return print_label(recipe, speaker, decoding, messages, print);
+  if (speaker.settings().config.head.outputs > 0) return print_label(model, speaker, decoding, messages, print);
   const generate::Tokens tokens = raw ? speaker.format().raw_prompt(prompt) : speaker.format().prompt_after(messages);
   speaker.check(tokens);
   speaker.with_model([&] { speaker.answer(tokens, raw, print); });
 }
 
-void chat(const recipe::Recipe& recipe, const Decoding& decoding,
-          const std::function<std::optional<std::string>()>& read, const Printer& print) {
-  Speaker speaker(recipe, decoding);
+void chat(const ModelInUse& model, const Decoding& decoding, const std::function<std::optional<std::string>()>& read,
+          const Printer& print) {
+  Speaker speaker(model, decoding);
   if (speaker.settings().config.head.outputs > 0)
     throw InputError("this model has a head for labels, and cannot chat; `generate` prints its label for a text");
   Json messages = speaker.opening();

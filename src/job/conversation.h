@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "job/decoding.h"
-#include "recipe/recipe.h"
+#include "job/inference.h"
 
 // Both hand each answer to `print`, piece by piece as it is written, and end it with a newline.
 namespace shardtune::job {
@@ -14,11 +14,11 @@ namespace shardtune::job {
 using Printer = std::function<void(std::string_view)>;
 
 // With `raw` there is no chat template.
-void generate_text(const recipe::Recipe& recipe, const Decoding& decoding, const std::string& prompt, bool raw,
+void generate_text(const ModelInUse& model, const Decoding& decoding, const std::string& prompt, bool raw,
                    const Printer& print);
 
 // Answers each message that `read` gives, until it gives none. The message /clear starts a new chat.
-void chat(const recipe::Recipe& recipe, const Decoding& decoding,
-          const std::function<std::optional<std::string>()>& read, const Printer& print);
+void chat(const ModelInUse& model, const Decoding& decoding, const std::function<std::optional<std::string>()>& read,
+          const Printer& print);
 
 }  // namespace shardtune::job

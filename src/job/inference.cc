@@ -6,6 +6,7 @@
 #include "base/spelling.h"
 #include "job/device.h"
 #include "job/local_replicas.h"
+#include "job/past_run.h"
 #include "job/run_folder.h"
 
 namespace shardtune::job {
@@ -24,9 +25,7 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
   }
 }
 
-}  // namespace
-
-ModelInUse find_model(const std::string& model, std::span<const std::string> overrides, Use use) {
+void check_words(const std::string& model, std::span<const std::string> overrides, Use use) {
   if (model.starts_with("model="))
     throw InputError("write the model by itself here: {}", model.substr(model.find('=') + 1));
   for (const std::string& word : overrides) {
@@ -34,52 +33,94 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
     throw InputError("\"{}\" is not key=value; did you mean {}?", word,
                      (use == Use::kScore ? "data.validation=" : "--prompt ") + shell_quote(word));
   }
-  ModelInUse found;
-  recipe::Recipe start{.model = model};
-  if (const fs::path folder = furthest_local_replica(model); RunFolder::holds_run(folder)) {
-    const RunFolder run(folder);
-    const std::optional<fs::path> result = run.result();
-    const std::optional<Fingerprint>& earlier = run.earlier();
-    if (!result || !earlier) {
-      throw InputError("the run in {} has not finished, and so has no model or adapter; train it to its end", model);
-    }
-    if (!run.is_finished()) log::warn("the run in {} has gone on since it saved {}", model, result->string());
-    const recipe::Recipe trained = recipe::read_recipe(run.path() / RunFolder::kRecipeFile, {});
-    start = {.model = *result, .seed = trained.seed, .data = trained.data, .objective = trained.objective};
-    found.run = run.path();
-    // The result carries the template, wherever its file has gone since.
-    start.data.chat_template = "auto";
-    found.run_data_digest = earlier->data;
-    recipe::Recipe bare{.data = {.max_length = trained.data.max_length}};
-    if (trained.objective.has_head()) bare.data.task = trained.data.task;
-    for (const std::string& given : overrides) {
-      if (given.starts_with("data.") || given.starts_with("objective.name=")) recipe::assign(bare, given);
-    }
-    found.without_run_columns = bare.data;
-  }
-  std::string adapter;
-  if (std::error_code unreadable; fs::exists(fs::path(start.model) / model::kAdapterConfigFile, unreadable)) {
-    adapter = start.model;
-    const model::AdapterBase base = model::AdapterBase::read(adapter);
-    start.model = base.name;
-    if (!base.revision.empty()) start.revision = base.revision;
-  }
+}
 
+ModelInUse result_of(const RunFolder& run, const fs::path& result, const Fingerprint& fingerprint) {
+  if (!run.is_finished())
+    log::warn("the run in {} has gone on since it saved {}", run.path().string(), result.string());
+  const recipe::Recipe trained = recipe::read_recipe(run.path() / RunFolder::kRecipeFile, {});
+  ModelInUse found{
+      .recipe = {.model = result, .seed = trained.seed, .data = trained.data, .objective = trained.objective},
+      .run = run.path(),
+      .run_data_digest = fingerprint.data};
+  // The result carries the template, wherever its file has gone since.
+  found.recipe.data.chat_template = "auto";
+  return found;
+}
+
+ModelInUse checkpoint_of(const PastRun& run) {
+  ModelInUse found{.recipe = run.recipe(),
+                   .run = run.checkpoint_folder(),
+                   .is_checkpoint = true,
+                   .run_data_digest = run.fingerprint().data};
+  for (const auto& [key, value] : run.fingerprint().settings) {
+    if ((key.starts_with("data.") && key != "data.template") || key.starts_with("objective."))
+      recipe::assign(found.recipe, fmt::format("{}={}", key, value));
+  }
+  // As for the adapter that the run ends with.
+  found.recipe.lora.quantize = model::LoraOptions::Quantize::kNone;
+  return found;
+}
+
+data::DataOptions without_columns(const recipe::Recipe& trained, std::span<const std::string> overrides) {
+  recipe::Recipe bare{.data = {.max_length = trained.data.max_length}};
+  if (trained.objective.has_head()) bare.data.task = trained.data.task;
+  for (const std::string& given : overrides) {
+    if (given.starts_with("data.") || given.starts_with("objective.name=")) recipe::assign(bare, given);
+  }
+  return bare.data;
+}
+
+void check_base_is_there(const std::string& base, const std::string& of) {
+  if (!base.empty() && (base.find_first_of("/.") != 0 || fs::exists(base))) return;
+  throw InputError("the base model of {} is not at \"{}\"; say where it is with model=FOLDER", of, base);
+}
+
+// Of the keys that describe a model, only its base's place and quantisation are the user's to change.
+recipe::Recipe overridden(const recipe::Recipe& start, std::span<const std::string> overrides, Use use) {
   recipe::Recipe recipe = recipe::read_recipe(std::nullopt, overrides, start);
   check_overrides(overrides, use);
-  if (adapter.empty() && recipe.model != start.model) {
-    throw InputError("model={} names the base of an adapter, but {} is not an adapter; leave it out", recipe.model,
-                     model);
-  }
   if (recipe.model != start.model && recipe.revision == start.revision) recipe.revision = "main";
-  if (!adapter.empty() &&
-      (recipe.model.empty() || (recipe.model.find_first_of("/.") == 0 && !fs::exists(recipe.model)))) {
-    throw InputError("the base model of {} is not at \"{}\"; say where it is with model=FOLDER", adapter, recipe.model);
-  }
-  recipe.lora = {.init = adapter, .quantize = recipe.lora.quantize};
-  recipe.train.from_scratch = false;
+  const model::LoraOptions::Quantize quantize = recipe.lora.quantize;
+  recipe.lora = start.lora;
+  recipe.lora.quantize = quantize;
+  recipe.train.from_scratch = start.train.from_scratch;
   recipe.eval.best.clear();
-  found.recipe = recipe;
+  return recipe;
+}
+
+}  // namespace
+
+ModelInUse find_model(const std::string& model, std::span<const std::string> overrides, Use use) {
+  check_words(model, overrides, use);
+  ModelInUse found{.recipe = {.model = model}};
+  const fs::path folder = furthest_local_replica(model);
+  if (RunFolder::holds_run(folder)) {
+    const RunFolder run(folder);
+    const std::optional<fs::path> result = run.result();
+    if (const std::optional<Fingerprint>& earlier = run.earlier(); result && earlier)
+      found = result_of(run, *result, *earlier);
+  }
+  std::optional<PastRun> past;
+  if (found.run.empty() && PastRun::is_at(folder)) found = checkpoint_of(past.emplace(folder));
+  if (!found.run.empty()) found.without_run_columns = without_columns(found.recipe, overrides);
+
+  recipe::Recipe start = found.recipe;
+  std::error_code unreadable;
+  const bool is_adapter = fs::exists(fs::path(start.model) / model::kAdapterConfigFile, unreadable);
+  if (is_adapter) {
+    const model::AdapterBase base = model::AdapterBase::read(start.model);
+    start.lora.init = std::exchange(start.model, base.name);
+    if (!base.revision.empty()) start.revision = base.revision;
+  }
+  found.recipe = overridden(start, overrides, use);
+  const std::string& base = found.recipe.model;
+  if (is_adapter || past) {
+    check_base_is_there(base, past ? model : start.lora.init);
+  } else if (base != start.model) {
+    throw InputError("model={} names the base of an adapter, but {} is not an adapter; leave it out", base, model);
+  }
+  if (past && fs::is_directory(base, unreadable)) past->check_base(base);
   return found;
 }
 

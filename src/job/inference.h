@@ -14,13 +14,14 @@ enum class Use : uint8_t { kScore, kGenerate };
 
 struct ModelInUse {
   recipe::Recipe recipe;
-  // If the model is a run, which lends its objective and data settings:
+  // If the model is a run or a checkpoint, which lends its objective and data settings:
   fs::path run;
+  bool is_checkpoint = false;  // The recipe then names what the run started from.
   std::string run_data_digest;
   std::optional<data::DataOptions> without_run_columns;
 };
 
-// `model` is a model folder, a Hub id, an adapter folder or a finished run. Warns of overrides that `use` does not
+// `model` is a model folder, a Hub id, an adapter folder, a run or a checkpoint. Warns of overrides that `use` does not
 // heed.
 ModelInUse find_model(const std::string& model, std::span<const std::string> overrides, Use use);
 

@@ -143,7 +143,7 @@ exporting::Source PastRun::open_checkpoint(const fs::path& base) const {
     const auto read = [opened, parameter = unit::Parameter{info.name}](int64_t first_byte, std::span<std::byte> bytes) {
       const ops::Matrix values =
           ops::host_matrix(std::span(reinterpret_cast<float*>(bytes.data()), bytes.size() / sizeof(float)));
-      opened->state.read({&parameter, /*vector=*/0, first_byte / bytes_of(values.type), values.cols}, values);
+      opened->state.read_weights(parameter, first_byte / bytes_of(values.type), values);
     };
     source.tensors[info.name] = {info, read};
   }

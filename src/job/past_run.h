@@ -23,6 +23,8 @@ class PastRun {
   bool trained_adapter() const { return recipe_.lora.rank > 0 || !recipe_.lora.init.empty(); }
   bool base_is_on_hub() const;
   const std::optional<fs::path>& result() const { return result_; }  // Empty if a checkpoint stands for the run.
+  fs::path checkpoint_folder() const { return checkpoint_ ? checkpoint_->folder : fs::path(); }
+  const Fingerprint& fingerprint() const { return fingerprint_; }
   std::string summary() const;
 
   // Throws InputError unless the model in `base` is the one that the run started from.

@@ -9,7 +9,7 @@
 #include "data/load.h"
 #include "eval/evaluator.h"
 #include "eval/metrics.h"
-#include "job/engine.h"
+#include "job/inference_model.h"
 #include "job/launcher.h"
 #include "job/objective_settings.h"
 #include "job/past_run.h"
@@ -44,9 +44,9 @@ data::Dataset load_validation(const ModelInUse& model, const data::ChatFormat& f
 }
 
 // The model to compare with, unless that is the scored one with its adapters off.
-std::optional<recipe::Recipe> find_reference(const ModelInUse& model, const std::string& named,
-                                             const model::Architecture& scored) {
-  if (!named.empty()) return find_model(named, {}, Use::kScore).recipe;
+std::optional<ModelInUse> find_reference(const ModelInUse& model, const std::string& named,
+                                         const model::Architecture& scored) {
+  if (!named.empty()) return find_model(named, {}, Use::kScore);
   if (refers_to_base(model.recipe.objective, scored)) return std::nullopt;
   if (model.run.empty()) {
     throw InputError(
@@ -55,24 +55,26 @@ std::optional<recipe::Recipe> find_reference(const ModelInUse& model, const std:
         model.recipe.model);
   }
   const PastRun run(model.run);
-  if (run.base_is_on_hub()) return run.recipe();
-  const std::string& base = scored.adapter ? model.recipe.model : run.recipe().model;
-  if (!fs::is_directory(base))
-    throw InputError("the run's reference is no longer at {}; say where it is with --reference", base);
-  run.check_base(base);
-  return run.recipe_on(base);
+  ModelInUse reference{.recipe = run.recipe()};
+  if (!run.base_is_on_hub()) {
+    const std::string& base = scored.adapter || model.is_checkpoint ? model.recipe.model : run.recipe().model;
+    if (!fs::is_directory(base))
+      throw InputError("the run's reference is no longer at {}; say where it is with --reference", base);
+    run.check_base(base);
+    reference.recipe = run.recipe_on(base);
+  }
+  // Rounding that only one of the two had would pass for a reward.
+  reference.recipe.lora.quantize = model.recipe.lora.quantize;
+  return reference;
 }
 
 // The reference is gone again before the scored model is read.
-void add_references(const recipe::Recipe& reference, const data::Dataset& set, const EngineOptions& options,
+void add_references(const ModelInUse& reference, const data::Dataset& set, const EngineOptions& options,
                     std::span<unit::Sample> samples) {
-  const ModelSettings settings(reference);
+  const ModelSettings settings(reference.recipe);
   if (settings.config.head.outputs > 0) throw InputError("the reference is a classifier; name a language model");
   settings.check_fits(set);
-  const ModelFiles files = ModelFiles::open(settings, reference, /*training=*/false);
-  run_ranks({}, [&](comm::Group& group) {
-    Engine engine(files.architecture, options, group);
-    engine.load(files.weights);
+  InferenceModel(settings, reference).run(options, [&](Engine& engine, comm::Group& /*group*/) {
     eval::with_progress(
         "reference", [] {},
         [&](const auto& listener) {
@@ -110,38 +112,35 @@ eval::Report evaluate(ModelInUse model, const ScoringOptions& options) {
                                   folder_with("generation_config.json", settings.source, recipe));
   settings.check_fits(set);
   const EngineOptions engine_options = inference_options(recipe, set.longest_sample());
-  const ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/false);
+  const InferenceModel scored(settings, model);
 
   std::vector<unit::Sample> samples = all_samples(set);
   if (!recipe.objective.needs_reference()) {
     if (!options.reference.empty()) log::warn("--reference has no effect on this objective");
-  } else if (const auto reference = find_reference(model, options.reference, files.architecture)) {
+  } else if (const auto reference = find_reference(model, options.reference, scored.architecture())) {
     add_references(*reference, set, engine_options, samples);
   }
   eval::Report report;
-  run_ranks({}, [&](comm::Group& group) {
-    Engine engine(files.architecture, engine_options, group, Engine::kReal,
-                  step::make_objective(recipe.objective, recipe.tuning.head_outputs));
-    engine.load(files.weights);
-    report = evaluator.run({files.architecture.config, engine.decoder, engine.stepper, *engine.kernels, group}, samples,
-                           [] {});
-  });
+  const auto score = [&](Engine& engine, comm::Group& group) {
+    report = evaluator.run({scored.architecture().config, engine.decoder, engine.stepper, *engine.kernels, group},
+                           samples, [] {});
+  };
+  scored.run(engine_options, score, step::make_objective(recipe.objective, recipe.tuning.head_outputs));
   return report;
 }
 
-std::string predict_label(recipe::Recipe recipe, const ModelSettings& settings, std::span<const int32_t> text) {
+std::string predict_label(ModelInUse model, const ModelSettings& settings, std::span<const int32_t> text) {
+  recipe::Recipe& recipe = model.recipe;
   adopt_head(recipe, settings);
   set_head(recipe, recipe.data.classes);
   while (text.size() > 1 && text.back() == recipe.data.padding_id) text = text.first(text.size() - 1);
   const EngineOptions options = inference_options(recipe, std::ssize(text));
-  const ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/false);
   std::vector<double> outputs;
-  run_ranks({}, [&](comm::Group& group) {
-    Engine engine(files.architecture, options, group, Engine::kReal,
-                  step::make_objective(recipe.objective, recipe.tuning.head_outputs));
-    engine.load(files.weights);
+  const auto score = [&](Engine& engine, comm::Group& /*group*/) {
     outputs = engine.stepper.score(std::vector<unit::Sample>{{{.ids = text}}});
-  });
+  };
+  InferenceModel(settings, model)
+      .run(options, score, step::make_objective(recipe.objective, recipe.tuning.head_outputs));
   if (!std::ranges::all_of(outputs, [](double output) { return std::isfinite(output); }))
     throw RunError("the model's output is not finite; check its weights for NaN or infinity");
   if (outputs.size() == 1) return fmt::format("{}", static_cast<float>(outputs.front()));

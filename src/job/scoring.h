@@ -17,6 +17,6 @@ struct ScoringOptions {
 eval::Report evaluate(ModelInUse model, const ScoringOptions& options);
 
 // The class or the number that a model with a head gives the text.
-std::string predict_label(recipe::Recipe recipe, const ModelSettings& settings, std::span<const int32_t> text);
+std::string predict_label(ModelInUse model, const ModelSettings& settings, std::span<const int32_t> text);
 
 }  // namespace shardtune::job

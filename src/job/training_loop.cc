@@ -184,9 +184,8 @@ class TrainingLoop final : public quorum::Host {
   void point_to_best() const {
     const std::optional<checkpoint::Best> best = validation_ && group_.rank() == 0 ? validation_->best() : std::nullopt;
     if (!best) return;
-    log::info("the best {} was {:.4f}, after step {}; for that model, run: {} export {} FOLDER", best->metric,
-              best->value, best->step, shell_quote(program_invocation_name),
-              shell_quote((run_.shelf.path() / checkpoint::Best::kFolder).string()));
+    log::info("the best {} was {:.4f}, after step {}; that model is {}, which eval, chat and export take", best->metric,
+              best->value, best->step, shell_quote((run_.shelf.path() / checkpoint::Best::kFolder).string()));
   }
 
   // No step's loss has seen the weights that the last one left. A few tokens show whether they blew up: some from the

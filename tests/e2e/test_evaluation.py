@@ -113,9 +113,10 @@ def test_the_best_checkpoint_outlives_keep_and_a_resume_and_is_exported(files, t
     best = min(read_lines(output / "eval.jsonl"), key=lambda line: line["loss"])
     assert 4 < best["step"] < 28
     assert sorted(folder.name for folder in (output / "checkpoints").iterdir()) == ["best", "step-40"]
-    assert f"after step {best['step']}; for that model" in resumed.stderr
+    assert f"after step {best['step']}; that model is" in resumed.stderr
     shardtune("export", output / "checkpoints/best", tmp_path / "best")
-    assert evaluate(tmp_path / "best", other)["loss"] == pytest.approx(best["loss"], rel=1e-5)
+    for model in (tmp_path / "best", output / "checkpoints/best"):
+        assert evaluate(model, other)["loss"] == pytest.approx(best["loss"], rel=1e-5)
 
     # Neither another metric nor going back lets a stale best stand, or deletes it.
     train(files.base, files.known, output, *settings, "train.steps=41", "eval.best=exact_match")
@@ -131,6 +132,36 @@ def test_the_best_checkpoint_outlives_keep_and_a_resume_and_is_exported(files, t
     assert json.loads((output / "checkpoints/best.superseded-2/score.json").read_text())["step"] == 41
     steps = [line["step"] for line in read_lines(output / "eval.jsonl")]
     assert {file.name for file in (output / "predictions").iterdir()} == {f"step-{step}.jsonl" for step in steps}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["train.freeze=[layers.0]", "data.template=none"],
+        ["lora.rank=4", "lora.dora=true", "lora.modules_to_save=[norm]", "data.added_tokens=[ab]"],
+        ["objective.name=ipo", "data.rejected=worse", "data.answer=answer"],
+        ["objective.name=classification", "lora.rank=4"],
+    ],
+)
+def test_a_checkpoint_is_scored_and_speaks_as_the_result_does(files, settings, tmp_path):
+    base = make_letters_model(tmp_path / "base", dtype=torch.bfloat16)
+    rows = [row | {"label": "xy"[i % 2]} for i, row in enumerate(text_rows(10, "prompt", "answer", "worse"))]
+    data, output = write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "run"
+    train(base, data, output, *settings, "train.steps=3", "data.validation=0.3", "optimizer.lr=1e-2", ranks=2)
+
+    def uses(model, *overrides):
+        scores = json.loads(shardtune("eval", model, *overrides, "--json").stdout)
+        return scores, shardtune("generate", model, *overrides, "--prompt", "abc", "--max-tokens", 9).stdout
+
+    scores, text = uses(output)
+    assert scores["loss"] == pytest.approx(read_lines(output / "eval.jsonl")[-1]["loss"], rel=1e-5)
+    assert uses(output / "checkpoints/step-3") == (pytest.approx(scores, rel=1e-5), text)
+
+    unfinished = stopped_after(3, output, tmp_path / "unfinished")
+    assert "is not the base" in shardtune("eval", unfinished, f"model={files.base}", status=2).stderr
+    moved = base.rename(tmp_path / "moved")
+    assert "say where it is with model=FOLDER" in shardtune("eval", unfinished, status=2).stderr
+    assert uses(unfinished, f"model={moved}", "parallel.offload=disk") == (pytest.approx(scores, rel=1e-5), text)
 
 
 def test_a_kill_before_the_best_is_kept_loses_nothing(files, tmp_path):

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "checkpoint/saved_state.h"
+#include "job/engine.h"
+#include "job/inference.h"
+
+namespace shardtune::job {
+
+// The weights of a model to score or generate with: fetched and checked, but not yet read.
+class InferenceModel {
+ public:
+  InferenceModel(const ModelSettings& settings, const ModelInUse& model);
+
+  const model::Architecture& architecture() const { return files_.architecture; }
+
+  // Reads the weights on one rank, and frees them after `work`.
+  void run(const EngineOptions& options, const std::function<void(Engine&, comm::Group&)>& work,
+           std::unique_ptr<step::Objective> objective = step::make_objective({}, 0)) const;
+
+ private:
+  ModelFiles files_;
+  std::optional<checkpoint::SavedState> trained_;  // What it holds replaces the files' values.
+};
+
+}  // namespace shardtune::job
