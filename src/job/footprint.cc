@@ -110,6 +110,8 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
   }
   compute_memory[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
       machine.gpu ? gpu_scratch_bytes(model, options.decoder) : scratch_bytes(model.config, options.decoder, threads);
+  compute_memory[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
+      demand.answers.bytes(model.config, options.decoder.compute);
 
   const double per_thread = options.decoder.compute == ops::DType::kF32 && !options.decoder.int8 ? 100e9 : 200e9;
   const Rates rates = machine.gpu ? Rates{400e12, 100e9, 50e9} : Rates{per_thread * threads, 1e9, 0.5e9};

@@ -5,6 +5,7 @@
 #include "base/quantity.h"
 #include "job/device.h"
 #include "job/launcher.h"
+#include "job/objective_settings.h"
 #include "job/training_inputs.h"
 #include "ops/tuned/vector_instructions.h"
 
@@ -30,7 +31,7 @@ bool can_read_data(const recipe::Recipe& recipe, const ModelSettings& settings) 
   const File file(recipe.data.train, File::Mode::kRead);
   start.resize(std::min<int64_t>(file.size(), std::ssize(start)));
   file.read_at(0, std::as_writable_bytes(std::span(start)));
-  return start.find("input_ids") != std::string::npos || recipe.data.format == data::Format::kTokens;
+  return start.find("_ids") != std::string::npos || recipe.data.format == data::Format::kTokens;
 }
 
 // The files' headers know the weights' types better than config.json, if they are at hand.
@@ -47,12 +48,12 @@ model::Architecture describe_model(const ModelSettings& settings, const recipe::
 Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
   const int ranks = ranks_per_host * hosts;
   const ModelSettings settings(recipe);
-  const model::Architecture model = describe_model(settings, recipe);
   const Machine machine{ranks, ranks_per_host, resolve_device(recipe.device) == recipe::Device::kCuda,
                         /*forked=*/ranks_per_host > 1};
   if (can_read_data(recipe, settings)) {
     const TrainingInputs inputs(recipe, threads_per_rank(1));
-    const Workload workload(inputs.data, inputs.order, inputs.steps, ranks, recipe.fault_tolerance.is_replica());
+    const model::Architecture model = describe_model(inputs.settings, inputs.recipe);
+    const Workload workload(inputs, ranks);
     return {choose_layout(inputs.recipe, {model, workload, machine, bytes_of(inputs.data)}), machine,
             model.trained_parameter_count()};
   }
@@ -60,7 +61,12 @@ Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
             format_count(recipe.data.max_length));
   resolve_arithmetic(recipe, /*training=*/true);
   recipe.output = output_folder(recipe);
-  const Workload workload(recipe.train.batch, recipe.data.max_length, ranks);
+  adopt_head(recipe, settings);
+  // Only the data could tell how many classes a new head has, and it is too small for that to matter.
+  set_head(recipe, recipe.data.classes.empty() ? std::vector<std::string>{"0", "1"} : recipe.data.classes);
+  const model::Architecture model =
+      describe_model(recipe.objective.has_head() ? ModelSettings(recipe) : settings, recipe);
+  const Workload workload(recipe, ranks);
   return {choose_layout(recipe, {model, workload, machine}), machine, model.trained_parameter_count()};
 }
 

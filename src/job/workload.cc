@@ -14,40 +14,34 @@ constexpr int64_t kMostSamplesDealt = 20'000;
 
 }  // namespace
 
-Workload::Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks,
-                   bool any_share)
-    : ranks_(ranks),
-      longest_sample_(std::max(data.train.longest_sample(), data.validation ? data.validation->longest_sample() : 0)) {
-  for (int64_t dealt = 0; std::ssize(steps_) < steps && dealt < kMostSamplesDealt;
+Workload::Workload(const TrainingInputs& inputs, int ranks)
+    : ranks_(ranks), longest_sample_(inputs.data.train.longest_sample()) {
+  if (const std::optional<data::Dataset>& validation = inputs.data.validation) {
+    longest_sample_ = std::max(longest_sample_, validation->longest_sample());
+    answers_ = eval::answer_room(*validation, inputs.recipe.eval, ranks);
+  }
+  for (int64_t dealt = 0; std::ssize(steps_) < inputs.steps && dealt < kMostSamplesDealt;
        dealt += std::ssize(steps_.back().lengths)) {
     Step& step = steps_.emplace_back();
-    for (const int64_t index : order.samples(std::ssize(steps_))) {
+    for (const int64_t index : inputs.order.samples(std::ssize(steps_))) {
       int64_t& length = step.lengths.emplace_back();
       int64_t& trained = step.trained.emplace_back();
-      for (const unit::Sequence& sequence : sample_at(data.train, index)) {
+      for (const unit::Sequence& sequence : sample_at(inputs.data.train, index)) {
         length += sequence.useful_length();
         trained += sequence.trained_tokens();
       }
     }
   }
-  is_exact_ = std::ssize(steps_) == steps && !any_share;
-}
-
-Workload::Workload(const TrainingInputs& inputs, int ranks)
-    : Workload(inputs.data, inputs.order, inputs.steps, ranks, inputs.recipe.fault_tolerance.is_replica()) {
-  if (inputs.data.validation) answers_ = eval::answer_room(*inputs.data.validation, inputs.recipe.eval, ranks);
-}
-
-Workload::Workload(int64_t batch, int64_t length, int ranks) : ranks_(ranks), longest_sample_(length) {
-  steps_.push_back({std::vector(batch, length), std::vector(batch, length)});
+  is_exact_ = std::ssize(steps_) == inputs.steps && !inputs.recipe.fault_tolerance.is_replica();
 }
 
 Workload::Workload(const recipe::Recipe& recipe, int ranks)
-    : Workload(recipe.train.batch,
-               recipe.data.max_length *
-                   (recipe.objective.is_preference() || recipe.data.format == data::Format::kPreference ? 2 : 1),
-               ranks) {
-  answers_ = eval::answer_room(recipe.data.max_length, recipe.eval);
+    : ranks_(ranks),
+      longest_sample_(recipe.data.max_length),
+      answers_(eval::answer_room(recipe.data.max_length, recipe.eval)) {
+  if (recipe.objective.is_preference() || recipe.data.format == data::Format::kPreference) longest_sample_ *= 2;
+  const std::vector lengths(recipe.train.batch, longest_sample_);
+  steps_.push_back({lengths, lengths});
 }
 
 const Demand& Workload::demand(const step::Batching& batching) const {

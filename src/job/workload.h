@@ -26,12 +26,10 @@ struct Demand {
 // The lengths of the samples in a run's steps, from which its memory follows.
 class Workload {
  public:
-  // With `any_share`, there is room for whatever part of a step a replica is dealt.
-  Workload(const data::LoadedData& data, const data::SampleOrder& order, int64_t steps, int ranks, bool any_share);
+  // A replica gets room for whatever part of a step it may be dealt.
   Workload(const TrainingInputs& inputs, int ranks);
 
   // For want of data: every sample is as long as it may be.
-  Workload(int64_t batch, int64_t length, int ranks);
   Workload(const recipe::Recipe& recipe, int ranks);
 
   int64_t longest_sample() const { return longest_sample_; }

@@ -105,13 +105,13 @@ def test_the_plan_counts_the_cache_of_the_answers(files):
 def test_the_best_checkpoint_outlives_keep_and_a_resume_and_is_exported(files, tmp_path):
     """The model learns the letters' frequencies, which helps on other samples, and then its own by heart."""
     other = write_lines(tmp_path / "other.jsonl", text_rows(8, "prompt", "answer", seed=2))
-    settings = [f"data.validation={other}", "eval.best=loss", "train.eval_every=4", "checkpoint.keep=1"]
+    settings = [f"data.validation={other}", "eval.best=loss", "train.eval_every=2", "checkpoint.keep=1"]
     settings += ["optimizer.lr=1e-2", "optimizer.schedule=constant", "eval.metrics=exact_match", "eval.max_tokens=2"]
     output = tmp_path / "run"
     train(files.base, files.known, output, *settings, "train.steps=30", ranks=2)
     resumed = train(files.base, files.known, output, *settings, "train.steps=40")
     best = min(read_lines(output / "eval.jsonl"), key=lambda line: line["loss"])
-    assert 4 < best["step"] < 28
+    assert 2 < best["step"] < 28
     assert sorted(folder.name for folder in (output / "checkpoints").iterdir()) == ["best", "step-40"]
     assert f"after step {best['step']}; that model is" in resumed.stderr
     shardtune("export", output / "checkpoints/best", tmp_path / "best")

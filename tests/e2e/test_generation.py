@@ -61,7 +61,7 @@ def uniform(seed, draw):
 def test_sampling_draws_from_the_distribution_of_transformers(letters, settings):
     model, tokenizer = load_model(letters), AutoTokenizer.from_pretrained(letters)
     config = transformers.GenerationConfig(**({"do_sample": True, "top_k": 0} | settings))
-    processors = model._get_logits_processor(config, device="cpu")
+    processors = model._get_logits_processor(config, input_ids_seq_length=5, device="cpu")
     ids = prompt = tokenizer.encode("Once")
     for draw in range(60):
         with torch.no_grad():

@@ -148,7 +148,7 @@ def test_preferences_match_trl(files, alone, case, tmp_path):
     from trl.experimental.cpo import CPOConfig, CPOTrainer
 
     rows = files.rows["pairs"]
-    model = load_model(files.base, files.adapter if "lora" in case else None)
+    model = load_model(files.base, files.adapter if "lora" in case else None).train()
     common = {"output_dir": tmp_path, "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
     settings = common | {"report_to": [], "per_device_eval_batch_size": len(rows)} | TRL_SETTINGS[case]
     if case in ("cpo", "simpo"):
@@ -310,6 +310,16 @@ def test_the_plan_has_room_for_both_sequences_of_a_pair(files, tmp_path):
     one = activations(f"data.train={data}", "data.answer=chosen")
     assert activations(f"data.train={data}") == pytest.approx(2 * one, rel=0.05)
     assert activations("objective.name=dpo") == pytest.approx(2 * activations(), rel=0.05)
+
+
+def test_the_plan_counts_a_head_for_labels_and_none_for_text(files, alone):
+    def trained(*settings):
+        planned = shardtune("plan", f"model={files.base}", *settings, "--json").stdout
+        return json.loads(planned)["trained_parameters"]
+
+    classifier, regressor = (sum(map(torch.numel, alone(case).weights.values())) for case in ("classes", "squared"))
+    assert trained("objective.name=classification", f"data.train={files.data['classes']}") == classifier
+    assert trained("objective.name=regression") == regressor
 
 
 @pytest.mark.parametrize(
