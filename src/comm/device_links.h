@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "comm/group.h"
+#include "comm/gloo_group.h"
 
 namespace shardtune::comm {
 
@@ -11,7 +11,7 @@ namespace shardtune::comm {
 std::unique_ptr<Group> with_device_links(Group& hosts);
 
 // What those definitions share.
-class DeviceLinks : public Group {
+class DeviceLinks : public AbandonableGroup {
  public:
   explicit DeviceLinks(Group& hosts) : hosts_(hosts) {}
 
@@ -19,6 +19,7 @@ class DeviceLinks : public Group {
   int size() const override { return hosts_.size(); }
   Event exchange(const std::function<Exchange(int peer)>& with) override { return hosts_.exchange(with); }
   bool reaches_devices() const override { return true; }
+  void abandon(const std::string& reason) override { dynamic_cast<AbandonableGroup&>(hosts_).abandon(reason); }
 
  private:
   Group& hosts_;

@@ -58,6 +58,11 @@ class NcclLinks final : public DeviceLinks {
     check(ncclGroupEnd());
   }
 
+  void abandon(const std::string& reason) override {
+    DeviceLinks::abandon(reason);
+    is_abandoned_ = true;
+  }
+
  private:
   void check_links() const {
     if (failure_ != ncclSuccess) throw PeerLost("NCCL lost a rank: {}", ncclGetErrorString(failure_));
@@ -67,8 +72,9 @@ class NcclLinks final : public DeviceLinks {
   void watch(const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(kWatchInterval)) {
       const std::scoped_lock lock(mutex_);
-      ncclResult_t status = ncclSuccess;
-      if (ncclCommGetAsyncError(communicator_, &status) != ncclSuccess || status == ncclSuccess) continue;
+      ncclResult_t status = ncclRemoteError;
+      if (!is_abandoned_) ncclCommGetAsyncError(communicator_, &status);
+      if (status == ncclSuccess) continue;
       failure_ = status;
       ncclCommAbort(communicator_);
       return;
@@ -78,6 +84,7 @@ class NcclLinks final : public DeviceLinks {
   std::mutex mutex_;
   ncclComm_t communicator_ = nullptr;
   std::atomic<ncclResult_t> failure_ = ncclSuccess;
+  std::atomic<bool> is_abandoned_ = false;
   std::jthread watchdog_;
 };
 

@@ -8,8 +8,8 @@
 namespace shardtune::quorum {
 
 std::jthread start_roll_call(comm::Group& ranks, Station& station, const Standing& own, const ReplicaOptions& options) {
-  auto* const group = dynamic_cast<comm::AbandonableGroup*>(&ranks);
-  if (group == nullptr) return {};
+  if (ranks.size() == 1) return {};
+  auto* const group = &dynamic_cast<comm::AbandonableGroup&>(ranks);
   const RemoteStation first(own.stations.front(), own.id, options.secret);
   return std::jthread([group, first, &station, &options](const std::stop_token& stop) {
     const Duration between = std::min(Duration(100), options.timeout / 10);

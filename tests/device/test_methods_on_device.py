@@ -1,0 +1,59 @@
+"""Every family and method, and replicas, on the stand-in GPU. The CPU's runs are compared with PyTorch elsewhere."""
+
+import pytest
+from families import make_family
+from harness import BIN
+from reference import assert_equal_runs, make_adapter, random_rows, read_tensors, train, write_lines
+from replay import replay
+
+PROGRAM = "shardtune_on_stand_in"
+STEPS = ["train.steps=3", "train.batch=4", "train.micro_batch_tokens=100"]
+
+
+def assert_same_on_both(model, folder, *settings, start=None, ranks=1):
+    data = write_lines(folder / "rows.jsonl", random_rows(12, longest=50))
+    on_cpu = train(model, data, folder / "cpu", *STEPS, *settings)
+    options = {"program": PROGRAM, "env": {"STAND_IN_TRACE": folder / "trace"}, "ranks": ranks}
+    on_gpu = train(model, data, folder / "gpu", *STEPS, *settings, "device=cuda", **options)
+    assert_equal_runs(on_gpu, on_cpu, read_tensors(start or model))
+    assert "aten::_fused_rms_norm" in replay(folder / "trace")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gemma3_text", "phi3"])
+def test_a_family(family, tmp_path):
+    assert_same_on_both(make_family(tmp_path / "base", family), tmp_path, "train.recompute=true")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["optimizer.name=sgd", "optimizer.momentum=0.9", "optimizer.lr=0.1", "train.neftune=5"],
+        ["optimizer.name=adam", "optimizer.weight_decay=0.1", "parallel.fuse_grad_accumulation=false"],
+        ["optimizer.name=adamw_8bit", "train.steps=2"],
+        ["optimizer.name=adamw_8bit", "train.steps=2", "parallel.offload=cpu"],
+    ],
+    ids=" ".join,
+)
+def test_an_optimizer(tiny, tmp_path, settings):
+    assert_same_on_both(tiny, tmp_path, *settings, ranks=2)
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_dora_with_dropout_over_a_quantised_base(tiny, tmp_path, offload):
+    start = make_adapter(tmp_path / "start", tiny, use_dora=True)
+    settings = [f"lora.init={start}", "lora.dropout=0.2", "lora.quantize=nf4", f"parallel.offload={offload}"]
+    assert_same_on_both(tiny, tmp_path, *settings, start=start, ranks=2)
+
+
+@pytest.mark.parametrize("offload", ["none", "cpu"])
+def test_replicas_lose_one_and_heal_another(cluster, offload):
+    cluster.program = BIN / PROGRAM
+    layout = ["device=cuda", "--nproc", 2, f"parallel.offload={offload}"]
+    faults = {"a": ["hold:update:2"], "c": ["hold:update:2", "kill:reduce:4"]}
+    a, c = cluster.start("ac", *layout, faults=faults)
+    b = cluster.replica("b", *layout)
+    cluster.let_in(b, a, c)
+    cluster.assert_one_result(a, b)
+    assert [line["step"] for line in b.events("heal")] == [2]
+    assert [line["replica"] for line in a.events("loss")] == ["c"]
+    assert "2 GPUs" in b.process.log.read_text()
