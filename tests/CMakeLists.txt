@@ -31,3 +31,4 @@ endforeach()
 target_link_libraries(ops_test PRIVATE hwy::hwy)
 
 add_subdirectory(device)
+add_subdirectory(fuzz)

@@ -127,6 +127,10 @@ RUNAWAYS = {
     "nesting": (repeated("{% set ns.x = [ns.x] %}"), "too deeply"),
     "doubling": (repeated("{% set ns.x = [ns.x, ns.x] %}"), "items"),
     "loops": ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "still running"),
+    "heavy turns": ("{% for a in range(99999) %}{% set b = range(99999) %}{% endfor %}", "2 GiB"),
+    "long texts": ("{% set s = 'ab' * 10 ** 7 %}{% for a in range(99999) if 'c' in s %}{% endfor %}", "2 GiB"),
+    "many texts": ("{{ (['ab' * 10 ** 7] * 9999)|map('replace', 'c', '')|list|length }}", "2 GiB"),
+    "quadratic filter": ("{{ range(99999)|unique|list|length }}", "2 GiB"),
     "kept loop": (repeated("{% set ns.x = loop %}") + "{{ ns.x.length }}", "after its end"),
     "kept macro": (repeated("{% macro m() %}{% endmacro %}{% set ns.x = m %}") + "{{ ns.x() }}", "has ended"),
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ctime>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/error.h"
 #include "text/jinja/print.h"
 
@@ -72,6 +73,7 @@ Value strftime_now(Arguments& arguments) {
 
 Value Builtin::operator()(const Value& self, Arguments arguments) const {
   if (function == nullptr) unsupported("'", name, "'");
+  if (self.text() != nullptr) spend_bytes(self.text()->view().size());
   Value result = function(self, arguments);
   arguments.finish(name);
   return result;

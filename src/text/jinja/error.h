@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "text/jinja/budget.h"
+
 namespace shardtune::text::jinja {
 
 // A fault in a template, or one that the template raised. The innermost caller that knows the line adds it.
@@ -38,8 +40,8 @@ template <typename... Parts>
 }
 
 // Templates come with downloaded models, so one that runs away must end in an error, not exhaust the stack or memory.
-constexpr size_t kMaxTextBytes = size_t{1} << 28;
-constexpr size_t kMaxItems = size_t{1} << 22;
+constexpr size_t kMaxTextBytes = (size_t{1} << 28) / kBudgetDivisor;
+constexpr size_t kMaxItems = (size_t{1} << 22) / kBudgetDivisor;
 constexpr int kMaxNesting = 200;
 
 inline void check_text_size(size_t bytes) {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "text/jinja/access.h"
+#include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/error.h"
 
@@ -26,7 +27,10 @@ const Builtin& builtin_of(const Expression& expression) {
 Value Evaluator::operator()(const Expression& expression) const {
   try {
     const NestingGuard guard(depth_, kMaxRenderDepth);
-    return compute(expression);
+    Value value = compute(expression);
+    // Whatever takes it may well read all of it.
+    spend_bytes(1 + (value.text() != nullptr ? value.text()->view().size() : 0));
+    return value;
   } catch (Error& error) {
     error.locate(expression.line);
     throw;

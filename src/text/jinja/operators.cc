@@ -5,6 +5,7 @@
 #include <cmath>
 #include <compare>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/error.h"
 #include "text/jinja/format.h"
 #include "text/jinja/print.h"
@@ -29,7 +30,12 @@ bool are_alike_lists(const Value& left, const Value& right) {
   return is_list_or_tuple(left) && right.is_list(left.list()->kind);
 }
 
+void spend_on_comparing(const Value& value) {
+  spend_bytes(16 + (value.text() != nullptr ? value.text()->view().size() : 0));
+}
+
 std::partial_ordering compare(const Value& left, const Value& right) {
+  spend_on_comparing(right);
   if (left.is_integer() && right.is_integer()) return left.as_integer() <=> right.as_integer();
   if (left.is_number() && right.is_number()) return left.as_float() <=> right.as_float();
   // UTF-8 bytes sort as their code points do.
@@ -177,6 +183,7 @@ Value apply(Operator op, const Value& left, const Value& right) {
 }
 
 bool equal(const Value& left, const Value& right) {
+  spend_on_comparing(right);
   if (left.text() != nullptr) return right.text() != nullptr && left.text()->view() == right.text()->view();
   if (left.is_number()) return right.is_number() && std::is_eq(compare(left, right));
   if (const List* list = left.list()) {

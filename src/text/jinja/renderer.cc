@@ -1,5 +1,6 @@
 #include "text/jinja/renderer.h"
 
+#include "text/jinja/budget.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/error.h"
 #include "text/jinja/evaluator.h"
@@ -8,9 +9,6 @@
 
 namespace shardtune::text::jinja {
 namespace {
-
-// Turns of loops and calls of macros in one render: enough for a template that is quadratic in 3,000 messages.
-constexpr int64_t kMaxSteps = 10'000'000;
 
 enum class Flow { kOnward, kBreak, kContinue };
 
@@ -52,10 +50,6 @@ class Renderer {
 
  private:
   Value evaluate(const Expression& expression, const Scope& scope) { return Evaluator(scope, depth_)(expression); }
-
-  void count_step() {
-    if (++steps_ > kMaxSteps) fail("the template is still running after ten million turns of loops and macros");
-  }
 
   Value make_namespace(Arguments& arguments) {
     namespaces_.push_back(std::make_shared<Namespace>());
@@ -114,7 +108,7 @@ class Renderer {
 
   const Value* next_item(const Statement& loop, Iterator& items, const Scope& scope) {
     while (const Value* item = items.next()) {
-      count_step();
+      spend_turn();
       if (loop.values.size() == 1) return item;
       Scope candidate(&scope);
       assign(loop.targets[0], *item, candidate);
@@ -173,7 +167,7 @@ class Renderer {
   }
 
   Value call_macro(const Statement& macro, const Scope& home, Arguments& arguments) {
-    count_step();
+    spend_turn();
     Scope scope(&home);
     const size_t first_default = macro.targets.size() - macro.values.size();
     std::vector<size_t> defaulted;
@@ -191,7 +185,7 @@ class Renderer {
   }
 
   int depth_ = 0;
-  int64_t steps_ = 0;
+  Budget budget_;
   std::vector<std::shared_ptr<Namespace>> namespaces_;
   std::vector<std::shared_ptr<Loop>> open_loops_;
 };

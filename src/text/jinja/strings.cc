@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/error.h"
 
 namespace shardtune::text::jinja {
@@ -25,6 +26,7 @@ bool is_line_break(char32_t code) {
 }
 
 bool is_stripped(char32_t code, std::string_view encoded, std::optional<std::string_view> characters) {
+  if (characters) spend_bytes(characters->size());
   return characters ? characters->find(encoded) != kNowhere : is_space(code);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "text/jinja/budget.h"
 #include "text/jinja/error.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/strings.h"
@@ -19,6 +20,7 @@ void require_hashable(const Value& key) {
 Text::Text(std::string owned, bool markup)
     : owner_(std::make_shared<const std::string>(std::move(owned))), view_(*owner_), markup_(markup) {
   check_text_size(view_.size());
+  spend_bytes(view_.size());
 }
 
 Text Text::borrow(std::string_view text) { return Text().part(text); }
@@ -34,6 +36,7 @@ void Extent::include(const Value& child) {
   if (const List* list = child.list()) inner = list->extent;
   if (const Dict* dict = child.dict()) inner = dict->extent;
   if (const Object* object = child.object()) inner = object->extent();
+  spend_bytes(sizeof(Value));
   depth = std::max(depth, inner.depth + 1);
   size += inner.size;
   if (depth > kMaxNesting) fail("lists and dicts nest too deeply");
@@ -136,6 +139,7 @@ const Value* Dict::find(const Value& key) const {
 }
 
 const Value* Dict::find_name(std::string_view name) const {
+  spend_bytes(entries.size());
   for (const auto& [key, value] : entries) {
     if (key.text() != nullptr && key.text()->view() == name) return &value;
   }
@@ -171,6 +175,7 @@ Iterator::Iterator(const Value& iterable) : list_(iterable) {
 }
 
 const Value* Iterator::next() {
+  spend_items(1);
   const List& list = *list_.list();
   size_t& position = list.kind == ListKind::kGenerator ? list.consumed : position_;
   return position < list.items.size() ? &list.items[position++] : nullptr;

@@ -11,6 +11,8 @@ namespace {
 
 using Pieces = std::vector<std::string>;
 
+constexpr size_t kMaxDecodedBytes = size_t{64} << 20;
+
 void replace_all(std::string& text, std::string_view from, std::string_view to) {
   for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size())) {
     text.replace(at, from.size(), to);
@@ -82,10 +84,13 @@ Decoder::Step undo_word_suffix(const Field& suffix) {
 
 Decoder::Step replace_in_each(Normalizer::Step replace) {
   return [replace = std::move(replace)](Pieces& pieces) {
+    size_t bytes = 0;
     for (std::string& piece : pieces) {
       TrackedText text(piece, {0, piece.size()}, /*tracked=*/false);
       replace(text);
       piece = text.view();
+      // Its room is new at each such step.
+      check_room(bytes += piece.size(), kMaxDecodedBytes);
     }
   };
 }

@@ -1,0 +1,41 @@
+// The input is a recipe file, or else an override.
+#include "recipe/recipe.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "fuzz/target.h"
+
+namespace shardtune::fuzz {
+
+std::vector<std::string> seeds() {
+  std::vector<std::string> inputs = {
+      "model: 'a: b'\ndata: {train: \"x\\ty.csv\", max_length: &n 512}\ntrain:\n  steps: *n\n  <<: {batch: 4}\n",
+      "---\nlora:\n  rank: 8\n  targets:\n    - q_proj\n    - v_proj\noptimizer.lr: 1e-4 # rate\noutput: |\n  runs/é\n",
+      "parallel: {memory_limit: 1.5GiB, keep_whole: [norm, 4096]}\nfault_tolerance: {lighthouse: 'host:1', timeout: "
+      "2s}\n"};
+  for (const recipe::KeyValue& entry : recipe::key_values({})) {
+    inputs.push_back(fmt::format("{}={}", entry.key, entry.value));
+    inputs.push_back(fmt::format("{}: {}\n", entry.key, entry.value));
+  }
+  return inputs;
+}
+
+void check(std::string_view input) {
+  const bool is_file = input.find('\n') != std::string_view::npos;
+  // No command line can hold a NUL.
+  const std::vector overrides(is_file ? 0 : 1, std::string(input.substr(0, input.find('\0'))));
+  const recipe::Recipe read =
+      recipe::read_recipe(is_file ? std::optional(file_with("recipe.yaml", input)) : std::nullopt, overrides);
+  const std::string written = recipe::to_yaml(read);
+  try {
+    const recipe::Recipe again = recipe::read_recipe(file_with("written.yaml", written), {});
+    expect(std::ranges::equal(recipe::key_values(again), recipe::key_values(read), {}, &recipe::KeyValue::value,
+                              &recipe::KeyValue::value),
+           "a written recipe to read back the same");
+  } catch (const InputError& error) {
+    throw std::logic_error(error.what());
+  }
+}
+
+}  // namespace shardtune::fuzz
