@@ -72,7 +72,6 @@ EngineOptions EngineOptions::from(const recipe::Recipe& recipe) {
                   .head_tile = on_gpu ? kGpuHeadTile : model::HeadTile()},
       .store = {.compute = compute,
                 .optimizer_state = step::optimizer_state(recipe.optimizer),
-                .second_rate = recipe.optimizer.second_lr_for,
                 .on_gpu = on_gpu,
                 .strategy = parallel.sharding.value_or(shard::Strategy::kNoShard),
                 .replicas = static_cast<int>(parallel.replicas),

@@ -95,7 +95,8 @@ ModelSettings::ModelSettings(const recipe::Recipe& recipe)
   if (lora.init.empty() && lora.rank > 0) adapter = model::Adapter::from_options(lora, config);
   if (adapter) adapter->quantised_base = lora.quantize == model::LoraOptions::Quantize::kNf4;
   if (!adapter && lora.quantize != model::LoraOptions::Quantize::kNone) {
-    throw InputError("lora.quantize is for the frozen weights under an adapter; add lora.rank=16, or leave it out");
+    throw InputError(
+        "lora.quantize is for the frozen weights under an adapter; train one with lora.rank=16, or leave it out");
   }
 
   if (tuning.added_tokens.empty()) return;

@@ -40,7 +40,7 @@ model::Architecture describe_model(const ModelSettings& settings, const recipe::
   if (recipe.train.from_scratch || fs::exists(folder / "model.safetensors")) {
     return ModelFiles::open(settings, recipe, /*training=*/true).architecture;
   }
-  return {settings.config, settings.adapter, /*training=*/true};
+  return settings.describe();
 }
 
 }  // namespace

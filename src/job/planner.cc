@@ -9,6 +9,7 @@
 #include "base/spelling.h"
 #include "checkpoint/shelf.h"
 #include "job/free_space.h"
+#include "job/optimizer_settings.h"
 #include "job/run_folder.h"
 #include "ops/gpu.h"
 #include "step/optimizer.h"
@@ -91,48 +92,9 @@ void check_settings(const recipe::ParallelOptions& parallel, const Job& job) {
   }
 }
 
-void check_optimizer(const step::OptimizerOptions& optimizer, const Job& job) {
-  if (optimizer.second_lr.has_value() == optimizer.second_lr_for.empty()) {
-    throw InputError(
-        "optimizer.second_lr and optimizer.second_lr_for go together; give both, as in optimizer.second_lr=1e-5 "
-        "optimizer.second_lr_for=embed_tokens");
-  }
-  if (optimizer.second_lr && optimizer.lr == 0) {
-    throw InputError(
-        "optimizer.second_lr follows the schedule of optimizer.lr, which is 0; raise it, and use train.freeze for what "
-        "is not to change");
-  }
-  for (const std::string& pattern : optimizer.second_lr_for) {
-    std::vector<std::string> trained;
-    const auto is_meant = [&](const unit::Parameter& parameter) {
-      if (parameter.trained) trained.push_back(parameter.name);
-      return parameter.trained && shard::matches_name(pattern, parameter.name);
-    };
-    if (any_parameter(job.model, is_meant)) continue;
-    throw InputError("optimizer.second_lr_for: \"{}\" matches no trained tensor; use a part of a name such as {}",
-                     pattern, nearest_word(pattern, trained));
-  }
-  if (optimizer.name == step::Optimizer::kSgd && optimizer.nesterov && optimizer.momentum == 0) {
-    throw InputError("optimizer.nesterov needs momentum; raise optimizer.momentum, or leave it out");
-  }
-}
-
-// The settings that were changed from their defaults, but belong to another optimizer.
-void note_idle_optimizer_keys(const step::OptimizerOptions& given, std::vector<std::string>& notes) {
-  const step::OptimizerOptions usual;
-  const bool sgd = given.name == step::Optimizer::kSgd;
-  const auto check = [&](const char* key, bool changed, bool is_for_sgd) {
-    if (changed && is_for_sgd != sgd)
-      notes.push_back(fmt::format("optimizer.{} has no effect {} optimizer.name=sgd", key, sgd ? "with" : "without"));
-  };
-  check("momentum", given.momentum != usual.momentum, true);
-  check("nesterov", given.nesterov, true);
-  check("betas", given.beta1 != usual.beta1 || given.beta2 != usual.beta2, false);
-  check("eps", given.eps != usual.eps, false);
-}
-
 Layout measure(const Recipe& recipe, const Job& job) {
   EngineOptions engine = EngineOptions::from(recipe);
+  engine.store.second_rate = second_rate_tensors(recipe.optimizer, job.model);
   const Demand& demand = job.workload.demand(engine.batching);
   model::DecoderOptions& decoder = engine.decoder;
   decoder.micro_batch_tokens = demand.micro_batch_tokens;
@@ -319,7 +281,7 @@ int64_t usual_memory_limit(int local_ranks) { return usable_share(free_memory() 
 Layout choose_layout(const Recipe& recipe, Job job) {
   job.machine.gpu = recipe.device == recipe::Device::kCuda;
   check_settings(recipe.parallel, job);
-  check_optimizer(recipe.optimizer, job);
+  check_optimizer(recipe.optimizer);
   Recipe given = recipe;
   if (!given.parallel.memory_limit) {
     if (is_elsewhere(job)) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");

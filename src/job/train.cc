@@ -17,6 +17,13 @@
 namespace shardtune::job {
 namespace {
 
+std::string describe_method(const model::Architecture& model) {
+  const int64_t frozen = model.parameter_count() - model.trained_parameter_count();
+  if (!model.adapter) return frozen == 0 ? "all weights" : fmt::format("all but {} frozen", format_count(frozen));
+  return fmt::format("{} of rank {} on {} frozen{}", model.adapter->dora ? "DoRA" : "LoRA", model.adapter->rank,
+                     format_count(frozen), model.adapter->quantised_base ? ", with the layers in NF4" : "");
+}
+
 void announce(const PreparedRun& run, const Launch& launch) {
   if (run.already_finished) {
     log::info("this run has already finished; its result is {}", run.result().string());
@@ -24,14 +31,10 @@ void announce(const PreparedRun& run, const Launch& launch) {
   }
   const TrainingInputs& inputs = run.inputs;
   const model::Architecture& model = run.files.architecture;
-  const int64_t trained = model.trained_parameter_count();
   log::info("steps: {}, of {}; epochs: {:.3g}", format_count(inputs.steps),
             counted(std::min(run.recipe.train.batch, inputs.data.train.size()), "sample"),
             static_cast<double>(inputs.steps) / static_cast<double>(inputs.order.steps_per_epoch()));
-  log::info("trained parameters: {} ({})", format_count(trained),
-            model.adapter ? fmt::format("LoRA of rank {} on {} frozen", model.adapter->rank,
-                                        format_count(model.parameter_count() - trained))
-                          : "all weights");
+  log::info("trained parameters: {} ({})", format_count(model.trained_parameter_count()), describe_method(model));
   log::info("layout: {}", describe_layout(run.layout, {launch.ranks, launch.local_ranks}));
   const Footprint& footprint = run.layout.footprint;
   const bool on_gpu = run.layout.engine.store.on_gpu;
@@ -41,14 +44,15 @@ void announce(const PreparedRun& run, const Launch& launch) {
 
 void show_how_to_try(const PreparedRun& run) {
   const std::string program = shell_quote(program_invocation_name);
-  const std::string result = shell_quote(run.result().string());
+  std::string result = shell_quote(run.result().string());
+  // The original weights may well not fit.
+  if (run.recipe.lora.quantize == model::LoraOptions::Quantize::kNf4) result += " lora.quantize=nf4";
   if (!run.already_finished) log::info("saved {}", run.result().string());
-  if (!run.inputs.format.has_tokenizer()) {
+  if (!run.inputs.format.has_tokenizer() || run.recipe.objective.has_head()) {
     log::info("try it: {} eval {} data.validation=FILE", program, result);
     return;
   }
-  const bool chats =
-      run.recipe.data.format == data::Format::kPromptAnswer || run.recipe.data.format == data::Format::kMessages;
+  const bool chats = run.recipe.data.format != data::Format::kText && run.recipe.data.format != data::Format::kTokens;
   log::info("try it: {} generate {} {}", program, result,
             chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
 }

@@ -1,11 +1,11 @@
 #include "model/modules.h"
 
 #include <fmt/ranges.h>
-#include <fnmatch.h>
 
 #include <algorithm>
 
 #include "base/spelling.h"
+#include "model/name_pattern.h"
 
 namespace shardtune::model {
 
@@ -69,10 +69,7 @@ std::vector<std::string> module_paths(const Config& config) {
 bool ends_as(const std::string& path, const std::string& name) { return (path + ".").find(name + ".") != name.npos; }
 
 bool matches_pattern(const std::string& path, const std::string& pattern) {
-  const std::string name = path + ".weight";
-  if (pattern.find('*') != pattern.npos) return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
-  const bool ends_in_digit = pattern.find_last_of("0123456789") + 1 == pattern.size();
-  return name.find(ends_in_digit ? pattern + "." : pattern) != name.npos;
+  return name_matches(path + ".weight", pattern);
 }
 
 std::vector<std::string> choose_modules(const Config& config, const std::vector<std::string>& names,

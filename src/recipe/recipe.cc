@@ -25,8 +25,14 @@ void check_combinations(const Recipe& recipe, const Given& given) {
                      given.contains("lora.alpha") ? given.at("lora.alpha").place + ": " : "");
   }
   // These only warn, since one override should be enough to turn a LoRA recipe into one that trains all weights.
-  if (lora.init.empty() && lora.rank == 0 && (lora.alpha != 0 || !lora.targets.empty())) {
-    log::warn("lora.alpha and lora.targets have no effect while lora.rank is 0, which trains all weights");
+  for (const auto& [name, is_set] : {std::pair{"alpha", lora.alpha != 0},
+                                     {"targets", !lora.targets.empty()},
+                                     {"dropout", lora.dropout > 0},
+                                     {"dora", lora.dora},
+                                     {"rslora", lora.rslora},
+                                     {"modules_to_save", !lora.modules_to_save.empty()}}) {
+    if (is_set && lora.init.empty() && lora.rank == 0)
+      log::warn("lora.{} has no effect while lora.rank is 0, which trains all weights", name);
   }
   if (recipe.train.steps && is_overridden(given, "train.epochs") && !is_overridden(given, "train.steps")) {
     log::warn("train.epochs has no effect while train.steps is {}; add train.steps=none", *recipe.train.steps);

@@ -111,10 +111,13 @@ std::optional<std::string> choice_for(const std::string& text, const Key& key) {
   return std::nullopt;
 }
 
-std::optional<Setting> read_names(const Key& key, const std::vector<std::string>& names) {
+// A name must come back whole from a list that is written without quotes. Outside a list, a bracket is a slip.
+std::optional<Setting> read_names(const Key& key, const std::vector<std::string>& names, bool is_list) {
   if (names == std::vector{key.unset_word}) return Setting();
+  const auto is_quote = [](char character) { return character == '\'' || character == '"'; };
   const auto is_name = [&](const std::string& name) {
-    return !name.empty() && name != key.unset_word && name.find_first_of("[], ") == std::string::npos;
+    return !name.empty() && name != key.unset_word && !is_quote(name.front()) && !is_quote(name.back()) &&
+           name.find_first_of(is_list ? ", " : "[], ") == std::string::npos;
   };
   if (names.empty() || !std::ranges::all_of(names, is_name)) return std::nullopt;
   return names;
@@ -130,7 +133,7 @@ std::optional<Setting> read_pair(const Key& key, const std::vector<std::string>&
 
 std::optional<Setting> read_value(const Assignment& assignment) {
   const Key& key = *assignment.key;
-  if (key.type == Type::kNames) return read_names(key, assignment.texts);
+  if (key.type == Type::kNames) return read_names(key, assignment.texts, assignment.is_list);
   if (key.type == Type::kNumberPair) return read_pair(key, assignment.texts);
   if (assignment.is_list || assignment.texts[0].empty()) return std::nullopt;
   const std::string& text = assignment.texts[0];

@@ -1,18 +1,17 @@
 """DoRA, rsLoRA, dropout, modules trained in full, frozen layers, NEFTune and added tokens, against PEFT."""
 
 import json
-import shutil
 from functools import cache
 
 import pytest
 import torch
 from families import OneByOne, load_eager, make_family
 from harness import shardtune, shared
+from methods import moved_adapter, train_sharded_and_resume
 from noise import draw_as_shardtune
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from reference import (
     assert_equal_runs,
-    edit_json,
     evaluate,
     loss_on,
     make_model,
@@ -61,19 +60,6 @@ def data(tmp_path_factory):
     return write_lines(tmp_path_factory.mktemp("rows") / "rows.jsonl", ROWS)
 
 
-def moved_adapter(folder, model, **config):
-    """An adapter in which every trainable value has moved from its start."""
-    torch.manual_seed(1)
-    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | config
-    peer = get_peft_model(model, LoraConfig(**settings))
-    with torch.no_grad():
-        for weight in peer.parameters():
-            if weight.requires_grad:
-                weight.add_(0.05 * torch.randn_like(weight))
-    peer.save_pretrained(folder)
-    return folder
-
-
 def loss_of(model, rows=ROWS):
     return loss_on(OneByOne(model.eval()), rows).item()
 
@@ -109,6 +95,7 @@ def test_a_method_equals_pytorch(case, data, tmp_path, method):
     for name, parameter in model.named_parameters():
         parameter.requires_grad &= not any(part in name for part in freeze)
     reference = train_reference(OneByOne(model, draw_as_shardtune(model, 4, neftune)), ROWS, 6, 4)
+    assert ("(all weights)" in run.stderr) == (not peft and not freeze)
     # A result is whole, and what is frozen in it is exactly as it was.
     unchanged = {name: weight for name, weight in start.items() if name not in reference.weights}
     if method == "saved-and-tied":
@@ -135,16 +122,7 @@ def test_a_method_equals_pytorch(case, data, tmp_path, method):
 )
 def test_two_sharded_ranks_with_disk_offload_and_a_resume_equal_one_rank(case, data, tmp_path, method):
     base, settings, start, alone = case(method)
-    layout = ["parallel.offload=disk", "train.recompute=true", "train.micro_batch_tokens=90"]
-    layout += ["checkpoint.every=3", "checkpoint.keep=2"]
-    first = train(base, data, tmp_path, *settings, *layout, ranks=2)
-    shutil.rmtree(first.folder)
-    shutil.rmtree(tmp_path / "checkpoints/step-6")
-    edit_json(tmp_path / "run.json", finished=False)
-    resumed = train(base, data, tmp_path, *settings, *layout, ranks=2)
-    assert "step-3" in resumed.stderr
-    assert_equal_runs(resumed, alone, start)
-    assert all(torch.equal(weight, first.weights[name]) for name, weight in resumed.weights.items())
+    assert_equal_runs(train_sharded_and_resume(base, data, tmp_path, *settings), alone, start)
 
 
 @pytest.mark.parametrize("method", ["saved-norms", "everything"])
@@ -215,8 +193,8 @@ def test_an_adapter_that_peft_made_on_a_resized_model(tmp_path, tied, saved):
 def test_added_tokens_grow_the_model_and_its_tokenizer(tmp_path, tied, rank):
     files = shared("data/tokenizers/tinyllama")
     base = make_model(tmp_path / "base", torch.bfloat16, files, vocab_size=32000, tie_word_embeddings=tied)
-    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}<ask>", "answer": f"<tell>{n}"} for n in range(8)])
-    keys = ["data.added_tokens=[<ask>,<tell>,</s>]", f"lora.rank={rank}", "train.steps=2", "train.batch=4"]
+    data = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"Say {n}<ask>", "answer": f"[TELL]{n}"} for n in range(8)])
+    keys = ["data.added_tokens=[<ask>,[TELL],</s>]", f"lora.rank={rank}", "train.steps=2", "train.batch=4"]
     shown = shardtune("data", f"model={base}", f"data.train={data}", keys[0], "--json").stdout.splitlines()
     rows = [json.loads(line) for line in shown]
     assert all({32000, 32001} <= set(row["input_ids"]) for row in rows)
@@ -246,7 +224,7 @@ def test_added_tokens_grow_the_model_and_its_tokenizer(tmp_path, tied, rank):
         shardtune("export", source, out, "--dtype", "fp32")
         model, tokenizer = load_eager(out), AutoTokenizer.from_pretrained(out)
         assert (model.config.vocab_size, len(tokenizer), model.config.tie_word_embeddings) == (32002, 32002, tied)
-        assert tokenizer.encode("<ask><tell></s>", add_special_tokens=False) == [32000, 32001, 2]
+        assert tokenizer.encode("<ask>[TELL]</s>", add_special_tokens=False) == [32000, 32001, 2]
         assert loss_of(model, rows) == want
 
 
@@ -259,7 +237,7 @@ def test_added_tokens_grow_the_model_and_its_tokenizer(tmp_path, tied, rank):
         (["lora.rank=2", "lora.modules_to_save=[embed_token]"], "nearest is embed_tokens"),
         (["lora.rank=2", "lora.modules_to_save=[layers]"], "none of lora.targets"),
         (["lora.rank=2", "lora.dropout=1"], "below 1"),
-        (["lora.quantize=nf4"], "add lora.rank"),
+        (["lora.quantize=nf4"], "train one with lora.rank"),
         (["data.added_tokens=[<a>]"], "tokenizer.json is missing"),
     ],
 )
@@ -268,8 +246,7 @@ def test_settings_that_cannot_be_followed(tiny, data, tmp_path, settings, words)
     assert words in shardtune("train", *arguments, status=2).stderr
 
 
-def test_a_number_in_train_freeze_counts_whole(data, tmp_path):
-    base = make_model(tmp_path / "base", num_hidden_layers=11)
-    run = train(base, data, tmp_path / "run", "train.steps=1", "train.freeze=layers.1")
-    same = {name for name, weight in read_tensors(base).items() if torch.equal(weight, run.weights[name])}
-    assert same == {name for name in run.weights if ".layers.1." in name}
+def test_an_adapters_keys_without_a_rank_are_pointed_out(tiny):
+    keys = {"dropout": 0.1, "dora": "true", "rslora": "true", "modules_to_save": "norm"}
+    warnings = shardtune("plan", f"model={tiny}", *(f"lora.{key}={value}" for key, value in keys.items())).stderr
+    assert all(f"lora.{key} has no effect while lora.rank is 0" in warnings for key in keys)

@@ -56,3 +56,9 @@ def test_tokenising_is_compared_with_the_library():
 def test_int8_is_scored_beside_fp32(chat_model):
     rows = bench("int8.py", f"--model={chat_model}", "--steps=1", "--batch=1", "--questions=1")
     assert [row[0] for row in rows] == ["not trained", "int8", "fp32"]
+
+
+def test_qlora_is_scored_beside_lora(chat_model):
+    rows = bench("qlora.py", f"--model={chat_model}", "--steps=1", "--batch=1", "--questions=1")
+    assert [row[0] for row in rows] == ["none", "LoRA", "QLoRA", "QLoRA"]
+    assert rows[2][2] != rows[3][2]

@@ -108,9 +108,9 @@ class Run:
     stderr: str = ""
 
 
-def train_reference(model, rows, steps, batch, schedule="cosine", warmup_steps=0, clip=1.0, **adamw):
+def train_reference(model, rows, steps, batch, schedule="cosine", warmup_steps=0, clip=1.0, optimizer=None, **adamw):
     trained = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.AdamW(trained.values(), **({"lr": 1e-3, "weight_decay": 0} | adamw))
+    optimizer = optimizer or torch.optim.AdamW(trained.values(), **({"lr": 1e-3, "weight_decay": 0} | adamw))
     name = "constant_with_warmup" if schedule == "constant" else schedule
     scheduler = transformers.get_scheduler(name, optimizer, warmup_steps, steps)
     metrics = []
@@ -119,7 +119,7 @@ def train_reference(model, rows, steps, batch, schedule="cosine", warmup_steps=0
         loss = loss_on(model, rows[first : first + batch])
         loss.backward()
         norm = math.sqrt(sum(p.grad.double().square().sum().item() for p in trained.values()))
-        metrics.append({"loss": loss.item(), "grad_norm": norm, "lr": scheduler.get_last_lr()[0]})
+        metrics.append({"loss": loss.item(), "grad_norm": norm, "lr": float(scheduler.get_last_lr()[0])})
         if clip:
             torch.nn.utils.clip_grad_norm_(trained.values(), clip)
         optimizer.step()
