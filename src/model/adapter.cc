@@ -107,10 +107,13 @@ class TensorSorter {
     const Json names = settings_.json().value("modules_to_save", Json());
     if (!std::ranges::all_of(names, &Json::is_string)) settings_.fail("modules_to_save", "must be a list of names");
     for (const std::string& path : module_paths(config)) {
-      const bool listed = path == kScoreModule || std::ranges::any_of(names, [&](const Json& name) {
-                            return ends_as(path, name.get<std::string>());
-                          });
       const bool has_weight = unused_.contains(weight_of(path));
+      // Older versions of PEFT also saved input_layernorm for "norm".
+      const auto means_it = [&](const Json& entry) {
+        const auto& name = entry.get_ref<const std::string&>();
+        return ends_as(path, name) || (has_weight && path.ends_with(name));
+      };
+      const bool listed = path == kScoreModule || std::ranges::any_of(names, means_it);
       if (listed && !has_weight && path != kScoreModule) {
         settings_.fail("modules_to_save",
                        fmt::format("names {}, but the adapter has no weight for it; save it again", path));

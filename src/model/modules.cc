@@ -66,7 +66,9 @@ std::vector<std::string> module_paths(const Config& config) {
   return paths;
 }
 
-bool ends_as(const std::string& path, const std::string& name) { return (path + ".").find(name + ".") != name.npos; }
+bool ends_as(const std::string& path, const std::string& name) {
+  return ("." + path + ".").find("." + name + ".") != name.npos;
+}
 
 bool matches_pattern(const std::string& path, const std::string& pattern) {
   return name_matches(path + ".weight", pattern);

@@ -1,6 +1,7 @@
 """DoRA, rsLoRA, dropout, modules trained in full, frozen layers, NEFTune and added tokens, against PEFT."""
 
 import json
+import shutil
 from functools import cache
 
 import pytest
@@ -12,6 +13,7 @@ from noise import draw_as_shardtune
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
 from reference import (
     assert_equal_runs,
+    edit_json,
     evaluate,
     loss_on,
     make_model,
@@ -29,6 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 STEPS = ["train.steps=6", "train.batch=4"]
 ROWS = random_rows(24)
 SOME = ["q_proj", "v_proj", "up_proj", "down_proj"]
+NORMS = ["input_layernorm", "post_attention_layernorm", "q_norm", "k_norm", "norm"]
 
 # The family, PEFT's settings or None for no adapter, the modules to freeze and NEFTune's alpha.
 METHODS = {
@@ -42,7 +45,7 @@ METHODS = {
         ["layers.1.mlp"],
         5,
     ),
-    "saved-norms": ("qwen3", {"use_dora": True, "target_modules": SOME, "modules_to_save": ["norm", "k_proj"]}, [], 0),
+    "saved-norms": ("qwen3", {"use_dora": True, "target_modules": SOME, "modules_to_save": [*NORMS, "k_proj"]}, [], 0),
     "saved-head-unties": ("gemma2", {"modules_to_save": ["lm_head"]}, [], 0),
     "saved-embedding-unties": ("qwen2", {"modules_to_save": ["embed_tokens"]}, [], 0),
     "saved-and-tied": ("qwen2", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, [], 0),
@@ -154,6 +157,13 @@ def test_the_recipes_keys_make_the_adapter_that_peft_would(data, tmp_path):
     assert (config.lora_alpha, config.use_dora, config.use_rslora, config.lora_dropout) == (3, True, True, 0.2)
     reference = train_reference(OneByOne(peer, draw_as_shardtune(peer, 4, seed=5)), ROWS, 6, 4)
     assert_equal_runs(train(base, data, tmp_path / "run", *keys), reference, start.weights)
+
+
+def test_an_adapter_from_when_norm_meant_every_norm_to_peft(case, data, tmp_path):
+    base, *_ = case("saved-norms")
+    adapter = shutil.copytree(base.parent / "start", tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", modules_to_save=["norm", "k_proj"])
+    assert evaluate(adapter, data) == evaluate(base.parent / "start", data)
 
 
 def test_generating_with_dora_and_saved_modules(chat_model, tmp_path):
