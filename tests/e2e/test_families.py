@@ -24,7 +24,9 @@ from reference import (
 )
 from transformers import AutoTokenizer
 
-STEPS = ["train.steps=5", "train.batch=4"]
+# With the usual 1e-8, Adam makes a full step of a gradient that is only rounding error, and Phi-3 has one of 4e-8.
+EPS = 1e-6
+STEPS = ["train.steps=5", "train.batch=4", f"optimizer.eps={EPS}"]
 # With the padding ids, and with the lengths on each side of Phi-3's change of frequencies.
 ROWS = random_rows(18) + [{"input_ids": ids, "labels": ids} for ids in ([0, 3, 7, 9] * 10, [5, *[7, 3, 0, 11] * 10])]
 
@@ -42,7 +44,7 @@ def base_of(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def reference_of(base_of):
-    return cache(lambda family: train_reference(OneByOne(load_eager(base_of(family))), ROWS, 5, 4))
+    return cache(lambda family: train_reference(OneByOne(load_eager(base_of(family))), ROWS, 5, 4, eps=EPS))
 
 
 def loss_of(model):
@@ -72,7 +74,7 @@ def test_lora_equals_peft_and_merges(base_of, data, tmp_path, family):
     base = base_of(family)
     adapter = make_adapter(tmp_path / "start", base)
     peer = PeftModel.from_pretrained(load_eager(base), adapter, is_trainable=True)
-    reference = train_reference(OneByOne(peer), ROWS, 5, 4)
+    reference = train_reference(OneByOne(peer), ROWS, 5, 4, eps=EPS)
     run = train(base, data, tmp_path / "run", *STEPS, f"lora.init={adapter}")
     assert_equal_runs(run, reference, read_tensors(adapter))
     shardtune("merge", base, run.folder, tmp_path / "merged")
