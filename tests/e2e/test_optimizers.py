@@ -127,7 +127,7 @@ def test_the_size_of_the_state(settings, bytes_each):
     arguments += ["train.freeze=embed_tokens", *(f"optimizer.{key}" for key in settings)]
     plan = json.loads(shardtune("plan", *arguments, "--json").stdout)
     assert plan["trained_parameters"] == 596_049_920 - 151_936 * 1024
-    assert plan["host_bytes"]["optimizer"] == pytest.approx(bytes_each * plan["trained_parameters"], rel=1e-3)
+    assert plan["host_bytes"]["optimizer"] / plan["trained_parameters"] == pytest.approx(bytes_each, abs=0.002)
 
 
 @pytest.mark.parametrize(("pattern", "layers"), [("layers.1", [1]), ("0.mlp", [0]), ("[*.[13].*]", [1, 3])])
