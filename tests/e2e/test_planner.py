@@ -5,6 +5,7 @@ import re
 import shutil
 
 import pytest
+from families import make_family
 from harness import shardtune, shared
 from reference import make_model, random_rows, read_lines, train, write_lines
 
@@ -151,3 +152,19 @@ def test_recomputation_lowers_the_peak_on_any_number_of_ranks(medium):
             plan(*settings, f"train.recompute={flag}", ranks=ranks)["peak_host_bytes"] for flag in ("true", "false")
         )
         assert on < 0.9 * off
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        "lora.rank=16 lora.dora=true lora.dropout=0.1 lora.quantize=nf4 lora.modules_to_save=lm_head train.neftune=5",
+        "optimizer.name=adamw_8bit train.freeze=[embed_tokens,layers.0,layers.1]",
+    ],
+    ids=["adapter", "optimizer"],
+)
+def test_the_plan_holds_for_other_families_and_methods(medium, tmp_path, method):
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 8192}
+    base = make_family(tmp_path / "base", "gemma3_text", layer_types=None, initializer_range=0.02, **sizes)
+    settings = [*medium, f"model={base}", *method.split()]
+    planned = plan(*settings)["peak_host_bytes"]
+    assert planned == pytest.approx(finish_of(tmp_path / "run", *settings)["peak_bytes"], rel=0.1)

@@ -150,7 +150,8 @@ def test_a_quantised_weight_takes_under_six_tenths_of_a_byte(tmp_path):
     """By what more layers add to a run's peak memory, which loading would raise if it held them in another form."""
     config = json.loads(shared("data/configs/SmolLM2-360M/config.json").read_text()) | {"vocab_size": 512}
     data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": [1, 2, 3, 4]}])
-    settings = [f"data.train={data}", NF4, "lora.rank=1", "lora.targets=layers.0.mlp.up_proj", "train.precision=fp32"]
+    settings = [f"data.train={data}", NF4, "lora.rank=1", "lora.targets=layers.0.mlp.up_proj"]
+    settings += ["train.precision=fp32", "train.recompute=true"]
 
     def sizes(layers):
         shape = config | {"num_hidden_layers": layers}
@@ -164,4 +165,3 @@ def test_a_quantised_weight_takes_under_six_tenths_of_a_byte(tmp_path):
     weights, peak, planned = (more - less for less, more in zip(sizes(2), sizes(32), strict=True))
     assert 0.5 < peak / weights < 0.6
     assert planned == pytest.approx(peak, rel=0.1)
-    print("MEASURED", peak / weights, planned / weights)
