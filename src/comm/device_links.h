@@ -20,6 +20,9 @@ class DeviceLinks : public AbandonableGroup {
   Event exchange(const std::function<Exchange(int peer)>& with) override { return hosts_.exchange(with); }
   bool reaches_devices() const override { return true; }
   void abandon(const std::string& reason) override { dynamic_cast<AbandonableGroup&>(hosts_).abandon(reason); }
+  bool await_loss(int peer, const std::stop_token& stop) final {
+    return dynamic_cast<AbandonableGroup&>(hosts_).await_loss(peer, stop);
+  }
 
  private:
   Group& hosts_;

@@ -86,6 +86,7 @@ class DirectGroup final : public AbandonableGroup {
   int rank() const override { return group_.rank(); }
   int size() const override { return group_.size(); }
   void abandon(const std::string& reason) override { group_.abandon(reason); }
+  bool await_loss(int peer, const std::stop_token& stop) override { return group_.await_loss(peer, stop); }
 
   Event exchange(const std::function<Exchange(int peer)>& with) override {
     const auto pending = std::make_shared<Pending>(Pending{.transfers = std::vector<Transfer>(size())});

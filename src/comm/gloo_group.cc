@@ -23,6 +23,7 @@ constexpr auto kTransferTimeout = std::chrono::hours(24 * 7);
 // For ranks that are known to be ready. If one dies meanwhile, Gloo may take five times as long to say so.
 constexpr auto kConnectTimeout = std::chrono::seconds(3);
 constexpr int kUnusedTag = 1 << 30;
+constexpr auto kForEver = std::chrono::years(50);
 
 std::vector<at::Tensor> as_tensors(std::span<const std::byte> bytes) {
   return {at::from_blob(const_cast<std::byte*>(bytes.data()), {std::ssize(bytes)}, at::kByte)};
@@ -164,6 +165,22 @@ class GlooGroup final : public AbandonableGroup {
     }
     // Closing does not wake a transfer whose bytes had begun to move.
     for (const c10::intrusive_ptr<c10d::Work>& work : awaited_) work->abort();
+  }
+
+  // Nothing is ever sent with this tag, so only the connection's end completes the call.
+  bool await_loss(int peer, const std::stop_token& stop) override {
+    try {
+      std::byte never{};
+      std::vector<at::Tensor> tensors = as_tensors({&never, 1});
+      std::unique_lock lock(mutex_);
+      const c10::intrusive_ptr<c10d::Work> work = backend_->recv(tensors, peer, kUnusedTag + 1);
+      lock.unlock();
+      const std::stop_callback give_up(stop, [&] { work->abort(); });
+      work->wait(kForEver);
+      return false;
+    } catch (const std::exception&) {
+      return true;
+    }
   }
 
  private:

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <stop_token>
 #include <string>
 
 #include "comm/group.h"
@@ -23,6 +24,9 @@ class AbandonableGroup : public Group {
   // Closes the connections. Every transfer, under way or later, then throws PeerLost with `reason`, and leaves its
   // buffers alone. Any thread may call it.
   virtual void abandon(const std::string& reason) = 0;
+
+  // Waits, on any thread and beside the transfers, until the connection to `peer` ends. False if stopped before that.
+  virtual bool await_loss(int peer, const std::stop_token& stop) = 0;
 };
 
 // Joins the other ranks through c10d's TCPStore and Gloo.

@@ -3,16 +3,18 @@
 
 #include <atomic>
 #include <chrono>
-#include <exception>
+#include <cstdlib>
 #include <mutex>
 #include <thread>
 
+#include "base/log.h"
 #include "comm/device_links.h"
 
 namespace shardtune::comm {
 namespace {
 
 constexpr auto kWatchInterval = std::chrono::milliseconds(200);
+constexpr auto kStuckAfter = std::chrono::seconds(10);
 
 void check(ncclResult_t status) {
   if (status == ncclSuccess) return;
@@ -28,6 +30,9 @@ class NcclLinks final : public DeviceLinks {
     ncclUniqueId id{};
     if (rank() == 0) check(ncclGetUniqueId(&id));
     check(ncclCommInitRank(&communicator_, size(), hosts.gather(id).front(), rank()));
+    // NCCL does not report a rank that dies on the same host. Each rank watches the next, and so all leave in turn.
+    lookout_ =
+        std::jthread([this](const std::stop_token& stop) { is_cut_off_ = await_loss((rank() + 1) % size(), stop); });
     watchdog_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
   }
   NcclLinks(const NcclLinks&) = delete;
@@ -58,11 +63,6 @@ class NcclLinks final : public DeviceLinks {
     check(ncclGroupEnd());
   }
 
-  void abandon(const std::string& reason) override {
-    DeviceLinks::abandon(reason);
-    is_abandoned_ = true;
-  }
-
  private:
   void check_links() const {
     if (failure_ != ncclSuccess) throw PeerLost("NCCL lost a rank: {}", ncclGetErrorString(failure_));
@@ -71,20 +71,26 @@ class NcclLinks final : public DeviceLinks {
   // A kernel that waits for a lost rank ends only if its communicator is aborted.
   void watch(const std::stop_token& stop) {
     for (; !stop.stop_requested(); std::this_thread::sleep_for(kWatchInterval)) {
-      const std::scoped_lock lock(mutex_);
       ncclResult_t status = ncclRemoteError;
-      if (!is_abandoned_) ncclCommGetAsyncError(communicator_, &status);
+      if (!is_cut_off_) ncclCommGetAsyncError(communicator_, &status);
       if (status == ncclSuccess) continue;
       failure_ = status;
+      // Aborting frees what a call under way still uses, so one that is stuck leaves no other way out.
+      const std::unique_lock lock(mutex_, kStuckAfter);
+      if (!lock) {
+        log::warn("NCCL lost a rank and does not return, so rank {} ends here", rank());
+        std::_Exit(1);
+      }
       ncclCommAbort(communicator_);
       return;
     }
   }
 
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   ncclComm_t communicator_ = nullptr;
   std::atomic<ncclResult_t> failure_ = ncclSuccess;
-  std::atomic<bool> is_abandoned_ = false;
+  std::atomic<bool> is_cut_off_ = false;
+  std::jthread lookout_;
   std::jthread watchdog_;
 };
 

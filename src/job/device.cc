@@ -33,18 +33,18 @@ void require_device(const recipe::Recipe& recipe, const Launch& launch) {
   if (resolve_device(recipe.device) == Device::kCpu) return;
   const ops::Gpus& gpus = ops::find_gpus();
   if (gpus.count == 0) throw InputError("device is cuda, but {}; to compute on the CPU, use device=cpu", gpus.why_none);
-  // Slurm may show each of its tasks only that task's GPU.
-  const int ranks = gpus.count == 1 ? launch.own_ranks : launch.local_ranks;
+  const int ranks = launch.may_see_own_gpu_alone && gpus.count == 1 ? 1 : launch.local_ranks / launch.local_replicas;
   if (ranks <= gpus.count) return;
   throw InputError("this host has {} for {}, each of which needs its own; start at most {} on it, or use device=cpu",
                    counted(gpus.count, "GPU"), counted(ranks, "rank"), gpus.count);
 }
 
-void on_own_device(const recipe::Recipe& recipe, comm::Group& group, const std::function<void(comm::Group&)>& work) {
+void on_own_device(const recipe::Recipe& recipe, const Launch& launch, comm::Group& group,
+                   const std::function<void(comm::Group&)>& work) {
   if (recipe.device != Device::kCuda) return work(group);
   // A rank that follows another host's plan may have none.
   require_device(recipe);
-  ops::select_gpu(rank_on_host(group) % ops::find_gpus().count);
+  ops::select_gpu((launch.first_gpu + rank_on_host(group)) % ops::find_gpus().count);
   if (group.size() == 1) return work(group);
   work(*comm::with_device_links(group));
 }

@@ -15,6 +15,7 @@ recipe::Device resolve_device(const std::optional<recipe::Device>& given);
 void require_device(const recipe::Recipe& recipe, const Launch& launch = {});
 
 // Calls `work` with this rank's GPU selected and linked to the others', if the recipe's device is one.
-void on_own_device(const recipe::Recipe& recipe, comm::Group& group, const std::function<void(comm::Group&)>& work);
+void on_own_device(const recipe::Recipe& recipe, const Launch& launch, comm::Group& group,
+                   const std::function<void(comm::Group&)>& work);
 
 }  // namespace shardtune::job

@@ -96,7 +96,8 @@ Launch as_given(const Given& given, const LaunchFlags& flags) {
           .rendezvous = {.host = single_host && !served ? comm::kLoopback : host.value_or(comm::kLoopback),
                          .port = static_cast<uint16_t>(port),
                          .single_host = single_host,
-                         .served_by_launcher = served}};
+                         .served_by_launcher = served},
+          .may_see_own_gpu_alone = std::string_view(given.launcher) == "srun"};
 }
 
 Launch as_flagged(const LaunchFlags& flags) {

@@ -38,6 +38,10 @@ struct Launch {
   int local_ranks = 1;  // On this host, sharing its cores and memory.
   comm::Rendezvous rendezvous;
 
+  int local_replicas = 1;  // Among which `local_ranks` are divided. They may share a GPU, as ranks of one may not.
+  int first_gpu = 0;
+  bool may_see_own_gpu_alone = false;  // Slurm can hide the other tasks' GPUs.
+
   int max_restarts = 0;
   std::optional<int> fewest_ranks;                           // To which a restart may shrink the run.
   std::optional<std::chrono::milliseconds> longest_silence;  // After which a rank counts as frozen.

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/shared_memory.h"
 #include "checkpoint/shelf.h"
+#include "job/device.h"
 #include "job/freeze_watch.h"
 #include "job/labelled_process.h"
 #include "job/planner.h"
@@ -63,9 +64,15 @@ class LocalJob {
     start_lighthouse();
     launch.max_restarts = 0;
     launch.local_ranks *= replicas;
+    launch.local_replicas = replicas;
+    require_device(recipe, launch);
     // One that restarts would otherwise take its share of what the others have left.
-    const int64_t memory_limit = recipe.parallel.memory_limit.value_or(usual_memory_limit(launch.local_ranks));
+    const int64_t memory_limit =
+        recipe.parallel.memory_limit.value_or(resolve_device(recipe.device) == recipe::Device::kCuda
+                                                  ? usual_gpu_memory_limit(launch.local_ranks, /*may_share=*/true)
+                                                  : usual_memory_limit(launch.local_ranks));
     for (int i = 0; i < replicas; ++i) {
+      launch.first_gpu = i * launch.own_ranks;
       Replica& replica = replicas_.emplace_back(recipe, launch);
       replica.recipe.parallel.memory_limit = memory_limit;
       replica.recipe.fault_tolerance.lighthouse = lighthouse_options_.bind.url();

@@ -278,6 +278,11 @@ int64_t usable_share(int64_t free_bytes) { return std::max<int64_t>(free_bytes *
 
 int64_t usual_memory_limit(int local_ranks) { return usable_share(free_memory() / local_ranks); }
 
+int64_t usual_gpu_memory_limit(int local_ranks, bool may_share) {
+  const int gpus = std::min(local_ranks, ops::find_gpus().count);
+  return usable_share(ops::least_free_gpu_bytes(gpus) / (may_share ? ceil_div(local_ranks, gpus) : 1));
+}
+
 Layout choose_layout(const Recipe& recipe, Job job) {
   job.machine.gpu = recipe.device == recipe::Device::kCuda;
   check_settings(recipe.parallel, job);
@@ -286,9 +291,7 @@ Layout choose_layout(const Recipe& recipe, Job job) {
   if (!given.parallel.memory_limit) {
     if (is_elsewhere(job)) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
     given.parallel.memory_limit =
-        job.machine.gpu
-            ? usable_share(ops::least_free_gpu_bytes(std::min(job.machine.local_ranks, ops::find_gpus().count)))
-            : usual_memory_limit(job.machine.local_ranks);
+        job.machine.gpu ? usual_gpu_memory_limit(job.machine.local_ranks) : usual_memory_limit(job.machine.local_ranks);
   }
   if (!given.parallel.offload_dir) given.parallel.offload_dir = given.output;
 

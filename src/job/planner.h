@@ -34,5 +34,6 @@ Layout choose_layout(const recipe::Recipe& recipe, Job job);
 
 // A rank's share of the memory that is free now.
 int64_t usual_memory_limit(int local_ranks);
+int64_t usual_gpu_memory_limit(int local_ranks, bool may_share = false);
 
 }  // namespace shardtune::job

@@ -58,7 +58,7 @@ void show_how_to_try(const PreparedRun& run) {
 }
 
 void train_on_own_device(const PreparedRun& run, const Launch& launch, comm::Group& group) {
-  on_own_device(run.recipe, group, [&](comm::Group& linked) { run_training(run, launch, linked); });
+  on_own_device(run.recipe, launch, group, [&](comm::Group& linked) { run_training(run, launch, linked); });
 }
 
 // As one of ranks that were started apart. Rank 0 prepares the run, and the others follow it.

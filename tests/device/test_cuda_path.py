@@ -20,6 +20,7 @@ from reference import (
     write_lines,
 )
 from replay import replay
+from replicas import free_port
 
 PROGRAM = "shardtune_on_stand_in"
 STEPS = ["train.steps=3", "train.batch=4", "train.micro_batch_tokens=60", "device=cuda"]
@@ -179,6 +180,22 @@ def test_what_a_gpu_cannot_do_is_refused(base, data, tmp_path, program, argument
     recipe = [f"model={base}", f"data.train={data}", f"output={tmp_path / 'run'}", "device=cuda"]
     assert message in shardtune("train", *recipe, *arguments, program=program, status=2).stderr
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("gpus", "ranks", "limit"), [(4, 2, "15.2 GiB"), (1, 1, "7.6 GiB")])
+def test_local_replicas_spread_over_the_gpus_and_plan_for_their_memory(base, data, tmp_path, gpus, ranks, limit):
+    arguments = [f"model={base}", f"data.train={data}", f"output={tmp_path / 'run'}", *STEPS, "--local-replicas=2"]
+    env = {"STAND_IN_TRACE": tmp_path / "trace", "STAND_IN_GPUS": gpus}
+    log = shardtune("train", *arguments, "--nproc", ranks, program=PROGRAM, env=env).stderr
+    assert {line["gpu"] for line in read_lines(tmp_path / "trace") if line["op"] == "select"} == set(range(gpus))
+    assert log.count(f"on each GPU, of {limit}") == 2
+
+
+def test_torchrun_cannot_put_two_ranks_on_one_gpu(base, data, tmp_path):
+    env = {"STAND_IN_GPUS": 1, "RANK": 0, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    recipe = [f"model={base}", f"data.train={data}", f"output={tmp_path / 'run'}", "device=cuda"]
+    assert "this host has 1 GPU for 2 ranks" in shardtune("train", *recipe, program=PROGRAM, env=env, status=2).stderr
 
 
 def test_other_verbs_refuse_a_gpu_that_is_not_there(base, data, tmp_path):

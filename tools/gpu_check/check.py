@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,9 @@ ROOT = Path(__file__).resolve().parents[2]
 TINY = llama.Shape(vocabulary=1000, hidden=128, intermediate=352, layers=2, heads=4, key_heads=2)
 LLAMA_1B = llama.Shape(vocabulary=128256, hidden=2048, intermediate=8192, layers=16, heads=32, key_heads=8)
 UNTIMED_STEPS = 2
+LONGEST_RUN_SECONDS = 300
+# What the timed runs need of a GPU, for all weights and for LoRA.
+LEAST_FREE_BYTES = {False: 30 << 30, True: 14 << 30}
 
 # On loss and gradient norm, against PyTorch in fp32.
 BOUNDS = {"fp32": 1e-4, "bf16": 2e-2}
@@ -65,6 +69,11 @@ def peak_resident_bytes(process: int) -> int:
     return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) << 10
 
 
+def end_all(processes: list[subprocess.Popen[str]]) -> None:
+    for process in processes:
+        process.kill()
+
+
 def train(command: list[str], job: Job, ranks: int = 1) -> Outcome:
     """Both trainers print a line for each step, then `done`, and keep their memory until their input ends."""
     on_gpu = job["device"] == "cuda"
@@ -76,12 +85,15 @@ def train(command: list[str], job: Job, ranks: int = 1) -> Outcome:
         )
         for rank in range(ranks)
     ]
+    deadline = threading.Timer(LONGEST_RUN_SECONDS, end_all, [processes])
+    deadline.start()
     try:
         steps = []
         for line in processes[0].stdout or []:
             if line == "done\n":
                 break
-            steps.append(json.loads(line))
+            if line.startswith("{"):  # Gloo and NCCL log here too.
+                steps.append(json.loads(line))
         else:
             raise SystemExit(f"gpu-check: {command[-1]} failed on {json.dumps(job)}")
         peak = free_before - torch.cuda.mem_get_info()[0] if on_gpu else peak_resident_bytes(processes[0].pid)
@@ -92,8 +104,8 @@ def train(command: list[str], job: Job, ranks: int = 1) -> Outcome:
             raise SystemExit(f"gpu-check: {command[-1]} failed at its end on {json.dumps(job)}")
         return Outcome(steps, peak)
     finally:
-        for process in processes:
-            process.kill()
+        deadline.cancel()
+        end_all(processes)
 
 
 def report(name: str, error: float, bound: float) -> bool:
@@ -169,13 +181,17 @@ def compare_speed(programs: Path, device: str, folder: Path, compiled: bool) -> 
     )
     print("| Work | Trainer | Tokens/s | Peak memory | Share of peak | Speed |\n| --- | --- | --- | --- | --- | --- |")
     for lora in (False, True):
+        work = "LoRA" if lora else "All weights"
+        if on_gpu and torch.cuda.mem_get_info()[0] < LEAST_FREE_BYTES[lora]:
+            print(f"| {work} | Not timed: it needs {LEAST_FREE_BYTES[lora] >> 30} GiB of free GPU memory | | | | |")
+            continue
         outcomes = {name: train(command, job | {"lora": lora}) for name, command in trainers.items()}
         rates = [
             rows * length / statistics.median(step["seconds"] for step in outcome.steps[UNTIMED_STEPS:])
             for outcome in outcomes.values()
         ]
         for (name, outcome), rate in zip(outcomes.items(), rates, strict=True):
-            cells = ["LoRA" if lora else "All weights", name, f"{rate:,.0f}", f"{outcome.peak_bytes >> 20:,} MiB"]
+            cells = [work, name, f"{rate:,.0f}", f"{outcome.peak_bytes >> 20:,} MiB"]
             cells += [f"{rate * shape.flops_per_token(length, lora) / peak:.0%}", f"{rate / rates[-1]:.2f}x"]
             print(f"| {' | '.join(cells)} |", flush=True)
 

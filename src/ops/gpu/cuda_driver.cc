@@ -13,6 +13,23 @@ void check(cudaError_t status, int index) {
   if (status != cudaSuccess) throw RunError("GPU {}: {}; see nvidia-smi", index, cudaGetErrorString(status));
 }
 
+// Such as 86 for compute capability 8.6.
+int capability_of(int index) {
+  int major = 0;
+  int minor = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index), index);
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index), index);
+  return 10 * major + minor;
+}
+
+// PyTorch's wheels for CUDA 13 have no kernels for GPUs before Turing.
+void require_kernels_for(int index) {
+  int runtime = 0;
+  check(cudaRuntimeGetVersion(&runtime), index);
+  if (runtime < 13000 || capability_of(index) >= 75) return;
+  throw RunError("GPU {} is older than CUDA 13 supports; leave it out of CUDA_VISIBLE_DEVICES", index);
+}
+
 }  // namespace
 
 c10::DeviceType device_type() { return c10::DeviceType::CUDA; }
@@ -20,7 +37,10 @@ c10::DeviceType device_type() { return c10::DeviceType::CUDA; }
 int count() {
   int found = 0;
   const cudaError_t status = cudaGetDeviceCount(&found);
-  if (status == cudaSuccess && found > 0) return found;
+  if (status == cudaSuccess && found > 0) {
+    for (int index = 0; index < found; ++index) require_kernels_for(index);
+    return found;
+  }
   if (int version = 0; cudaDriverGetVersion(&version) == cudaSuccess && version == 0) {
     throw RunError("this machine has no NVIDIA driver");
   }
@@ -28,10 +48,8 @@ int count() {
 }
 
 bool has_bf16(int index) {
-  constexpr int kAmpere = 8;
-  int major = 0;
-  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index), index);
-  return major >= kAmpere;
+  constexpr int kAmpere = 80;
+  return capability_of(index) >= kAmpere;
 }
 
 int64_t free_bytes(int index) {

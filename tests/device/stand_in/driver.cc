@@ -81,7 +81,10 @@ struct Runtime final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
   c10::DeviceIndex deviceCount() const noexcept override { return 8; }
   c10::Device getDevice() const override { return {kType, current_device}; }
-  void setDevice(c10::Device device) const override { current_device = device.index(); }
+  void setDevice(c10::Device device) const override {
+    current_device = device.index();
+    trace(fmt::format(R"({{"op": "select", "gpu": {}}})", static_cast<int>(current_device)));
+  }
   void uncheckedSetDevice(c10::Device device) const noexcept override { current_device = device.index(); }
   c10::Device exchangeDevice(c10::Device device) const override {
     return {kType, std::exchange(current_device, device.index())};

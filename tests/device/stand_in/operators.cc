@@ -80,9 +80,8 @@ Tensor copy_from(const Tensor& from, const Tensor& to, bool non_blocking) {
 std::string describe(const IValue& value) {
   if (value.isTensor() && value.toTensor().defined()) {
     const Tensor& tensor = value.toTensor();
-    return fmt::format(R"({{"type": "{}", "sizes": [{}], "strides": [{}]}})",
-                       c10::toString(tensor.scalar_type()), fmt::join(tensor.sizes(), ", "),
-                       fmt::join(tensor.strides(), ", "));
+    return fmt::format(R"({{"type": "{}", "sizes": [{}], "strides": [{}]}})", c10::toString(tensor.scalar_type()),
+                       fmt::join(tensor.sizes(), ", "), fmt::join(tensor.strides(), ", "));
   }
   if (value.isList()) {
     std::vector<std::string> items;
