@@ -103,6 +103,10 @@ class Chooser {
           "it holds preferences, but objective.name is cross_entropy",
           "set objective.name=dpo, or train on the chosen answers with data.format=prompt_answer data.answer=chosen");
     }
+    if (options_.answer.empty() && options_.rejected.empty() && !offers(row_, kChosen) && !offers(row_, kRejected)) {
+      refuse("a preference has two answers, but there is no chosen answer column and no rejected one",
+             "name them with data.answer and data.rejected, or for single answers use objective.name=cross_entropy");
+    }
     columns.answer = find_column(kChosen, options_.answer, options_.rejected);
     columns.rejected = find_column(kRejected, options_.rejected, columns.answer);
     if (columns.answer == columns.rejected)

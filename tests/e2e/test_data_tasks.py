@@ -99,6 +99,7 @@ REFUSALS = {
     "one class": ([{"text": "a", "label": 1}], CLASSIFY, "nothing to tell apart"),
     "several labels": ([{"text": "a", "label": [1, 2]}], CLASSIFY, "one class or number"),
     "no label": ([{"text": "a", "stars": 1}], CLASSIFY, "data.label=stars"),
+    "one answer": ([{"question": "a", "answer": "b"}], ["objective.name=dpo"], "data.answer and data.rejected"),
     "decimal comma": ([{"text": "a", "label": "1,5"}], ["objective.name=regression"], 'line 1: the label "1,5"'),
     "NaN": ([{"text": "a", "label": "nan"}], ["objective.name=regression"], "not a number"),
     "mixed": ([{"prompt": "a", "chosen": chat("a", "b"), "rejected": "c"}], [], "in the same way"),
