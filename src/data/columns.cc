@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 #include <tuple>
 
@@ -194,8 +195,7 @@ class Chooser {
     const std::string fix = second.empty() ? "data.format=text " + override_for(kText, first)
                                            : override_for(kPrompt, first) + " " + override_for(kAnswer, second);
     refuse("no column is named as a prompt, an answer, text, messages or input_ids",
-           fmt::format("name the ones to train on, as in {}{}", fix,
-                       lower_case(file_).ends_with(".csv") ? " (the first line must be the header, not a title)" : ""));
+           "name the ones to train on, as in " + fix);
   }
 
   // `taken` is the format's other column.
@@ -240,7 +240,13 @@ class Chooser {
   }
 
   [[noreturn]] void refuse(std::string_view cause, std::string_view fix) const {
-    throw InputError("{}: {}. Its columns are {}; {}", file_, cause, column_list(row_), fix);
+    const auto is_offered = [&](const Need* need) { return offers(row_, *need); };
+    const bool may_be_title =
+        lower_case(file_).ends_with(".csv") &&
+        std::ranges::none_of(std::array{&kLabelledText, &kAnswer, &kMessages, &kInputIds, &kChosen, &kLabel},
+                             is_offered);
+    throw InputError("{}: {}. Its columns are {}; {}{}", file_, cause, column_list(row_), fix,
+                     may_be_title ? " (the first line must be the header, not a title)" : "");
   }
 
   std::string file_;

@@ -107,7 +107,7 @@ void check_classes(const FileSamples& train, const DataOptions& options) {
   }
   std::map<std::string, std::string> spellings;
   for (const std::string& name : set.classes()) {
-    const auto [other, is_new] = spellings.emplace(lower_case(name), name);
+    const auto [other, is_new] = spellings.emplace(lower_case(name.substr(0, name.find_last_not_of('.') + 1)), name);
     if (!is_new)
       log::warn("{} and {} are two classes; if one is meant, spell them alike", excerpt(other->second), excerpt(name));
   }

@@ -120,3 +120,14 @@ def test_a_validation_label_must_be_one_of_the_classes(smol, tmp_path):
     validation = write_jsonl(tmp_path / "b.jsonl", [{"text": "a", "label": name} for name in ("no", "maybe")])
     said = run_data(smol, train, *CLASSIFY, f"data.validation={validation}", status=2).stderr
     assert 'b.jsonl, line 2: the label "maybe" is not one of the classes ["no", "yes"]' in said
+
+
+def test_classes_that_are_spelt_nearly_alike_are_pointed_out(smol, tmp_path):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "label": name} for name in ("yes", "Yes.", "no")])
+    assert '"Yes." and "yes" are two classes' in run_data(smol, file, *CLASSIFY).stderr
+
+
+@pytest.mark.parametrize("objective", ["dpo", "regression"])
+def test_a_title_above_the_header_is_named(smol, objective, tmp_path):
+    (tmp_path / "a.csv").write_text("My export,,,\nprompt,chosen,rejected,score\na,b,c,1\n")
+    assert "not a title" in run_data(smol, tmp_path / "a.csv", f"objective.name={objective}", status=2).stderr
