@@ -163,7 +163,7 @@ std::string describe(const Limits& limits) {
 std::string describe_type(const Key& key) {
   switch (key.type) {
     case Type::kText:
-      return "text";
+      return "a path or a name";
     case Type::kBoolean:
       return "true or false";
     case Type::kInteger:
