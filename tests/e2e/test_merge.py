@@ -54,6 +54,7 @@ KINDS = {
     "dora on embeddings": ("llama", {"target_modules": ENDS, "use_dora": True}),
     "saved modules": ("llama", {"modules_to_save": ["lm_head", "input_layernorm", "layers.1.mlp"], "bias": "all"}),
     "biases": ("llama", {"target_modules": ["v_proj"], "bias": "all"}),
+    "adapted modules' biases": ("llama", {"target_modules": ["v_proj"], "bias": "lora_only"}),
     "bias of B": ("llama", {"lora_bias": True, "bias": "all"}),
     "token rows": ("llama", {"trainable_token_indices": {"embed_tokens": [5, 1099, 7], "lm_head": [600]}}),
     "grown": ("llama", GROWN),
@@ -116,6 +117,12 @@ def test_each_kind_gives_pefts_weights_and_the_trained_logits(bases, tmp_path, k
 
 def test_biases_that_peft_failed_to_save_get_a_warning(bases, tmp_path):
     train_adapter(tmp_path / "adapter", bases["llama"], target_modules=["v_proj"], bias="lora_only")
+
+    def as_peft_0_18_saved_it(tensors):
+        for name in [name for name in tensors if name.endswith(".bias")]:
+            del tensors[name]
+
+    edit_tensors(tmp_path / "adapter/adapter_model.safetensors", as_peft_0_18_saved_it)
     assert "did not save" in shardtune("merge", bases["llama"], tmp_path / "adapter", tmp_path / "out").stderr
     assert_matches(stored_tensors(tmp_path / "out"), merged_by_peft(bases["llama"], tmp_path / "adapter"))
 
