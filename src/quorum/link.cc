@@ -149,7 +149,8 @@ void Link::connect() {
   while (connecting_.wait_for(kBetweenOwnChecks) != std::future_status::ready) check();
   or_break([&] { connecting_.get(); });
   check_proofs();
-  or_break([&] { outboxes_.emplace(*group_, fmt::format("{}-{}", team_.name, rank_), kTileBytes); });
+  or_break(
+      [&] { outboxes_.emplace(*group_, fmt::format("{}-{}", team_.name, rank_), kTileBytes, ended_.get_token()); });
 }
 
 // Gloo takes a connection from whoever comes first.

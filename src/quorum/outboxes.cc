@@ -7,12 +7,18 @@
 #include <algorithm>
 
 #include "base/file.h"
+#include "comm/gloo_group.h"
+#include "quorum/doorbell.h"
 
 namespace shardtune::quorum {
 namespace {
 
-// A socket carries less as cheaply as it carries the notice.
+// Less is cheap on a socket too. Ballots are less, so nobody commits a step with a replica that it cannot reach.
 constexpr size_t kSmallestShared = 16 << 10;
+// A box has its doorbell on a page before the slots.
+constexpr size_t kFirstSlot = 4096;
+
+Doorbell& bell_of(const std::shared_ptr<std::byte[]>& box) { return *reinterpret_cast<Doorbell*>(box.get()); }
 
 class Descriptor {
  public:
@@ -62,9 +68,9 @@ std::vector<T> swap_with_each(comm::Group& group, const std::vector<T>& mine) {
 
 }  // namespace
 
-Outboxes::Outboxes(comm::Group& group, const std::string& name, int64_t round_bytes)
-    : group_(group), slot_bytes_(round_bytes / group.size()), peers_(group.size()) {
-  const size_t bytes = kSlots * slot_bytes_;
+Outboxes::Outboxes(comm::Group& group, const std::string& name, int64_t round_bytes, std::stop_token ended)
+    : group_(group), slot_bytes_(round_bytes / group.size()), peers_(group.size()), ended_(std::move(ended)) {
+  const size_t bytes = kFirstSlot + kSlots * slot_bytes_;
   const auto box_name = [&](int from, int to) { return fmt::format("shardtune-{}-{}-{}", name, from, to); };
   std::vector<Descriptor> files;
   std::vector<Card> cards(size());
@@ -86,28 +92,43 @@ Outboxes::Outboxes(comm::Group& group, const std::string& name, int64_t round_by
   for (int peer = 0; peer < size(); ++peer) {
     if (is_mapped[peer] == 0 || is_mapped_there[peer] == 0) peers_[peer] = {};
   }
+  on_ended_.emplace(ended_, [this] { disconnect(); });
 }
 
 comm::Event Outboxes::exchange(const std::function<comm::Exchange(int peer)>& with) {
-  comm::Event notices = group_.exchange([&](int peer) { return post(peers_[peer], with(peer)); });
-  return comm::Event([this, notices = std::move(notices)]() mutable {
-    notices.wait();
-    for (Peer& peer : peers_) {
-      const std::span<std::byte> to = std::exchange(peer.awaited, {});
-      if (!to.empty()) std::copy_n(peer.inbox.get() + peer.slot * slot_bytes_, to.size(), to.data());
-    }
+  comm::Event rest = group_.exchange([&](int peer) { return post(peers_[peer], with(peer)); });
+  return comm::Event([this, rest = std::move(rest)]() mutable {
+    rest.wait();
+    for (int place = 0; place < size(); ++place) collect(place);
   });
 }
 
 // Returns what is left for the group to carry. Both ends decide alike, as each knows both lengths.
 comm::Exchange Outboxes::post(Peer& peer, comm::Exchange bytes) const {
-  static constexpr std::byte kNotice{};
   const size_t longer = std::max(bytes.send.size(), bytes.receive.size());
   if (!peer.outbox || longer < kSmallestShared || longer > slot_bytes_) return bytes;
-  peer.slot = (peer.slot + 1) % kSlots;
-  std::ranges::copy(bytes.send, peer.outbox.get() + peer.slot * slot_bytes_);
   peer.awaited = bytes.receive;
-  return {std::span(&kNotice, 1), std::span(&peer.notice, 1)};
+  // An earlier exchange may have been cut short, and the peer may still be reading the slot.
+  if (ended_.stop_requested()) return {};
+  peer.slot = (peer.slot + 1) % kSlots;
+  std::ranges::copy(bytes.send, peer.outbox.get() + kFirstSlot + peer.slot * slot_bytes_);
+  bell_of(peer.outbox).ring();
+  return {};
+}
+
+void Outboxes::collect(int place) {
+  Peer& peer = peers_[place];
+  const std::optional<std::span<std::byte>> to = std::exchange(peer.awaited, std::nullopt);
+  if (!to) return;
+  if (!bell_of(peer.inbox).await_answer_to(bell_of(peer.outbox), ended_))
+    throw comm::ConnectionLost(place, "the link has ended");
+  std::copy_n(peer.inbox.get() + kFirstSlot + peer.slot * slot_bytes_, to->size(), to->data());
+}
+
+void Outboxes::disconnect() const {
+  for (const Peer& peer : peers_) {
+    if (peer.outbox) bell_of(peer.outbox).disconnect();
+  }
 }
 
 }  // namespace shardtune::quorum
