@@ -11,15 +11,18 @@ import statistics
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from cluster import APART, Cluster, Line, Replica, RunFiles, free_port, wait_until
+from cluster import APART, Cluster, Line, Process, RunFiles, free_port, wait_until
 from fault_schedule import STEPS_PER_FAULT, Ordeal, check_samples, schedule
 from measure import PROGRAM, make_model
 
 BATCH = 6
 VOCABULARY = 4096
-UNTIMED_STEPS = 2
+UNTIMED_STEPS = 3
+STEPS_PER_TURN = 4
+TURNS = 10
 STEPS_BETWEEN_FAULTS = 15
 STEPS_AWAY = 4
 TIMEOUT_SECONDS = 2
@@ -47,52 +50,73 @@ def median_step(lines: Sequence[Line]) -> float:
     return float(statistics.median(line["seconds"] for line in lines))
 
 
-def plain_steps(cluster: Cluster, apart: bool) -> list[Line]:
+def wait_for_step(run: RunFiles, step: int) -> None:
+    # Slowly, since the replicas need the cores.
+    wait_until(lambda: len(run.metrics()) >= step, interval=0.05)
+
+
+@dataclass
+class Side:
+    """A job that is stopped except in its turns."""
+
+    run: RunFiles
+    processes: list[Process]
+
+    def send(self, number: int) -> None:
+        for process in self.processes:
+            process.send(number)
+
+    def warm_up(self) -> float:
+        """Returns the time of a step."""
+        wait_for_step(self.run, UNTIMED_STEPS)
+        self.send(signal.SIGSTOP)
+        return float(self.run.metrics()[-1]["seconds"])
+
+    def take_turn(self, seconds: float) -> float:
+        """Returns the mean time of the steps that lay wholly within the turn."""
+        interrupted = len(self.run.metrics()) + 1
+        self.send(signal.SIGCONT)
+        time.sleep(seconds)
+        wait_for_step(self.run, interrupted + 1)
+        self.send(signal.SIGSTOP)
+        return float(statistics.mean(line["seconds"] for line in self.run.metrics()[interrupted:]))
+
+
+def start_plain(cluster: Cluster, apart: bool) -> Side:
     run = RunFiles(cluster.folder / "plain")
     command = [PROGRAM, "train", *cluster.recipe, f"output={run.output}", "parallel.replicas=2"]
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launches = [[*meeting, f"--node-rank={index}"] for index in range(2)] if apart else [["--nproc=2"]]
-    for process in [cluster.run("plain", [*command, *flags], {"OMP_NUM_THREADS": 1}) for flags in launches]:
-        process.ends()
-    return run.metrics()[UNTIMED_STEPS:]
+    return Side(run, [cluster.run("plain", [*command, *flags], {"OMP_NUM_THREADS": 1}) for flags in launches])
 
 
-def replica_steps(cluster: Cluster, apart: bool) -> list[Line]:
-    lighthouse = cluster.start_lighthouse("--min_replicas", 2)
-    replicas = [cluster.replica(name, env={"SHARDTUNE_DRILL": ""}).start(*APART if apart else []) for name in "ab"]
-    for replica in replicas:
-        replica.process.ends()
-    lighthouse.kill()
-    return replicas[0].metrics()[UNTIMED_STEPS:]
+def start_replicas(cluster: Cluster, apart: bool) -> Side:
+    # Nobody may take the other side's turn for a failure.
+    lighthouse = cluster.start_lighthouse("--min_replicas", 2, heartbeat_ms=600_000)
+    replicas = [cluster.replica(name, "fault_tolerance.timeout=600s", env={"SHARDTUNE_DRILL": ""}) for name in "ab"]
+    return Side(replicas[0], [lighthouse, *(replica.start(*APART if apart else []).process for replica in replicas)])
 
 
 def overhead(folder: Path, model: Path, data: Path, rounds: int, apart: bool) -> list[str]:
-    """Two replicas of one rank, under a lighthouse and as `parallel.replicas=2`. They take turns at going first."""
+    """Two replicas of one rank, under a lighthouse and as `parallel.replicas=2`.
+
+    A machine's speed drifts by more than the overhead, so the two jobs take short turns. Each round has new processes.
+    """
     ratios = []
-    sides = [plain_steps, replica_steps]
-    times: dict[object, list[float]] = {side: [] for side in sides}
     for index in range(rounds):
-        with cluster_in(folder / f"overhead-{index}", model, data, 12, "checkpoint.every=0") as cluster:
-            timed = {side: side(cluster, apart) for side in (reversed(sides) if index % 2 else sides)}
-        for side, lines in timed.items():
-            times[side] += [line["seconds"] for line in lines]
-        without, under = (median_step(timed[side]) for side in sides)
+        with cluster_in(folder / f"overhead-{index}", model, data, 1000, "checkpoint.every=0") as cluster:
+            plain = start_plain(cluster, apart)
+            turn = STEPS_PER_TURN * plain.warm_up()
+            replicas = start_replicas(cluster, apart)
+            replicas.warm_up()
+            pairs = [(plain.take_turn(turn), replicas.take_turn(turn)) for _ in range(TURNS)]
+        without, under = (statistics.mean(times) for times in zip(*pairs, strict=True))
         print(f"a step takes {without:.3f} s with hybrid sharding, and {under:.3f} s under a lighthouse", flush=True)
-        ratios.append(under / without - 1)
-    middle = statistics.median(ratios)
-    print(f"overhead: {middle:+.1%} ({min(ratios):+.1%} to {max(ratios):+.1%} over the rounds)")
-    if rounds > 1:
-        error = statistics.stdev(ratios) / rounds**0.5
-        print(f"mean: {statistics.mean(ratios):+.1%}, with a standard error of {error:.1%}")
-    # Other work on the machine only ever adds time.
-    without, under = (statistics.quantiles(pooled, n=10)[0] for pooled in times.values())
-    print(f"at the first decile of all steps: {without:.3f} s and {under:.3f} s ({under / without - 1:+.1%})")
+        ratios += [second / first - 1 for first, second in pairs]
+    middle, error = statistics.median(ratios), statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"overhead: {middle:+.1%}, the median of {len(ratios)} pairs of turns")
+    print(f"mean: {statistics.mean(ratios):+.1%}, with a standard error of {error:.1%}")
     return [] if middle < MOST_OVERHEAD else [f"the overhead is not under {MOST_OVERHEAD:.0%}"]
-
-
-def wait_for_step(replica: Replica, step: int) -> None:
-    # Slowly, since the replicas need the cores.
-    wait_until(lambda: len(replica.metrics()) >= step, interval=0.05)
 
 
 def recovery(folder: Path, model: Path, data: Path, faults: int) -> list[str]:

@@ -1,5 +1,7 @@
 #include "quorum/lighthouse_client.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "quorum/pause.h"
 #include "quorum/wire.h"
@@ -7,8 +9,8 @@
 namespace shardtune::quorum {
 namespace {
 
-// As often as torchft's replicas, so that a lighthouse's settings suit both.
-constexpr Duration kBetweenHeartbeats{100};
+// At torchft's ten a second, heartbeats take over a hundredth of a core.
+Duration between_heartbeats(Duration timeout) { return std::clamp(timeout / 10, Duration(100), Duration(200)); }
 
 }  // namespace
 
@@ -20,7 +22,7 @@ LighthouseClient::LighthouseClient(const ReplicaOptions& options, std::string id
       heart_(std::bind_front(&LighthouseClient::beat, this)) {}
 
 void LighthouseClient::beat(const std::stop_token& stop) {
-  while (pause_for(kBetweenHeartbeats, stop)) {
+  while (pause_for(between_heartbeats(options_.timeout), stop)) {
     if (!is_fit_()) continue;
     const rpc::Reply reply = channel_.call(wire::kHeartbeat, wire::encode_heartbeat(id_), options_.timeout, stop);
     answers_ = reply.ok() || reply.code == rpc::Code::kUnauthenticated || reply.code == rpc::Code::kUnimplemented;
