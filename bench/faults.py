@@ -4,12 +4,14 @@ Run it on an otherwise idle machine. Every rank gets one thread. It exits 1 if a
 """
 
 import argparse
+import contextlib
 import json
 import random
 import signal
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -176,6 +178,14 @@ def resources_of(process: int) -> tuple[int, int, float]:
     return int(fields["Threads"]), descriptors, int(fields["RssAnon"].split()[0]) / 1024
 
 
+def thread_names(process: int) -> Counter[str]:
+    names: Counter[str] = Counter()
+    for task in Path(f"/proc/{process}/task").iterdir():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            names[(task / "comm").read_text().strip()] += 1
+    return names
+
+
 def soak(folder: Path, faults: int, seed: int) -> list[str]:
     """Three replicas of two ranks. Fails on a hang, a wrong sample, different weights or growth."""
     model = make_model(folder / "tiny", [*TINY, f"vocab_size={TINY_VOCABULARY}"])
@@ -189,6 +199,9 @@ def soak(folder: Path, faults: int, seed: int) -> list[str]:
 
         def measure() -> None:
             usage.append([resources_of(pid) for pid in [lighthouse.popen.pid, *ordeal.replicas[0].process.children()]])
+            if len(usage) % max(faults // 8, 1) == 0:
+                names = thread_names(ordeal.replicas[0].process.children()[-1])
+                print(f"after {len(usage)} faults, the threads of rank 1 are {dict(names)}", flush=True)
 
         ordeal.run(schedule(faults, generator), measure)
         ordeal.stop()
