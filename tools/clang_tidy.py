@@ -99,7 +99,7 @@ class ClangTidy:
         return outcome
 
     def command(self, unit: Path) -> list[str]:
-        """A file that this configuration does not compile takes the flags of its nearest neighbour, and `unbuilt_flags`."""
+        """A file that this configuration does not compile takes its nearest neighbour's flags, and `unbuilt_flags`."""
         nearest = max(self.flags, key=lambda other: len(os.path.commonpath([other, unit])))
         compiler, *flags = self.flags[nearest]
         if unit not in self.flags:

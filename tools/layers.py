@@ -21,9 +21,11 @@ ROWS = [
 ROW_OF = {layer: index for index, row in enumerate(ROWS) for layer in row}
 
 ENGINE = ["step", "shard", "model", "unit", "comm", "weights", "ops", "base"]
-# libtorch, by target or by file; the tuned kernels' libraries; fmt, which also works as headers alone; and parts of the C library.
+# libtorch, by target or by file; the tuned kernels' libraries; fmt, which also works as headers alone; and parts of
+# the C library.
 ENGINE_LIBRARIES = re.compile(
-    r"(.*/lib)?(torch|c10|fmt)(_\w+)?(\.so)?|DNNL::dnnl|hwy::hwy|OpenMP::OpenMP_CXX|Threads::Threads|(-l?)?(pthread|dl|m|rt)"
+    r"(.*/lib)?(torch|c10|fmt)(_\w+)?(\.so)?|DNNL::dnnl|hwy::hwy|OpenMP::OpenMP_CXX"
+    r"|Threads::Threads|(-l?)?(pthread|dl|m|rt)"
 )
 
 INCLUDE = re.compile(r'\s*#\s*include\s*[<"]([^>"]+)/[^>"/]+[>"]')

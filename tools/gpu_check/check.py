@@ -176,9 +176,8 @@ def compare_speed(programs: Path, device: str, folder: Path, compiled: bool) -> 
         "shardtune": [str(programs / "engine_run")],
         f"{'compiled' if compiled else 'eager'} PyTorch": [sys.executable, llama.__file__],
     }
-    print(
-        f"\n{shape.weights() / 1e6:,.1f}M weights, {rows} x {length} tokens a step, {precision}; the peak is {peak / 1e12:,.2f} TFLOP/s\n"
-    )
+    print(f"\n{shape.weights() / 1e6:,.1f}M weights, {rows} x {length} tokens a step, {precision}")
+    print(f"the peak is {peak / 1e12:,.2f} TFLOP/s\n")
     print("| Work | Trainer | Tokens/s | Peak memory | Share of peak | Speed |\n| --- | --- | --- | --- | --- | --- |")
     for lora in (False, True):
         work = "LoRA" if lora else "All weights"
