@@ -172,10 +172,11 @@ def judge_recovery(lines: Sequence[Line], struck: Sequence[tuple[str, int]], hea
     return missed
 
 
-def resources_of(process: int) -> tuple[int, int, float]:
+def resources_of(process: int) -> tuple[int, int, int, float]:
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{process}/status").read_text().splitlines())
     descriptors = len(list(Path(f"/proc/{process}/fd").iterdir()))
-    return int(fields["Threads"]), descriptors, int(fields["RssAnon"].split()[0]) / 1024
+    mappings = Path(f"/proc/{process}/maps").read_text().count("memfd:shardtune-")
+    return int(fields["Threads"]), descriptors, mappings, int(fields["RssAnon"].split()[0]) / 1024
 
 
 def thread_names(process: int) -> Counter[str]:
@@ -192,7 +193,7 @@ def soak(folder: Path, faults: int, seed: int) -> list[str]:
     rows = write_rows(folder / "short.jsonl", TINY_VOCABULARY, 2, 40)
     steps = (faults + 1) * STEPS_PER_FAULT
     generator = random.Random(seed)
-    usage: list[list[tuple[int, int, float]]] = []
+    usage: list[list[tuple[int, int, int, float]]] = []
     with cluster_in(folder / "soak", model, folder / "short.jsonl", steps) as cluster:
         lighthouse = cluster.start_lighthouse(heartbeat_ms=300)
         ordeal = Ordeal(cluster, timeout_ms=400, generator=generator)
@@ -213,7 +214,7 @@ def soak(folder: Path, faults: int, seed: int) -> list[str]:
     quarter = faults // 4
     grown = []
     for place, name in enumerate(["lighthouse", "rank 0", "rank 1"]):
-        for kind, (unit, slack) in enumerate([("threads", 1), ("descriptors", 1), ("MiB", 1.05)]):
+        for kind, (unit, slack) in enumerate([("threads", 1), ("descriptors", 1), ("outboxes", 1), ("MiB", 1.05)]):
             values = [one[place][kind] for one in usage]
             early, late = values[quarter : 2 * quarter], statistics.median(values[-quarter:])
             print(f"{name}: {statistics.median(early):.1f} {unit} in the second quarter, {late:.1f} in the last")

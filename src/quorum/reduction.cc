@@ -64,7 +64,14 @@ void Reduction::finish(const Round& round, const ops::Mark& computed, float scal
 
 bool Reduction::abandon() {
   if (!started_.empty()) started_.back().wait();
-  started_.clear();
+  // An error of this replica's own must end it, or it would break every attempt of the others too.
+  for (std::future<void>& job : std::exchange(started_, {})) {
+    try {
+      job.get();
+    } catch (const AttemptFailed&) {
+      continue;
+    }
+  }
   return std::exchange(has_begun_, false);
 }
 

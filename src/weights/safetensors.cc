@@ -118,6 +118,10 @@ SafetensorsFile SafetensorsFile::open(const fs::path& path) {
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
       if (!is_printable_name(name)) reject(path, fmt::format("{:.80?} cannot be a tensor's name", name));
+      for (const char* key : {"shape", "data_offsets"}) {
+        if (!std::ranges::all_of(entry.at(key), &nlohmann::json::is_number_integer))
+          reject(path, fmt::format("the {} of {} must be whole numbers", key, name));
+      }
       const TensorInfo info{name, entry.at("dtype"), entry.at("shape").get<std::vector<int64_t>>()};
       const auto [begin, end] = ranges.emplace_back(entry.at("data_offsets").get<std::pair<int64_t, int64_t>>());
       if (begin < 0 || end < begin || !fills(info, end - begin)) {

@@ -54,6 +54,8 @@ TEST(Safetensors, ADamagedHeaderIsRefusedWithItsCause) {
            {with_header(R"({"w":{"dtype":"F32","shape":[3],"data_offsets":[0,8]}})", 8), "do not match its shape"},
            {with_header(R"({"w":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0),
             "do not match"},
+           {with_header(R"({"w":{"dtype":"F32","shape":[2.5],"data_offsets":[0,8]}})", 8), "must be whole numbers"},
+           {with_header(R"({"w":{"dtype":"F32","shape":[2],"data_offsets":[0,1e30]}})", 8), "must be whole numbers"},
            {with_header(R"({"w":{"dtype":"F32","shape":[1],"data_offsets":[4,8]}})", 8), "gap"},
            {with_header(R"({"w":{"dtype":"F32","shape":[1],"data_offsets":[0,4]}})", 8), "damaged"}}) {
     EXPECT_THAT(input_error_of([&] { SafetensorsFile::open(folder.write("m", contents)); }), HasSubstr(cause));
