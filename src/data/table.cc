@@ -1,0 +1,46 @@
+#include "data/table.h"
+
+#include "data/json_row.h"
+#include "data/text_stream.h"
+#include "data/text_tools.h"
+
+namespace shardtune::data {
+
+std::string Place::text() const {
+  if (line == 0) return row == 0 ? std::string(file) : fmt::format("{}, row {}", file, row);
+  return row == 0 ? fmt::format("{}, line {}", file, line) : fmt::format("{}, line {} (row {})", file, line, row);
+}
+
+const Json& Row::parsed() {
+  if (!cells.is_null()) return cells;
+  if (!is_utf8(text)) throw InputError("{}", kNotUtf8);
+  Json value = parse_json_row(text);
+  if (!value.is_object()) {
+    throw InputError(R"(the row is a JSON {}; write each row as an object, such as {{"text": "..."}})",
+                     value.type_name());
+  }
+  return cells = std::move(value);
+}
+
+bool is_one_text(const DataFile& file, const DataOptions& options) {
+  // Excel calls its tab-separated files .txt.
+  const bool wants_columns = (options.format != Format::kAuto && options.format != Format::kText) ||
+                             !options.prompt.empty() || !options.answer.empty() || !options.rejected.empty() ||
+                             !options.label.empty() || !options.delimiter.empty() || options.is_labelled() ||
+                             options.task == Task::kPreference;
+  return file.type == FileType::kText && !wants_columns;
+}
+
+std::unique_ptr<Table> open_table(const DataFile& file, const DataOptions& options) {
+  if (options.format == Format::kLines) {
+    if (file.type == FileType::kText) return open_lines(file, options);
+    throw InputError("{}: data.format=lines is for a .txt file; use data.format=text", file.name);
+  }
+  if (is_one_text(file, options)) return open_passages(file, options);
+  std::unique_ptr<Table> table = file.type == FileType::kParquet ? open_parquet(file)
+                                 : file.type == FileType::kJson  ? open_json(file, options)
+                                                                 : open_csv(file, options);
+  return options.parent.empty() ? std::move(table) : follow_chains(*table, options);
+}
+
+}  // namespace shardtune::data

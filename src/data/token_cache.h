@@ -1,0 +1,22 @@
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "base/file.h"
+
+// The folder in which a host keeps tokenised sets: $SHARDTUNE_TOKEN_CACHE, or shardtune/tokens in the user's cache.
+// Where that cannot be written, files are kept in memory instead.
+namespace shardtune::data {
+
+// A new file that vanishes when it is closed.
+File scratch_file();
+
+// Hands `read` the entry called `key`, after having `write` fill an empty file if there is none or `read` rejects it.
+//
+// Of processes that want the same entry, one writes it and the others wait. It takes its name only once it is whole and
+// on disk. If the writer dies another takes over, and if it stalls each writes a copy of its own.
+void use_cached(const std::string& key, const std::function<void(const File&)>& write,
+                const std::function<bool(const File&)>& read);
+
+}  // namespace shardtune::data
