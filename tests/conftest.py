@@ -2,6 +2,14 @@ import pytest
 from harness import shared, unavailable
 
 
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    """Keeps the tests' tokenised sets out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDTUNE_TOKEN_CACHE", str(tmp_path_factory.mktemp("token-cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A tiny model without a tokenizer. Copy it before changing it."""

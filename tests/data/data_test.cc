@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <numeric>
 #include <vector>
@@ -66,6 +67,8 @@ TEST(SampleOrder, MakesAllOrdersEquallyLikely) {
 // `tokens` rows need no tokenizer, so the model's folder can be empty.
 class Loading : public ::testing::Test {
  protected:
+  Loading() { setenv("SHARDTUNE_TOKEN_CACHE", (folder_.path() / "cache").c_str(), 1); }
+
   // Row i is [i, 1].
   static std::string rows(int64_t count) {
     std::string text;

@@ -1,7 +1,6 @@
 """The `data` verb: formats, columns, files as people save them, and bad rows."""
 
 import csv
-import gzip
 import json
 import os
 import pty
@@ -17,6 +16,7 @@ from chat_data import (
     shared_template,
     shared_tokenizer,
     trained_runs,
+    write,
     write_jsonl,
 )
 from harness import BIN, shared
@@ -49,11 +49,6 @@ def llama_ids(llama):
 def write_csv(path, rows, encoding="utf-8"):
     with path.open("w", newline="", encoding=encoding) as file:
         csv.writer(file).writerows(rows)
-    return path
-
-
-def write(path, contents):
-    path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
     return path
 
 
@@ -204,7 +199,8 @@ def test_a_column_that_is_passed_over_must_stay_empty(smol, tmp_path):
     file = write_jsonl(tmp_path / "rows.jsonl", rows)
     assert 'from "instruction" and "output"' in run_data(smol, file).stderr
     write_jsonl(file, [*rows, {"input": "1, 2", "instruction": "Add", "output": "3"}])
-    error = run_data(smol, file, status=2).stderr
+    assert "(alpaca from" in run_data(smol, file).stderr
+    error = run_data(smol, file, "data.format=prompt_answer", status=2).stderr
     assert "line 3" in error and '"input"' in error and "data.prompt=instruction" in error
     assert len(samples(smol, file, "data.prompt=instruction")) == 3
 
@@ -228,18 +224,14 @@ REFUSALS = {
     "wrong type": ("a.jsonl", ROW + '{"prompt": "q", "answer": ["a"]}\n{', [], ["line 2", '"answer" is a JSON array']),
     "bad array row": ("a.json", f"[\n{ROW},\n{ROW}, {{}}]", [], ["line 5", '"prompt"']),
     "array cut short": ("a.json", f"[{ROW},", [], ["ends before"]),
-    "JSON in Latin-1": ("a.jsonl", ROW.encode() + b'{"prompt": "caf\xe9"}', [], ["line 2", "UTF-8"]),
-    "CSV in Latin-1": ("a.csv", b"prompt,answer\nq,a\ncaf\xe9,a\n", [], ["line 3", "UTF-8"]),
-    "text in Latin-1": ("a.txt", b"one\ncaf\xe9", [], ["line 2", "UTF-8"]),
-    "UTF-16": ("a.csv", "prompt,answer\nq,a\n".encode("utf-16"), [], ["UTF-16"]),
-    "UTF-16 unmarked": ("a.jsonl", ROW.encode("utf-16-le"), [], ["UTF-16"]),
+    "JSON in two encodings": ("a.jsonl", '{"text": "é"}\n'.encode() + b'{"text": "caf\xe9"}', [], ["line 2", "UTF-8"]),
+    "CSV in two encodings": ("a.csv", "prompt,answer\né,a\n".encode() + b"caf\xe9,a\n", [], ["line 3", "UTF-8"]),
+    "text in two encodings": ("a.txt", "né\n".encode() + b"caf\xe9", [], ["line 2", "UTF-8"]),
+    "zero byte": ("a.txt", b"some text\n\0", [], ["line 2", "zero byte"]),
     "long row": ("a.csv", 'prompt,answer\n"q\nq",a\nq,a,b\n', [], ["line 4 (row 2)", "3 cells"]),
-    "short row": ("a.csv", "prompt,answer\nq,a\nq\n", [], ["line 3 (row 2)", "1 cell"]),
+    "short row": ("a.csv", "prompt,answer\nq,a\nq\n", [], ["line 3 (row 2)", "1 cell", '"answer"']),
     "unclosed quote": ("a.csv", 'prompt,answer\nq,a\nq,"a\nq,a\n', [], ["line 3", "never closed"]),
     "quote closed rows later": ("a.csv", 'prompt,answer\nq,"a\nq,"b"\n', [], ["line 2", "quote"]),
-    "semicolons": ("a.csv", "prompt;answer\nq;a, b\n", [], ["line 1", "semicolons"]),
-    "spaces after commas": ("a.csv", 'prompt, answer\nq, "a"\n', [], ["line 2", "a space follows each comma"]),
-    "title": ("a.csv", "My data\nprompt,answer\nq,a\n", [], ["line 2", "title"]),
     "header twice": ("a.csv", "prompt,answer\nq,a\nprompt,answer\n", [], ["line 3", "repeats the header"]),
     "column twice": ("a.csv", "prompt,answer,answer\nq,a,b\n", [], ['two columns are named "answer"']),
     "no such columns": ("a.csv", "id,Q,it's A\n1,q,a\n", [], ['"id", "Q"', "data.prompt=Q data.answer='it'\\''s A'"]),
@@ -256,9 +248,9 @@ REFUSALS = {
     "huge id": ("a.jsonl", '{"input_ids": [1, 4294967297]}', [], ["line 1", "4294967297"]),
     "fractional id": ("a.jsonl", '{"input_ids": [1, 2.5]}', [], ["line 1", "2.5"]),
     "left padding": ("a.jsonl", '{"input_ids": [0, 1, 2], "attention_mask": [0, 1, 1]}', [], ["line 1", "padding"]),
-    "ShareGPT": ("a.json", '[{"conversations": []}]', [], ["ShareGPT", "not supported"]),
-    "Parquet": ("a.parquet", b"PAR1", [], [".parquet files are not supported"]),
-    "gzip": ("a.jsonl", gzip.compress(ROW.encode()), [], ["gzip"]),
+    "bad speaker": ("a.json", '[{"conversations": [{"from": "bot", "value": "a"}]}]', [], ["line 1", '"bot"']),
+    "not Parquet": ("a.parquet", b"PAR1", [], ["cut short"]),
+    "spreadsheet": ("a.xlsx", b"PK", [], [".xlsx files are not supported"]),
 }
 
 

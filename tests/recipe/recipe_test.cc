@@ -222,13 +222,6 @@ TEST(Recipe, ReadsAndWritesTimesAndAddresses) {
   }
 }
 
-TEST(Recipe, RefusesWhatThisVersionCannotDo) {
-  expect_override_errors({
-      {"data.format=alpaca", "not support 'alpaca' for data.format; it accepts auto, text, prompt_answer, messages,"},
-  });
-  expect_override_errors({{"data.format=sharegpt", "this version does not support"}});
-}
-
 TEST(Recipe, SuggestsTheNearestKey) {
   const Cases meant = {{"modle", "model"},
                        {"lora.rnak", "lora.rank"},

@@ -6,6 +6,11 @@ from pathlib import Path
 from harness import shardtune, shared
 
 
+def write(path, contents):
+    path.write_bytes(contents if isinstance(contents, bytes) else contents.encode())
+    return path
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -1,0 +1,142 @@
+"""Parquet files are read as pyarrow reads them, or refused with the reason."""
+
+import datetime
+import json
+import math
+import random
+import subprocess
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from chat_data import chat, run_data, samples, shared_template, shared_tokenizer, write, write_jsonl
+from harness import BIN, SHARED, run, shared
+
+FILES = sorted(path.name for path in SHARED.glob("data/parquet/*.parquet")) or ["absent.parquet"]
+
+
+def rows_read(file):
+    return [json.loads(line) for line in run("table_probe", file).stdout.splitlines()]
+
+
+def as_cell(value):
+    """What pyarrow's value is to us. Structs lose their nulls, as JSON would not have written them."""
+    if isinstance(value, dict):
+        return {key: as_cell(item) for key, item in value.items() if item is not None or key == "content"}
+    if isinstance(value, list):
+        return as_cell(dict(value)) if value and isinstance(value[0], tuple) else [as_cell(item) for item in value]
+    if isinstance(value, datetime.date):
+        return "unreadable"
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def rows_of_pyarrow(file):
+    return [{name: as_cell(value) for name, value in row.items()} for row in pq.read_table(file).to_pylist()]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return shared_tokenizer("tinyllama")
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_files_of_other_writers(model, name, tmp_path):
+    file = shared(f"data/parquet/{name}")
+    rows = rows_of_pyarrow(file)
+    assert rows_read(file) == rows
+    same = write_jsonl(tmp_path / "rows.jsonl", rows)
+    for column in rows[0]:
+        settings = ["data.format=text", f"data.prompt={column}"]
+        value = next((row[column] for row in rows if row[column] is not None), None)
+        if isinstance(value, bool | list) or value in ("unreadable", None):
+            reason = {bool: "boolean", list: "array", str: "a timestamp"}.get(type(value), "no usable row")
+            assert reason in run_data(model, file, *settings, status=2).stderr
+        else:
+            assert samples(model, file, *settings) == samples(model, same, *settings)
+
+
+def varied_table(count):
+    generator = random.Random(0)
+
+    def column(make, kind):
+        return pa.array([None if generator.random() < 0.2 else make() for _ in range(count)], kind)
+
+    def text():
+        return generator.choice(["", "null", "é日本🙂", "shared prefix "]) + "x" * generator.randrange(4)
+
+    def some(make):
+        return [None if generator.random() < 0.1 else make() for _ in range(generator.randrange(4))]
+
+    message = pa.struct([("role", pa.string()), ("content", pa.string()), ("calls", pa.list_(pa.string()))])
+    return pa.table(
+        {
+            "text": column(text, pa.string()),
+            "more": column(text, pa.large_string()),
+            "small": column(lambda: generator.randrange(-(2**31), 2**31), pa.int32()),
+            "large": column(lambda: generator.randrange(-(2**63), 2**63), pa.int64()),
+            "unsigned": column(lambda: generator.randrange(2**32), pa.uint32()),
+            "single": column(generator.random, pa.float32()),
+            "double": column(lambda: generator.choice([math.nan, 1.5, 1e300]), pa.float64()),
+            "flag": column(lambda: generator.random() < 0.5, pa.bool_()),
+            "day": column(datetime.date.today, pa.date32()),
+            "nothing": pa.nulls(count),
+            "ids": column(lambda: some(lambda: some(lambda: generator.randrange(99))), pa.list_(pa.list_(pa.int64()))),
+            "chat": column(lambda: some(lambda: {"role": text(), "calls": some(text) or None}), pa.list_(message)),
+            "map": column(lambda: [("a", 1), (text() + "b", 2)], pa.map_(pa.string(), pa.int8())),
+        }
+    )
+
+
+ENCODINGS = {"text": "DELTA_BYTE_ARRAY", "more": "DELTA_LENGTH_BYTE_ARRAY", "single": "BYTE_STREAM_SPLIT", "flag": "RLE"}
+ENCODINGS |= {"small": "DELTA_BINARY_PACKED", "large": "DELTA_BINARY_PACKED", "unsigned": "BYTE_STREAM_SPLIT"}
+WAYS = {
+    **{codec: {"compression": codec} for codec in ("none", "snappy", "gzip", "brotli", "zstd", "lz4")},
+    "plain": {"use_dictionary": False},
+    "pages of version 2": {"data_page_version": "2.0"},
+    "delta": {"use_dictionary": False, "column_encoding": ENCODINGS, "compression": "none"},
+    "dictionary overflows": {"dictionary_pagesize_limit": 64, "write_page_index": True},
+    "old lists": {"use_compliant_nested_type": False, "version": "1.0"},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_what_pyarrow_writes(way, tmp_path):
+    file = tmp_path / "rows.parquet"
+    pq.write_table(varied_table(1500), file, row_group_size=700, data_page_size=512, write_batch_size=300, **WAYS[way])
+    assert rows_read(file) == rows_of_pyarrow(file)
+
+
+def test_chats_ids_and_missing_cells_are_as_in_json(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
+    sets = [
+        [{"messages": chat("Hi", "Hello")}, {"messages": [*chat("Call"), call]}],
+        [{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}],
+        [{"prompt": "NA", "answer": answer} for answer in ("null", "nan", "007", None, "")],
+        [{"prompt": "Half of three?", "answer": answer} for answer in (1.5, None)],
+    ]
+    model, template = shared_tokenizer("smollm2"), f"data.template={shared_template('qwen2.5-instruct')}"
+    for rows in sets:
+        pq.write_table(pa.Table.from_pylist(rows), file := tmp_path / "rows.pq")
+        assert samples(model, file, template) == samples(model, write_jsonl(tmp_path / "rows.jsonl", rows), template)
+    pq.write_table(pa.table({"prompt": ["a", "b"], "answer": [math.nan, 2.0]}), file)
+    assert "skipped 1 row with an empty answer" in run_data(model, file).stderr
+
+
+def test_a_damaged_file_is_refused_and_never_crashes(tmp_path):
+    generator = random.Random(0)
+    file = tmp_path / "rows.parquet"
+    refused = 0
+    for way in ("none", "delta", "pages of version 2"):
+        pq.write_table(varied_table(20), file, store_schema=False, write_statistics=False, **WAYS[way])
+        whole = file.read_bytes()
+        for _ in range(100):
+            damaged = bytearray(whole)
+            for _ in range(3):
+                damaged[generator.randrange(len(whole))] = generator.choice([0, 1, 127, 255, generator.randrange(256)])
+            result = subprocess.run([BIN / "table_probe", write(file, bytes(damaged))], capture_output=True, timeout=20)
+            assert result.returncode in (0, 2), result.stderr
+            refused += result.returncode == 2
+    assert refused > 100
+    assert "cut short" in run("table_probe", write(file, whole[:-9]), status=2).stderr
