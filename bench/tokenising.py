@@ -6,6 +6,7 @@ The library's is that of its fastest call alone.
 
 import argparse
 import json
+import os
 import statistics
 import time
 from pathlib import Path
@@ -43,7 +44,8 @@ def main() -> None:
             model = SHARED / "data/tokenizers" / name
             library = Tokenizer.from_file(str(model / "tokenizer.json"))
             pairs = []
-            for _ in range(arguments.rounds):
+            for number in range(arguments.rounds):
+                os.environ["SHARDTUNE_TOKEN_CACHE"] = str(Path(folder) / f"empty-cache-{number}")
                 start = time.perf_counter()
                 run_measuring_memory([PROGRAM, "data", f"model={model}", f"data.train={data}"])
                 middle = time.perf_counter()

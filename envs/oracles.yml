@@ -19,6 +19,7 @@ dependencies:
       - tensorboard==2.22.*
       - torchft==0.2.*
       - opentelemetry-sdk==1.45.*  # torchft imports a name that later versions lack.
+      - pyarrow==27.*
       - jinja2==3.1.*
       - pytest==9.*
       - mypy==2.5.*

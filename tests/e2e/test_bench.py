@@ -62,3 +62,9 @@ def test_qlora_is_scored_beside_lora(chat_model):
     rows = bench("qlora.py", f"--model={chat_model}", "--steps=1", "--batch=1", "--questions=1")
     assert [row[0] for row in rows] == ["none", "LoRA", "QLoRA", "QLoRA"]
     assert rows[2][2] != rows[3][2]
+
+
+def test_the_data_benchmark_fills_the_cache_and_reads_it():
+    rows = bench("data_scale.py", "--megabytes", "0.2")
+    assert [row[:2] for row in rows] == [["0.2 MB", "empty"], ["0.2 MB", "filled"]]
+    assert all(re.fullmatch(r"[\d,]+ MiB", row[4]) for row in rows)
