@@ -6,12 +6,17 @@
 #include "base/json.h"
 #include "data/columns.h"
 #include "data/json_row.h"
+#include "data/labels.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
 
 const Json& required_cell(const Json& row, const std::string& column) {
-  if (row.contains(column)) return row.at(column);
+  if (const auto cell = row.find(column); cell != row.end()) {
+    if (!cell->is_binary()) return *cell;
+    throw InputError("{} holds {}; store it as text, or name another column", excerpt(column),
+                     std::string(cell->get_binary().begin(), cell->get_binary().end()));
+  }
   throw InputError("the row has no {}, only {}; give every row the same keys, with null for a missing value",
                    excerpt(column), column_list(row));
 }
@@ -23,6 +28,15 @@ std::string text_cell(const Json& row, const std::string& column) {
   if (cell.is_null()) return "";
   throw InputError("{} is a JSON {}; make it text, or name another column", excerpt(column), cell.type_name());
 }
+
+std::string as_name(std::string_view text) {
+  text = trimmed(text);
+  // pandas writes whole numbers so as soon as one is missing.
+  if (text.ends_with(".0") && text.size() > 2 && as_number(text)) text.remove_suffix(2);
+  return std::string(text);
+}
+
+Json unreadable_cell(std::string_view what) { return Json::binary(std::vector<uint8_t>(what.begin(), what.end())); }
 
 Json as_list(const Json& cell, std::string_view column) {
   if (is_empty_cell(cell)) return Json::array();

@@ -15,6 +15,12 @@ const Json& required_cell(const Json& row, const std::string& column);
 // A number is its spelling, and null is empty.
 std::string text_cell(const Json& row, const std::string& column);
 
+// A class or an id: without spaces around it, and with 1.0 as 1.
+std::string as_name(std::string_view text);
+
+// Stands for a value that has no spelling as text. It is refused as `what`, such as "a date", only if it is used.
+Json unreadable_cell(std::string_view what);
+
 // A list may be written as JSON inside a text, which is all that a CSV cell can hold. An empty cell is an empty list.
 Json as_list(const Json& cell, std::string_view column);
 

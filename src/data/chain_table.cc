@@ -61,7 +61,8 @@ class ChainTable final : public Table {
         links_[parent->second].has_child = true;
       }
     }
-    if (orphans > 0) notes_.push_back(fmt::format("began a chain at {} whose parent is not there", counted(orphans, "row")));
+    if (orphans > 0)
+      notes_.push_back(fmt::format("began a chain at {} whose parent is not there", counted(orphans, "row")));
     for (const Link& link : links_) check(link);
   }
 
@@ -94,7 +95,8 @@ class ChainTable final : public Table {
     size_t bytes = last.bytes;
     size_t count = 0;
     for (int64_t index = last.parent; index != kNone; index = links_[index].parent) {
-      if (&links_[index] == &last) throw InputError("{}: the row is its own ancestor; end the cycle", last.place.text());
+      if (&links_[index] == &last)
+        throw InputError("{}: the row is its own ancestor; end the cycle", last.place.text());
       if (++count > kMaxChainLinks) {
         throw InputError("{}: its parents form a cycle, or a chain of over {} links; shorten it", last.place.text(),
                          kMaxChainLinks);

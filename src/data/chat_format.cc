@@ -1,13 +1,18 @@
 #include "data/chat_format.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
+#include <ctime>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "data/answer_locator.h"
 #include "data/messages.h"
+#include "data/part_template.h"
 #include "data/saved_format.h"
 #include "data/text_tools.h"
 #include "text/chat_template.h"
@@ -20,24 +25,42 @@ std::optional<text::ChatTemplate> choose_template(const fs::path& folder, const 
   if (choice == "none") return std::nullopt;
   if (choice == "auto") return text::ChatTemplate::find(folder, special_tokens);
   if (!fs::exists(choice)) {
-    throw InputError("data.template is {}, but there is no such file; give auto, none or a .jinja file", choice);
+    throw InputError("data.template is {}, but there is no such file; give a .jinja file or one of auto, none, {}",
+                     choice, fmt::join(part_format_names(), ", "));
   }
   std::string source = read_file(choice);
   if (!is_utf8(source)) throw InputError("{} is not valid UTF-8; save the template as UTF-8", choice);
   return text::ChatTemplate(std::move(source), choice, special_tokens);
 }
 
-TokenId required_eos(const text::Tokenizer& tokenizer) {
-  if (const std::optional<TokenId> eos = tokenizer.eos_id()) return *eos;
-  throw InputError("the model names no token that ends a text; set eos_token in its tokenizer_config.json");
-}
-
 // A text that spells out its BOS does not get a second one.
-std::vector<TokenId> with_start_tokens(std::string_view text, const text::Tokenizer& tokenizer) {
-  std::vector<TokenId> ids = tokenizer.encode(text);
+std::vector<TokenId> with_start_tokens(std::vector<TokenId> ids, const text::Tokenizer& tokenizer) {
   const std::vector<TokenId>& start = tokenizer.start_tokens();
   if (std::ranges::mismatch(start, ids).in1 != start.end()) ids.insert(ids.begin(), start.begin(), start.end());
   return ids;
+}
+
+void require_only_text(const Json& messages) {
+  for (const Json& message : messages) {
+    if (has_tool_calls(message) || !message.at("content").is_string())
+      throw InputError("tool calls and their results need a chat template; set data.template to a .jinja file");
+  }
+}
+
+void check_markers(const Markers& markers) {
+  for (const std::string& part : markers.eos_after) {
+    if (part == "system" || part == "prompt" || part == "answer" ||
+        (part == "nothing" && markers.eos_after.size() == 1))
+      continue;
+    throw InputError("data.eos_after has {}; give any of system, prompt and answer, or nothing alone", excerpt(part));
+  }
+  if (!is_utf8(markers.system_start + markers.prompt_start + markers.answer_start))
+    throw InputError("a marker is not valid UTF-8; check the terminal's encoding");
+}
+
+std::unique_ptr<PartFormat> make_part_format(const NamedPartFormat& named, const text::Tokenizer& tokenizer) {
+  if (named.name == kMarkersName) return make_marker_format(named.markers, tokenizer);
+  return make_torchtune_format(std::string_view(named.name).substr(kTorchtunePrefix.size()), named.markers, tokenizer);
 }
 
 EncodedChat encode_without_template(const Json& messages, size_t first_trained, const text::Tokenizer& tokenizer) {
@@ -45,17 +68,14 @@ EncodedChat encode_without_template(const Json& messages, size_t first_trained, 
   if (!messages.empty() && is_answer(messages.front())) tokens.append(tokenizer.start_tokens(), false);
   for (size_t index = 0; const Json& message : messages) {
     const bool is_trained = index++ >= first_trained;
-    if (has_tool_calls(message) || !message.at("content").is_string()) {
-      throw InputError("tool calls and their results need a chat template; set data.template to a .jinja file");
-    }
     const auto& content = message.at("content").get_ref<const std::string&>();
+    const std::vector<TokenId> ids = tokenizer.encode(content);
     if (is_answer(message)) {
       const TokenId eos = required_eos(tokenizer);
-      tokens.append(tokenizer.encode(content), is_trained);
+      tokens.append(ids, is_trained);
       tokens.append({&eos, 1}, is_trained);
     } else {
-      tokens.append(tokens.input_ids.empty() ? with_start_tokens(content, tokenizer) : tokenizer.encode(content),
-                    false);
+      tokens.append(tokens.input_ids.empty() ? with_start_tokens(ids, tokenizer) : ids, false);
     }
   }
   return {std::move(tokens)};
@@ -93,6 +113,37 @@ struct ChatFormat::Parts {
   std::string why_no_tokenizer;
   std::optional<text::ChatTemplate> chat_template;
   bool uses_models_template = false;
+  std::vector<std::string> added_tokens;
+
+  NamedPartFormat named;  // Its markers count even without a name, for whether a text ends in EOS.
+  std::unique_ptr<PartFormat> part_format;
+
+  // A template that save() wrote stands for the format that it came from, which tokenises the parts separately.
+  void choose(const std::string& choice, const text::Tokenizer& encoder) {
+    if (std::ranges::count(part_format_names(), choice) > 0) {
+      named.name = choice;
+      part_format = make_part_format(named, encoder);
+      return;
+    }
+    const std::optional<text::ChatTemplate> chosen = choose_template(folder, choice, encoder.special_tokens());
+    if (!chosen || trimmed(chosen->source()) == trimmed(plain_template_source(encoder))) return;
+    if (const std::optional<NamedPartFormat> saved = part_format_named_in(chosen->source());
+        saved && trimmed(chosen->source()) ==
+                     trimmed(part_template_source(*saved, *make_part_format(*saved, encoder), encoder))) {
+      if (!named.markers.has_texts() && named.markers.eos_after.empty()) named.markers = saved->markers;
+      return choose(saved->name, encoder);
+    }
+    chat_template = chosen;
+    try {
+      locator.emplace(*chosen, encoder);
+    } catch (const InputError& error) {
+      why_no_locator = error.what();
+    }
+  }
+
+  std::string end_of_turn() const {
+    return part_format ? part_format->end_of_turn() : locator ? locator->end_of_turn() : "";
+  }
 
   // A template that the locator cannot follow does no harm until there is a chat to lay out.
   std::optional<AnswerLocator> locator;
@@ -104,8 +155,8 @@ struct ChatFormat::Parts {
   }
 
   std::optional<TokenId> end_of_turn_token() const {
-    if (!locator || !tokenizer || is_blank(locator->end_of_turn())) return std::nullopt;
-    const std::vector<TokenId> ids = tokenizer->encode(locator->end_of_turn());
+    if (!tokenizer || is_blank(end_of_turn())) return std::nullopt;
+    const std::vector<TokenId> ids = tokenizer->encode(end_of_turn());
     return !ids.empty() && tokenizer->is_added(ids.back()) ? std::optional(ids.back()) : std::nullopt;
   }
 };
@@ -113,8 +164,11 @@ struct ChatFormat::Parts {
 ChatFormat::ChatFormat(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
 ChatFormat ChatFormat::load(const fs::path& folder, const std::string& choice,
-                            std::span<const std::string> added_tokens) {
+                            std::span<const std::string> added_tokens, const Markers& markers) {
+  check_markers(markers);
   auto parts = std::make_shared<Parts>();
+  parts->added_tokens.assign(added_tokens.begin(), added_tokens.end());
+  parts->named.markers = markers;
   parts->folder = folder;
   parts->uses_models_template = choice == "auto";
   try {
@@ -123,23 +177,30 @@ ChatFormat ChatFormat::load(const fs::path& folder, const std::string& choice,
     if (fs::exists(folder / "tokenizer.json")) throw;
     parts->why_no_tokenizer = error.what();
   }
-  const std::optional<text::Tokenizer>& found = parts->tokenizer;
-  if (!found) {
-    parts->chat_template = choose_template(folder, choice, {});
-    return ChatFormat(std::move(parts));
-  }
-  const text::Tokenizer& tokenizer = *found;
-  const std::optional<text::ChatTemplate> chosen = choose_template(folder, choice, tokenizer.special_tokens());
-  // The template that save() writes for `none` can only come close to tokenising the parts separately.
-  if (chosen && trimmed(chosen->source()) != trimmed(plain_template_source(tokenizer))) {
-    parts->chat_template = chosen;
-    try {
-      parts->locator.emplace(*chosen, tokenizer);
-    } catch (const InputError& error) {
-      parts->why_no_locator = error.what();
+  const bool names_part_format = std::ranges::count(part_format_names(), choice) > 0;
+  if (const std::optional<text::Tokenizer>& found = parts->tokenizer) {
+    parts->choose(choice, *found);
+    if (markers.has_texts() && !parts->part_format) {
+      throw InputError("data.system_start, data.prompt_start and data.answer_start need data.template=markers; add it");
     }
+  } else if (!names_part_format) {
+    parts->chat_template = choose_template(folder, choice, {});
   }
   return ChatFormat(std::move(parts));
+}
+
+const fs::path& ChatFormat::folder() const { return parts_->folder; }
+
+std::string ChatFormat::identity() const {
+  const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template;
+  const std::string source = chat_template ? chat_template->source() : "";
+  std::tm today{};
+  if (const std::time_t now = std::time(nullptr); source.find("strftime_now") != std::string::npos)
+    localtime_r(&now, &today);
+  const Markers& markers = parts_->named.markers;
+  return fmt::format("{}", std::tuple(has_template(), source, parts_->uses_models_template, today.tm_year,
+                                      today.tm_yday, parts_->added_tokens, parts_->named.name, markers.system_start,
+                                      markers.prompt_start, markers.answer_start, markers.eos_after));
 }
 
 bool ChatFormat::has_tokenizer() const { return parts_->tokenizer.has_value(); }
@@ -150,18 +211,52 @@ const text::Tokenizer& ChatFormat::tokenizer() const {
   throw InputError("{}", parts_->why_no_tokenizer);
 }
 
-bool ChatFormat::has_template() const { return parts_->chat_template.has_value(); }
+bool ChatFormat::has_template() const { return parts_->chat_template || parts_->part_format; }
 
-EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables, size_t first_trained) const {
+bool ChatFormat::has_markers() const { return parts_->named.name == kMarkersName; }
+
+std::vector<std::string> ChatFormat::missing_tokens() const {
+  std::vector<std::string> tokens;
+  if (parts_->part_format) tokens = parts_->part_format->needed_tokens();
+  std::erase_if(tokens, [&](const std::string& token) { return tokenizer().find_token(token).has_value(); });
+  return tokens;
+}
+
+bool ChatFormat::trains_shared_turns() const { return parts_->named.name.starts_with(kTorchtunePrefix); }
+
+bool ChatFormat::writes_tool_calls() const {
+  const Json chat = Json::parse(R"([{"role": "user", "content": "Question"},
+    {"role": "assistant", "content": "", "tool_calls": [
+      {"id": "call00001", "type": "function", "function": {"name": "find", "arguments": {"what": "qzxArgument"}}}]},
+    {"role": "tool", "content": "qzxResult", "tool_call_id": "call00001"}, {"role": "assistant", "content": "Answer"}])");
+  const Json variables =
+      Json::parse(R"({"tools": [{"type": "function", "function": {"name": "find", "description": "Finds",
+    "parameters": {"type": "object", "properties": {"what": {"type": "string", "description": "What"}}}}}]})");
+  try {
+    const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template;
+    const std::string text = chat_template ? chat_template->render(chat, false, variables) : "";
+    return text.find("qzxArgument") != std::string::npos && text.find("qzxResult") != std::string::npos;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables, const ChatRules& rules) const {
   const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template;
-  if (!chat_template) return encode_without_template(messages, first_trained, tokenizer());
+  if (!chat_template) {
+    require_only_text(messages);
+    if (parts_->part_format) return {parts_->part_format->encode(messages, rules, /*as_prompt=*/false)};
+    EncodedChat chat = encode_without_template(messages, rules.first_trained, tokenizer());
+    if (rules.trains_prompts) chat.tokens.labels = chat.tokens.input_ids;
+    return chat;
+  }
 
   const std::string rendered = chat_template->render(messages, false, variables);
   const text::Encoding encoding = tokenizer().encode_with_spans(rendered);
   const AnswerLocator& locator = parts_->required_locator();
   EncodedChat chat;
-  chat.tokens.append(encoding.ids, false);
-  for (size_t i = first_trained; i < messages.size(); ++i) {
+  chat.tokens.append(encoding.ids, rules.trains_prompts);
+  for (size_t i = rules.first_trained; i < messages.size(); ++i) {
     if (!is_answer(messages[i])) continue;
     const text::TextSpan answer = locator.locate(messages, variables, rendered, i);
     train_span(answer, encoding, tokenizer(), chat.tokens.labels);
@@ -172,15 +267,42 @@ EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables,
   return chat;
 }
 
+void ChatFormat::close_cut(LabelledTokens& kept) const {
+  if (parts_->part_format) parts_->part_format->close_cut(kept);
+}
+
 LabelledTokens ChatFormat::encode_text(std::string_view text) const {
-  std::vector<TokenId> ids = with_start_tokens(text, tokenizer());
-  ids.push_back(required_eos(tokenizer()));
+  return encode_passage(text, {0, text.size(), /*is_last=*/true});
+}
+
+LabelledTokens ChatFormat::encode_passage(std::string_view excerpt, const Passage& passage) const {
+  std::vector<TokenId> ids;
+  if (passage.is_first() && passage.is_last) {
+    ids = tokenizer().encode(excerpt);
+  } else {
+    const text::Encoding all = tokenizer().encode_with_spans(excerpt);
+    for (size_t i = 0; i < all.ids.size(); ++i) {
+      if (all.spans[i].begin >= passage.begin && (passage.is_last || all.spans[i].begin < passage.end))
+        ids.push_back(all.ids[i]);
+    }
+  }
+  if (passage.is_first()) ids = with_start_tokens(std::move(ids), tokenizer());
+  if (passage.is_last && parts_->named.markers.has_eos_after("answer")) {
+    const std::optional<TokenId> own = parts_->part_format ? parts_->part_format->end_of_text() : std::nullopt;
+    ids.push_back(own ? *own : required_eos(tokenizer()));
+  }
   return {ids, ids};
+}
+
+std::vector<TokenId> ChatFormat::head_input(const Json& messages) const {
+  return has_markers() ? prompt_after(messages)
+                       : raw_prompt(messages.back().at("content").get_ref<const std::string&>());
 }
 
 std::vector<TokenId> ChatFormat::prompt_after(const Json& messages) const {
   for (const Json& message : messages) check_prompt(message.at("content").get_ref<const std::string&>());
   const text::Tokenizer& encoder = tokenizer();
+  if (parts_->part_format) return parts_->part_format->encode(messages, {}, /*as_prompt=*/true).input_ids;
   if (!has_template()) return encode_without_template(messages, messages.size(), encoder).tokens.input_ids;
   return encoder.encode(parts_->required_locator().text_before_answer(messages));
 }
@@ -191,7 +313,7 @@ std::vector<TokenId> ChatFormat::prompt(std::string_view user_text) const {
 
 std::vector<TokenId> ChatFormat::raw_prompt(std::string_view text) const {
   check_prompt(text);
-  return with_start_tokens(text, tokenizer());
+  return with_start_tokens(tokenizer().encode(text), tokenizer());
 }
 
 std::vector<TokenId> ChatFormat::stop_tokens() const {
@@ -204,8 +326,7 @@ std::vector<TokenId> ChatFormat::stop_tokens() const {
 }
 
 std::string ChatFormat::stop_text() const {
-  const std::optional<AnswerLocator>& locator = parts_->locator;
-  return locator && !parts_->end_of_turn_token() ? std::string(trimmed(locator->end_of_turn())) : "";
+  return parts_->end_of_turn_token() ? "" : std::string(trimmed(parts_->end_of_turn()));
 }
 
 void ChatFormat::save(const fs::path& folder) const {
@@ -215,6 +336,8 @@ void ChatFormat::save(const fs::path& folder) const {
   if (const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template) {
     write_file_atomically(file, chat_template->source());
     if (parts_->uses_models_template) copy_tool_template(parts_->folder, folder);
+  } else if (parts_->part_format) {
+    write_file_atomically(file, part_template_source(parts_->named, *parts_->part_format, tokenizer()));
   } else if (has_tokenizer()) {
     write_file_atomically(file, plain_template_source(tokenizer()));
   }

@@ -8,6 +8,8 @@
 
 #include "base/file.h"
 #include "base/json_fwd.h"
+#include "data/part_format.h"
+#include "data/passage.h"
 #include "data/sample.h"
 #include "text/tokenizer.h"
 
@@ -23,24 +25,45 @@ struct EncodedChat {
 // Cheap to copy, and safe to use from several threads.
 class ChatFormat {
  public:
-  // `choice` is `data.template`: auto, none or a .jinja file. `folder` may lack a tokenizer, as `tokens` data needs
-  // none: whatever does need one then throws an InputError.
+  // `choice` is `data.template`: auto, none, a PartFormat or a .jinja file. `folder` may lack a tokenizer, as `tokens`
+  // data needs none: whatever does need one then throws an InputError.
   static ChatFormat load(const fs::path& folder, const std::string& choice,
-                         std::span<const std::string> added_tokens = {});
+                         std::span<const std::string> added_tokens = {}, const Markers& markers = {});
+
+  // With the files in that folder, `identity` decides all that this object does.
+  const fs::path& folder() const;
+  std::string identity() const;
 
   bool has_tokenizer() const;
   const text::Tokenizer& tokenizer() const;
 
   // False for `none`, for `auto` on a model without a template, and for a result that was trained in either way.
   bool has_template() const;
+  bool has_markers() const;
+
+  // What a PartFormat takes for tokens, but the tokenizer does not.
+  std::vector<std::string> missing_tokens() const;
+
+  // Whether the template has a place for tool calls and their results.
+  bool writes_tool_calls() const;
+
+  // Whether, as in torchtune, the answers that a preference's two chats share are trained too.
+  bool trains_shared_turns() const;
 
   // `messages` is a list of objects with a role and a content; `variables` is an object for the template, as with
-  // `tools`. Each answer from the message `first_trained` on is trained through its end of turn. Throws InputError
+  // `tools`. Each answer that the rules pick is trained through its end of turn. Throws InputError
   // if the template raises, or if an answer cannot be located in what it writes.
-  EncodedChat encode_chat(const Json& messages, const Json& variables, size_t first_trained = 0) const;
+  EncodedChat encode_chat(const Json& messages, const Json& variables, const ChatRules& rules = {}) const;
+
+  // Ends a chat that has lost its end as the format wants it.
+  void close_cut(LabelledTokens& kept) const;
 
   // Start tokens, text and EOS, all trained.
   LabelledTokens encode_text(std::string_view text) const;
+  LabelledTokens encode_passage(std::string_view excerpt, const Passage& passage) const;
+
+  // What a head reads of a chat that ends in a prompt: that text alone, unless there are markers.
+  std::vector<TokenId> head_input(const Json& messages) const;
 
   // The tokens that come before the answer to `messages` in training.
   std::vector<TokenId> prompt_after(const Json& messages) const;

@@ -3,7 +3,8 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
+#include <set>
+#include <span>
 #include <string_view>
 #include <tuple>
 
@@ -28,6 +29,9 @@ const Need kPrompt = {"prompt", "data.prompt", {"prompt", "question", "instructi
 const Need kAnswer = {"answer", "data.answer", {"answer", "response", "output", "completion"}};
 const Need kText = {"text", "data.prompt", {"text"}};
 const Need kMessages = {"messages", "data.prompt", {"messages"}};
+const Need kConversations = {"conversations", "data.prompt", {"conversations", "conversation"}};
+const Need kInstruction = {"instruction", "data.prompt", {"instruction"}};
+const Need kSystem = {"system", "data.system", {"system"}};
 const Need kInputIds = {"token ids", "data.prompt", {"input_ids"}};
 const Need kChosen = {"chosen answer", "data.answer", {"chosen", "chosen_ids", "chosen_input_ids"}};
 const Need kRejected = {"rejected answer", "data.rejected", {"rejected", "rejected_ids", "rejected_input_ids"}};
@@ -37,7 +41,9 @@ const Need kLabel = {"label", "data.label", {"label", "labels", "class", "target
 const Need kLabelledText = {"text", "data.prompt", {"text", "sentence", "prompt", "question", "instruction", "input"}};
 
 const Need& input_of(Format format) {
-  if (format == Format::kText) return kText;
+  if (format == Format::kText || format == Format::kLines) return kText;
+  if (format == Format::kShareGpt) return kConversations;
+  if (format == Format::kAlpaca) return kInstruction;
   if (format == Format::kMessages) return kMessages;
   return format == Format::kTokens ? kInputIds : kPrompt;
 }
@@ -45,7 +51,7 @@ const Need& input_of(Format format) {
 Names columns_named(const Json& row, const Names& lower_case_names) {
   Names found;
   for (const auto& cell : row.items()) {
-    if (std::ranges::count(lower_case_names, lower_case(cell.key())) > 0) found.push_back(cell.key());
+    if (std::ranges::count(lower_case_names, column_key(cell.key())) > 0) found.push_back(cell.key());
   }
   return found;
 }
@@ -60,44 +66,108 @@ std::string override_for(const Need& need, const std::string& column) {
                                 const std::string& other) {
   throw InputError(
       "{}both {} and {} could be the {}; to use one and ignore the other add {} or {}, and to use both "
-      "join them in one column",
-      place, excerpt(one), excerpt(other), need.what, override_for(need, one), override_for(need, other));
+      "{}",
+      place, excerpt(one), excerpt(other), need.what, override_for(need, one), override_for(need, other),
+      &need == &kPrompt ? "add " + override_for(need, "[" + one + "," + other + "]") : "join them in one column");
 }
 
 class Chooser {
  public:
-  Chooser(const fs::path& file, const Json& row, const DataOptions& options)
-      : file_(file.string()), row_(row), options_(options) {}
+  Chooser(const std::string& file, const Json& row, const DataOptions& options)
+      : file_(file), row_(row), options_(options), prompt_(options.prompt.empty() ? "" : options.prompt.front()) {}
 
   Columns choose() const {
+    Columns columns = choose_main();
+    if (options_.prompt.size() > 1) add_further_prompts(columns);
+    const std::optional<std::string> input = find_column(row_, "input");
+    if (columns.format == Format::kAlpaca && columns.more_inputs.empty() && input && *input != columns.input)
+      columns.more_inputs = {*input};
+    if (options_.system.empty() && (columns.format == Format::kAlpaca || columns.format == Format::kShareGpt)) {
+      columns.system = find_column(row_, "system").value_or("system");
+    } else if (!options_.system.empty() && options_.system != "none") {
+      columns.system = locate(kSystem, options_.system, "");
+    }
+    columns.has_system = !columns.system.empty() && row_.contains(columns.system);
+    return columns;
+  }
+
+ private:
+  Columns choose_main() const {
     if (options_.is_labelled()) return choose_labelled();
     if (!options_.label.empty())
       throw InputError("data.label is for a head; add objective.name=classification or objective.name=regression");
     Columns columns{.format = options_.format == Format::kAuto ? find_format() : options_.format,
-                    .input_was_named = !options_.prompt.empty(),
+                    .input_was_named = !prompt_.empty(),
                     .answer_was_named = !options_.answer.empty()};
+    if (columns.format == Format::kLines) columns.format = Format::kText;
     if (columns.format == Format::kPreference) return choose_preference(columns);
     if (options_.task == Task::kPreference || !options_.rejected.empty()) {
       throw InputError("data.format={} has no rejected answers; remove it, or {}", format_name(columns.format),
                        options_.rejected.empty() ? "set objective.name=auto" : "data.rejected");
     }
-    if (columns.format != Format::kPromptAnswer) {
+    if (columns.format != Format::kPromptAnswer && columns.format != Format::kAlpaca) {
       if (columns.answer_was_named) {
         throw InputError("data.answer has no meaning for data.format={}; remove one of them",
                          format_name(columns.format));
       }
-      columns.input = find_column(input_of(columns.format), options_.prompt, "");
+      columns.input = locate(input_of(columns.format), prompt_, "");
       return columns;
     }
-    columns.input = find_column(kPrompt, options_.prompt, options_.answer);
-    columns.answer = find_column(kAnswer, options_.answer, columns.input);
+    columns.input = locate(input_of(columns.format), prompt_, options_.answer);
+    columns.answer = locate(kAnswer, options_.answer, columns.input);
     if (columns.input == columns.answer) {
       throw InputError("data.prompt and data.answer both name the column {}; change one", excerpt(columns.input));
     }
+    columns.may_be_alpaca = columns.format == Format::kPromptAnswer && may_be_alpaca();
     return columns;
   }
 
- private:
+  void add_further_prompts(Columns& columns) const {
+    const bool takes_several = columns.format == Format::kPromptAnswer || columns.format == Format::kText ||
+                               (columns.format == Format::kPreference && !columns.holds_ids) ||
+                               (columns.format == Format::kAlpaca && options_.prompt.size() == 2);
+    if (!takes_several) {
+      throw InputError("data.prompt names {} columns, but data.format={} takes {}", options_.prompt.size(),
+                       format_name(columns.format), columns.format == Format::kAlpaca ? "two at most" : "one");
+    }
+    for (const std::string& named : std::span(options_.prompt).subspan(1)) {
+      const bool may_be_absent = columns.format == Format::kAlpaca && column_key(named) == "input";
+      columns.more_inputs.push_back(may_be_absent ? find_column(row_, named).value_or(named)
+                                                  : locate(kPrompt, named, columns.answer));
+    }
+  }
+
+  bool is_filled(const std::string& name) const {
+    const Json* cell = find_cell(row_, name);
+    return cell != nullptr && !is_empty_cell(*cell);
+  }
+
+  bool may_be_alpaca() const {
+    return options_.format == Format::kAuto && prompt_.empty() && offers(row_, kInstruction) && !is_filled("prompt") &&
+           !is_filled("question") && column_key(options_.answer) != "input" &&
+           column_key(options_.answer) != "instruction";
+  }
+
+  // With no input at all, an instruction is just a prompt. Stanford's own copy has each whole sample in `text` too.
+  bool is_alpaca() const {
+    if (!may_be_alpaca() || (options_.answer.empty() && !offers(row_, kAnswer))) return false;
+    if (options_.answer.empty() && (offers(row_, kMessages) || offers(row_, kInputIds))) return false;
+    return options_.prefers_alpaca || (is_filled("instruction") && is_filled("input")) ||
+           (options_.answer.empty() && find_cell(row_, "input") != nullptr && offers(row_, kText));
+  }
+
+  // The format of a named column that holds a chat.
+  std::optional<Format> chat_format_of(const std::string& name) const {
+    const Json* cell = find_cell(row_, name);
+    if (cell == nullptr || cell->is_binary()) return std::nullopt;
+    const std::string text = cell->is_string() ? cell->get<std::string>() : cell->dump();
+    if (!trimmed(text).starts_with('[')) return std::nullopt;
+    const size_t role = text.find(R"("role")");
+    const size_t from = text.find(R"("from")");
+    if (role == from) return std::nullopt;
+    return role < from ? Format::kMessages : Format::kShareGpt;
+  }
+
   Columns choose_preference(Columns columns) const {
     if (options_.task == Task::kNextToken) {
       refuse(
@@ -108,26 +178,26 @@ class Chooser {
       refuse("a preference has two answers, but there is no chosen answer column and no rejected one",
              "name them with data.answer and data.rejected, or for single answers use objective.name=cross_entropy");
     }
-    columns.answer = find_column(kChosen, options_.answer, options_.rejected);
-    columns.rejected = find_column(kRejected, options_.rejected, columns.answer);
+    columns.answer = locate(kChosen, options_.answer, options_.rejected);
+    columns.rejected = locate(kRejected, options_.rejected, columns.answer);
     if (columns.answer == columns.rejected)
       throw InputError("data.answer and data.rejected both name the column {}; change one", excerpt(columns.answer));
     columns.holds_ids = holds_ids(columns.answer);
     for (const Need* need : {columns.holds_ids && offers(row_, kPromptIds) ? &kPromptIds : &kPrompt, &kEarlierTurns}) {
       if (columns.input.empty() && (columns.input_was_named || offers(row_, *need)))
-        columns.input = find_column(*need, options_.prompt, columns.answer);
+        columns.input = locate(*need, prompt_, columns.answer);
     }
     return columns;
   }
 
   Columns choose_labelled() const {
     if (!options_.answer.empty() || !options_.rejected.empty() || options_.format == Format::kPromptAnswer ||
-        options_.format == Format::kPreference) {
+        options_.format == Format::kPreference || options_.format == Format::kAlpaca) {
       throw InputError(
           "a head learns from a text and its label, and has no use for answers; remove data.format, data.answer and "
           "data.rejected, and name the columns with data.prompt and data.label");
     }
-    Columns columns{.format = options_.format, .label = find_column(kLabel, options_.label, options_.prompt)};
+    Columns columns{.format = options_.format, .label = locate(kLabel, options_.label, prompt_)};
     const Need* need = options_.format == Format::kText ? &kLabelledText : &input_of(options_.format);
     if (options_.format == Format::kAuto) {
       need = &kLabelledText;
@@ -136,8 +206,7 @@ class Chooser {
       }
     }
     const Names others = other_columns(columns.label);
-    columns.input = others.size() == 1 && options_.prompt.empty() ? others.front()
-                                                                  : find_column(*need, options_.prompt, columns.label);
+    columns.input = others.size() == 1 && prompt_.empty() ? others.front() : locate(*need, prompt_, columns.label);
     if (columns.input == columns.label)
       throw InputError("data.prompt and data.label both name the column {}; change one", excerpt(columns.input));
     if (columns.format != Format::kAuto) return columns;
@@ -156,8 +225,10 @@ class Chooser {
     const bool has_prompt = offers(row_, kPrompt);
     const bool has_answer = offers(row_, kAnswer);
     const bool has_pair = offers(row_, kChosen) && offers(row_, kRejected);
+    if (is_alpaca()) return Format::kAlpaca;
     if (!options_.answer.empty()) return Format::kPromptAnswer;
-    if (!options_.prompt.empty()) return has_pair && !has_answer ? Format::kPreference : Format::kPromptAnswer;
+    if (!prompt_.empty() && !has_pair && !has_answer) return chat_format_of(prompt_).value_or(Format::kPromptAnswer);
+    if (!prompt_.empty()) return has_pair && !has_answer ? Format::kPreference : Format::kPromptAnswer;
     std::vector<Format> fitting;
     if (has_prompt && has_answer) fitting.push_back(Format::kPromptAnswer);
     for (const Format format : {Format::kMessages, Format::kTokens, Format::kText}) {
@@ -170,6 +241,7 @@ class Chooser {
     }
     // A file that can be read in another way too needs `objective.name` to be read as preferences.
     if (fitting.empty() && has_pair) return Format::kPreference;
+    if (fitting.empty() && offers(row_, kConversations)) return Format::kShareGpt;
     if (fitting.empty()) refuse_unknown_shapes(has_prompt || has_answer);
     // With "text" and "answer", say, the text is more likely a prompt than all there is to train.
     if (fitting == std::vector{Format::kText} && (has_prompt || has_answer)) {
@@ -182,10 +254,6 @@ class Chooser {
   }
 
   void refuse_unknown_shapes(bool has_prompt_or_answer) const {
-    if (find_cell(row_, "conversations") != nullptr) {
-      refuse("the ShareGPT format is not supported",
-             R"(write each chat as "messages", with a "role" and a "content" for each turn)");
-    }
     if (find_cell(row_, "label") != nullptr && !has_prompt_or_answer) {
       refuse("it has labels but no answers", "add objective.name=classification or objective.name=regression");
     }
@@ -194,21 +262,22 @@ class Chooser {
     const std::string second = likeliest(kAnswer, first);
     const std::string fix = second.empty() ? "data.format=text " + override_for(kText, first)
                                            : override_for(kPrompt, first) + " " + override_for(kAnswer, second);
-    refuse("no column is named as a prompt, an answer, text, messages or input_ids",
+    refuse("no column is named as a prompt, an answer, text, messages, conversations or input_ids",
            "name the ones to train on, as in " + fix);
   }
 
   // `taken` is the format's other column.
-  std::string find_column(const Need& need, const std::string& named, const std::string& taken) const {
+  std::string locate(const Need& need, const std::string& named, const std::string& taken) const {
     if (!named.empty() && row_.contains(named)) return named;
-    Names found = columns_named(row_, named.empty() ? need.usual_names : Names{lower_case(named)});
+    Names found = columns_named(row_, named.empty() ? need.usual_names : Names{column_key(named)});
     if (named.empty()) std::erase_if(found, [&](const auto& name) { return lower_case(name) == lower_case(taken); });
     if (found.empty()) {
       const std::string guess = named.empty() ? likeliest(need, taken) : nearest_word(named, other_columns(taken));
       refuse(fmt::format("there is no {} column named {}", need.what,
                          named.empty() ? fmt::format("{}", fmt::join(need.usual_names, "/")) : excerpt(named)),
-             guess.empty() ? "add one, or train on plain text with data.format=text " + override_for(kText, taken)
-                           : "name the right one, as in " + override_for(need, guess));
+             &need == &kSystem ? "name the right one, or set data.system=none"
+             : guess.empty()   ? "add one, or train on plain text with data.format=text " + override_for(kText, taken)
+                               : "name the right one, as in " + override_for(need, guess));
     }
     // Filled columns first, and among equals the most usual name.
     std::ranges::stable_sort(found, {}, [&](const std::string& name) {
@@ -240,23 +309,21 @@ class Chooser {
   }
 
   [[noreturn]] void refuse(std::string_view cause, std::string_view fix) const {
-    const auto is_offered = [&](const Need* need) { return offers(row_, *need); };
-    const bool may_be_title =
-        lower_case(file_).ends_with(".csv") &&
-        std::ranges::none_of(std::array{&kLabelledText, &kAnswer, &kMessages, &kInputIds, &kChosen, &kLabel},
-                             is_offered);
-    throw InputError("{}: {}. Its columns are {}; {}{}", file_, cause, column_list(row_), fix,
-                     may_be_title ? " (the first line must be the header, not a title)" : "");
+    throw InputError("{}: {}. Its columns are {}; {}", file_, cause, column_list(row_), fix);
   }
 
   std::string file_;
   const Json& row_;
   const DataOptions& options_;
+  std::string prompt_;  // The first column that data.prompt names.
 };
 
 void check_passed_over(const Json& row, const Columns& columns, const Need& need, const std::string& chosen) {
   for (const std::string& name : columns_named(row, need.usual_names)) {
-    if (name != columns.input && name != columns.answer && !is_empty_cell(row.at(name))) {
+    if (name != columns.input && name != columns.answer && name != columns.system && !is_empty_cell(row.at(name))) {
+      const Names rivals = {column_key(chosen), column_key(name)};
+      if (columns.may_be_alpaca && std::ranges::is_permutation(rivals, Names{"instruction", "input"}))
+        throw LooksLikeAlpaca();
       refuse_rivals("", need, chosen, name);
     }
   }
@@ -264,11 +331,16 @@ void check_passed_over(const Json& row, const Columns& columns, const Need& need
 
 }  // namespace
 
-Columns choose_columns(const fs::path& file, const Json& first_row, const DataOptions& options) {
+Columns choose_columns(const std::string& file, const Json& first_row, const DataOptions& options) {
   Columns columns = Chooser(file, first_row, options).choose();
   columns.holds_ids |= columns.format == Format::kTokens;
-  if (columns.format == Format::kTokens || columns.format == Format::kMessages) return columns;
-  Names taken = {"", columns.input, columns.answer, columns.rejected, columns.label};
+  if (columns.format == Format::kTokens || columns.format == Format::kMessages || columns.format == Format::kShareGpt)
+    return columns;
+  Names taken = {"", columns.input, columns.answer, columns.rejected, columns.label, columns.system};
+  taken.insert(taken.end(), columns.more_inputs.begin(), columns.more_inputs.end());
+  for (const std::string& link : {options.parent, options.id_column()}) {
+    if (!options.parent.empty()) taken.push_back(find_column(first_row, link).value_or(""));
+  }
   if (columns.format == Format::kPreference) taken.emplace_back("tools");
   for (const auto& cell : first_row.items()) {
     if (std::ranges::count(taken, cell.key()) == 0) columns.ignored.push_back(cell.key());
@@ -280,12 +352,30 @@ void check_passed_over_columns(const Json& row, const Columns& columns) {
   const bool has_prompt = columns.format == Format::kPromptAnswer ||
                           (columns.format == Format::kPreference && !columns.holds_ids && !columns.input.empty());
   if (has_prompt && !columns.input_was_named) check_passed_over(row, columns, kPrompt, columns.input);
-  if (columns.format == Format::kPromptAnswer && !columns.answer_was_named)
+  if ((columns.format == Format::kPromptAnswer || columns.format == Format::kAlpaca) && !columns.answer_was_named)
     check_passed_over(row, columns, kAnswer, columns.answer);
 }
 
+std::vector<std::string> wanted_columns(const DataOptions& options) {
+  Names names = options.prompt;
+  names.insert(names.end(), {options.answer, options.rejected, options.label});
+  for (const Need* need :
+       {&kPrompt, &kAnswer, &kLabelledText, &kMessages, &kConversations, &kInputIds, &kChosen, &kRejected, &kLabel})
+    names.insert(names.end(), need->usual_names.begin(), need->usual_names.end());
+  std::set<std::string> keys;
+  for (const std::string& name : names) keys.insert(column_key(name));
+  keys.erase("");
+  return {keys.begin(), keys.end()};
+}
+
+std::optional<std::string> find_column(const Json& row, const std::string& name) {
+  if (row.contains(name)) return name;
+  const Names found = columns_named(row, {column_key(name)});
+  return found.empty() ? std::nullopt : std::optional(found.front());
+}
+
 const Json* find_cell(const Json& row, const std::string& name) {
-  const Names found = columns_named(row, {name});
+  const Names found = columns_named(row, {column_key(name)});
   return found.empty() ? nullptr : &row.at(found.front());
 }
 
@@ -313,6 +403,12 @@ std::string format_name(Format format) {
       return "tokens";
     case Format::kPreference:
       return "preference";
+    case Format::kAlpaca:
+      return "alpaca";
+    case Format::kShareGpt:
+      return "sharegpt";
+    case Format::kLines:
+      return "lines";
   }
   return "";
 }

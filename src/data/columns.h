@@ -1,9 +1,10 @@
 #pragma once
 
+#include <exception>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "base/file.h"
 #include "base/json_fwd.h"
 #include "data/options.h"
 
@@ -12,23 +13,37 @@ namespace shardtune::data {
 // A file's format and the columns that it takes, as the file spells them.
 struct Columns {
   Format format = Format::kAuto;
-  std::string input;   // The prompt, the text, the messages or the input ids. A preference may have none.
-  std::string answer;  // In prompt_answer, and the chosen one in preference.
+  std::string input;  // The prompt, the text, the messages or the input ids. A preference may have none.
+  std::vector<std::string> more_inputs;  // Further columns of the prompt, or Alpaca's input.
+  std::string answer;                    // In prompt_answer, and the chosen one in preference.
   std::string rejected;
   std::string label;                 // Only for a head.
+  std::string system;                // Rows may lack it.
   std::vector<std::string> ignored;  // The first row's other columns, unless the format has a use for them.
   bool holds_ids = false;            // And so needs no tokenizer.
   bool input_was_named = false;
   bool answer_was_named = false;
+  bool has_system = false;         // The first row has that column.
+  bool may_be_alpaca = false;      // Though it is read as prompt_answer so far.
+  bool writes_tool_calls = false;  // The template does. Only for sharegpt.
 };
+
+// A row fills both `instruction` and `input`, so the set must be read again with `prefers_alpaca`.
+class LooksLikeAlpaca : public std::exception {};
+
+// The names, as column_key gives them, by which to know a table's header.
+std::vector<std::string> wanted_columns(const DataOptions& options);
 
 // Settles whatever `options` leaves to `auto`, from the file's first row. If a column is missing or there is more than
 // one way to read the file, throws an InputError with the file's columns and the overrides to choose from.
-Columns choose_columns(const fs::path& file, const Json& first_row, const DataOptions& options);
+Columns choose_columns(const std::string& file, const Json& first_row, const DataOptions& options);
 
 // `auto` passes over a column such as `input` if the first row leaves it empty. Throws an InputError if `row` fills it,
 // as its text would be lost.
 void check_passed_over_columns(const Json& row, const Columns& columns);
+
+// How the row spells the column `name`, if it has it in any case.
+std::optional<std::string> find_column(const Json& row, const std::string& name);
 
 // The value in the column that is called `name` in any case, or null.
 const Json* find_cell(const Json& row, const std::string& name);

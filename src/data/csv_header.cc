@@ -45,7 +45,8 @@ std::optional<Candidate> header_among(const std::vector<Candidate>& records) {
   std::optional<Candidate> best;
   int64_t widest_title = 0;
   for (const Candidate& record : records) {
-    const bool could_be = record.matches > 1 || (record.matches == 1 && (widest_title <= 1 || record.filled > widest_title));
+    const bool could_be =
+        record.matches > 1 || (record.matches == 1 && (widest_title <= 1 || record.filled > widest_title));
     if (could_be && record.fits_next) return best && best->matches >= record.matches ? best : record;
     if (could_be && !best) best = record;
     widest_title = std::max(widest_title, record.filled);
@@ -66,7 +67,8 @@ char find_header(TextStream& text, char usual, bool is_given, std::span<const st
 
   // Under a wrong separator, a cell far down may happen to be a wanted name.
   const auto is_better = [](const Candidate& one, const Candidate& other) {
-    if (one.position == other.position) return std::pair(one.matches, one.fits_next) > std::pair(other.matches, other.fits_next);
+    if (one.position == other.position)
+      return std::pair(one.matches, one.fits_next) > std::pair(other.matches, other.fits_next);
     return one.position < other.position ? one.matches >= other.matches : one.matches > other.matches;
   };
   std::optional<Candidate> best;

@@ -2,22 +2,30 @@
 
 #include <cstdint>
 #include <string>
-#include <string_view>
 #include <vector>
+
+#include "data/text_stream.h"
 
 namespace shardtune::data {
 
-struct CsvRecord {
-  std::string_view text;  // With its line break.
-  int64_t line = 0;
-  int64_t cells = 0;
-  std::string fault;  // What is wrong with it, if anything.
+struct CsvDialect {
+  char separator = ',';
+  bool skips_spaces = false;  // After a separator.
 };
 
-// Where each record of a CSV file lies, up to and including the first malformed one. Blank lines are left out.
+struct CsvRecord {
+  int64_t filled() const;  // The cells that are not blank.
+
+  std::vector<std::string> cells;
+  size_t end = 0;         // Past its line break.
+  bool is_spaced = true;  // A space follows each separator, unless nothing does.
+  std::string fault;      // What is wrong with it, if anything.
+};
+
+// The record that starts at `position`.
 //
-// Arrow decodes the cells, but cannot do this part: it numbers no lines, and after a stray or unclosed quote it
-// carries on with the text changed or with several rows made one.
-std::vector<CsvRecord> find_csv_records(std::string_view contents);
+// Arrow's reader cannot do this: it numbers no lines, and after a stray or unclosed quote it carries on with the text
+// changed or with several rows made one.
+CsvRecord read_csv_record(TextStream& text, size_t position, CsvDialect dialect);
 
 }  // namespace shardtune::data

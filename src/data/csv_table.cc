@@ -1,134 +1,116 @@
-#include <arrow/array/array_binary.h>
-#include <arrow/buffer.h>
-#include <arrow/csv/options.h>
-#include <arrow/csv/reader.h>
-#include <arrow/io/memory.h>
-#include <arrow/table.h>
-
 #include <algorithm>
-#include <span>
 #include <utility>
-#include <vector>
 
-#include "base/error.h"
-#include "base/json.h"
+#include "base/quantity.h"
+#include "data/columns.h"
+#include "data/csv_header.h"
 #include "data/csv_records.h"
 #include "data/table.h"
-#include "data/text_file.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
 namespace {
 
-constexpr size_t kBlockBytes = size_t{4} << 20;
-constexpr size_t kMaxRecordBytes = size_t{1} << 30;  // Arrow counts a block's bytes in 32 bits.
-
-// Appends the cells of `block`, which holds whole records, row by row. Arrow gets it as one block of its own, since it
-// refuses a cell that spans more than two.
-void decode_block(std::string block, int64_t columns, std::vector<std::string>& cells) {
-  arrow::csv::ReadOptions read;
-  read.use_threads = false;
-  read.block_size = static_cast<int32_t>(block.size() + 1);
-  arrow::csv::ParseOptions parse;
-  parse.newlines_in_values = true;
-  arrow::csv::ConvertOptions convert;
-  convert.strings_can_be_null = false;
-  convert.check_utf8 = false;
-  for (int64_t column = 0; column < columns; ++column) {
-    convert.column_types[read.column_names.emplace_back(std::to_string(column))] = arrow::utf8();
-  }
-
-  const auto input = std::make_shared<arrow::io::BufferReader>(arrow::Buffer::FromString(std::move(block)));
-  const auto reader = arrow::csv::TableReader::Make(arrow::io::default_io_context(), input, read, parse, convert);
-  auto table = reader.ok() ? (*reader)->Read() : reader.status();
-  if (table.ok()) table = (*table)->CombineChunks();
-  if (!table.ok()) throw RunError("cannot decode the CSV file: {}", table.status().ToString());
-
-  for (int64_t row = 0; row < (*table)->num_rows(); ++row) {
-    for (const auto& column : (*table)->columns()) {
-      cells.push_back(static_cast<const arrow::StringArray&>(*column->chunk(0)).GetString(row));
-    }
-  }
+char usual_separator(const DataFile& file, const DataOptions& options) {
+  if (options.delimiter.empty()) return file.type == FileType::kCsv ? ',' : '\t';
+  const std::string given = unescaped(options.delimiter);
+  if (given.size() != 1 || given.find_first_of("\"\r\n") == 0)
+    throw InputError(R"(data.delimiter is {}; give one character, such as ; or \t)", excerpt(options.delimiter));
+  return given.front();
 }
 
-bool has_spaces_after_commas(std::span<const std::string> cells) {
-  return cells.size() > 1 &&
-         std::ranges::all_of(cells.subspan(1), [](const auto& cell) { return cell.starts_with(' '); });
+std::string name_of(char separator) {
+  if (separator == ',') return "comma";
+  return separator == ';' ? "semicolon" : separator == '\t' ? "tab" : std::string(1, separator);
 }
 
 class CsvTable final : public Table {
  public:
-  explicit CsvTable(fs::path path) : path_(std::move(path)) {
-    const std::string contents = read_text_file(path_);
-    const std::vector<CsvRecord> records = find_csv_records(contents);
-    if (records.empty()) return;
-    const CsvRecord& header = records.front();
-    if (!header.fault.empty()) throw InputError("{}: {}", place_in(path_, header.line), header.fault);
-    columns_ = header.cells;
-    last_row_fault_ = records.back().fault;
-    for (const CsvRecord& record : std::span(records).subspan(1)) lines_.push_back(record.line);
-    decode(std::span(records).first(records.size() - (last_row_fault_.empty() ? 0 : 1)));
-    check_header(header.line);
+  CsvTable(const DataFile& file, const DataOptions& options) : text_(file, options, /*unify_line_breaks=*/true) {
+    separator_ =
+        find_header(text_, usual_separator(file, options), !options.delimiter.empty(), wanted_columns(options));
+    if (!text_.has(0)) return;
+    header_line_ = text_.place().line;
+    CsvRecord header = read_csv_record(text_, 0, {separator_, /*skips_spaces=*/true});
+    at_place(text_.place(), [&] { learn(header); });
+    text_.skip(header.end);
   }
 
-  int64_t size() const override { return std::ssize(lines_); }
-
-  Json row(int64_t index) const override {
-    if (index + 1 == size() && !last_row_fault_.empty()) throw InputError("{}", last_row_fault_);
-    const std::span<const std::string> cells = record(index + 1);
-    if (columns_ > 1 && std::ranges::equal(cells, record(0))) throw InputError("the row repeats the header; remove it");
-    if (has_spaces_after_commas(record(0)) && has_spaces_after_commas(cells)) {
-      throw InputError("here and in the header a space follows each comma, which would be trained; remove the spaces");
+  std::optional<Row> next() override {
+    while (text_.has(0)) {
+      CsvRecord record = read_csv_record(text_, 0, {separator_, is_spaced_});
+      if (is_spaced_ && !record.is_spaced) record = read_csv_record(text_, 0, {separator_});
+      Place place = text_.place();
+      const bool is_blank_line = is_blank(text_.view(0, record.end));
+      text_.skip(record.end);
+      if (is_blank_line) continue;
+      place.row = ++rows_;
+      if (record.fault.empty() && record.filled() == 0) {
+        ++empty_rows_;
+        continue;
+      }
+      return Row{.place = place, .cells = at_place(place, [&] { return cells_of(record); }), .bytes = record.end};
     }
-    Json row = Json::object();
-    for (int64_t column = 0; column < columns_; ++column) row[trimmed(record(0)[column])] = cells[column];
-    return row;
+    return std::nullopt;
   }
 
-  std::string place(int64_t index) const override {
-    return fmt::format("{} (row {})", place_in(path_, lines_[index]), index + 1);
+  double share_read() const override { return text_.share_read(); }
+
+  std::vector<std::string> notes() const override {
+    std::vector<std::string> notes = text_.notes();
+    if (header_line_ > 1) notes.push_back(fmt::format("the header is on line {}", header_line_));
+    if (empty_rows_ > 0) notes.push_back(fmt::format("skipped {} with nothing in it", counted(empty_rows_, "row")));
+    return notes;
   }
 
  private:
-  std::span<const std::string> record(int64_t index) const {
-    return std::span(cells_).subspan(index * columns_, columns_);
-  }
-
-  void decode(std::span<const CsvRecord> records) {
-    std::string block;
-    for (const CsvRecord& source : records) {
-      if (source.text.size() > kMaxRecordBytes) {
-        throw InputError("{}: the row is larger than 1 GiB; split it", place_in(path_, source.line));
-      }
-      block += source.text;
-      if (block.size() >= kBlockBytes || &source == &records.back()) {
-        decode_block(std::exchange(block, {}), columns_, cells_);
-      }
-    }
-    expect(cells_.size() == records.size() * columns_, "Arrow finds the same CSV records as we do");
-  }
-
   // Columns without a name may repeat: spreadsheets and data frames leave them behind.
-  void check_header(int64_t line) const {
-    std::vector<std::string_view> names;
-    for (const std::string& name : record(0)) {
-      if (!is_blank(name)) names.push_back(trimmed(name));
+  void learn(const CsvRecord& header) {
+    if (!header.fault.empty()) throw InputError("{}", header.fault);
+    for (const std::string& cell : header.cells) {
+      const std::string name(stripped(cell));
+      if (!name.empty() && std::ranges::count(names_, name) > 0)
+        throw InputError("two columns are named {}; rename one", excerpt(name));
+      names_.push_back(name);
+      if (!name.empty()) named_width_ = names_.size();
     }
-    std::ranges::sort(names);
-    if (const auto twice = std::ranges::adjacent_find(names); twice != names.end()) {
-      throw InputError("{}: two columns are named {}; rename one", place_in(path_, line), excerpt(*twice));
-    }
+    is_spaced_ = header.is_spaced && named_width_ > 1;
   }
 
-  fs::path path_;
-  int64_t columns_ = 0;
-  std::vector<std::string> cells_;  // The header's, then each row's.
-  std::vector<int64_t> lines_;
-  std::string last_row_fault_;
+  Json cells_of(CsvRecord& record) const {
+    if (!record.fault.empty()) throw InputError("{}", record.fault);
+    std::vector<std::string>& cells = record.cells;
+    if (names_.size() > 1 && std::ranges::equal(cells, names_, {}, stripped))
+      throw InputError("the row repeats the header; remove it");
+    const bool has_more =
+        cells.size() > names_.size() && !std::all_of(cells.begin() + std::ssize(names_), cells.end(), is_blank);
+    if (has_more || cells.size() < named_width_) {
+      throw InputError("the row has {}, but the header on line {} has {}; {}", counted(std::ssize(cells), "cell"),
+                       header_line_, names_.size(),
+                       has_more ? fmt::format("put quotes around a cell that holds a {}, such as that of {}",
+                                              name_of(separator_), excerpt(names_.back()))
+                                : fmt::format("give it a cell for {}", excerpt(names_[cells.size()])));
+    }
+    cells.resize(names_.size());
+    Json row = Json::object();
+    for (size_t column = 0; column < names_.size(); ++column) row[names_[column]] = std::move(cells[column]);
+    return row;
+  }
+
+  TextStream text_;
+  char separator_ = ',';
+  bool is_spaced_ = false;
+  std::vector<std::string> names_;
+  size_t named_width_ = 0;
+  int64_t header_line_ = 1;
+  int64_t rows_ = 0;
+  int64_t empty_rows_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Table> read_csv_table(const fs::path& path) { return std::make_unique<CsvTable>(path); }
+std::unique_ptr<Table> open_csv(const DataFile& file, const DataOptions& options) {
+  return std::make_unique<CsvTable>(file, options);
+}
 
 }  // namespace shardtune::data

@@ -1,55 +1,92 @@
 #include "data/dataset.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "data/labels.h"
+#include "data/sample_file.h"
+#include "data/token_cache.h"
 
 namespace shardtune::data {
+namespace {
 
-Sample Dataset::sequence(int64_t index, int64_t which) const {
-  expect(index >= 0 && index < size() && which < sequences_per_sample(), "a sample's index lies inside the set");
-  const int64_t place = index * sequences_per_sample() + which;
-  return storage_.view().slice(starts_[place], starts_[place + 1] - starts_[place]);
+constexpr int64_t kEntryBytes = sizeof(Dataset::Entry);
+constexpr int64_t kTokenBytes = 2 * sizeof(TokenId);
+
+}  // namespace
+
+Dataset::Dataset(Facts facts, const File& file, int64_t index_begin, int64_t index_end)
+    : facts_(std::move(facts)), storage_(std::make_shared<MappedFile>(file)) {
+  use_index(file, index_begin, index_end);
 }
 
-Dataset Dataset::select(std::span<const int64_t> indices) const {
-  Dataset part;
-  part.task_ = task_;
-  part.classes_ = classes_;
-  part.largest_id_ = largest_id_;
-  part.row_counts_ = row_counts_;
-  std::vector<Sample> sequences(sequences_per_sample());
-  for (const int64_t index : indices) {
-    for (int64_t which = 0; Sample& one : sequences) one = sequence(index, which++);
-    part.append(sequences);
-    if (is_labelled()) part.labels_.push_back(labels_[index]);
+void Dataset::use_index(const File& file, int64_t begin, int64_t end) {
+  index_ = std::make_shared<MappedFile>(file);
+  index_begin_ = begin;
+  sequences_ = (end - begin) / kEntryBytes;
+  for (int64_t index = 0; index < size(); ++index) {
+    const int64_t before = tokens_;
+    for (int64_t which = 0; which < sequences_per_sample(); ++which) {
+      const Entry& one = entry(index, which);
+      tokens_ += one.length;
+      trained_tokens_ += one.trained;
+      longest_sequence_ = std::max<int64_t>(longest_sequence_, one.length);
+    }
+    longest_sample_ = std::max(longest_sample_, tokens_ - before);
   }
+  index_->release();
+}
+
+const Dataset::Entry& Dataset::entry(int64_t index, int64_t which) const {
+  expect(index >= 0 && index < size() && which < sequences_per_sample(), "a sample's index lies inside the set");
+  return index_->view<Entry>(index_begin_ + (index * sequences_per_sample() + which) * kEntryBytes, 1).front();
+}
+
+Sample Dataset::sequence(int64_t index, int64_t which) const {
+  const Entry& one = entry(index, which);
+  const std::span<const TokenId> both = storage_->view<TokenId>(one.offset, int64_t{2} * one.length);
+  return {both.first(one.length), both.last(one.length)};
+}
+
+float Dataset::label(int64_t index) const {
+  const double stored = entry(index, 0).label;
+  if (task() != Task::kClass) return static_cast<float>(stored);
+  return static_cast<float>(facts_.class_numbers.at(static_cast<size_t>(stored)));
+}
+
+int64_t Dataset::resident_bytes() const {
+  return std::min(tokens_ * kTokenBytes, MappedFile::kResidentBytes) +
+         std::min(sequences_ * kEntryBytes, MappedFile::kResidentBytes);
+}
+
+int64_t Dataset::stored_bytes() const { return tokens_ * kTokenBytes + sequences_ * kEntryBytes; }
+
+Dataset Dataset::select(const std::function<bool(int64_t)>& is_wanted) const {
+  const File file = scratch_file();
+  Appender entries(file);
+  for (int64_t index = 0; index < size(); ++index) {
+    if (!is_wanted(index)) continue;
+    for (int64_t which = 0; which < sequences_per_sample(); ++which) entries.add(std::span(&entry(index, which), 1));
+  }
+  entries.flush();
+  Dataset part;
+  part.facts_ = facts_;
+  part.storage_ = storage_;
+  part.use_index(file, 0, entries.size());
   return part;
 }
 
 void Dataset::adopt_classes(const std::vector<std::string>& known) {
-  std::vector<float> indices;
-  for (const std::string& name : classes_) {
+  std::vector<int64_t> indices;
+  for (const std::string& name : facts_.classes) {
     const std::optional<int64_t> index = find_class(name, known);
     if (!index) return;
-    indices.push_back(static_cast<float>(*index));
+    indices.push_back(*index);
   }
   if (indices.empty()) return;
-  for (float& label : labels_) label = indices[static_cast<size_t>(label)];
-  classes_ = known;
-}
-
-void Dataset::append(std::span<const Sample> sequences) {
-  const int64_t before = tokens();
-  for (const Sample& one : sequences) {
-    storage_.input_ids.insert(storage_.input_ids.end(), one.input_ids.begin(), one.input_ids.end());
-    storage_.labels.insert(storage_.labels.end(), one.labels.begin(), one.labels.end());
-    starts_.push_back(std::ssize(storage_.input_ids));
-    trained_tokens_ += one.trained_tokens();
-    longest_sequence_ = std::max(longest_sequence_, one.size());
-  }
-  longest_sample_ = std::max(longest_sample_, tokens() - before);
+  for (int64_t& number : facts_.class_numbers) number = indices[number];
+  facts_.classes = known;
 }
 
 }  // namespace shardtune::data

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "data/mapped_file.h"
 #include "data/options.h"
 #include "data/sample.h"
 
@@ -12,13 +14,14 @@ namespace shardtune::data {
 
 // What became of a file's rows.
 struct RowCounts {
-  int64_t cut = 0;               // Kept, but only up to max_length.
-  int64_t empty_prompt = 0;      // Kept, though the prompt is empty.
-  int64_t lost_tool_calls = 0;   // Hold tool calls that the template does not write.
-  int64_t no_label = 0;          // Skipped.
-  int64_t empty_answer = 0;      // Skipped: an answer or the text is empty.
-  int64_t nothing_to_train = 0;  // Skipped: no token is trained, however long max_length is.
-  int64_t answer_cut_off = 0;    // Skipped: every trained token lies past max_length.
+  int64_t cut = 0;                 // Kept, but only max_length tokens of them.
+  int64_t empty_prompt = 0;        // Kept, though the prompt is empty.
+  int64_t lost_tool_calls = 0;     // Hold tool calls that the template does not write.
+  int64_t tool_calls_as_text = 0;  // Likewise, but in ShareGPT's spelling, which is text already.
+  int64_t no_label = 0;            // Skipped.
+  int64_t empty_answer = 0;        // Skipped: an answer or the text is empty.
+  int64_t nothing_to_train = 0;    // Skipped: no token is trained, however long max_length is.
+  int64_t answer_cut_off = 0;      // Skipped: every trained token lies past max_length.
 
   int64_t skipped() const { return no_label + empty_answer + nothing_to_train + answer_cut_off; }
 };
@@ -29,52 +32,75 @@ struct LargestId {
   std::string place;  // Where it first occurs, as in "train.jsonl, line 7".
 };
 
-// Tokenised samples in file order. A sample is one sequence, or for a preference the chosen and the rejected one. Each
-// sequence has at least one trained token, unless the samples have labels: then it has none.
+// Tokenised samples in file order, mapped from a file and cheap to copy. A sample is one sequence, or for a preference
+// the chosen and the rejected one. Each sequence has at least one trained token, unless the samples have labels: then
+// it has none.
 class Dataset {
  public:
-  Task task() const { return task_; }  // Never kAuto.
-  bool is_labelled() const { return task_ == Task::kClass || task_ == Task::kNumber; }
-  int64_t sequences_per_sample() const { return task_ == Task::kPreference ? 2 : 1; }
-  int64_t size() const { return (std::ssize(starts_) - 1) / sequences_per_sample(); }
+  struct Entry {
+    int64_t offset = 0;  // Of the sequence's ids in the file. Its labels follow them.
+    int32_t length = 0;
+    int32_t trained = 0;
+    double label = 0;  // A number, or an index into `class_numbers`.
+  };
 
-  // Both are valid until the set is changed or destroyed.
+  struct Facts {
+    Task task = Task::kNextToken;
+    std::vector<std::string> classes;
+    std::vector<int64_t> class_numbers;  // Classes are sorted only once all are known.
+    LargestId largest_id;
+    RowCounts row_counts;
+  };
+
+  Dataset() = default;
+  // The file has an Entry for each sequence in the bytes [index_begin, index_end).
+  Dataset(Facts facts, const File& file, int64_t index_begin, int64_t index_end);
+
+  Task task() const { return facts_.task; }  // Never kAuto.
+  bool is_labelled() const { return task() == Task::kClass || task() == Task::kNumber; }
+  int64_t sequences_per_sample() const { return task() == Task::kPreference ? 2 : 1; }
+  int64_t size() const { return sequences_ / sequences_per_sample(); }
+
+  // Both are valid until the set is destroyed.
   Sample sequence(int64_t index, int64_t which) const;
   Sample operator[](int64_t index) const { return sequence(index, 0); }
 
   // A number, or an index into the classes.
-  float label(int64_t index) const { return labels_.at(index); }
-  const std::vector<std::string>& classes() const { return classes_; }
+  float label(int64_t index) const;
+  const std::vector<std::string>& classes() const { return facts_.classes; }
 
-  int64_t tokens() const { return starts_.back(); }
+  int64_t tokens() const { return tokens_; }
   int64_t trained_tokens() const { return trained_tokens_; }
   int64_t longest_sample() const { return longest_sample_; }  // With all its sequences.
   int64_t longest_sequence() const { return longest_sequence_; }
 
   // Both describe the whole file, also in a set that holds only part of it.
-  const LargestId& largest_id() const { return largest_id_; }
-  const RowCounts& row_counts() const { return row_counts_; }
+  const LargestId& largest_id() const { return facts_.largest_id; }
+  const RowCounts& row_counts() const { return facts_.row_counts; }
+
+  // The memory that the set takes: if it is used a few samples at a time, and if all at once.
+  int64_t resident_bytes() const;
+  int64_t stored_bytes() const;
 
   // Numbers the classes as `known` does, if it has them all.
   void adopt_classes(const std::vector<std::string>& known);
 
-  // The samples at `indices`, in that order.
-  Dataset select(std::span<const int64_t> indices) const;
+  // The samples whose index passes the test.
+  Dataset select(const std::function<bool(int64_t)>& is_wanted) const;
 
  private:
-  friend class DatasetBuilder;
-  void append(std::span<const Sample> sequences);
+  const Entry& entry(int64_t index, int64_t which) const;
+  void use_index(const File& file, int64_t begin, int64_t end);
 
-  Task task_ = Task::kNextToken;
-  LabelledTokens storage_;
-  std::vector<int64_t> starts_ = {0};
-  std::vector<float> labels_;
-  std::vector<std::string> classes_;
+  Facts facts_;
+  std::shared_ptr<const MappedFile> storage_;
+  std::shared_ptr<const MappedFile> index_;
+  int64_t index_begin_ = 0;
+  int64_t sequences_ = 0;
+  int64_t tokens_ = 0;
   int64_t trained_tokens_ = 0;
   int64_t longest_sample_ = 0;
   int64_t longest_sequence_ = 0;
-  LargestId largest_id_;
-  RowCounts row_counts_;
 };
 
 }  // namespace shardtune::data

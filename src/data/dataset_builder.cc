@@ -1,54 +1,89 @@
 #include "data/dataset_builder.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
-#include <map>
 
 #include "data/labels.h"
 
 namespace shardtune::data {
 
-DatasetBuilder::DatasetBuilder(const DataOptions& options, Task task)
-    : max_length_(options.max_length), padding_id_(options.is_labelled() ? options.padding_id : -1) {
-  dataset_.task_ = task;
-  if (task == Task::kClass) dataset_.classes_ = options.classes;
-}
+DatasetBuilder::DatasetBuilder(const File& file, const DataOptions& options, const ChatFormat& format)
+    : options_(options), format_(format), writer_(file) {}
 
-bool DatasetBuilder::add(std::vector<Sample> sequences, const Place& place, const std::string& label) {
-  bool is_cut = false;
-  for (Sample& sequence : sequences) {
-    const Sample kept = sequence.slice(0, max_length_);
-    if (dataset_.is_labelled() ? kept.size() == 0 : kept.trained_tokens() == 0) {
-      ++(sequence.trained_tokens() == 0 ? counts().nothing_to_train : counts().answer_cut_off);
-      return false;
-    }
-    is_cut |= kept.size() < sequence.size();
-    sequence = kept;
-    while (sequence.size() > 1 && sequence.input_ids.back() == padding_id_)
-      sequence = sequence.slice(0, sequence.size() - 1);
+bool DatasetBuilder::cut(LabelledTokens& tokens, bool is_chat) const {
+  const int64_t excess = tokens.view().size() - options_.max_length;
+  if (excess <= 0) return false;
+  for (std::vector<TokenId>* list : {&tokens.input_ids, &tokens.labels}) {
+    const auto first = options_.keeps_end ? list->begin() : list->end() - excess;
+    list->erase(first, first + excess);
   }
-  if (is_cut) ++counts().cut;
-  for (const Sample& kept : sequences) {
-    const TokenId largest = std::max(std::ranges::max(kept.input_ids), std::ranges::max(kept.labels));
-    if (largest > dataset_.largest_id_.id) dataset_.largest_id_ = {largest, place()};
-  }
-  dataset_.append(sequences);
-  if (dataset_.task_ == Task::kNumber) {
-    dataset_.labels_.push_back(number_of(label));
-  } else if (dataset_.task_ == Task::kClass && dataset_.classes_.empty()) {
-    unsorted_labels_.push_back(label);
-  } else if (dataset_.task_ == Task::kClass) {
-    dataset_.labels_.push_back(static_cast<float>(class_of(label, dataset_.classes_)));
-  }
+  if (is_chat && !options_.keeps_end) format_.close_cut(tokens);
   return true;
 }
 
-Dataset DatasetBuilder::finish() && {
-  if (unsorted_labels_.empty()) return std::move(dataset_);
-  dataset_.classes_ = classes_among(unsorted_labels_);
-  std::map<std::string_view, float> indices;
-  for (const std::string& name : dataset_.classes_) indices.emplace(name, indices.size());
-  for (const std::string& label : unsorted_labels_) dataset_.labels_.push_back(indices.at(label));
-  return std::move(dataset_);
+void DatasetBuilder::add(EncodedRow row, const PlaceText& place) {
+  RowCounts& counts = facts_.row_counts;
+  if (row.lost_tool_calls) ++counts.lost_tool_calls;
+  if (row.has_tool_calls_as_text) ++counts.tool_calls_as_text;
+  if (row.has_empty_answer || (options_.is_labelled() && row.label.empty())) {
+    ++(row.has_empty_answer ? counts.empty_answer : counts.no_label);
+    return;
+  }
+  std::vector sequences = {&row.tokens};
+  if (facts_.task == Task::kPreference) sequences.push_back(&row.rejected);
+  bool is_cut = false;
+  for (LabelledTokens* tokens : sequences) {
+    const bool had_trained = tokens->view().trained_tokens() > 0;
+    is_cut |= cut(*tokens, row.is_chat);
+    if (options_.is_labelled() ? tokens->input_ids.empty() : tokens->view().trained_tokens() == 0) {
+      ++(had_trained ? counts.answer_cut_off : counts.nothing_to_train);
+      return;
+    }
+  }
+  if (is_cut) ++counts.cut;
+  if (row.has_empty_prompt) ++counts.empty_prompt;
+  const double label = number_for(row.label);
+  for (const LabelledTokens* tokens : sequences) {
+    Sample kept = tokens->view();
+    while (options_.is_labelled() && kept.size() > 1 && kept.input_ids.back() == options_.padding_id)
+      kept = kept.slice(0, kept.size() - 1);
+    const TokenId largest = std::max(std::ranges::max(kept.input_ids), std::ranges::max(kept.labels));
+    if (largest > facts_.largest_id.id) facts_.largest_id = {largest, place()};
+    writer_.add(kept, label);
+  }
+}
+
+void DatasetBuilder::add_to_text(const EncodedRow& passage, bool is_last, std::string_view file) {
+  std::ranges::copy(passage.tokens.input_ids, std::back_inserter(text_));
+  std::span<const TokenId> rest = text_;
+  while (std::ssize(rest) >= (is_last ? 1 : options_.max_length)) {
+    EncodedRow piece;
+    piece.tokens.append(rest.first(std::min(std::ssize(rest), options_.max_length)), /*trained=*/true);
+    rest = rest.subspan(piece.tokens.input_ids.size());
+    ++pieces_;
+    add(std::move(piece), [&] { return fmt::format("{}, piece {}", file, pieces_); });
+  }
+  text_.erase(text_.begin(), text_.end() - std::ssize(rest));
+  if (is_last) pieces_ = 0;
+}
+
+double DatasetBuilder::number_for(const std::string& label) {
+  if (facts_.task != Task::kClass) return facts_.task == Task::kNumber ? number_of(label) : 0;
+  if (!options_.classes.empty()) return static_cast<double>(class_of(label, options_.classes));
+  return static_cast<double>(labels_seen_.emplace(label, labels_seen_.size()).first->second);
+}
+
+void DatasetBuilder::finish(const Reading& reading) {
+  if (facts_.task == Task::kClass) {
+    std::vector<std::string> seen;
+    for (const auto& [label, order] : labels_seen_) seen.push_back(label);
+    facts_.classes = seen.empty() ? options_.classes : classes_among(seen);
+    facts_.class_numbers.resize(facts_.classes.size());
+    for (size_t i = 0; i < facts_.classes.size(); ++i)
+      facts_.class_numbers[seen.empty() ? i : labels_seen_.at(facts_.classes[i])] = static_cast<int64_t>(i);
+  }
+  writer_.finish(facts_, reading);
 }
 
 }  // namespace shardtune::data

@@ -2,34 +2,46 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
-#include "data/dataset.h"
+#include "data/row_encoder.h"
+#include "data/sample_file.h"
 
 namespace shardtune::data {
 
-// Collects a file's samples: cuts the long ones, drops those with nothing to train, and counts both.
+// Writes a set's samples to a file: cuts the long ones, drops those with nothing to train, and counts both.
 class DatasetBuilder {
  public:
-  using Place = std::function<std::string()>;
+  using PlaceText = std::function<std::string()>;
 
   // Without classes in `options`, those of a classification are the labels that occur.
-  DatasetBuilder(const DataOptions& options, Task task);
+  DatasetBuilder(const File& file, const DataOptions& options, const ChatFormat& format);
 
-  // Returns whether the sample was kept. `place` names its row, and is seldom called. Throws an InputError, without the
-  // place, for a label that does not suit the task.
-  bool add(std::vector<Sample> sequences, const Place& place, const std::string& label = "");
+  // Before the first row.
+  void set_task(Task task) { facts_.task = task; }
 
-  RowCounts& counts() { return dataset_.row_counts_; }
+  // `place` names the row, and is seldom called. Throws an InputError, without the place, for a label that does not
+  // suit the task.
+  void add(EncodedRow row, const PlaceText& place);
 
-  Dataset finish() &&;
+  // Goes on with a text that is cut into pieces of max_length.
+  void add_to_text(const EncodedRow& passage, bool is_last, std::string_view file);
+
+  void finish(const Reading& reading);
 
  private:
-  int64_t max_length_;
-  int64_t padding_id_;
-  Dataset dataset_;
-  std::vector<std::string> unsorted_labels_;
+  bool cut(LabelledTokens& tokens, bool is_chat) const;
+  double number_for(const std::string& label);
+
+  const DataOptions& options_;
+  const ChatFormat& format_;
+  SampleWriter writer_;
+  Dataset::Facts facts_;
+  std::map<std::string, int64_t> labels_seen_;  // Each with how many came before it.
+  std::vector<TokenId> text_;
+  int64_t pieces_ = 0;
 };
 
 }  // namespace shardtune::data

@@ -6,13 +6,11 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "data/row_limits.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
 namespace {
-
-// Copying and rendering a value recurse into it.
-constexpr size_t kMaxDepth = 100;
 
 class RowBuilder final : public nlohmann::json_sax<Json> {
  public:
@@ -24,13 +22,15 @@ class RowBuilder final : public nlohmann::json_sax<Json> {
   bool number_unsigned(number_unsigned_t value) override { return add(value); }
   bool number_float(number_float_t value, const string_t& spelling) override {
     const bool in_object = !open_.empty() && open_.back()->is_object();
-    const bool is_text = in_object && (open_.size() == 1 || (key_ == "content" && open_.size() == 3));
+    const bool is_text =
+        in_object && (open_.size() == 1 || ((key_ == "content" || is_sharegpt_value()) && open_.size() == 3));
     return is_text ? add(spelling) : add(value);
   }
   bool string(string_t& value) override { return add(std::move(value)); }
   bool binary(binary_t& /*value*/) override { return false; }
   bool key(string_t& name) override {
     if (open_.size() == 1 && row_.contains(name)) throw InputError("the key {} occurs twice; keep one", excerpt(name));
+    if (open_.back()->size() == kMaxKeys) throw InputError("an object has over {} keys; leave some out", kMaxKeys);
     key_ = std::move(name);
     return true;
   }
@@ -52,6 +52,8 @@ class RowBuilder final : public nlohmann::json_sax<Json> {
   }
 
  private:
+  bool is_sharegpt_value() const { return key_ == "value" && open_.back()->contains("from"); }
+
   Json& next_slot() {
     if (open_.empty()) return row_;
     return open_.back()->is_array() ? open_.back()->emplace_back() : (*open_.back())[key_];

@@ -1,112 +1,87 @@
-#include <algorithm>
 #include <string_view>
-#include <utility>
-#include <vector>
 
-#include "base/error.h"
-#include "base/json.h"
-#include "data/json_row.h"
 #include "data/table.h"
-#include "data/text_file.h"
+#include "data/text_stream.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
 namespace {
 
-// The length of the array element that `text` starts with: up to a comma or bracket outside any string or nesting.
-size_t element_length(std::string_view text) {
+// The length of the value that the text starts with: up to one of `stops` outside any string or nesting.
+size_t value_length(TextStream& text, std::string_view stops) {
   int64_t depth = 0;
   bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
+  for (size_t i = 0; text.has(i); ++i) {
     const char c = text[i];
     if (in_string) {
       if (c == '\\') ++i;
       in_string = c != '"';
-    } else if (depth == 0 && (c == ',' || c == ']')) {
+    } else if (depth == 0 && stops.find(c) != std::string_view::npos) {
       return i;
     } else {
       in_string = c == '"';
       depth += static_cast<int>(c == '{' || c == '[') - static_cast<int>(c == '}' || c == ']');
     }
   }
-  return text.size();
+  return text.available();
 }
 
 class JsonTable final : public Table {
  public:
-  explicit JsonTable(fs::path path) : path_(std::move(path)), contents_(read_text_file(path_)) {
-    if (trimmed(contents_).starts_with('[')) {
-      split_array();
-    } else {
-      split_lines();
-    }
+  JsonTable(const DataFile& file, const DataOptions& options) : text_(file, options, /*unify_line_breaks=*/false) {
+    is_array_ = skip_spaces() && text_[0] == '[';
+    if (is_array_) text_.skip(1);
   }
 
-  int64_t size() const override { return std::ssize(rows_); }
-
-  Json row(int64_t index) const override {
-    const Row& source = rows_[index];
-    if (!source.fault.empty()) throw InputError("{}", source.fault);
-    if (!is_utf8(source.text)) throw InputError("{}", kNotUtf8);
-    Json row = parse_json_row(source.text);
-    if (!row.is_object()) {
-      throw InputError(R"(the row is a JSON {}; write each row as an object, such as {{"text": "..."}})",
-                       row.type_name());
+  std::optional<Row> next() override {
+    const bool has_more = skip_spaces();
+    if (!is_array_) return has_more ? std::optional(take(line_length())) : std::nullopt;
+    if (!has_more) refuse("the file ends before its array is closed; it may have been cut short");
+    if (text_[0] == ']') {
+      text_.skip(1);
+      if (skip_spaces()) refuse("the file goes on after its array; write one array, or one object a line");
+      is_array_ = false;
+      return std::nullopt;
     }
+    Row row = take(value_length(text_, ",]"));
+    if (text_.has(0) && text_[0] == ',') text_.skip(1);
     return row;
   }
 
-  std::string place(int64_t index) const override { return place_in(path_, rows_[index].line); }
+  double share_read() const override { return text_.share_read(); }
+  std::vector<std::string> notes() const override { return text_.notes(); }
 
  private:
-  struct Row {
-    std::string_view text;
-    int64_t line;
-    std::string_view fault;
-  };
-
-  void split_lines() {
-    std::string_view rest = contents_;
-    for (int64_t line = 1; !rest.empty(); ++line) {
-      const std::string_view text = take_line(rest);
-      if (trimmed(text) == "{") {
-        rows_.push_back(
-            {text, line, "an object is spread over several lines; write one row a line, or an array of rows"});
-      } else if (!is_blank(text)) {
-        rows_.push_back({text, line, {}});
-      }
-    }
+  // Returns whether anything follows.
+  bool skip_spaces() {
+    while (text_.has(0) && kWhitespace.find(text_[0]) != std::string_view::npos) text_.skip(1);
+    return text_.has(0);
   }
 
-  void split_array() {
-    std::string_view rest = contents_;
-    int64_t line = 1;
-    const auto advance = [&](size_t bytes) {
-      bytes = std::min(rest.find_first_not_of(kWhitespace, bytes), rest.size());
-      line += count_line_breaks(rest.substr(0, bytes));
-      rest.remove_prefix(bytes);
-    };
-    advance(rest.find('[') + 1);
-    while (!rest.empty() && !rest.starts_with(']')) {
-      const size_t length = element_length(rest);
-      rows_.push_back({rest.substr(0, length), line, {}});
-      advance(length);
-      if (rest.starts_with(',')) advance(1);
-    }
-    if (rest.empty()) {
-      rows_.push_back({rest, line, "the file ends before its array is closed; it may have been cut short"});
-    } else if (!is_blank(rest.substr(1))) {
-      rows_.push_back({rest, line, "the file goes on after its array; write one array, or one object a line"});
-    }
+  // Only an object that was printed with indents may go past its line. Any other open one is a fault of this row.
+  size_t line_length() {
+    const size_t length = text_.end_of_line(0);
+    return trimmed(text_.view(0, length)) == "{" ? value_length(text_, "\r\n") : length;
   }
 
-  fs::path path_;
-  std::string contents_;
-  std::vector<Row> rows_;
+  Row take(size_t length) {
+    Row row{.place = text_.place(), .text = std::string(text_.view(0, length)), .bytes = length};
+    text_.skip(length);
+    return row;
+  }
+
+  [[noreturn]] void refuse(std::string_view cause_and_fix) const {
+    throw InputError("{}: {}", text_.place().text(), cause_and_fix);
+  }
+
+  TextStream text_;
+  bool is_array_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<Table> read_json_table(const fs::path& path) { return std::make_unique<JsonTable>(path); }
+std::unique_ptr<Table> open_json(const DataFile& file, const DataOptions& options) {
+  return std::make_unique<JsonTable>(file, options);
+}
 
 }  // namespace shardtune::data

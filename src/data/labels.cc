@@ -18,6 +18,12 @@ namespace {
 
 constexpr size_t kClassesShown = 10;
 
+bool are_numbers(std::span<const std::string> labels) {
+  return std::ranges::all_of(labels, [](const std::string& label) { return as_number(label).has_value(); });
+}
+
+}  // namespace
+
 std::optional<double> as_number(std::string_view text) {
   if (text.starts_with('+')) text.remove_prefix(1);
   double number = 0;
@@ -26,22 +32,13 @@ std::optional<double> as_number(std::string_view text) {
   return number;
 }
 
-bool are_numbers(std::span<const std::string> labels) {
-  return std::ranges::all_of(labels, [](const std::string& label) { return as_number(label).has_value(); });
-}
-
-}  // namespace
-
 std::string label_in(const Json& row, const std::string& column) {
   const Json& cell = required_cell(row, column);
   if (cell.is_structured()) {
     throw InputError("{} is a JSON {}; give each row one class or number, or name another column with data.label",
                      excerpt(column), cell.type_name());
   }
-  std::string label(trimmed(cell.is_boolean() ? cell.dump() : text_cell(row, column)));
-  // pandas writes whole numbers so as soon as one is missing.
-  if (label.ends_with(".0") && as_number(label) && label.size() > 2) label.resize(label.size() - 2);
-  return label;
+  return as_name(cell.is_boolean() ? cell.dump() : text_cell(row, column));
 }
 
 float number_of(const std::string& label) {

@@ -3,12 +3,15 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/json_fwd.h"
 
 // The label column of classification and regression. Errors are InputErrors that leave the place to the caller.
 namespace shardtune::data {
+
+std::optional<double> as_number(std::string_view text);
 
 // The label as a class is named: without spaces around it, and with 1.0 as 1. Empty if the row has none.
 std::string label_in(const Json& row, const std::string& column);

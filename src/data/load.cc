@@ -1,5 +1,7 @@
 #include "data/load.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -16,8 +18,6 @@
 
 namespace shardtune::data {
 namespace {
-
-constexpr size_t kIgnoredColumnsShown = 6;
 
 constexpr size_t kClassesShown = 10;
 
@@ -39,24 +39,6 @@ std::string describe_size(const Dataset& set) {
                      format_count(set.trained_tokens()));
 }
 
-std::string describe_reading(const Columns& columns, const ChatFormat& format) {
-  std::string reading = format_name(columns.format);
-  if (!columns.input.empty() && columns.input != reading) reading += " from " + excerpt(columns.input);
-  if (columns.format == Format::kPreference) {
-    reading += fmt::format("{} {} over {}", columns.input.empty() ? " of" : ",", excerpt(columns.answer),
-                           excerpt(columns.rejected));
-  } else if (!columns.answer.empty()) {
-    reading += " and " + excerpt(columns.answer);
-  }
-  if (!columns.label.empty()) reading += ", labelled by " + excerpt(columns.label);
-  for (size_t i = 0; i < std::min(columns.ignored.size(), kIgnoredColumnsShown); ++i) {
-    reading += (i == 0 ? ", ignoring " : ", ") + excerpt(columns.ignored[i]);
-  }
-  if (columns.ignored.size() > kIgnoredColumnsShown) reading += ", ...";
-  const bool is_chat = columns.format != Format::kText && !columns.holds_ids;
-  return is_chat && !format.has_template() ? reading + "; no chat template" : reading;
-}
-
 // Each note starts with "; ".
 std::string describe_rows(const FileSamples& file, int64_t max_length) {
   std::string notes;
@@ -66,32 +48,35 @@ std::string describe_rows(const FileSamples& file, int64_t max_length) {
   const RowCounts& counts = file.dataset.row_counts();
   const std::string limit = fmt::format("data.max_length={}", max_length);
   note("cut", counts.cut, "at " + limit);
-  const bool has_answers = file.columns.format != Format::kText && file.columns.label.empty();
+  const bool has_answers =
+      file.reading.format != Format::kText && file.reading.format != Format::kLines && !file.dataset.is_labelled();
   note("skipped", counts.empty_answer, has_answers ? "with an empty answer" : "with no text");
   note("skipped", counts.no_label, "with no label");
   note("skipped", counts.answer_cut_off, "with nothing left to train within " + limit);
   note("skipped", counts.nothing_to_train, "with nothing to train");
   note("kept", counts.empty_prompt, "with an empty prompt");
+  note("wrote the tools and calls of", counts.tool_calls_as_text,
+       "as plain text, as the template has no place for them");
+  for (const std::string& other : file.reading.notes) notes += "; " + other;
   return notes;
 }
 
-FileSamples read_nonempty(const fs::path& path, const DataOptions& options, const ChatFormat& format, int threads) {
-  FileSamples file = read_samples(path, options, format, threads);
+FileSamples read_nonempty(const Source& source, const DataOptions& options, const ChatFormat& format, int threads) {
+  FileSamples file = read_samples(source, options, format, threads);
   const RowCounts& counts = file.dataset.row_counts();
   if (counts.lost_tool_calls > 0) {
     log::warn("{}: the chat template leaves out the tool calls in {}; set data.template to one that writes them",
-              path.string(), counted(counts.lost_tool_calls, "row"));
+              source.name(), counted(counts.lost_tool_calls, "row"));
   }
   if (file.dataset.size() > 0) return file;
-  if (counts.skipped() == 0) throw InputError("{} is empty: it has no rows; give a file with samples", path.string());
-  throw InputError("{} has no usable row{}; {}", path.string(), describe_rows(file, options.max_length),
+  if (counts.skipped() == 0) throw InputError("{} is empty: it has no rows; give a file with samples", source.name());
+  throw InputError("{} has no usable row{}; {}", source.name(), describe_rows(file, options.max_length),
                    counts.answer_cut_off > 0 ? "raise data.max_length" : "check the file and the choice of columns");
 }
 
-void log_summary(std::string_view label, const fs::path& path, const FileSamples& file, const DataOptions& options,
-                 const ChatFormat& format) {
-  log::info("{}{} ({}): {}{}", label, path.string(), describe_reading(file.columns, format),
-            describe_size(file.dataset), describe_rows(file, options.max_length));
+void log_summary(std::string_view label, const Source& source, const FileSamples& file, const DataOptions& options) {
+  log::info("{}{} ({}): {}{}", label, source.name(), file.reading.summary, describe_size(file.dataset),
+            describe_rows(file, options.max_length));
 }
 
 void check_classes(const FileSamples& train, const DataOptions& options) {
@@ -100,7 +85,7 @@ void check_classes(const FileSamples& train, const DataOptions& options) {
   const int64_t classes = std::ssize(set.classes());
   if (classes == 1) {
     throw InputError("{}: every {} is {}, so there is nothing to tell apart; name another column with data.label",
-                     options.train, excerpt(train.columns.label), excerpt(set.classes().front()));
+                     Source::of_training(options).name(), excerpt(train.reading.label), excerpt(set.classes().front()));
   }
   if (classes > static_cast<int64_t>(kClassesShown) && 2 * classes > set.size() && options.classes.empty()) {
     log::warn("most classes have one sample; check data.label, or for numbers use objective.name=regression");
@@ -118,29 +103,27 @@ Dataset hold_out(Dataset& train, const DataOptions& options, uint64_t seed) {
   const int64_t count = train.size();
   if (count < 2) {
     throw InputError("{} has only 1 sample, too few to hold out data.validation={}; add rows, or set it to none",
-                     options.train, options.validation_fraction);
+                     Source::of_training(options).name(), options.validation_fraction);
   }
   const int64_t share = std::llround(options.validation_fraction * static_cast<double>(count));
   const int64_t held_count = std::clamp<int64_t>(share, 1, count - 1);
   const RandomStream random = RandomStream(seed).at("validation split");
-  std::vector<int64_t> held;
-  std::vector<int64_t> kept;
-  for (int64_t i = 0; i < count; ++i) (permuted_index(i, count, random) < held_count ? held : kept).push_back(i);
-  Dataset validation = train.select(held);
-  train = train.select(kept);
+  const auto is_held = [&](int64_t index) { return permuted_index(index, count, random) < held_count; };
+  Dataset validation = train.select(is_held);
+  train = train.select(std::not_fn(is_held));
   return validation;
 }
 
 // The format and columns are shared by both files, so they stay on `auto` if the two are read differently.
-DataOptions resolve(DataOptions options, const Columns& train, const Columns& validation, const ChatFormat& format) {
+DataOptions resolve(DataOptions options, const Reading& train, const Reading& validation, const ChatFormat& format) {
   if (!format.has_template()) options.chat_template = "none";
-  if (train.label == validation.label) options.label = train.label;
+  if (train.label == validation.label && !train.label.empty()) options.label = train.label;
   if (train.format != validation.format) return options;
   options.format = train.format;
   if (train.format == Format::kPromptAnswer || train.format == Format::kPreference) {
-    if (train.rejected == validation.rejected) options.rejected = train.rejected;
-    if (train.input == validation.input) options.prompt = train.input;
-    if (train.answer == validation.answer) options.answer = train.answer;
+    if (train.rejected == validation.rejected && !train.rejected.empty()) options.rejected = train.rejected;
+    if (train.prompt == validation.prompt && !train.prompt.empty()) options.prompt = train.prompt;
+    if (train.answer == validation.answer && !train.answer.empty()) options.answer = train.answer;
   }
   return options;
 }
@@ -148,34 +131,46 @@ DataOptions resolve(DataOptions options, const Columns& train, const Columns& va
 }  // namespace
 
 LoadedData load_data(const DataOptions& options, const ChatFormat& format, uint64_t seed, int threads) {
-  if (options.train.empty()) throw InputError("data.train is not set; add data.train=FILE");
+  const Source source = Source::of_training(options);
+  const Source validation_source = Source::of_validation(options);
+  if (options.validation_fraction > 0 && options.has_validation_files())
+    throw InputError("data.validation is a fraction, and data.validation_split names other rows; remove one");
   DataOptions alike = options;
   alike.classes.clear();
-  FileSamples train = read_nonempty(options.train, alike, format, threads);
+  FileSamples train = read_nonempty(source, alike, format, threads);
   train.dataset.adopt_classes(options.classes);
-  LoadedData data;
-  if (options.validation_fraction > 0) data.validation = hold_out(train.dataset, options, seed);
-  log_summary("train: ", options.train, train, options, format);
-  check_classes(train, options);
-  if (data.validation) log::info("validation: held out {}", describe_size(*data.validation));
 
-  Columns validation_columns = train.columns;
-  if (!options.validation.empty()) {
+  std::optional<FileSamples> validation;
+  if (options.has_validation_files()) {
     alike.task = train.dataset.task();
     alike.classes = train.dataset.classes();
-    FileSamples validation = read_nonempty(options.validation, alike, format, threads);
-    log_summary("validation: ", options.validation, validation, options, format);
-    data.validation = std::move(validation.dataset);
-    validation_columns = validation.columns;
+    alike.prefers_alpaca = train.reading.format == Format::kAlpaca;
+    validation = read_nonempty(validation_source, alike, format, threads);
+    // One input in either set makes all instructions Alpaca's.
+    if (validation->reading.format == Format::kAlpaca && !std::exchange(alike.prefers_alpaca, true))
+      train = read_nonempty(source, alike, format, threads);
   }
-  data.resolved = resolve(options, train.columns, validation_columns, format);
+
+  LoadedData data{.resolved =
+                      resolve(options, train.reading, validation ? validation->reading : train.reading, format)};
+  if (options.validation_fraction > 0) data.validation = hold_out(train.dataset, options, seed);
+  if (const std::vector<std::string> missing = format.missing_tokens(); !missing.empty())
+    log::warn("the tokenizer lacks {}, which data.template therefore writes as text", fmt::join(missing, ", "));
+  log_summary("train: ", source, train, options);
+  check_classes(train, options);
+  if (data.validation) log::info("validation: held out {}", describe_size(*data.validation));
+  if (validation) {
+    log_summary("validation: ", validation_source, *validation, options);
+    data.validation = std::move(validation->dataset);
+  }
   data.train = std::move(train.dataset);
   return data;
 }
 
-Dataset load_file(const fs::path& file, const DataOptions& options, const ChatFormat& format, int threads) {
-  FileSamples samples = read_nonempty(file, options, format, threads);
-  log_summary("", file, samples, options, format);
+Dataset load_validation(const DataOptions& options, const ChatFormat& format, int threads) {
+  const Source source = Source::of_validation(options);
+  FileSamples samples = read_nonempty(source, options, format, threads);
+  log_summary("", source, samples, options);
   return std::move(samples.dataset);
 }
 

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <optional>
 
-#include "base/file.h"
 #include "data/chat_format.h"
 #include "data/dataset.h"
 #include "data/options.h"
@@ -22,7 +21,7 @@ struct LoadedData {
 // file has no others, and otherwise its own.
 LoadedData load_data(const DataOptions& options, const ChatFormat& format, uint64_t seed, int threads);
 
-// One file, read with the format, columns, classes and max_length of `options`.
-Dataset load_file(const fs::path& file, const DataOptions& options, const ChatFormat& format, int threads);
+// The validation files alone, read with the format, columns, classes and max_length of `options`.
+Dataset load_validation(const DataOptions& options, const ChatFormat& format, int threads);
 
 }  // namespace shardtune::data

@@ -69,6 +69,8 @@ Json make_message(std::string_view role, std::string_view content) { return {{"r
 
 bool is_answer(const Json& message) { return has_role(message, "assistant"); }
 
+bool is_system(const Json& message) { return has_role(message, "system"); }
+
 bool has_tool_calls(const Json& message) { return message.contains("tool_calls") && !message.at("tool_calls").empty(); }
 
 Json checked_messages(Json messages) {

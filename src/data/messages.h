@@ -10,6 +10,7 @@ namespace shardtune::data {
 Json make_message(std::string_view role, std::string_view content);
 
 bool is_answer(const Json& message);
+bool is_system(const Json& message);
 bool has_tool_calls(const Json& message);
 
 // Checks a chat from a file, and turns contents that are numbers or lists of text parts into text. Other keys stay as

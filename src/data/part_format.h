@@ -2,6 +2,7 @@
 
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,7 +36,10 @@ class PartFormat {
 
   // What ends an answer, and a text, where that is not the tokenizer's EOS.
   virtual std::string end_of_turn() const { return ""; }
-  virtual std::string end_of_text() const { return ""; }
+  virtual std::optional<TokenId> end_of_text() const { return std::nullopt; }
+
+  // Each is written as text if the tokenizer lacks it.
+  virtual std::vector<std::string> needed_tokens() const { return {}; }
 
   virtual bool trims_messages() const { return false; }
 };

@@ -9,6 +9,8 @@
 #include "data/cells.h"
 #include "data/json_row.h"
 #include "data/messages.h"
+#include "data/row_chat.h"
+#include "data/sharegpt.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
@@ -16,14 +18,6 @@ namespace {
 
 // Also in ShareGPT's spelling.
 bool is_message(const Json& value) { return value.is_object() && (value.contains("role") || value.contains("from")); }
-
-Json with_role_and_content(Json message) {
-  if (!message.is_object() || message.contains("role") || !message.contains("from")) return message;
-  const Json& from = message.at("from");
-  Json converted = {{"role", from == "human" ? Json("user") : from == "gpt" ? Json("assistant") : from}};
-  if (message.contains("value")) converted["content"] = message.at("value");
-  return converted;
-}
 
 // The cell's messages, or null if it is a text. An answer may well be JSON itself, so in a text only a list of messages
 // counts.
@@ -42,9 +36,8 @@ Json messages_in(const Json& row, const std::string& column) {
   }
   if (!cell.is_structured()) return nullptr;
   if (cell.is_object()) cell = Json::array({cell});
-  for (Json& message : cell) message = with_role_and_content(std::move(message));
   try {
-    return checked_messages(std::move(cell));
+    return checked_messages(from_sharegpt(std::move(cell), /*as_calls=*/false));
   } catch (const InputError& error) {
     throw InputError("in {}, {}", excerpt(column), error.what());
   }
@@ -85,11 +78,15 @@ size_t shared_messages(const Json& one, const Json& other) {
 
 }  // namespace
 
-EncodedRow encode_preference(const Json& row, const Columns& columns, const ChatFormat& format) {
+EncodedRow encode_preference(const Row& source, const Columns& columns, const DataOptions& options,
+                             const ChatFormat& format) {
+  const Json& row = source.cells;
   if (columns.holds_ids) return encode_ids(row, columns);
   std::array chats = {as_chat(row, columns.answer, "assistant"), as_chat(row, columns.rejected, "assistant")};
-  if (std::ranges::any_of(chats, [](const Json& chat) { return chat.empty() || has_empty_answer(chat); }))
-    return {.has_empty_answer = true};
+  const auto is_empty = [&](const Json& chat) {
+    return chat.empty() || (options.skip_empty && has_empty_answer(chat));
+  };
+  if (std::ranges::any_of(chats, is_empty)) return {.has_empty_answer = true};
 
   const bool is_whole = !is_answer(chats[0].front());
   if (is_whole == is_answer(chats[1].front())) {
@@ -105,11 +102,16 @@ EncodedRow encode_preference(const Json& row, const Columns& columns, const Chat
                              format.encode_text(text_cell(row, columns.rejected)));
   }
 
-  EncodedRow encoded;
-  size_t first_trained = shared_messages(chats[0], chats[1]);
-  if (!is_whole) {
-    const Json prompt = as_chat(row, columns.input, "user");
-    encoded.has_empty_prompt = prompt.empty() || is_empty_cell(row.at(columns.input));
+  EncodedRow encoded{.is_chat = true};
+  size_t first_trained = 0;
+  if (is_whole) {
+    for (Json& chat : chats) add_system_turn(chat, source, columns, options);
+    if (!format.trains_shared_turns()) first_trained = shared_messages(chats[0], chats[1]);
+  } else {
+    const bool is_one_cell = columns.more_inputs.empty() && source.earlier.empty();
+    Json prompt = is_one_cell ? as_chat(row, columns.input, "user") : turns_before_answer(source, columns, options);
+    encoded.has_empty_prompt = prompt.empty() || (is_one_cell && is_empty_cell(row.at(columns.input)));
+    add_system_turn(prompt, source, columns, options);
     for (Json& chat : chats) chat.insert(chat.begin(), prompt.begin(), prompt.end());
     first_trained = prompt.size();
   }
@@ -117,7 +119,7 @@ EncodedRow encode_preference(const Json& row, const Columns& columns, const Chat
   if (const Json* tools = find_cell(row, "tools"); tools != nullptr && !is_empty_cell(*tools))
     variables["tools"] = as_list(*tools, "tools");
   for (size_t i = 0; i < chats.size(); ++i) {
-    EncodedChat chat = format.encode_chat(chats[i], variables, first_trained);
+    EncodedRow chat = encode_chat(std::move(chats[i]), variables, options, format, first_trained);
     (i == 0 ? encoded.tokens : encoded.rejected) = std::move(chat.tokens);
     encoded.has_empty_answer |= chat.has_empty_answer;
     encoded.lost_tool_calls |= chat.lost_tool_calls;

@@ -11,6 +11,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/quantity.h"
+#include "data/statistics.h"
 
 namespace shardtune::data {
 namespace {
@@ -97,6 +98,7 @@ void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* 
             out);
     }
   }
+  write("\n" + length_histogram(dataset), out);
   check_written(std::fflush(out) == 0);
 }
 

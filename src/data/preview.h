@@ -13,7 +13,8 @@ namespace shardtune::data {
 // rejected_labels, and a head's sample its label, as a number or a class's index.
 void print_samples_as_json(const Dataset& dataset, std::FILE* out);
 
-// The first `count` samples as text. What is trained is green if `out` is a terminal, and between ⟦ and ⟧ otherwise.
+// The first `count` samples as text, and a histogram of all lengths. What is trained is green if `out` is a terminal,
+// and between ⟦ and ⟧ otherwise.
 void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* out, int64_t count = 3);
 
 }  // namespace shardtune::data

@@ -9,6 +9,8 @@
 #include "data/labels.h"
 #include "data/messages.h"
 #include "data/preference_row.h"
+#include "data/row_chat.h"
+#include "data/sharegpt.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
@@ -44,66 +46,133 @@ EncodedRow encode_tokens(const Json& row, const Columns& columns) {
   return {std::move(tokens)};
 }
 
-EncodedRow encode_chat(const Json& messages, const Json& variables, const ChatFormat& format) {
-  if (has_empty_answer(messages)) return {.has_empty_answer = true};
-  if (std::ranges::none_of(messages, is_answer)) return {};
-  EncodedChat chat = format.encode_chat(messages, variables);
-  return {.tokens = std::move(chat.tokens),
-          .has_empty_answer = chat.has_empty_answer,
-          .lost_tool_calls = chat.lost_tool_calls};
-}
-
 // A row's other columns, such as `tools`, except those that would replace what every template is given.
 Json template_variables(const Json& row, const Columns& columns, const ChatFormat& format) {
   Json variables = Json::object();
   for (const auto& cell : row.items()) {
     const std::string& name = cell.key();
-    const bool is_reserved = name == columns.input || name == columns.label || name == "messages" ||
-                             name == "add_generation_prompt" || format.tokenizer().special_tokens().contains(name);
-    if (is_reserved || is_empty_cell(cell.value())) continue;
+    const bool is_reserved = name == columns.input || name == columns.label || name == columns.system ||
+                             name == "messages" || name == "add_generation_prompt" ||
+                             format.tokenizer().special_tokens().contains(name);
+    if (is_reserved || is_empty_cell(cell.value()) || cell.value().is_binary()) continue;
     variables[name] = name == "tools" ? as_list(cell.value(), name) : cell.value();
   }
   return variables;
 }
 
+struct Chat {
+  Json messages;
+  Json variables;
+  bool has_tool_calls_as_text = false;
+};
+
+// A model cannot learn to call tools that it is not shown, so where the template has no place for them they open the
+// first prompt.
+void settle_tools(Chat& chat, bool writes_tool_calls) {
+  Json tools = chat.variables.value("tools", Json::array());
+  chat.variables.erase("tools");
+  if (tools.empty()) return;
+  if (writes_tool_calls) {
+    chat.variables["tools"] = as_tool_list(std::move(tools));
+    return;
+  }
+  for (Json& message : chat.messages) {
+    if (message.at("role") != "user") continue;
+    message["content"] = fmt::format("Tools: {}\n\n{}", tools.dump(), message.at("content").get<std::string>());
+    chat.has_tool_calls_as_text = true;
+    return;
+  }
+}
+
+Chat chat_in(const Row& row, const Columns& columns, const DataOptions& options, const ChatFormat& format) {
+  Chat chat{as_list(required_cell(row.cells, columns.input), columns.input),
+            template_variables(row.cells, columns, format)};
+  const bool is_sharegpt = columns.format == Format::kShareGpt;
+  if (is_sharegpt) {
+    chat.has_tool_calls_as_text = !columns.writes_tool_calls && has_function_calls(chat.messages);
+    chat.messages = from_sharegpt(std::move(chat.messages), columns.writes_tool_calls);
+  }
+  chat.messages = checked_messages(std::move(chat.messages));
+  if (is_sharegpt) settle_tools(chat, columns.writes_tool_calls);
+  if (!chat.messages.empty()) add_system_turn(chat.messages, row, columns, options);
+  return chat;
+}
+
+bool holds_chat(const Columns& columns) {
+  return columns.format == Format::kMessages || columns.format == Format::kShareGpt;
+}
+
 // A head reads the last token, so a text gets no EOS and loses its padding: transformers' pipelines see the same.
-EncodedRow encode_labelled(const Json& row, const Columns& columns, const ChatFormat& format) {
-  EncodedRow encoded{.label = label_in(row, columns.label)};
+EncodedRow encode_labelled(const Row& row, const Columns& columns, const DataOptions& options,
+                           const ChatFormat& format) {
+  EncodedRow encoded{.label = label_in(row.cells, columns.label)};
   std::vector<TokenId> ids;
   if (columns.format == Format::kTokens) {
-    ids = as_ids(required_cell(row, columns.input), columns.input, false);
-    ids.resize(unpadded_length(row, ids.size()));
-  } else if (columns.format == Format::kMessages) {
-    const Json messages = checked_messages(as_list(required_cell(row, columns.input), columns.input));
-    const Json variables = template_variables(row, columns, format);
-    if (!messages.empty()) ids = format.encode_chat(messages, variables, messages.size()).tokens.input_ids;
-  } else if (const std::string text = text_cell(row, columns.input); !is_blank(text)) {
-    ids = format.raw_prompt(text);
+    ids = as_ids(required_cell(row.cells, columns.input), columns.input, false);
+    ids.resize(unpadded_length(row.cells, ids.size()));
+  } else if (holds_chat(columns)) {
+    const Chat chat = chat_in(row, columns, options, format);
+    if (!chat.messages.empty())
+      ids = format.encode_chat(chat.messages, chat.variables, {chat.messages.size()}).tokens.input_ids;
+  } else if (!options.skip_empty || !is_blank(prompt_in(row.cells, columns, options))) {
+    Json messages = turns_before_answer(row, columns, options);
+    add_system_turn(messages, row, columns, options);
+    ids = format.head_input(messages);
   }
   encoded.tokens.append(ids, /*trained=*/false);
   encoded.has_empty_answer = ids.empty();
   return encoded;
 }
 
+ChatRules rules_for(const Json& messages, const DataOptions& options, size_t first_trained) {
+  ChatRules rules{first_trained, options.train_on == TrainOn::kAll, options.max_length};
+  if (rules.trains_prompts) rules.first_trained = 0;
+  for (size_t i = first_trained; options.train_on == TrainOn::kLastAnswer && i < messages.size(); ++i) {
+    if (is_answer(messages[i])) rules.first_trained = i;
+  }
+  return rules;
+}
+
 }  // namespace
 
-EncodedRow encode_row(const Json& row, const Columns& columns, const ChatFormat& format) {
-  check_passed_over_columns(row, columns);
-  if (!columns.label.empty()) return encode_labelled(row, columns, format);
-  if (columns.format == Format::kPreference) return encode_preference(row, columns, format);
-  if (columns.format == Format::kTokens) return encode_tokens(row, columns);
-  if (columns.format == Format::kMessages) {
-    const Json messages = checked_messages(as_list(required_cell(row, columns.input), columns.input));
-    return encode_chat(messages, template_variables(row, columns, format), format);
+EncodedRow encode_chat(Json messages, const Json& variables, const DataOptions& options, const ChatFormat& format,
+                       size_t first_trained) {
+  if (options.skip_empty && first_trained == 0 && has_empty_answer(messages)) return {.has_empty_answer = true};
+  if (std::ranges::none_of(messages, is_answer)) return {};
+  for (Json& message : messages) {
+    if (!options.skip_empty && !has_tool_calls(message) && message.at("content").is_null()) message["content"] = "";
   }
-  const std::string input = text_cell(row, columns.input);
+  EncodedChat chat = format.encode_chat(messages, variables, rules_for(messages, options, first_trained));
+  return {.tokens = std::move(chat.tokens),
+          .is_chat = true,
+          .has_empty_answer = options.skip_empty && chat.has_empty_answer,
+          .lost_tool_calls = chat.lost_tool_calls};
+}
+
+EncodedRow encode_row(Row& row, const Columns& columns, const DataOptions& options, const ChatFormat& format) {
+  if (row.passage) return {format.encode_passage(row.text, *row.passage)};
+  const Json& cells = row.parsed();
+  check_passed_over_columns(cells, columns);
+  if (!columns.label.empty()) return encode_labelled(row, columns, options, format);
+  if (columns.format == Format::kPreference) return encode_preference(row, columns, options, format);
+  if (columns.format == Format::kTokens) return encode_tokens(cells, columns);
+  if (holds_chat(columns)) {
+    Chat chat = chat_in(row, columns, options, format);
+    EncodedRow encoded = encode_chat(std::move(chat.messages), chat.variables, options, format);
+    encoded.has_tool_calls_as_text = chat.has_tool_calls_as_text;
+    return encoded;
+  }
   if (columns.format == Format::kText) {
-    return is_blank(input) ? EncodedRow{.has_empty_answer = true} : EncodedRow{format.encode_text(input)};
+    const std::string text = prompt_in(cells, columns, options);
+    return options.skip_empty && is_blank(text) ? EncodedRow{.has_empty_answer = true}
+                                                : EncodedRow{format.encode_text(text)};
   }
-  const std::string answer = text_cell(row, columns.answer);
-  EncodedRow encoded = encode_chat(Json::array({make_message("user", input), make_message("assistant", answer)}),
-                                   Json::object(), format);
-  encoded.has_empty_prompt = is_blank(input);
+  Json messages = turns_before_answer(row, columns, options);
+  const bool has_empty_prompt = is_empty_cell(messages.back().at("content"));
+  messages.push_back(make_message("assistant", text_cell(cells, columns.answer)));
+  add_system_turn(messages, row, columns, options);
+  EncodedRow encoded = encode_chat(std::move(messages), Json::object(), options, format);
+  encoded.has_empty_prompt = has_empty_prompt;
   return encoded;
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "base/error.h"
 #include "text/tokenizer.h"
 
 namespace shardtune::data {
@@ -12,6 +13,11 @@ namespace shardtune::data {
 using text::TokenId;
 
 constexpr TokenId kUntrained = -100;
+
+inline TokenId required_eos(const text::Tokenizer& tokenizer) {
+  if (const std::optional<TokenId> eos = tokenizer.eos_id()) return *eos;
+  throw InputError("the model names no token that ends a text; set eos_token in its tokenizer_config.json");
+}
 
 // A view of one sample. Labels are unshifted: labels[i] is predicted from input_ids[0..i), so labels[0] never is.
 struct Sample {

@@ -33,9 +33,16 @@ SampleOrder::SampleOrder(int64_t sample_count, int64_t batch, uint64_t seed, boo
       random_(RandomStream(seed).at("sample order")),
       shuffle_(shuffle) {
   expect(batch_ > 0, "there are samples, and a step takes some");
+  steps_per_epoch_ = steps_for_all();
 }
 
-int64_t SampleOrder::steps_per_epoch() const { return ceil_div(sample_count_, batch_); }
+SampleOrder::SampleOrder(int64_t sample_count, int64_t batch, uint64_t seed, const DataOptions& options)
+    : SampleOrder(sample_count, batch, seed, options.shuffle) {
+  if (options.drop_last) steps_per_epoch_ = sample_count_ / batch_;
+  steps_per_epoch_ = std::min(steps_per_epoch_, options.epoch_steps.value_or(steps_per_epoch_));
+}
+
+int64_t SampleOrder::steps_for_all() const { return ceil_div(sample_count_, batch_); }
 
 std::vector<int64_t> SampleOrder::samples(int64_t step) const {
   expect(step >= 1, "steps count from 1");

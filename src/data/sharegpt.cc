@@ -104,7 +104,8 @@ bool has_function_calls(const Json& turns) {
 
 Json as_tool_list(Json functions) {
   for (Json& function : functions) {
-    if (function.is_object() && !function.contains("function")) function = {{"type", "function"}, {"function", function}};
+    if (function.is_object() && !function.contains("function"))
+      function = {{"type", "function"}, {"function", function}};
   }
   return functions;
 }

@@ -52,7 +52,8 @@ std::vector<DataFile> files_on_hub(const HubAddress& address, const Source& sour
   hub::Repo repo(settings, std::string(hub::kDatasetPrefix) + address.id, address.revision);
   std::vector<std::string> paths;
   std::ranges::copy_if(repo.files(), std::back_inserter(paths), [&](const std::string& path) {
-    return hub::is_repo_path(path) && (address.pattern.empty() || fnmatch(address.pattern.c_str(), path.c_str(), 0) == 0);
+    return hub::is_repo_path(path) &&
+           (address.pattern.empty() || fnmatch(address.pattern.c_str(), path.c_str(), 0) == 0);
   });
   if (address.pattern.empty()) paths = files_of_split(paths, source, address.id);
   if (paths.empty()) throw InputError("{} has no file that matches {}; check the pattern", address.id, address.pattern);

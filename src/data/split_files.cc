@@ -87,7 +87,8 @@ Names files_of_split(Names paths, const Source& source, const std::string& origi
   const std::string split = !named.empty() ? named : source.is_validation ? "validation" : "train";
   Names chosen = with_split(paths, split);
   if (chosen.empty() && named.empty() && source.is_validation) chosen = with_split(paths, "test");
-  if (chosen.empty() && (named.empty() || named == "train") && std::ranges::none_of(paths, names_a_split)) chosen = paths;
+  if (chosen.empty() && (named.empty() || named == "train") && std::ranges::none_of(paths, names_a_split))
+    chosen = paths;
   if (chosen.empty()) {
     throw InputError("{} has no files of the split {}, only {}; name one with data.{}split", origin, split,
                      examples(paths), source.is_validation ? "validation_" : "");

@@ -43,14 +43,15 @@ std::string length_histogram(const Dataset& set) {
   }
   const int64_t sequences = set.size() * set.sequences_per_sample();
   const int64_t most = std::ranges::max(counts);
-  std::string text = fmt::format("Lengths in tokens: {} on average, {} at most\n",
-                                 format_count((set.tokens() + sequences / 2) / sequences),
-                                 format_count(set.longest_sequence()));
+  std::string text =
+      fmt::format("Lengths in tokens: {} on average, {} at most\n",
+                  format_count((set.tokens() + sequences / 2) / sequences), format_count(set.longest_sequence()));
   const size_t digits = format_count(std::ssize(counts) * width).size();
   const int64_t first = std::ranges::find_if(counts, [](int64_t count) { return count > 0; }) - counts.begin();
   for (int64_t range = first; range < std::ssize(counts); ++range) {
-    text += fmt::format("{:>{}} to {:>{}}  {:>{}}", format_count(range * width + 1), digits + 2,
-                        format_count((range + 1) * width), digits, format_count(counts[range]), format_count(most).size());
+    text +=
+        fmt::format("{:>{}} to {:>{}}  {:>{}}", format_count(range * width + 1), digits + 2,
+                    format_count((range + 1) * width), digits, format_count(counts[range]), format_count(most).size());
     if (counts[range] > 0) text += fmt::format("  {:█<{}}", "", ceil_div(counts[range] * kBarWidth, most));
     text += '\n';
   }

@@ -2,15 +2,51 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
-#include "base/file.h"
-#include "base/json_fwd.h"
+#include "base/error.h"
+#include "base/json.h"
+#include "data/data_file.h"
+#include "data/options.h"
+#include "data/passage.h"
 
 namespace shardtune::data {
 
-// A file's rows, whatever its syntax. A malformed row throws only when it is asked for, so that of several bad rows
-// the first is reported, whatever is wrong with it.
+struct Place {
+  std::string text() const;  // As in "train.csv, line 7 (row 5)".
+
+  std::string_view file;
+  int64_t line = 0;  // Both count from 1, and are 0 where they tell nothing.
+  int64_t row = 0;
+};
+
+// Runs `action`, and puts the place before the message of any InputError.
+template <typename Action>
+auto at_place(const Place& place, const Action& action) {
+  try {
+    return action();
+  } catch (const InputError& error) {
+    throw InputError("{}: {}", place.text(), error.what());
+  }
+}
+
+struct Row {
+  // Fills `cells` from `text` if need be, which is left to the threads that tokenise. Throws an InputError that leaves
+  // the place to the caller.
+  const Json& parsed();
+
+  Place place;
+  std::string text;                // JSON that is not yet parsed, or a passage with the text around it.
+  Json cells;                      // An object from column name to value. A CSV cell is always a string.
+  std::vector<Json> earlier;       // The cells of its ancestors in a chain, from the first on.
+  std::optional<Passage> passage;  // Of a file that is one text, which has no cells.
+  size_t bytes = 0;                // Roughly.
+};
+
+// A file's rows in order, whatever its syntax, with only a few in memory. The DataFile must outlive it and its rows.
 class Table {
  public:
   Table() = default;
@@ -18,20 +54,29 @@ class Table {
   Table& operator=(const Table&) = delete;
   virtual ~Table() = default;
 
-  virtual int64_t size() const = 0;
+  // Throws an InputError with the place.
+  virtual std::optional<Row> next() = 0;
 
-  // An object from column name to value; a CSV cell is always a string. May be called from several threads.
-  // Throws an InputError that leaves the place to the caller.
-  virtual Json row(int64_t index) const = 0;
+  virtual double share_read() const = 0;
 
-  // The file and the line on which the row starts.
-  virtual std::string place(int64_t index) const = 0;
+  // What the reader has assumed or left out so far, for the summary.
+  virtual std::vector<std::string> notes() const { return {}; }
 };
 
-// JSON Lines, or one JSON array of rows.
-std::unique_ptr<Table> read_json_table(const fs::path& path);
+// Whether the file is read as passages of one text.
+bool is_one_text(const DataFile& file, const DataOptions& options);
 
-// Comma-separated values under a header.
-std::unique_ptr<Table> read_csv_table(const fs::path& path);
+// Chooses among the rest.
+std::unique_ptr<Table> open_table(const DataFile& file, const DataOptions& options);
+
+// One object after another, or an array of them.
+std::unique_ptr<Table> open_json(const DataFile& file, const DataOptions& options);
+std::unique_ptr<Table> open_csv(const DataFile& file, const DataOptions& options);
+std::unique_ptr<Table> open_parquet(const DataFile& file);
+std::unique_ptr<Table> open_lines(const DataFile& file, const DataOptions& options);
+std::unique_ptr<Table> open_passages(const DataFile& file, const DataOptions& options);
+
+// Reads all of `rows`, and gives them again with their ancestors by data.parent.
+std::unique_ptr<Table> follow_chains(Table& rows, const DataOptions& options);
 
 }  // namespace shardtune::data

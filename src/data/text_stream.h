@@ -32,7 +32,9 @@ class TextStream {
   TextStream(const DataFile& file, const DataOptions& options, bool unify_line_breaks);
 
   // Whether the text goes on to `position`. Looking further ahead than a row may be long is an error.
-  bool has(size_t position) { return (position <= kMaxRowBytes && begin_ + position < text_.size()) || reach(position); }
+  bool has(size_t position) {
+    return (position <= kMaxRowBytes && begin_ + position < text_.size()) || reach(position);
+  }
   char operator[](size_t position) const { return text_[begin_ + position]; }
 
   // The length of the text, once `has` has been false.

@@ -55,7 +55,8 @@ class PassageTable final : public TextTable {
     check_utf8(stream(), length);
     has_ended_ = !stream().has(length);
     const Passage passage{begin_, has_ended_ ? length : end, has_ended_};
-    Row row{.place = stream().place(), .text = std::string(stream().view(0, length)), .passage = passage, .bytes = length};
+    Row row{
+        .place = stream().place(), .text = std::string(stream().view(0, length)), .passage = passage, .bytes = length};
     if (has_ended_) return begin_ == 0 && is_blank(row.text) ? std::nullopt : std::optional(std::move(row));
     const size_t context = word_end_after(end - 3 * kContextBytes);
     stream().skip(context);

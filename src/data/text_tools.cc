@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cctype>
 
 #include "text/tokenizer/unicode.h"
@@ -13,6 +14,37 @@ std::string_view trimmed(std::string_view text) {
   const size_t begin = text.find_first_not_of(kWhitespace);
   return text.substr(begin, text.find_last_not_of(kWhitespace) + 1 - begin);
 }
+
+std::string_view stripped(std::string_view text) {
+  static constexpr std::array<std::string_view, 29> kSpaces = {
+      " ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\x1c",   "\x1d",   "\x1e",   "\x1f",
+      "\u0085", "\u00a0", "\u1680", "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006",
+      "\u2007", "\u2008", "\u2009", "\u200a", "\u2028", "\u2029", "\u202f", "\u205f", "\u3000"};
+  const auto is_plain = [](char c) { return c > ' ' && c < '\x7f'; };
+  for (size_t before = 0;
+       before != text.size() && !text.empty() && !(is_plain(text.front()) && is_plain(text.back()));) {
+    before = text.size();
+    for (const std::string_view space : kSpaces) {
+      if (text.starts_with(space)) text.remove_prefix(space.size());
+      if (text.ends_with(space)) text.remove_suffix(space.size());
+    }
+  }
+  return text;
+}
+
+std::string unescaped(std::string_view text) {
+  constexpr std::string_view kLetters = "ntr\\";
+  constexpr std::string_view kMeanings = "\n\t\r\\";
+  std::string result;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const size_t escape = text[i] == '\\' && i + 1 < text.size() ? kLetters.find(text[i + 1]) : std::string_view::npos;
+    result += escape == std::string_view::npos ? text[i] : kMeanings[escape];
+    if (escape != std::string_view::npos) ++i;
+  }
+  return result;
+}
+
+std::string column_key(std::string_view name) { return lower_case(stripped(name)); }
 
 std::string lower_case(std::string_view text) {
   std::string lowered(text);
@@ -26,6 +58,6 @@ std::string excerpt(std::string_view text) {
   return fmt::format("{:?}", start);
 }
 
-bool is_utf8(std::string_view text) { return text::tokenizer::valid_utf8_length(text) == text.size(); }
+size_t utf8_length(std::string_view text) { return text::tokenizer::valid_utf8_length(text); }
 
 }  // namespace shardtune::data

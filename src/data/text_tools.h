@@ -11,12 +11,22 @@ inline bool is_blank(std::string_view text) { return text.find_first_not_of(kWhi
 
 std::string_view trimmed(std::string_view text);
 
+// Like Python's strip, which also knows the spaces beyond ASCII.
+std::string_view stripped(std::string_view text);
+
+// With \n, \t, \r and \\ as what they stand for.
+std::string unescaped(std::string_view text);
+
+// What two spellings of a column's name share: no spaces around it, and no capitals.
+std::string column_key(std::string_view name);
+
 // Lowers ASCII letters only.
 std::string lower_case(std::string_view text);
 
 // `text` in double quotes for a message: on one line, and cut short if it is long.
 std::string excerpt(std::string_view text);
 
-bool is_utf8(std::string_view text);
+size_t utf8_length(std::string_view text);  // Of its start that is valid.
+inline bool is_utf8(std::string_view text) { return utf8_length(text) == text.size(); }
 
 }  // namespace shardtune::data

@@ -86,7 +86,8 @@ void tidy(const fs::path& folder) {
     if (!hub::is_sha256(path.stem().string())) continue;
     if (path.extension() == kWhole) entries.emplace_back(entry.last_write_time(ignored), path);
     if (path.extension() != kPartial) continue;
-    if (const std::optional<File> file = open_if_there(path); file && try_lock_by_name(*file)) fs::remove(path, ignored);
+    if (const std::optional<File> file = open_if_there(path); file && try_lock_by_name(*file))
+      fs::remove(path, ignored);
   }
   std::ranges::sort(entries, std::greater());
   for (uintmax_t newer_bytes = 0; const auto& [used, path] : entries) {

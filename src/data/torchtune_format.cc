@@ -1,14 +1,10 @@
 // Chats as the tokenizers of torchtune 0.6 lay them out, habits included: a header is trained with its message, and
 // Llama 2 repeats the system text in every user turn.
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
-#include <map>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
 #include "data/messages.h"
 #include "data/part_format.h"
 #include "data/text_tools.h"
@@ -28,9 +24,7 @@ struct Description {
 
 const std::array<Description, 6> kFamilies = {{
     {"llama2", Family::kLlama2},
-    {"llama3",
-     Family::kLlama3,
-     {"<|eot_id|>", "<|begin_of_text|>", "<|end_of_text|>", "<|start_header_id|>", "<|end_header_id|>"}},
+    {"llama3", Family::kLlama3, {"<|eot_id|>", "<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>"}},
     {"mistral", Family::kMistral},
     {"phi3", Family::kPhi3, {"<|end|>", "<|system|>", "<|user|>", "<|assistant|>"}},
     {"plain", Family::kPlain},
@@ -55,12 +49,6 @@ class TorchtuneFormat final : public PartFormat {
     }
     if (const auto bos = tokenizer.special_tokens().find("bos_token"); bos != tokenizer.special_tokens().end())
       bos_ = marker(bos->second);
-    Texts missing = description.markers;
-    std::erase_if(missing, [&](const std::string& text) { return tokenizer.find_token(text).has_value(); });
-    if (!missing.empty()) {
-      log::warn("the tokenizer lacks {}, which data.template={}{} therefore writes as text", fmt::join(missing, ", "),
-                kTorchtunePrefix, description.name);
-    }
   }
 
   LabelledTokens encode(const Json& messages, const ChatRules& rules, bool as_prompt) const override {
@@ -88,17 +76,20 @@ class TorchtuneFormat final : public PartFormat {
   void close_cut(LabelledTokens& kept) const override {
     if (family_ == Family::kPhi3) return;
     const bool has_headers = !description_.markers.empty();
-    const TokenId eos = tokenizer_.find_token(end_of_text()).value_or(required_eos(tokenizer_));
+    const TokenId eos = closing_token();
     kept.input_ids.back() = eos;
     kept.labels.back() = has_headers || kept.labels.back() == kUntrained ? kUntrained : eos;
   }
 
   std::string end_of_turn() const override { return description_.markers.empty() ? "" : description_.markers.front(); }
 
-  std::string end_of_text() const override {
-    if (family_ == Family::kLlama3) return "<|end_of_text|>";
-    return family_ == Family::kQwen2 ? "<|im_end|>" : family_ == Family::kPhi3 ? "</s>" : "";
+  std::optional<TokenId> end_of_text() const override {
+    if (family_ == Family::kLlama3) return tokenizer_.find_token("<|end_of_text|>");
+    if (family_ == Family::kQwen2) return tokenizer_.find_token("<|im_end|>");
+    return family_ == Family::kPhi3 ? tokenizer_.find_token("</s>") : std::nullopt;
   }
+
+  std::vector<std::string> needed_tokens() const override { return description_.markers; }
 
   bool trims_messages() const override { return family_ == Family::kLlama3; }
 
@@ -110,6 +101,11 @@ class TorchtuneFormat final : public PartFormat {
   };
 
   bool is_inst() const { return family_ == Family::kLlama2 || family_ == Family::kMistral; }
+
+  TokenId closing_token() const {
+    const std::optional<TokenId> own = end_of_text();
+    return own ? *own : required_eos(tokenizer_);
+  }
 
   std::vector<TokenId> marker(const std::string& text) const {
     const std::optional<TokenId> id = tokenizer_.find_token(text);
@@ -177,9 +173,9 @@ class TorchtuneFormat final : public PartFormat {
     if (as_prompt) {
       add_header("assistant", false, tokens);
     } else if (family_ == Family::kLlama3) {
-      tokens.append(marker(end_of_text()), false);
+      tokens.append(std::array{closing_token()}, false);
     } else if (family_ == Family::kQwen2 && !turns.empty() && turns.back().role != "assistant") {
-      tokens.append(marker(end_of_text()), turns.back().is_trained);
+      tokens.append(std::array{closing_token()}, turns.back().is_trained);
     }
     return tokens;
   }

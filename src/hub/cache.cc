@@ -16,8 +16,9 @@ namespace {
 constexpr auto kLockPollInterval = std::chrono::milliseconds(50);
 
 std::string folder_name(std::string repo) {
-  if (const size_t slash = repo.find('/'); slash != std::string::npos) repo.replace(slash, 1, "--");
-  return "models--" + repo;
+  if (!is_dataset(repo)) repo.insert(0, "models/");
+  for (size_t slash = repo.find('/'); slash != std::string::npos; slash = repo.find('/')) repo.replace(slash, 1, "--");
+  return repo;
 }
 
 bool is_file(const fs::path& path) {

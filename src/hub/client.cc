@@ -55,9 +55,9 @@ Client::Client(Settings settings, bool has_answered)
 }
 
 Listing Client::list(const std::string& repo, const std::string& revision, Patience patience) {
-  const Request request{
-      .url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, repo, percent_encode(revision)),
-      .silence_timeout = settings_.metadata_timeout};
+  const Request request{.url = fmt::format("{}/api/{}{}/revision/{}", settings_.endpoint,
+                                           is_dataset(repo) ? "" : "models/", repo, percent_encode(revision)),
+                        .silence_timeout = settings_.metadata_timeout};
   const Json info = json_body(ask(request, {repo, "revision " + revision}, patience));
   Listing listing{.commit = text_field(info, "sha")};
   // A sign-in page of a captive network ends here too.
@@ -198,8 +198,9 @@ void Client::fail(const Response& response, const Subject& subject) const {
                      repo, describe_status(response));
   }
   if (response.status == 401 || response.status == 404) {
-    throw UnknownRepo("{} is neither a folder here nor a model on {}; check its spelling, or if it is private, {}",
-                      repo, origin_, token_advice);
+    throw UnknownRepo("{} is neither a {} on {}; check its spelling, or if it is private, {}",
+                      is_dataset(repo) ? repo.substr(kDatasetPrefix.size()) : repo,
+                      is_dataset(repo) ? "file here nor a data set" : "folder here nor a model", origin_, token_advice);
   }
   if (response.status == 403) {
     throw InputError("access to {} was refused: {}; {}", repo, describe_status(response), token_advice);

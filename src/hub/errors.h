@@ -10,6 +10,12 @@ class Unreachable : public RunError {
   using RunError::RunError;
 };
 
+// Something is needed that the cache lacks, and requests are forbidden.
+class NotCached : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 // The Hub has no such repository, or hides it from this user.
 class UnknownRepo : public InputError {
  public:

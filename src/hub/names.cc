@@ -40,6 +40,10 @@ void require_repo_id(std::string_view text) {
                    kLongestRepoName);
 }
 
+bool is_dataset(std::string_view repo) {
+  return repo.starts_with(kDatasetPrefix) && !is_repo_id(repo) && is_repo_id(repo.substr(kDatasetPrefix.size()));
+}
+
 bool is_commit_hash(std::string_view text) { return is_hex(text, 40); }
 
 bool is_sha256(std::string_view text) { return is_hex(text, 64); }

@@ -9,6 +9,10 @@ namespace shardtune::hub {
 bool is_repo_id(std::string_view text);
 void require_repo_id(std::string_view text);  // Throws InputError.
 
+// Repo, RepoCache and Client know a data set by this before its id.
+constexpr std::string_view kDatasetPrefix = "datasets/";
+bool is_dataset(std::string_view repo);
+
 bool is_commit_hash(std::string_view text);
 bool is_sha256(std::string_view text);
 

@@ -15,7 +15,7 @@ Repo::Repo(Settings settings, std::string id, std::string revision)
       revision_(std::move(revision)),
       cache_(settings_, id_),
       client_(settings_) {
-  expect(is_repo_id(id_), "a valid repository id");
+  expect(is_repo_id(id_) || is_dataset(id_), "a valid repository id");
   if (!is_safe_path(revision_)) throw InputError("{:?} is not a branch, tag or commit of {}", revision_, id_);
   commit_ = cache_.find_commit(revision_).value_or("");
   if (commit_ == revision_) return;
@@ -86,12 +86,13 @@ void Repo::ask_for_listing(const std::string& revision, Client::Patience patienc
 }
 
 void Repo::fail_as_not_cached(const std::string& what) const {
+  const char* local = is_dataset(id_) ? "local files" : "a model folder";
   if (!settings_.offline_because.empty()) {
-    throw InputError("{} is not in the cache at {}, and {} forbids downloading it; unset that, or name a model folder",
-                     what, cache_.root().string(), settings_.offline_because);
+    throw NotCached("{} is not in the cache at {}, and {} forbids downloading it; unset that, or name {}", what,
+                    cache_.root().string(), settings_.offline_because, local);
   }
-  throw Unreachable("cannot reach the Hub, and {} is not cached: {}; check the network, or name a model folder", what,
-                    unreachable_because_);
+  throw Unreachable("cannot reach the Hub, and {} is not cached: {}; check the network, or name {}", what,
+                    unreachable_because_, local);
 }
 
 void Repo::download_to_cache(const std::string& path) {

@@ -150,11 +150,12 @@ generate::Tokens prompt_that_fits(const Speaker& speaker, int64_t max_tokens, Js
 // The text goes in as the samples did: as it is, unless the model is a run on chats.
 void print_label(const ModelInUse& model, const Speaker& speaker, const Decoding& decoding, const Json& messages,
                  const Printer& print) {
-  const bool is_chat = model.recipe.data.format == data::Format::kMessages;
+  const bool is_chat =
+      model.recipe.data.format == data::Format::kMessages || recipe.data.format == data::Format::kShareGpt;
   Decoding idle = decoding;
   if (is_chat) idle.system.reset();
   if (idle != Decoding()) log::warn("a head writes no text, so the flags for that have no effect");
-  generate::Tokens tokens = speaker.format().raw_prompt(messages.back().at("content").get<std::string>());
+  generate::Tokens tokens = speaker.format().head_input(messages);
   if (is_chat) tokens = speaker.format().encode_chat(messages, Json::object()).tokens.input_ids;
   speaker.check(tokens);
   print(predict_label(model, speaker.settings(), tokens) + "\n");

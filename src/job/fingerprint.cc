@@ -64,6 +64,11 @@ std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later,
                      later.train.steps ? "train.steps" : "train.epochs");
 }
 
+recipe::Recipe with_line_breaks_of(recipe::Recipe recipe, const Fingerprint& earlier) {
+  recipe.data.keeps_line_breaks |= !earlier.has("data.line_breaks", "auto");
+  return recipe;
+}
+
 std::string digest(const data::LoadedData& data) {
   hub::Sha256 hash;
   for (const data::Dataset* set : {&data.train, data.validation ? &*data.validation : nullptr}) {

@@ -43,6 +43,7 @@ ModelInUse result_of(const RunFolder& run, const fs::path& result, const Fingerp
       .recipe = {.model = result, .seed = trained.seed, .data = trained.data, .objective = trained.objective},
       .run = run.path(),
       .run_data_digest = fingerprint.data};
+  found.recipe = with_line_breaks_of(found.recipe, fingerprint);
   // The result carries the template, wherever its file has gone since.
   found.recipe.data.chat_template = "auto";
   return found;
@@ -57,13 +58,21 @@ ModelInUse checkpoint_of(const PastRun& run) {
     if ((key.starts_with("data.") && key != "data.template") || key.starts_with("objective."))
       recipe::assign(found.recipe, fmt::format("{}={}", key, value));
   }
+  found.recipe = with_line_breaks_of(found.recipe, run.fingerprint());
   // As for the adapter that the run ends with.
   found.recipe.lora.quantize = model::LoraOptions::Quantize::kNone;
   return found;
 }
 
 data::DataOptions without_columns(const recipe::Recipe& trained, std::span<const std::string> overrides) {
-  recipe::Recipe bare{.data = {.max_length = trained.data.max_length}};
+  const data::DataOptions& data = trained.data;
+  recipe::Recipe bare{
+      .data = {.validation = data.validation_split.empty() ? data.validation : std::vector<std::string>(),
+               .system_prompt = data.system_prompt,
+               .train_on = data.train_on,
+               .max_length = data.max_length,
+               .keeps_end = data.keeps_end,
+               .skip_empty = data.skip_empty}};
   if (trained.objective.has_head()) bare.data.task = trained.data.task;
   for (const std::string& given : overrides) {
     if (given.starts_with("data.") || given.starts_with("objective.name=")) recipe::assign(bare, given);
@@ -106,6 +115,10 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
   if (!found.run.empty()) found.without_run_columns = without_columns(found.recipe, overrides);
 
   recipe::Recipe start = found.recipe;
+  // The run's slice was of other rows.
+  if (std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("data.validation="); })) {
+    start.data.validation_split.clear();
+  }
   std::error_code unreadable;
   const bool is_adapter = fs::exists(fs::path(start.model) / model::kAdapterConfigFile, unreadable);
   if (is_adapter) {

@@ -75,7 +75,8 @@ PastRun::PastRun(const fs::path& path) {
 void PastRun::read_recipe(const fs::path& run_folder) {
   for (const auto& [key, value] : fingerprint_.settings) {
     if (key == "model" || key == "revision" || key == "output" || key == "data.template" || key.starts_with("lora.") ||
-        key == "seed" || key == "data.added_tokens" || key == "train.freeze" || key == "objective.name" ||
+        key == "seed" || key == "data.added_tokens" || key == "data.eos_after" ||
+        (key.starts_with("data.") && key.ends_with("_start")) || key == "train.freeze" || key == "objective.name" ||
         key == "train.from_scratch" || key == "train.save_dtype") {
       recipe::assign(recipe_, fmt::format("{}={}", key, value));
     }

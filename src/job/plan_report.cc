@@ -3,6 +3,8 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "data/sources.h"
+#include "hub/errors.h"
 #include "job/device.h"
 #include "job/launcher.h"
 #include "job/objective_settings.h"
@@ -21,14 +23,21 @@ std::string value_of(const recipe::Recipe& recipe, std::string_view key) {
 
 bool can_read_data(const recipe::Recipe& recipe, const ModelSettings& settings) {
   if (recipe.data.train.empty()) return false;
-  if (!fs::exists(recipe.data.train)) {
-    log::warn("data.train: {} does not exist", recipe.data.train);
+  std::vector<data::DataFile> files;
+  const data::Source source = data::Source::of_training(recipe.data);
+  try {
+    files = source.files(/*may_download=*/false);
+  } catch (const hub::NotCached&) {
+    log::warn("data.train: {} is not downloaded; the data verb does that", source.name());
+    return false;
+  } catch (const InputError& error) {
+    log::warn("data.train: {}", error.what());
     return false;
   }
   if (load_format(settings.source, recipe).has_tokenizer()) return true;
   // Only token ids can be read without one.
   std::string start(4096, '\0');
-  const File file(recipe.data.train, File::Mode::kRead);
+  const File file(files.front().path, File::Mode::kRead);
   start.resize(std::min<int64_t>(file.size(), std::ssize(start)));
   file.read_at(0, std::as_writable_bytes(std::span(start)));
   return start.find("_ids") != std::string::npos || recipe.data.format == data::Format::kTokens;

@@ -126,7 +126,8 @@ PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing
       recipe::assign(recipe, entry.key + "=" + leader.settings.at(entry.key));
     }
   }
-  TrainingInputs inputs(recipe, threads_per_rank(launch.local_ranks));
+  // One rank of a host tokenises, while the others wait for the cache.
+  TrainingInputs inputs(recipe, threads_per_rank(1));
   ModelFiles files = ModelFiles::open(inputs.settings, inputs.recipe, /*training=*/true);
   recipe = inputs.recipe;
   resolve_save_type(recipe, files.architecture);

@@ -72,9 +72,19 @@ std::vector<int64_t> SampleSupply::missing_places(bool with_training) {
   const std::span<float> carried = engine_.store.carried();
   if (carried.empty()) return {};
   std::vector<int64_t> places;
-  const int64_t steps = with_training ? std::min(run_.inputs.steps, run_.inputs.order.steps_per_epoch()) : 0;
-  for (int64_t step = 1; step <= steps; ++step)
-    std::ranges::copy(run_.inputs.order.samples(step), std::back_inserter(places));
+  // An epoch that leaves out samples may leave out others the next time.
+  const data::SampleOrder& order = run_.inputs.order;
+  const bool sees_all = order.samples_per_epoch() == data_.train.size();
+  const int64_t steps = !with_training ? 0
+                        : sees_all     ? std::min(run_.inputs.steps, order.steps_per_epoch())
+                                       : run_.inputs.steps;
+  std::vector<bool> is_listed(data_.train.size());
+  for (int64_t step = 1; step <= steps && std::ssize(places) < data_.train.size(); ++step) {
+    for (const int64_t place : order.samples(step)) {
+      if (!is_listed[place]) places.push_back(place);
+      is_listed[place] = true;
+    }
+  }
   for (int64_t place = data_.train.size(); place < places_in(data_); ++place) places.push_back(place);
   const auto is_known = [&](int64_t place) { return carried[2 * place] != 0 && carried[2 * place + 1] != 0; };
   std::vector<int64_t> missing = places;

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "data/load.h"
+#include "data/sources.h"
 #include "eval/evaluator.h"
 #include "eval/metrics.h"
 #include "job/inference_model.h"
@@ -18,16 +19,16 @@
 namespace shardtune::job {
 namespace {
 
-data::Dataset load_validation(const ModelInUse& model, const data::ChatFormat& format) {
+data::Dataset load_scored(const ModelInUse& model, const data::ChatFormat& format) {
   const int threads = threads_per_rank(1);
   const data::DataOptions& options = model.recipe.data;
-  if (!options.validation.empty()) {
+  if (options.has_validation_files()) {
     try {
-      return data::load_file(options.validation, options, format, threads);
+      return data::load_validation(options, format, threads);
     } catch (const InputError&) {
       // Another file need not have the columns that the run found in its own.
-      if (!model.without_run_columns) throw;
-      return data::load_file(options.validation, *model.without_run_columns, format, threads);
+      if (!model.without_run_columns || model.without_run_columns->validation.empty()) throw;
+      return data::load_validation(*model.without_run_columns, format, threads);
     }
   }
   if (options.validation_fraction > 0 && !options.train.empty()) {
@@ -36,7 +37,7 @@ data::Dataset load_validation(const ModelInUse& model, const data::ChatFormat& f
       throw InputError(
           "these are not the samples that the run held out: {} or the settings have changed; name a file, as in "
           "data.validation=test.csv",
-          options.train);
+          data::Source::of_training(options).name());
     }
     if (split.validation) return std::move(*split.validation);
   }
@@ -100,10 +101,10 @@ eval::Report evaluate(ModelInUse model, const ScoringOptions& options) {
   const int64_t outputs = settings.config.head.outputs;
   if (recipe.objective.has_head() && (outputs == 0 || (outputs == 1) != (recipe.data.task == data::Task::kNumber)))
     throw InputError("the model has no head for this objective; train one, or set objective.name=auto");
-  const data::Dataset set = load_validation(model, format);
+  const data::Dataset set = load_scored(model, format);
   if (set.task() == data::Task::kClass && set.classes() != recipe.data.classes)
-    throw InputError("{} has labels that are not among the model's classes, {}; correct them", recipe.data.train,
-                     recipe.data.classes);
+    throw InputError("{} has labels that are not among the model's classes, {}; correct them",
+                     data::Source::of_validation(recipe.data).name(), recipe.data.classes);
   resolve_objective(recipe, set);
   if (options.wants_predictions && set.task() == data::Task::kNextToken)
     recipe.eval.metrics.emplace_back("exact_match");

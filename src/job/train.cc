@@ -5,6 +5,7 @@
 #include "base/quantity.h"
 #include "base/spelling.h"
 #include "data/preview.h"
+#include "data/statistics.h"
 #include "job/agreement.h"
 #include "job/device.h"
 #include "job/launcher.h"
@@ -52,9 +53,20 @@ void show_how_to_try(const PreparedRun& run) {
     log::info("try it: {} eval {} data.validation=FILE", program, result);
     return;
   }
-  const bool chats = run.recipe.data.format != data::Format::kText && run.recipe.data.format != data::Format::kTokens;
+  using enum data::Format;
+  const data::Format format = run.recipe.data.format;
+  const bool chats = format == kPromptAnswer || format == kAlpaca || format == kMessages || format == kShareGpt;
   log::info("try it: {} generate {} {}", program, result,
             chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
+}
+
+// Samples can be shown with a tokenizer alone, whatever is missing or unsupported about the rest of the model.
+std::optional<ModelSettings> settings_if_trainable(const recipe::Recipe& recipe) {
+  try {
+    return ModelSettings(recipe);
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
 }
 
 void train_on_own_device(const PreparedRun& run, const Launch& launch, comm::Group& group) {
@@ -120,7 +132,17 @@ void show_data(const recipe::Recipe& recipe, bool as_json) {
   require_training_data(recipe);
   const hub::ModelSource source = fetch_model_settings(recipe);
   const data::ChatFormat format = load_format(source, recipe);
-  const data::Dataset samples = data::load_data(recipe.data, format, recipe.seed, threads_per_rank(1)).train;
+  const data::LoadedData loaded = data::load_data(recipe.data, format, recipe.seed, threads_per_rank(1));
+  const data::Dataset& samples = loaded.train;
+  if (const std::optional<ModelSettings> settings = settings_if_trainable(recipe)) {
+    settings->check_fits(samples);
+    if (loaded.validation) settings->check_fits(*loaded.validation);
+  }
+  if (loaded.validation) {
+    log::info("shared: {} of {} also among the training samples",
+              format_count(data::count_shared(samples, *loaded.validation)),
+              counted(loaded.validation->size(), "validation sample"));
+  }
   if (as_json) {
     data::print_samples_as_json(samples, stdout);
   } else {

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/quantity.h"
+#include "data/sources.h"
 #include "eval/metrics.h"
 #include "job/engine.h"
 #include "job/objective_settings.h"
@@ -36,7 +37,7 @@ data::LoadedData load_samples(recipe::Recipe& recipe, const ModelSettings& setti
 int64_t validation_interval(const data::LoadedData& data, const recipe::EvalOptions& options,
                             const data::SampleOrder& order, int64_t steps) {
   if (!data.validation) return 0;
-  const int64_t step_tokens = ceil_div(data.train.tokens(), order.steps_per_epoch());
+  const int64_t step_tokens = ceil_div(data.train.tokens(), order.steps_for_all());
   const int64_t answers = std::min(options.answers.value_or(data.validation->size()), data.validation->size());
   const int64_t written =
       eval::wants_answers(options) ? data.validation->trained_tokens() * answers / data.validation->size() : 0;
@@ -65,7 +66,7 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
       settings(recipe),
       format(load_format(settings.source, recipe)),
       data(load_samples(recipe, settings, format, threads)),
-      order(data.train.size(), recipe.train.batch, recipe.seed, recipe.data.shuffle),
+      order(data.train.size(), recipe.train.batch, recipe.seed, recipe.data),
       steps(recipe.train.steps.value_or(recipe.train.epochs * order.steps_per_epoch())) {
   recipe.data = data.resolved;
   resolve_objective(recipe, data.train);
@@ -95,7 +96,7 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
 fs::path output_folder(const recipe::Recipe& recipe) {
   if (recipe.output) return *recipe.output;
   const fs::path model = (fs::current_path() / recipe.model / "").lexically_normal().parent_path().filename();
-  return fs::path("runs") / (model.string() + "-" + fs::path(recipe.data.train).stem().string());
+  return fs::path("runs") / (model.string() + "-" + data::short_name(recipe.data));
 }
 
 fs::path result_folder(const recipe::Recipe& recipe) {
@@ -107,13 +108,8 @@ void require_training_data(const recipe::Recipe& recipe) {
 }
 
 int64_t bytes_of(const data::LoadedData& data) {
-  constexpr int64_t kIdAndLabel = 2 * sizeof(data::TokenId);
-  // Where a sequence starts, and its reference or its label.
-  constexpr int64_t kOfSequence = sizeof(int64_t) + sizeof(float);
-  const auto bytes = [](const data::Dataset& set) {
-    return set.tokens() * kIdAndLabel + set.size() * set.sequences_per_sample() * kOfSequence;
-  };
-  return bytes(data.train) + (data.validation ? bytes(*data.validation) : 0);
+  // Validation takes all its samples at once.
+  return data.train.resident_bytes() + (data.validation ? data.validation->stored_bytes() : 0);
 }
 
 }  // namespace shardtune::job

@@ -87,7 +87,7 @@ std::string_view trim(std::string_view text, std::string_view characters) {
   return text.substr(0, text.find_last_not_of(characters) + 1);
 }
 
-// The items of "a, 'b'". Lists hold only numbers and module names, so quotes protect nothing.
+// The items of "a, 'b'". Quotes protect nothing: only a recipe file can list a text with a comma.
 std::vector<std::string> split_list(std::string_view inside) {
   std::vector<std::string> items;
   if (trim(inside, " ").empty()) return items;
@@ -111,7 +111,7 @@ Assignment parse_override(std::string_view text) {
   }
   const Key& key = key_named(text.substr(0, equals), place);
   const std::string_view value = text.substr(equals + 1);
-  const bool takes_list = key.type == Type::kNames || key.type == Type::kNumberPair;
+  const bool takes_list = key.type == Type::kNames || key.type == Type::kNumberPair || key.takes_several;
   const bool is_list = takes_list && value.starts_with('[') && value.ends_with(']');
   return {.key = &key,
           .place = place,

@@ -11,7 +11,9 @@ using data::TrainOn;
 using Texts = std::vector<std::string>;
 
 // One text is written without brackets, as before there were lists.
-Setting one_or_several(const Texts& texts) { return texts.size() == 1 ? Setting(texts.front()) : Member<Texts>::load(texts); }
+Setting one_or_several(const Texts& texts) {
+  return texts.size() == 1 ? Setting(texts.front()) : Member<Texts>::load(texts);
+}
 
 Texts texts_in(const Setting& setting) {
   if (const auto* one = std::get_if<std::string>(&setting)) return {*one};
@@ -151,7 +153,9 @@ std::vector<Key> sample_keys() {
       key("data.skip_empty", in(&DataOptions::skip_empty), "Whether to skip rows with an empty answer or text."),
       key("data.shuffle", in(&DataOptions::shuffle), "Whether to shuffle each epoch. false is file order."),
       key("data.drop_last", in(&DataOptions::drop_last), "Whether an epoch leaves out a last step that is short."),
-      key("data.epoch_steps", in(&DataOptions::epoch_steps), "The most steps in an epoch.").unset_by("none").at_least(1),
+      key("data.epoch_steps", in(&DataOptions::epoch_steps), "The most steps in an epoch.")
+          .unset_by("none")
+          .at_least(1),
   };
 }
 

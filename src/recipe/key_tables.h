@@ -6,6 +6,7 @@
 // which gives its default, and one entry in one of them.
 namespace shardtune::recipe {
 
+std::vector<Key> data_keys();
 std::vector<Key> task_keys();
 std::vector<Key> model_keys();
 std::vector<Key> fault_tolerance_keys();

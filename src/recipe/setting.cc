@@ -123,6 +123,12 @@ std::optional<Setting> read_names(const Key& key, const std::vector<std::string>
   return names;
 }
 
+std::optional<Setting> read_texts(std::vector<std::string> texts) {
+  if (texts.empty() || std::ranges::count(texts, "") > 0) return std::nullopt;
+  for (std::string& text : texts) text = with_home(text);
+  return texts;
+}
+
 std::optional<Setting> read_pair(const Key& key, const std::vector<std::string>& texts) {
   if (texts.size() != 2) return std::nullopt;
   const std::optional<double> first = number_within(texts[0], key.limits);
@@ -135,6 +141,7 @@ std::optional<Setting> read_value(const Assignment& assignment) {
   const Key& key = *assignment.key;
   if (key.type == Type::kNames) return read_names(key, assignment.texts, assignment.is_list);
   if (key.type == Type::kNumberPair) return read_pair(key, assignment.texts);
+  if (assignment.is_list && key.takes_several) return read_texts(assignment.texts);
   if (assignment.is_list || assignment.texts[0].empty()) return std::nullopt;
   const std::string& text = assignment.texts[0];
   // A column may well be named Auto.

@@ -3,23 +3,8 @@
 namespace shardtune::recipe {
 namespace {
 
-using data::DataOptions;
-using data::Format;
 using step::Loss;
 using step::ObjectiveOptions;
-
-KeyBuilder validation_key(std::string name, std::string help) {
-  const auto get = [](const Recipe& recipe) {
-    const DataOptions& data = recipe.data;
-    return data.validation_fraction > 0 ? data.validation_fraction : Member<std::string>::load(data.validation);
-  };
-  const auto set = [](Recipe& recipe, const Setting& setting) {
-    recipe.data.validation = std::holds_alternative<std::string>(setting) ? std::get<std::string>(setting) : "";
-    recipe.data.validation_fraction = std::holds_alternative<double>(setting) ? std::get<double>(setting) : 0;
-  };
-  return KeyBuilder(
-      {.name = std::move(name), .type = Type::kFileOrFraction, .help = std::move(help), .get = get, .set = set});
-}
 
 data::Task task_of(const ObjectiveOptions& objective) {
   if (objective.is_preference()) return data::Task::kPreference;
@@ -40,42 +25,6 @@ KeyBuilder with_task(Key key) {
 
 std::vector<Key> task_keys() {
   return {
-      key("data.train", in(&DataOptions::train), "The file to train on.").known_as({"dataset"}),
-      validation_key("data.validation", "A file to validate on, or the fraction of data.train to hold out for that.")
-          .unset_by("none")
-          .above(0)
-          .below(1),
-      choice("data.format", in(&DataOptions::format),
-             {{"auto", Format::kAuto},
-              {"text", Format::kText},
-              {"prompt_answer", Format::kPromptAnswer},
-              {"messages", Format::kMessages},
-              {"preference", Format::kPreference},
-              {"tokens", Format::kTokens}},
-             "What a row holds. auto goes by the columns.")
-          .unsupported({"alpaca", "sharegpt"}),
-      key("data.prompt", in(&DataOptions::prompt),
-          "The prompt's column. auto finds prompt, question, instruction or input, in any case.")
-          .unset_by("auto"),
-      key("data.answer", in(&DataOptions::answer),
-          "The answer's column. auto finds answer, response, output or completion, in any case, or for a preference "
-          "chosen.")
-          .unset_by("auto"),
-      key("data.rejected", in(&DataOptions::rejected),
-          "The column of a preference's rejected answer. auto finds rejected.")
-          .unset_by("auto"),
-      key("data.label", in(&DataOptions::label),
-          "The column that a head learns. auto finds label, labels, class, target or score, in any case.")
-          .unset_by("auto"),
-      key("data.template", in(&DataOptions::chat_template),
-          "A .jinja file with a chat template. auto is the model's own, and none uses no template.")
-          .special({"auto", "none"})
-          .known_as({"chat_template"}),
-      key("data.max_length", in(&DataOptions::max_length), "The most tokens in a sample. A longer one keeps its start.")
-          .at_least(2)
-          .known_as({"max_seq_len"}),
-      key("data.shuffle", in(&DataOptions::shuffle), "Whether to shuffle each epoch. false is file order."),
-
       with_task(choice("objective.name", in(&ObjectiveOptions::name),
                        {{"auto", Loss::kAuto},
                         {"cross_entropy", Loss::kCrossEntropy},

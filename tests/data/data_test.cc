@@ -83,7 +83,7 @@ class Loading : public ::testing::Test {
   }
 
   LoadedData load(const std::string& text, DataOptions options = {}, uint64_t seed = 0, int threads = 1) const {
-    options.train = folder_.write("train.jsonl", text);
+    options.train = {folder_.write("train.jsonl", text)};
     return load_data(options, ChatFormat::load(folder_.path(), "auto"), seed, threads);
   }
 

@@ -40,7 +40,13 @@ def test_whatever_changes_the_samples_misses_the_cache(tmp_path):
     file = write(tmp_path / "rows.csv", "id,up,prompt,x,answer\n1,,a\\,b,c\n2,1,é,e,f g\n3,,h,i,\n")
     template = write(tmp_path / "chat.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
     # Each is added to those before it.
-    changes = ["data.answer=x", "data.answer=answer", "data.prompt=[prompt,x]", "data.prompt_separator=+", "data.system=x"]
+    changes = [
+        "data.answer=x",
+        "data.answer=answer",
+        "data.prompt=[prompt,x]",
+        "data.prompt_separator=+",
+        "data.system=x",
+    ]
     changes += ["data.system_prompt=S", "data.parent=up", "data.train_on=last_answer", "data.skip_empty=false"]
     changes += ["data.chains=leaves", "data.encoding=latin1", "data.format=alpaca", f"data.template={template}"]
     changes += ["data.template=markers", "data.prompt_start=P", "data.answer_start=A", "data.system_start=Y"]

@@ -93,7 +93,9 @@ def test_characters_and_line_breaks_may_straddle_blocks(model, encoding, tmp_pat
 def test_other_encodings_and_separators_can_be_named(model, tmp_path):
     expected = samples(model, write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Привет", "answer": "Здравствуйте"}]))
     file = write(tmp_path / "rows.csv", "prompt~answer\nПривет~Здравствуйте\n".encode("cp1251"))
-    assert "line 2" in (error := run_data(model, file, "data.delimiter=~", status=2).stderr) and "data.encoding" in error
+    assert (
+        "line 2" in (error := run_data(model, file, "data.delimiter=~", status=2).stderr) and "data.encoding" in error
+    )
     assert samples(model, file, "data.delimiter=~", "data.encoding=windows-1251") == expected
     assert "klingon" in run_data(model, file, "data.encoding=klingon", status=2).stderr
 
@@ -175,7 +177,11 @@ def test_a_hub_data_set(model, clean, tiny, tmp_path):
 
     one = json.dumps(ROWS[0]).encode()
     files = {"README.md": b"", "dataset_infos.json": b"{}", "main/train-00000-of-00001.jsonl": LINES.encode()}
-    files |= {"main/test-00000-of-00001.jsonl": one, "main/train_sft-00000-of-00001.jsonl": one, "easy/train.jsonl": one}
+    files |= {
+        "main/test-00000-of-00001.jsonl": one,
+        "main/train_sft-00000-of-00001.jsonl": one,
+        "easy/train.jsonl": one,
+    }
     with MockHub(tmp_path / "home") as hub:
         commit = hub.publish("datasets/me/rows", files)
         hub.publish("datasets/me/rows", {"rows.json": one}, revision="v0")
@@ -202,7 +208,10 @@ def test_a_hub_data_set(model, clean, tiny, tmp_path):
 
 
 BEYOND_LIMITS = {
-    "long.jsonl.gz": (lambda: gzip.compress(b'{"text": "' + b"x" * (200 << 20), 1), "line 1: the row is larger than 64"),
+    "long.jsonl.gz": (
+        lambda: gzip.compress(b'{"text": "' + b"x" * (200 << 20), 1),
+        "line 1: the row is larger than 64",
+    ),
     "long.csv": (lambda: b'text\nfine\n"' + b"x" * (65 << 20), "line 3: the row is larger than 64"),
     "deep.jsonl": (lambda: b'{"text": "a", "x": ' + b"[" * 100 + b"]" * 100 + b"}", "nested over 100"),
     "wide.jsonl": (lambda: json.dumps(dict.fromkeys(map(str, range(500_000)), 0)), "over 10000 keys"),

@@ -64,7 +64,9 @@ def alpaca_prompt(row):
     rest = f". Write a response that appropriately completes the request.\n\n### Instruction:\n{row['instruction']}\n\n"
     if not row.get("input"):
         return f"{task}{rest}### Response:\n"
-    return f"{task}, paired with an input that provides further context{rest}### Input:\n{row['input']}\n\n### Response:\n"
+    return (
+        f"{task}, paired with an input that provides further context{rest}### Input:\n{row['input']}\n\n### Response:\n"
+    )
 
 
 def test_alpaca(smol, tmp_path):
@@ -99,7 +101,9 @@ def test_sharegpt_tool_calls_go_through_the_template(smol, template):
             role = {"human": "user", "observation": "tool"}.get(turn["from"], "assistant")
             messages.append({"role": role, "content": turn["value"]})
             if turn["from"] == "function_call":
-                calls.append({"id": f"call{len(calls) + 1:05}", "type": "function", "function": json.loads(turn["value"])})
+                calls.append(
+                    {"id": f"call{len(calls) + 1:05}", "type": "function", "function": json.loads(turn["value"])}
+                )
                 messages[-1] |= {"content": "", "tool_calls": calls[-1:]}
             elif role == "tool":
                 messages[-1]["tool_call_id"] = calls[-1]["id"]
@@ -115,7 +119,9 @@ def test_sharegpt_tool_calls_are_text_where_the_template_has_no_place_for_them(s
     turns = [("human", "Add"), ("function_call", call), ("observation", "2"), ("gpt", "It is 2")]
     row = {"conversations": [{"from": who, "value": text} for who, text in turns], "tools": '[{"name": "add"}]'}
     found, log = samples_and_log(smol, write_jsonl(tmp_path / "rows.jsonl", [row | {"system": "Be brief"}]))
-    assert found == as_chats(smol, tmp_path, [system("Be brief") + chat('Tools: [{"name":"add"}]\n\nAdd', call, "2", "It is 2")])
+    assert found == as_chats(
+        smol, tmp_path, [system("Be brief") + chat('Tools: [{"name":"add"}]\n\nAdd', call, "2", "It is 2")]
+    )
     assert "calls of 1 row as plain text" in log
 
 
@@ -125,7 +131,9 @@ def test_system_texts_and_several_prompt_columns(smol, tmp_path):
     assert found == as_chats(smol, tmp_path, [chat("Why?", "Blue"), chat("How?", "So")]) and "data.system=System" in log
     expected = as_chats(smol, tmp_path, [system("Be brief") + chat("Sky\n\nWhy?", "Blue"), chat("\n\nHow?", "So")])
     assert samples(smol, file, "data.system=system", "data.prompt=[context,question]") == expected
-    expected = as_chats(smol, tmp_path, [system("A\nB") + chat(*pair) for pair in [("Why?\tSky", "Blue"), ("How?\t", "So")]])
+    expected = as_chats(
+        smol, tmp_path, [system("A\nB") + chat(*pair) for pair in [("Why?\tSky", "Blue"), ("How?\t", "So")]]
+    )
     fixed = ["data.system=system", r"data.system_prompt=A\nB", r"data.prompt_separator=\t"]
     assert samples(smol, file, "data.prompt=[question,context]", *fixed) == expected
 
@@ -241,7 +249,9 @@ def test_a_setting_that_cannot_apply_is_refused(smol, overrides, words, tmp_path
 
 def test_an_epoch_may_leave_out_samples(tiny, token_file, tmp_path):
     def sizes(name, *overrides):
-        run = train(tiny, token_file, tmp_path / name, "train.batch=8", "train.epochs=2", "train.steps=none", *overrides)
+        run = train(
+            tiny, token_file, tmp_path / name, "train.batch=8", "train.epochs=2", "train.steps=none", *overrides
+        )
         return [(step["samples"], step["tokens"]) for step in run.metrics]
 
     first, second, short, *_ = sizes("all")

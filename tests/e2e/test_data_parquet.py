@@ -89,7 +89,12 @@ def varied_table(count):
     )
 
 
-ENCODINGS = {"text": "DELTA_BYTE_ARRAY", "more": "DELTA_LENGTH_BYTE_ARRAY", "single": "BYTE_STREAM_SPLIT", "flag": "RLE"}
+ENCODINGS = {
+    "text": "DELTA_BYTE_ARRAY",
+    "more": "DELTA_LENGTH_BYTE_ARRAY",
+    "single": "BYTE_STREAM_SPLIT",
+    "flag": "RLE",
+}
 ENCODINGS |= {"small": "DELTA_BINARY_PACKED", "large": "DELTA_BINARY_PACKED", "unsigned": "BYTE_STREAM_SPLIT"}
 WAYS = {
     **{codec: {"compression": codec} for codec in ("none", "snappy", "gzip", "brotli", "zstd", "lz4")},

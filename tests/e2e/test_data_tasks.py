@@ -128,6 +128,6 @@ def test_classes_that_are_spelt_nearly_alike_are_pointed_out(smol, tmp_path):
 
 
 @pytest.mark.parametrize("objective", ["dpo", "regression"])
-def test_a_title_above_the_header_is_named(smol, objective, tmp_path):
+def test_a_title_above_the_header_is_passed_over(smol, objective, tmp_path):
     (tmp_path / "a.csv").write_text("My export,,,\nprompt,chosen,rejected,score\na,b,c,1\n")
-    assert "not a title" in run_data(smol, tmp_path / "a.csv", f"objective.name={objective}", status=2).stderr
+    assert "header is on line 2" in run_data(smol, tmp_path / "a.csv", f"objective.name={objective}").stderr

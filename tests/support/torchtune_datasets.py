@@ -31,7 +31,9 @@ def write_sentencepiece(folder, file):
     model.normalizer_spec.name, model.normalizer_spec.remove_extra_whitespaces = "identity", False
     kinds = ModelProto.SentencePiece
     for piece, index in sorted(source["vocab"].items(), key=lambda item: item[1]):
-        kind = kinds.UNKNOWN if index == 0 else kinds.CONTROL if index < 3 else kinds.BYTE if index < 259 else kinds.NORMAL
+        kind = (
+            kinds.UNKNOWN if index == 0 else kinds.CONTROL if index < 3 else kinds.BYTE if index < 259 else kinds.NORMAL
+        )
         model.pieces.add(piece=piece, score=-ranks.get(piece, len(merged)), type=kind)
     file.write_bytes(model.SerializeToString())
     return str(file)
@@ -41,7 +43,9 @@ def write_tiktoken(folder, file):
     """The ranks of a byte-level vocab.json, as Llama 3's tokenizer.model holds them."""
     byte_of = {letter: byte for byte, letter in load("models.qwen2._tokenizer").bytes_to_unicode().items()}
     vocabulary = json.loads((folder / "vocab.json").read_text())
-    lines = (f"{base64.b64encode(bytes(map(byte_of.get, token))).decode()} {rank}\n" for token, rank in vocabulary.items())
+    lines = (
+        f"{base64.b64encode(bytes(map(byte_of.get, token))).decode()} {rank}\n" for token, rank in vocabulary.items()
+    )
     file.write_text("".join(lines))
     return str(file)
 

@@ -21,8 +21,9 @@ enum PageKind { kDataPage, kDictionaryPage = 2, kDataPage2 };
 enum HeaderField { kCount = 1, kEncoding, kDefinitionEncoding, kRepetitionEncoding };
 enum Header2Field { kEncoding2 = 4, kDefinitionBytes, kRepetitionBytes, kIsCompressed };
 
-constexpr std::array kCodecs = {Compression::UNCOMPRESSED, Compression::SNAPPY,     Compression::GZIP, Compression::LZO,
-                                Compression::BROTLI,       Compression::LZ4_HADOOP, Compression::ZSTD, Compression::LZ4};
+constexpr std::array kCodecs = {Compression::UNCOMPRESSED, Compression::SNAPPY, Compression::GZIP,
+                                Compression::LZO,          Compression::BROTLI, Compression::LZ4_HADOOP,
+                                Compression::ZSTD,         Compression::LZ4};
 
 constexpr int64_t kUsualHeaderBytes = 1 << 10;
 constexpr int64_t kMaxHeaderBytes = 16 << 20;
@@ -32,7 +33,8 @@ int bits_for(int highest_level) { return std::bit_width(static_cast<unsigned>(hi
 
 RunDecoder take_levels(ByteReader& page, int highest_level, int64_t encoding) {
   if (highest_level == 0) return {{}, 0};
-  if (encoding != kRuns) throw InputError("the file packs its levels as early Parquet did; write it again with pyarrow");
+  if (encoding != kRuns)
+    throw InputError("the file packs its levels as early Parquet did; write it again with pyarrow");
   return {page.take_with_length(), bits_for(highest_level)};
 }
 
@@ -46,7 +48,8 @@ ColumnReader::ColumnReader(const File& file, const Field& leaf, const Thrift& ch
   require(codec_ < std::ssize(kCodecs), "it is compressed in an unknown way");
   left_in_chunk_ = metadata.count(kEntries);
   offset_ = metadata.count(kDataOffset);
-  if (const int64_t earlier = metadata.number_or(kDictionaryOffset, 0); earlier > 0) offset_ = std::min(offset_, earlier);
+  if (const int64_t earlier = metadata.number_or(kDictionaryOffset, 0); earlier > 0)
+    offset_ = std::min(offset_, earlier);
 }
 
 int ColumnReader::definition() {
@@ -118,7 +121,8 @@ void ColumnReader::read_page() {
     definitions_ = {page.take(data.count(kDefinitionBytes)), bits_for(leaf_.definition)};
     value_bytes_ = page.rest();
     if (data.number_or(kIsCompressed, 1) != 0)
-      value_bytes_ = page_ = decompressed(value_bytes_, size - data.count(kRepetitionBytes) - data.count(kDefinitionBytes));
+      value_bytes_ = page_ =
+          decompressed(value_bytes_, size - data.count(kRepetitionBytes) - data.count(kDefinitionBytes));
     encoding_ = data.count(kEncoding2);
     left_in_page_ = data.count(kCount);
   }

@@ -72,7 +72,7 @@ Field take_field(std::span<const Thrift>& elements, const Field& parent, size_t 
   if (depth > kMaxDepth) throw InputError("a column is nested over {} deep; flatten it", kMaxDepth);
   const Thrift& element = elements.front();
   elements = elements.subspan(1);
-  const int64_t repetition = depth == 0 ? kRequired : element.number_or(kRepetition, kRequired);
+  const int64_t repetition = depth == 0 ? int64_t{kRequired} : element.number_or(kRepetition, kRequired);
   Field field{.name = std::string(element.at(kName).text),
               .is_repeated = repetition == kRepeated,
               .definition = parent.definition + (repetition == kRequired ? 0 : 1),
