@@ -76,6 +76,11 @@ char find_header(TextStream& text, char usual, bool is_given, std::span<const st
   for (const char separator : is_given ? std::string(1, usual) : usual + std::string(kSeparators)) {
     const std::vector<Candidate> records = first_records(text, separator, wanted);
     const std::optional<Candidate> header = header_among(records);
+    // No line inside a cell, such as that of a Markdown table, may outdo a header that opens the file.
+    if (header && header->fits_next && header->position == records.front().position) {
+      best = header;
+      break;
+    }
     if (header && (!best || is_better(*header, *best))) best = header;
     // With no known name in it, the header serves only to tell the user what the columns are.
     const auto table = std::ranges::find_if(records, [](const Candidate& one) { return one.filled > 1; });

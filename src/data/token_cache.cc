@@ -51,12 +51,25 @@ std::optional<fs::path> cache_folder() {
   return std::nullopt;
 }
 
-// A lock counts only on the file that has the name now, and the last holder may have renamed or removed this one.
-bool try_lock_by_name(const File& file) {
-  struct stat opened{};
-  struct stat named{};
-  return file.try_lock() && fstat(file.descriptor(), &opened) == 0 && stat(file.path().c_str(), &named) == 0 &&
-         opened.st_ino == named.st_ino;
+// The file in which an entry is being written, and whether this process has the right to write it.
+struct Claim {
+  File file;
+  bool is_granted = false;
+};
+
+// Nothing if the file is another user's, or its file system has no locks.
+std::optional<Claim> try_claim(const fs::path& path) {
+  try {
+    File file(path, File::Mode::kUpdate);
+    // A lock counts only on the file that has the name now, and the last holder may have renamed or removed this one.
+    struct stat opened{};
+    struct stat named{};
+    const bool is_granted = file.try_lock() && fstat(file.descriptor(), &opened) == 0 &&
+                            stat(path.c_str(), &named) == 0 && opened.st_ino == named.st_ino;
+    return Claim{std::move(file), is_granted};
+  } catch (const RunError&) {
+    return std::nullopt;
+  }
 }
 
 std::optional<File> open_if_there(const fs::path& path) {
@@ -86,8 +99,7 @@ void tidy(const fs::path& folder) {
     if (!hub::is_sha256(path.stem().string())) continue;
     if (path.extension() == kWhole) entries.emplace_back(entry.last_write_time(ignored), path);
     if (path.extension() != kPartial) continue;
-    if (const std::optional<File> file = open_if_there(path); file && try_lock_by_name(*file))
-      fs::remove(path, ignored);
+    if (const std::optional<Claim> claim = try_claim(path); claim && claim->is_granted) fs::remove(path, ignored);
   }
   std::ranges::sort(entries, std::greater());
   for (uintmax_t newer_bytes = 0; const auto& [used, path] : entries) {
@@ -110,13 +122,15 @@ void write_and_read(const File& file, const std::function<void(const File&)>& wr
   if (!read(file)) throw RunError("{} does not hold what was just written to it; check the disk", file.path().string());
 }
 
-// Returns false if the writer has stalled.
+// Returns false if the writer has stalled, or the entry cannot be locked.
 bool use_shared(const fs::path& whole, const std::function<void(const File&)>& write,
                 const std::function<bool(const File&)>& read) {
   auto last_change = std::chrono::steady_clock::now();
   for (int64_t written = -1; !try_reading(whole, read); std::this_thread::sleep_for(kPollInterval)) {
-    const File partial(fs::path(whole).replace_extension(kPartial), File::Mode::kUpdate);
-    if (try_lock_by_name(partial)) {
+    const std::optional<Claim> claim = try_claim(fs::path(whole).replace_extension(kPartial));
+    if (!claim) return false;
+    const File& partial = claim->file;
+    if (claim->is_granted) {
       std::error_code ignored;
       try {
         if (try_reading(whole, read)) {

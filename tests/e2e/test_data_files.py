@@ -90,6 +90,12 @@ def test_characters_and_line_breaks_may_straddle_blocks(model, encoding, tmp_pat
         assert samples(model, write(tmp_path / "rows.csv", contents.encode(encoding))) == expected
 
 
+def test_a_table_inside_a_cell_is_not_the_header(model, tmp_path):
+    text = "See\n| Question | Answer |\n| a | b |\nabove"
+    expected = samples(model, write_jsonl(tmp_path / "rows.jsonl", [{"text": text}]))
+    assert samples(model, write(tmp_path / "rows.csv", f'text\n"{text}"\n')) == expected
+
+
 def test_other_encodings_and_separators_can_be_named(model, tmp_path):
     expected = samples(model, write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "Привет", "answer": "Здравствуйте"}]))
     file = write(tmp_path / "rows.csv", "prompt~answer\nПривет~Здравствуйте\n".encode("cp1251"))
@@ -105,8 +111,8 @@ def test_a_run_from_before_line_breaks_were_unified_keeps_its_samples(chat_model
     assert samples(chat_model, file) != samples(chat_model, file, "data.line_breaks=keep")
     settings = [f"model={chat_model}", f"data.train={file}", f"output={output}", "checkpoint.every=0"]
     shardtune("train", *settings, "data.line_breaks=keep")
-    for stored in output.glob("*.json"):
-        stored.write_text(stored.read_text().replace('"data.line_breaks": "keep",', ""))
+    (stored,) = (file for file in output.glob("*.json") if "data.line_breaks" in file.read_text())
+    stored.write_text(stored.read_text().replace('"data.line_breaks"', '"forgotten"'))
     assert "finished" in shardtune("train", *settings).stderr
 
 

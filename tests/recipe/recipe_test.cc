@@ -108,7 +108,7 @@ TEST(Recipe, TheStartStandsUnlessOverridden) {
   EXPECT_EQ(to_yaml(read_recipe(std::nullopt, {}, start)), to_yaml(start));
   const Recipe changed = read_recipe(std::nullopt, Texts{"data.validation=v.csv", "lora.alpha=auto"}, start);
   EXPECT_EQ(std::tie(changed.model, changed.data.validation, changed.data.validation_fraction, changed.lora.alpha),
-            std::tuple("m", "v.csv", 0.0, 8.0));
+            std::tuple("m", Texts{"v.csv"}, 0.0, 8.0));
 }
 
 TEST(Recipe, TheLastOverrideWins) {
@@ -149,15 +149,22 @@ TEST(Recipe, ReadsEachSpellingOfAValue) {
   EXPECT_THAT(from_yaml("lora: {rank: 1, targets: a}").lora.targets, ElementsAre("a"));
   EXPECT_THAT(from_yaml("lora: {targets: a}", {"lora.targets=[all-linear]"}).lora.targets, ElementsAre());
   EXPECT_EQ(from_overrides({"data.validation=1e-1"}).data.validation_fraction, 0.1);
-  EXPECT_EQ(from_overrides({"data.validation=0.1.csv"}).data.validation, "0.1.csv");
+  EXPECT_EQ(from_overrides({"data.validation=0.1.csv"}).data.validation, Texts{"0.1.csv"});
+}
+
+TEST(Recipe, SourcesAndPromptColumnsMayBeLists) {
+  const Recipe recipe = from_overrides({"data.train=[my a.csv, b/*.csv]", "data.validation=[0.5]", "data.prompt=[x]"});
+  EXPECT_EQ(from_yaml(to_yaml(recipe)).data.train, (Texts{"my a.csv", "b/*.csv"}));
+  EXPECT_EQ(recipe.data.validation, Texts{"0.5"});
+  EXPECT_THAT(to_yaml(recipe), HasSubstr("  prompt: x\n"));
 }
 
 TEST(Recipe, TextIsLiteral) {
   for (const std::string text : {"a=b", "a: b #c", " a b ", "[a,b]", "{a}", "007", "1e3", "null", "~", "Auto", "*a",
                                  "'a'", "\"\\", "a\nb\t", "é\u0085\u2028", "caf\xE9"}) {
-    const Recipe recipe = from_overrides({"data.prompt=" + text});
-    EXPECT_EQ(recipe.data.prompt, text);
-    EXPECT_EQ(from_yaml(to_yaml(recipe)).data.prompt, text);
+    const Recipe recipe = from_overrides({"data.answer=" + text});
+    EXPECT_EQ(recipe.data.answer, text);
+    EXPECT_EQ(from_yaml(to_yaml(recipe)).data.answer, text);
   }
   EXPECT_EQ(from_yaml("data: {answer: 007}").data.answer, "007");
 }
@@ -268,7 +275,7 @@ TEST(Recipe, NamesTheLineOfAFaultInTheFile) {
       {"seed: 1\nlora: 16", ", line 2: lora is a section"},
       {"lora:\n  - rank: 16", ", line 1: lora is a section"},
       {"model:\n  name: m", ", line 1: model has keys or lists inside it"},
-      {"data:\n  train: [a, b]", ", line 2: data.train is '[a,b]', but must be a path or a name"},
+      {"data:\n  answer: [a, b]", ", line 2: data.answer is '[a,b]', but must be a path or a name"},
       {"data:\n  template:\n  train: a", ", line 2: data.template has no value; give it auto, none, a path"},
       {"seed: null", ", line 1: seed has no value"},
       {"lora:\n  targets: ~", ", line 2: lora.targets has no value"},

@@ -50,5 +50,5 @@ def test_text_loads_as_text(tmp_path):
     texts = ["007", "1e3", "1.5", "1_000", "1:30", "2024-01-01", "0x1F", ".inf", "No", "on", "NULL", "~", "=", "<<"]
     texts += ["".join(rng.choices(alphabet, k=rng.randint(1, 6))) for _ in range(30)]
     for text in texts:
-        assert resolve(tmp_path, "", f"data.prompt={text}")["data"]["prompt"] == text
+        assert resolve(tmp_path, "", f"data.answer={text}")["data"]["answer"] == text
         assert resolve(tmp_path, yaml.safe_dump({"data": {"prompt": text}}))["data"]["prompt"] == text
