@@ -2,6 +2,7 @@
 
 #include <arrow/io/compressed.h>
 #include <arrow/io/file.h>
+#include <arrow/memory_pool.h>
 #include <arrow/result.h>
 #include <arrow/util/compression.h>
 
