@@ -150,8 +150,8 @@ generate::Tokens prompt_that_fits(const Speaker& speaker, int64_t max_tokens, Js
 // The text goes in as the samples did: as it is, unless the model is a run on chats.
 void print_label(const ModelInUse& model, const Speaker& speaker, const Decoding& decoding, const Json& messages,
                  const Printer& print) {
-  const bool is_chat =
-      model.recipe.data.format == data::Format::kMessages || recipe.data.format == data::Format::kShareGpt;
+  const data::Format trained_on = model.recipe.data.format;
+  const bool is_chat = trained_on == data::Format::kMessages || trained_on == data::Format::kShareGpt;
   Decoding idle = decoding;
   if (is_chat) idle.system.reset();
   if (idle != Decoding()) log::warn("a head writes no text, so the flags for that have no effect");
