@@ -1,3 +1,5 @@
+# It loads the C++ library that PyTorch needs, before pyarrow can load the system's older one.
+import numpy  # noqa: F401
 import pytest
 from harness import shared, unavailable
 

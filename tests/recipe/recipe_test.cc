@@ -64,8 +64,9 @@ lora:
   const Recipe r = from_yaml(to_yaml(given));
   EXPECT_EQ(std::tie(r.model, r.revision, r.output, r.seed), std::tuple("org/name", "v1", "out", uint64_t{INT64_MAX}));
   const data::DataOptions& d = r.data;
-  EXPECT_EQ(std::tie(d.train, d.validation, d.format, d.prompt, d.answer, d.chat_template, d.max_length, d.shuffle),
-            std::tuple("a.csv", "b.csv", data::Format::kPromptAnswer, "Q", "A", "none", 64, false));
+  EXPECT_EQ(
+      std::tie(d.train, d.validation, d.format, d.prompt, d.answer, d.chat_template, d.max_length, d.shuffle),
+      std::tuple(Texts{"a.csv"}, Texts{"b.csv"}, data::Format::kPromptAnswer, Texts{"Q"}, "A", "none", 64, false));
   const TrainOptions& t = r.train;
   EXPECT_EQ(
       std::tie(t.epochs, t.steps, t.batch, t.micro_batch_tokens, t.precision, t.kernels, t.eval_every, t.save_dtype),
