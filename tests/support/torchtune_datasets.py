@@ -7,10 +7,15 @@ from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
 
+from harness import unavailable
+
 
 def load(name):
     """One of torchtune's modules. The packages above it import models and trainers that need an older torchao."""
-    root = Path(metadata.distribution("torchtune").locate_file(""))
+    try:
+        root = Path(metadata.distribution("torchtune").locate_file(""))
+    except metadata.PackageNotFoundError:
+        unavailable("needs torchtune")
     parts = f"torchtune.{name}".split(".")
     for package in ["torchtune.modules", *(".".join(parts[:end]) for end in range(1, len(parts)))]:
         if package not in sys.modules:
