@@ -94,6 +94,9 @@ recipe::Recipe overridden(const recipe::Recipe& start, std::span<const std::stri
   recipe.lora = start.lora;
   recipe.lora.quantize = quantize;
   recipe.train.from_scratch = start.train.from_scratch;
+  if (start.train.from_scratch && !start.tuning.freeze.empty() && std::exchange(recipe.seed, start.seed) != start.seed)
+    log::warn("seed stays {}, from which this checkpoint's frozen weights are drawn; export it to use another",
+              start.seed);
   recipe.eval.best.clear();
   return recipe;
 }

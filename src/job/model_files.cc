@@ -1,5 +1,7 @@
 #include "job/model_files.h"
 
+#include <fmt/ranges.h>
+
 #include "base/log.h"
 #include "base/quantity.h"
 #include "base/spelling.h"
@@ -35,13 +37,25 @@ fs::path tokenizer_folder(const hub::ModelSource& source, const recipe::Recipe& 
   return folder == source.folder() ? folder_with("vocab.json", source, recipe) : folder;
 }
 
-// The files' own head stays if it has the right size.
+// Whether a class that both name is another output in each.
+bool moves_a_class(const std::vector<std::string>& before, const std::vector<std::string>& now) {
+  for (size_t i = 0; i < std::min(before.size(), now.size()); ++i) {
+    if (before[i] != now[i] && std::ranges::count(before, now[i]) > 0) return true;
+  }
+  return false;
+}
+
+// The files' own head stays if it has the right size, and its outputs keep their meanings.
 void set_head(const model::TuningOptions& tuning, model::ScoreHead& head) {
   if (tuning.head_outputs == 0) return;
-  const bool is_new = head.outputs != tuning.head_outputs;
+  bool is_new = head.outputs != tuning.head_outputs;
   if (is_new && head.outputs > 0) {
     log::warn("the model's head has {} and the data calls for {}, so a new one is trained",
               counted(head.outputs, "output"), tuning.head_outputs);
+  } else if (!is_new && moves_a_class(head.labels, tuning.head_labels)) {
+    log::warn("the model's head has the classes {} and the data has {}, so a new one is trained",
+              fmt::join(head.labels, ", "), fmt::join(tuning.head_labels, ", "));
+    is_new = true;
   }
   const bool regresses = tuning.head_problem == model::TuningOptions::Problem::kRegression;
   head = {tuning.head_outputs, tuning.head_labels, regresses ? "regression" : "single_label_classification", is_new};

@@ -80,7 +80,9 @@ void check_eval_settings(const recipe::Recipe& recipe, data::Task task) {
 }
 
 bool refers_to_base(const step::ObjectiveOptions& objective, const model::Architecture& model) {
-  return objective.reference == step::ObjectiveOptions::Reference::kAuto && model.adapter && model.keeps_base();
+  if (objective.reference != step::ObjectiveOptions::Reference::kAuto || !model.adapter) return false;
+  // DoRA's magnitudes start as those of the rows before they were quantised, and so it does not start as its base.
+  return model.keeps_base() && !(model.adapter->dora && model.adapter->quantised_base);
 }
 
 }  // namespace shardtune::job

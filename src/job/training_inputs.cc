@@ -50,6 +50,9 @@ model::LoraOptions settings_of(const model::Adapter& adapter, const model::LoraO
   own.rank = adapter.rank;
   own.alpha = adapter.alpha;
   own.targets = adapter.targets(config);
+  own.rslora = adapter.rank_stabilised;
+  own.dora = adapter.dora;
+  own.dropout = adapter.dropout;
   const bool alpha_given = given.alpha != 2 * static_cast<double>(given.rank);
   if ((given.rank != 0 && given.rank != own.rank) || (alpha_given && given.alpha != own.alpha) ||
       (!given.targets.empty() && given.targets != own.targets)) {

@@ -190,7 +190,7 @@ Architecture::Architecture(Config model_config, std::optional<Adapter> model_ada
   trains_head = !head.empty() && is_trained(head.front());
   lowest_trained_layer = trains_embedding ? 0 : std::ranges::find_if(layers, is_trained) - layers.begin();
   if (training && trained_parameter_count() == 0) throw InputError("train.freeze leaves nothing to train; name less");
-  if (training && config.added_rows > 0 && !trains_embedding) {
+  if (training && !tuning.added_tokens.empty() && !trains_embedding) {
     throw InputError("train.freeze names the embedding, where data.added_tokens must be learnt; leave it out");
   }
 }

@@ -35,6 +35,16 @@ void check_is_causal_and_unquantised(const Settings& settings) {
     settings.fail("architectures",
                   fmt::format("is {}; use a ...ForCausalLM or a ...ForSequenceClassification", classes.dump()));
   }
+  // Such a model borrows a known type's config, and computes something else.
+  const auto is_named = [&](const Family& family) {
+    return classes.dump().find(fmt::format("\"{}For", family.class_prefix)) != std::string::npos;
+  };
+  if (settings.has("auto_map") && classes.is_array() && !classes.empty() &&
+      std::ranges::none_of(families(), is_named)) {
+    settings.fail("architectures", fmt::format("is {}, which runs code of its own (auto_map); use a model that "
+                                               "transformers runs without trust_remote_code",
+                                               classes.dump()));
+  }
   // The second is MLX's.
   for (const char* key : {"quantization_config", "quantization"}) {
     if (!settings.has(key)) continue;
@@ -108,7 +118,9 @@ std::vector<int64_t> read_windows(const Settings& settings, const Config& config
   const bool in_use = rule != Windows::kUpperIfAsked || settings.flag("use_sliding_window", false);
   const bool is_given = rule == Windows::kAllButEveryNth || settings.has("sliding_window");
   const int64_t window = in_use && is_given ? settings.size("sliding_window") : 0;
-  if (settings.has("layer_types")) return listed_windows(settings, config.layers, window);
+  // transformers' Phi-3 does not read the list.
+  if (settings.has("layer_types") && config.family.model_type != "phi3")
+    return listed_windows(settings, config.layers, window);
 
   std::vector<int64_t> windows(config.layers, window);
   for (int64_t layer = 0; layer < config.layers; ++layer) {

@@ -18,7 +18,7 @@ namespace shardtune::quorum {
 class Outboxes final : public comm::Group {
  public:
   // The most memory that a member maps, if transfers of up to `round_bytes` / size() pass this way.
-  static constexpr int64_t most_bytes(int64_t round_bytes) { return 2 * kSlots * round_bytes; }
+  static constexpr int64_t most_bytes(int64_t round_bytes) { return 2 * round_bytes * kSlots; }
 
   // Every member calls it at the same point, with a `name` that no other group has had. Pairs that cannot share memory
   // keep to `group`. After `ended`, waits for shared memory throw PeerLost, here and at the peers.

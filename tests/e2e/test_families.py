@@ -162,6 +162,7 @@ def test_greedy_text_equals_that_of_transformers(tmp_path, family):
         ("gemma2", {"layer_types": ["full_attention", "chunked_attention"]}, '"chunked_attention"'),
         ("qwen2", {"layer_types": ["full_attention"]}, "each of the 2 layers"),
         ("qwen2", {"architectures": ["Qwen2ForTokenClassification"]}, "Qwen2ForTokenClassification"),
+        ("llama", {"architectures": ["FooForCausalLM"], "auto_map": {"AutoModel": "foo.Foo"}}, "code of its own"),
         ("qwen2", {"quantization_config": {"quant_method": "awq"}}, 'quantised model ("awq")'),
         ("qwen3", {"quantization": {"bits": 4}}, "`quantization` marks"),
         ("mistral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, '"dynamic"'),
@@ -177,6 +178,12 @@ def test_what_is_not_supported_is_refused_by_name(base_of, data, tmp_path, famil
     arguments = [f"model={base}", f"data.train={data}", f"output={tmp_path / 'run'}"]
     assert words in shardtune("train", *arguments, status=2).stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_phi3_ignores_layer_types_as_transformers_does(base_of, data, tmp_path):
+    base = shutil.copytree(base_of("phi3"), tmp_path / "base")
+    edit_json(base / "config.json", layer_types=["full_attention"] * 2)
+    assert evaluate(base, data)["loss"] == evaluate(base_of("phi3"), data)["loss"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -17,6 +17,7 @@ from peft import PeftModel
 from reference import (
     Run,
     assert_equal_runs,
+    edit_json,
     evaluate,
     load_model,
     loss_on,
@@ -291,6 +292,25 @@ def test_a_new_head_loads_in_transformers_with_the_users_class_names(files, sett
     assert evaluate(run.folder, data, "data.label=Stars")["loss"] == pytest.approx(want, rel=1e-3)
     assert shardtune("generate", run.folder, "--prompt", rows[0]["text"]).stdout == rows[0]["label"] + "\n"
     assert "cannot chat" in shardtune("chat", run.folder, stdin="", status=2).stderr
+
+
+def test_a_head_is_not_kept_for_classes_that_would_take_each_others_outputs(files, tmp_path):
+    rows = [row | {"label": row["label"].replace("so so", "worse")} for row in files.rows["classes"]]
+    run = train(files.classifier, write_lines(tmp_path / "rows.jsonl", rows), tmp_path / "run", "train.steps=1")
+    assert "and the data has bad, très bien, worse, so a new one is trained" in run.stderr
+
+
+def test_dora_on_a_quantised_base_starts_at_its_reference(files, tmp_path):
+    settings = ["lora.rank=2", "lora.dora=true", "lora.quantize=nf4", "train.steps=1"]
+    assert train(files.base, files.data["pairs"], tmp_path, *settings).metrics[0]["loss"] == pytest.approx(math.log(2))
+
+
+def test_a_run_does_not_resume_once_its_first_adapter_has_another_scale(files, tmp_path):
+    start = shutil.copytree(files.adapter, tmp_path / "start")
+    train(files.base, files.data["answers"], tmp_path / "run", f"lora.init={start}", "train.steps=1")
+    edit_json(start / "adapter_config.json", use_rslora=True)
+    again = train(files.base, files.data["answers"], tmp_path / "run", f"lora.init={start}", "train.steps=2", status=2)
+    assert "has lora.rslora false, not true" in again.stderr
 
 
 def test_eval_needs_the_reference_of_a_bare_model(files, alone):
