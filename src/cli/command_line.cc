@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "cli/publish_verbs.h"
+#include "cli/tune_verbs.h"
 #include "cli/verbs.h"
 #include "recipe/recipe.h"
 
@@ -136,6 +137,12 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   add_rank_counts(plan, launch);
   plan.add_flag("--json", arguments.json, "Print the plan as JSON");
 
+  CLI::App& convert = add_verb(app, "convert", "Print another tool's recipe as a native one", cli::convert, arguments);
+  convert.add_option("recipe", arguments.words, "A file of torchtune, H2O LLM Studio or DeepSpeed, and any overrides")
+      ->required()
+      ->type_name("");
+  add_rank_counts(convert, launch);
+
   add_lighthouse(app, arguments);
 
   CLI::App& data = add_verb(app, "data", "Show the training samples and what is trained in them", cli::data, arguments);
@@ -177,6 +184,7 @@ void parse_and_run(int argc, const char* const* argv) {
   Arguments arguments;
   add_verbs(app, arguments);
   add_publish_verbs(app);
+  add_tune_verbs(app);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
   check_verb(app, argv[1]);
   for (const std::string_view word : std::span(argv, argc)) {
@@ -185,8 +193,11 @@ void parse_and_run(int argc, const char* const* argv) {
       throw InputError("a recipe key takes no dashes; write {} as {}", word, word.substr(2));
     }
   }
+  // torchrun's flags may end with a --, but `run` still has --config to come.
+  std::vector<const char*> words(argv, argv + argc);
+  if (std::string_view(argv[1]) == "run") std::erase_if(words, [](std::string_view word) { return word == "--"; });
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(words.size()), words.data());
   } catch (const CLI::Success& request) {
     app.exit(request);
   } catch (const CLI::ParseError& error) {

@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "base/profile.h"
+#include "cli/recipe_input.h"
 #include "cli/report_text.h"
 #include "job/conversation.h"
 #include "job/local_replicas.h"
@@ -20,20 +21,7 @@
 namespace shardtune::cli {
 namespace {
 
-void print(std::string_view text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    throw RunError("cannot write to standard output: {}", std::strerror(errno));
-  }
-}
-
-recipe::Recipe recipe_from(std::span<const std::string> words) {
-  std::error_code unreadable;
-  if (words.empty() ||
-      (words.front().find('=') != std::string::npos && !fs::is_regular_file(words.front(), unreadable))) {
-    return recipe::read_recipe(std::nullopt, words);
-  }
-  return recipe::read_recipe(words.front(), words.subspan(1));
-}
+int ranks_of(const job::LaunchFlags& flags) { return flags.ranks_per_host.value_or(1) * flags.hosts.value_or(1); }
 
 // One line, or several while they end in a backslash.
 std::optional<std::string> read_message() {
@@ -55,22 +43,36 @@ std::optional<std::string> read_message() {
 
 }  // namespace
 
+void print(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw RunError("cannot write to standard output: {}", std::strerror(errno));
+  }
+}
+
 void train(const Arguments& arguments) {
-  const job::Launch launch = job::Launch::detect(arguments.launch);
+  job::LaunchFlags flags = arguments.launch;
+  job::Launch launch = job::Launch::detect(flags);
   log::set_quiet(launch.first_rank != 0);
   if (arguments.profile) profile::request();
-  const recipe::Recipe recipe = recipe_from(arguments.words);
+  const recipe::Recipe recipe = recipe_for(arguments.words, flags, launch.ranks, arguments.tune_recipe);
+  if (flags.ranks_per_host != arguments.launch.ranks_per_host) launch = job::Launch::detect(flags);
   const fs::path result = arguments.launch.local_replicas ? job::train_with_local_replicas(recipe, arguments.launch)
                                                           : job::train(recipe, launch);
   if (launch.first_rank == 0) print(result.string() + "\n");
 }
 
 void plan(const Arguments& arguments) {
-  const job::LaunchFlags& flags = arguments.launch;
-  const job::Plan plan = job::make_plan(job::with_replica_settings(recipe_from(arguments.words)),
-                                        flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
+  job::LaunchFlags flags = arguments.launch;
+  const recipe::Recipe recipe = recipe_for(arguments.words, flags, ranks_of(flags));
+  const job::Plan plan =
+      job::make_plan(job::with_replica_settings(recipe), flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
   for (const std::string& warning : plan.layout.warnings) log::warn("{}", warning);
   print(arguments.json ? job::plan_as_json(plan) : job::plan_as_text(plan));
+}
+
+void convert(const Arguments& arguments) {
+  const recipe::foreign::Imported imported = import_words(arguments.words, ranks_of(arguments.launch));
+  print(recipe::to_yaml(imported.recipe) + imported.report.as_comments());
 }
 
 void lighthouse(const Arguments& arguments) {
@@ -78,7 +80,9 @@ void lighthouse(const Arguments& arguments) {
                                 [](const comm::Address& address) { print(address.url() + "\n"); });
 }
 
-void data(const Arguments& arguments) { job::show_data(recipe_from(arguments.words), arguments.json); }
+void data(const Arguments& arguments) {
+  job::show_data(import_words(arguments.words, /*ranks=*/1).recipe, arguments.json);
+}
 
 void eval(const Arguments& arguments) {
   job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kScore);

@@ -14,6 +14,7 @@ namespace shardtune::cli {
 struct Arguments {
   std::string model;
   std::vector<std::string> words;  // A recipe file, where the verb takes one, and key=value overrides.
+  std::string tune_recipe;         // What `run` names.
   job::LaunchFlags launch;
   quorum::LighthouseOptions lighthouse;
   bool profile = false;
@@ -27,8 +28,11 @@ struct Arguments {
   bool raw = false;
 };
 
+void print(std::string_view text);
+
 void train(const Arguments& arguments);
 void plan(const Arguments& arguments);
+void convert(const Arguments& arguments);
 void data(const Arguments& arguments);
 void eval(const Arguments& arguments);
 void generate(const Arguments& arguments);

@@ -10,6 +10,7 @@
 #include "job/objective_settings.h"
 #include "job/training_inputs.h"
 #include "ops/tuned/vector_instructions.h"
+#include "recipe/any_length.h"
 
 namespace shardtune::job {
 namespace {
@@ -66,6 +67,7 @@ Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
     return {choose_layout(inputs.recipe, {model, workload, machine, bytes_of(inputs.data)}), machine,
             model.trained_parameter_count()};
   }
+  if (recipe.data.max_length == recipe::kAnyLength) recipe.data.max_length = data::DataOptions().max_length;
   log::info("with no data or no tokenizer to go by, every sample counts as data.max_length, {} tokens",
             format_count(recipe.data.max_length));
   resolve_arithmetic(recipe, /*training=*/true);

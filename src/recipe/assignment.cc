@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "recipe/setting.h"
-#include "recipe/yaml_tree.h"
 
 namespace shardtune::recipe {
 namespace {
@@ -26,11 +25,10 @@ const Key& key_named(std::string_view name, std::string_view place) {
 
 class FileReader {
  public:
-  explicit FileReader(const fs::path& file) : file_(file) {}
+  FileReader(const YamlTree& tree, const OtherKeys& others) : tree_(tree), others_(others) {}
 
   std::vector<Assignment> read() {
-    const YamlTree tree(file_);
-    const YamlNode& root = tree.root();
+    const YamlNode& root = tree_.root();
     if (root.kind == YamlNode::Kind::kMap) {
       read_map(root, "");
     } else if (root.kind != YamlNode::Kind::kNull) {
@@ -41,7 +39,17 @@ class FileReader {
   }
 
  private:
-  std::string place_of(const YamlNode& node) const { return place_in(file_, node.line); }
+  std::string place_of(const YamlNode& node) const { return tree_.place(node.line); }
+
+  bool is_other(const std::string& name) const { return others_.claims != nullptr && others_.claims(name); }
+
+  bool holds_other(const YamlNode& node, const std::string& name) const {
+    for (size_t i = 0; node.kind == YamlNode::Kind::kMap && i + 1 < node.children.size(); i += 2) {
+      const std::string inner = name + "." + node.children[i]->text;
+      if (is_other(inner) || holds_other(*node.children[i + 1], inner)) return true;
+    }
+    return false;
+  }
 
   void read_map(const YamlNode& map, const std::string& prefix) {
     for (size_t i = 0; i + 1 < map.children.size(); i += 2) {
@@ -54,7 +62,9 @@ class FileReader {
         throw InputError("{}: {} is already given on line {}; keep one of the two", place, name, first->second);
       }
       const bool is_map = value.kind == YamlNode::Kind::kMap;
-      if (is_section(name) && (is_map || value.kind == YamlNode::Kind::kNull)) {
+      if (is_other(name)) {
+        others_.take(name, value);
+      } else if ((is_section(name) && (is_map || value.kind == YamlNode::Kind::kNull)) || holds_other(value, name)) {
         read_map(value, name + ".");
       } else if (is_map && !value.children.empty() && find_key(name) == nullptr) {
         // With its first key, a misspelt section gets a whole key as the suggestion.
@@ -77,7 +87,8 @@ class FileReader {
     assignments_.push_back(std::move(assignment));
   }
 
-  fs::path file_;
+  const YamlTree& tree_;
+  const OtherKeys& others_;
   std::map<std::string, int> lines_;
   std::vector<Assignment> assignments_;
 };
@@ -101,16 +112,22 @@ std::vector<std::string> split_list(std::string_view inside) {
 
 }  // namespace
 
-std::vector<Assignment> read_assignments(const fs::path& yaml_file) { return FileReader(yaml_file).read(); }
+std::vector<Assignment> read_assignments(const YamlTree& tree, const OtherKeys& others) {
+  return FileReader(tree, others).read();
+}
+
+std::pair<std::string, std::string> split_override(std::string_view text) {
+  const size_t equals = text.find('=');
+  if (equals == 0 || equals == std::string_view::npos) {
+    throw InputError("override '{}': expected key=value, with no space around the =, as in train.epochs=3", text);
+  }
+  return {std::string(text.substr(0, equals)), std::string(text.substr(equals + 1))};
+}
 
 Assignment parse_override(std::string_view text) {
   const std::string place = fmt::format("override '{}'", text);
-  const size_t equals = text.find('=');
-  if (equals == 0 || equals == std::string_view::npos) {
-    throw InputError("{}: expected key=value, with no space around the =, as in train.epochs=3", place);
-  }
-  const Key& key = key_named(text.substr(0, equals), place);
-  const std::string_view value = text.substr(equals + 1);
+  const auto [name, value] = split_override(text);
+  const Key& key = key_named(name, place);
   const bool takes_list = key.type == Type::kNames || key.type == Type::kNumberPair || key.takes_several;
   const bool is_list = takes_list && value.starts_with('[') && value.ends_with(']');
   return {.key = &key,

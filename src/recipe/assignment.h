@@ -1,11 +1,14 @@
 #pragma once
 
+#include <functional>
+#include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "base/file.h"
 #include "recipe/schema.h"
+#include "recipe/yaml_tree.h"
 
 namespace shardtune::recipe {
 
@@ -19,8 +22,18 @@ struct Assignment {
   bool is_override = false;
 };
 
-// Both throw InputError for bad syntax and unknown keys.
-std::vector<Assignment> read_assignments(const fs::path& yaml_file);
+// Who takes the keys of a file that are not in the schema.
+struct OtherKeys {
+  bool (*claims)(std::string_view name) = nullptr;
+  std::function<void(const std::string& name, const YamlNode& value)> take;
+};
+
+// These throw InputError for bad syntax and unknown keys.
+std::vector<Assignment> read_assignments(const YamlTree& tree, const OtherKeys& others = {});
 Assignment parse_override(std::string_view text);
+std::pair<std::string, std::string> split_override(std::string_view text);
+
+// Applies them in turn to `start`, or else to the defaults. Throws InputError for a bad value.
+Recipe apply_assignments(std::span<const Assignment> assignments, const std::optional<Recipe>& start = {});
 
 }  // namespace shardtune::recipe

@@ -49,9 +49,12 @@ void assign(Recipe& recipe, const std::string& key_and_value) {
 Recipe read_recipe(const std::optional<fs::path>& file, std::span<const std::string> overrides,
                    const std::optional<Recipe>& start) {
   std::vector<Assignment> assignments;
-  if (file) assignments = read_assignments(*file);
+  if (file) assignments = read_assignments(YamlTree(*file));
   for (const std::string& text : overrides) assignments.push_back(parse_override(text));
+  return apply_assignments(assignments, start);
+}
 
+Recipe apply_assignments(std::span<const Assignment> assignments, const std::optional<Recipe>& start) {
   Recipe recipe = start.value_or(Recipe());
   Given given;
   for (const Assignment& assignment : assignments) {

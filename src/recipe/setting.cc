@@ -34,29 +34,6 @@ std::optional<Number> read_number(std::string_view text) {
   return number == 0 ? 0 : number;  // Never -0.
 }
 
-// YAML 1.1, which PyYAML follows, has the longer list.
-std::optional<bool> read_boolean(const std::string& text) {
-  const std::string word = lower_case(text);
-  if (word == "true" || word == "yes" || word == "on") return true;
-  if (word == "false" || word == "no" || word == "off") return false;
-  return std::nullopt;
-}
-
-std::optional<double> number_within(const std::string& text, const Limits& limits) {
-  const std::optional<double> number = read_number<double>(text);
-  if (!number) return std::nullopt;
-  const bool high_enough = limits.excludes_lowest ? *number > limits.lowest : *number >= limits.lowest;
-  const bool low_enough = limits.excludes_highest ? *number < limits.highest : *number <= limits.highest;
-  return high_enough && low_enough ? number : std::nullopt;
-}
-
-// 1e3 and 2.0 are whole numbers too.
-std::optional<int64_t> integer_within(const std::string& text, const Limits& limits) {
-  const std::optional<double> number = number_within(text, limits);
-  if (!number || *number != std::floor(*number)) return std::nullopt;
-  return std::abs(*number) < 0x1p53 ? static_cast<int64_t>(*number) : read_number<int64_t>(text);
-}
-
 // The number, or 0 if there is none, and the unit after it in lower case.
 std::pair<double, std::string> split_unit(const std::string& text) {
   const size_t unit_start = text.find_last_of("0123456789.") + 1;
@@ -197,6 +174,29 @@ std::string describe_type(const Key& key) {
 }
 
 }  // namespace
+
+// YAML 1.1, which PyYAML follows, has the longer list.
+std::optional<bool> read_boolean(const std::string& text) {
+  const std::string word = lower_case(text);
+  if (word == "true" || word == "yes" || word == "on") return true;
+  if (word == "false" || word == "no" || word == "off") return false;
+  return std::nullopt;
+}
+
+std::optional<double> number_within(const std::string& text, const Limits& limits) {
+  const std::optional<double> number = read_number<double>(text);
+  if (!number) return std::nullopt;
+  const bool high_enough = limits.excludes_lowest ? *number > limits.lowest : *number >= limits.lowest;
+  const bool low_enough = limits.excludes_highest ? *number < limits.highest : *number <= limits.highest;
+  return high_enough && low_enough ? number : std::nullopt;
+}
+
+// 1e3 and 2.0 are whole numbers too.
+std::optional<int64_t> integer_within(const std::string& text, const Limits& limits) {
+  const std::optional<double> number = number_within(text, limits);
+  if (!number || *number != std::floor(*number)) return std::nullopt;
+  return std::abs(*number) < 0x1p53 ? static_cast<int64_t>(*number) : read_number<int64_t>(text);
+}
 
 Setting parse_setting(const Assignment& assignment) {
   if (std::optional<Setting> setting = read_value(assignment)) return *std::move(setting);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "recipe/assignment.h"
@@ -7,6 +8,10 @@
 
 // From what the user wrote to a key's value.
 namespace shardtune::recipe {
+
+std::optional<bool> read_boolean(const std::string& text);
+std::optional<double> number_within(const std::string& text, const Limits& limits);
+std::optional<int64_t> integer_within(const std::string& text, const Limits& limits);
 
 // Checks the value against the key's type and limits. Throws InputError.
 Setting parse_setting(const Assignment& assignment);

@@ -96,6 +96,16 @@ std::string value_text(const Key& key, const Recipe& recipe) {
 
 }  // namespace
 
+std::string on_one_line(std::string_view text) {
+  std::string line;
+  while (!text.empty()) {
+    const auto character = unprintable_at(text);
+    line += !character ? std::string(1, text[0]) : text[0] == '\n' ? "\\n" : fmt::format("\\u{:04x}", character->first);
+    text.remove_prefix(character ? character->second : 1);
+  }
+  return line;
+}
+
 std::string default_text(const Key& key) {
   if (key.is_fixed()) return key.choices.front();
   return key.derive != nullptr ? key.unset_word : value_text(key, Recipe());

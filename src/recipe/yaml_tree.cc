@@ -1,11 +1,14 @@
 #include "recipe/yaml_tree.h"
 
+#include <unistd.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
 #include <bit>
+#include <cerrno>
+#include <cstring>
 #include <map>
 #include <sstream>
 
@@ -32,17 +35,21 @@ std::string with_escapes_mended(std::string_view scalar) {
 // from a stray comma.
 class TreeBuilder : public YAML::EventHandler {
  public:
-  explicit TreeBuilder(std::deque<YamlNode>& nodes) : nodes_(nodes) {}
+  TreeBuilder(const YamlTree& tree, std::deque<YamlNode>& nodes) : tree_(tree), nodes_(nodes) {}
 
   int last_line() const { return nodes_.empty() ? 1 : nodes_.back().line; }
 
   void OnDocumentStart(const YAML::Mark& /*mark*/) override {}
   void OnDocumentEnd() override {}
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(Kind::kNull, mark, "?", anchor); }
-  void OnAlias(const YAML::Mark& /*mark*/, YAML::anchor_t anchor) override { attach(*anchors_.at(anchor)); }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    const YamlNode* node = anchors_.at(anchor);
+    if (std::ranges::count(open_, node) > 0) throw YAML::ParserException(mark, "an alias stands inside its own anchor");
+    attach(*node, mark);
+  }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
-    add(Kind::kScalar, mark, tag, anchor).text = with_escapes_mended(value);
+    add(Kind::kScalar, mark, tag, anchor, with_escapes_mended(value));
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                        YAML::EmitterStyle::value /*style*/) override {
@@ -56,34 +63,69 @@ class TreeBuilder : public YAML::EventHandler {
   void OnMapEnd() override { open_.pop_back(); }
 
  private:
-  void attach(const YamlNode& node) {
+  // Walks an alias's nodes again, as a reader will. The limits keep that short.
+  void count(const YamlNode& node, size_t depth, int line) {
+    bytes_ += std::ssize(node.text);
+    if (++values_ > kMostValues || bytes_ > kMostBytes) refuse_size(tree_.place(line));
+    if (depth > kDeepest)
+      throw InputError("{}: a recipe may be nested {} deep; make it flatter", tree_.place(line), kDeepest);
+    for (const YamlNode* child : node.children) count(*child, depth + 1, line);
+  }
+
+  void attach(const YamlNode& node, const YAML::Mark& mark) {
+    count(node, open_.size(), mark.line + 1);
     if (!open_.empty()) open_.back()->children.push_back(&node);
   }
 
-  YamlNode& add(Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor) {
+  YamlNode& add(Kind kind, const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
+                std::string text = "") {
     if (tag != "?" && tag != "!" && !tag.starts_with("tag:yaml.org,2002:")) {
       throw YAML::ParserException(mark, "the tag " + tag + " means nothing in a recipe");
     }
     if (open_.empty() && !nodes_.empty() && kind != Kind::kNull) {
       throw YAML::ParserException(mark, "a second document starts here, but a recipe is one");
     }
-    YamlNode& node = nodes_.emplace_back(YamlNode{.kind = kind, .line = mark.line + 1});
+    YamlNode& node = nodes_.emplace_back(YamlNode{.kind = kind, .line = mark.line + 1, .text = std::move(text)});
     if (anchor != YAML::NullAnchor) anchors_[anchor] = &node;
-    attach(node);
+    attach(node, mark);
     return node;
   }
 
+  const YamlTree& tree_;
   std::deque<YamlNode>& nodes_;
   std::vector<YamlNode*> open_;
   std::map<YAML::anchor_t, const YamlNode*> anchors_;
+  int64_t values_ = 0;
+  int64_t bytes_ = 0;
 };
 
-// The file's lines, each ended by a line feed. yaml-cpp misreads some of what this refuses without a word.
-std::string checked_text(const fs::path& file) {
-  std::string contents = read_file(file);
-  if (contents.find_first_of(std::string_view("\0\4", 2)) != std::string::npos) {
-    throw InputError("{}: a recipe is YAML text in UTF-8, but this file is binary or UTF-16", file.string());
+// It may be a pipe, whose size is not known beforehand.
+std::string start_of(const fs::path& path) {
+  const File file(path, File::Mode::kRead);
+  std::string contents(kMostBytes + 1, '\0');
+  size_t size = 0;
+  while (const ssize_t moved = read(file.descriptor(), contents.data() + size, contents.size() - size)) {
+    if (moved < 0 && errno != EINTR) throw RunError("cannot read {}: {}", path.string(), std::strerror(errno));
+    size += std::max<ssize_t>(moved, 0);
   }
+  contents.resize(size);
+  return contents;
+}
+
+}  // namespace
+
+void refuse_size(const std::string& place) {
+  throw InputError(
+      "{}: a recipe may have {} values and 1 MiB, with its aliases and references written out; make it smaller", place,
+      kMostValues);
+}
+
+// The file's lines, each ended by a line feed. yaml-cpp misreads some of what this refuses without a word.
+std::string YamlTree::checked_text(std::string_view contents) const {
+  if (contents.find_first_of(std::string_view("\0\4", 2)) != std::string::npos) {
+    throw InputError("{}: a recipe is YAML text in UTF-8, but this file is binary or UTF-16", origin_);
+  }
+  if (std::ssize(contents) > kMostBytes) refuse_size(origin_);
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   std::string_view rest = contents;
   if (rest.starts_with(kByteOrderMark)) rest.remove_prefix(kByteOrderMark.size());
@@ -94,37 +136,39 @@ std::string checked_text(const fs::path& file) {
     rest.remove_prefix(rest.starts_with("\r\n") ? 2 : std::min<size_t>(rest.size(), 1));
     const size_t indent = line.find_first_not_of(" \t");
     if (indent != std::string_view::npos && line[indent] != '#' && line.find('\t') < indent) {
-      throw InputError("{}: this line is indented with a tab; YAML needs spaces", place_in(file, number));
+      throw InputError("{}: this line is indented with a tab; YAML needs spaces", place(number));
     }
     text.append(line).append("\n");
   }
   return text;
 }
 
-}  // namespace
+YamlTree::YamlTree(const fs::path& file) : YamlTree(start_of(file), file.string()) {}
 
-YamlTree::YamlTree(const fs::path& file) {
-  const std::string text = checked_text(file);
+YamlTree::YamlTree(std::string_view contents, std::string origin) : origin_(std::move(origin)) {
+  const std::string text = checked_text(contents);
   const auto lines = static_cast<int>(std::ranges::count(text, '\n'));
   // Without this end marker, yaml-cpp lets a quote that is never closed swallow the rest of the file.
   std::istringstream stream(text + "...\n");
-  TreeBuilder builder(nodes_);
+  TreeBuilder builder(*this, nodes_);
   try {
     YAML::Parser parser(stream);
     // Every document takes a line at least, so with more of them the parser is stuck.
     for (int documents = 0; parser.HandleNextDocument(builder); ++documents) {
-      if (documents > lines) throw InputError("{}: invalid YAML: a stray comma", place_in(file, builder.last_line()));
+      if (documents > lines) throw InputError("{}: invalid YAML: a stray comma", place(builder.last_line()));
     }
   } catch (const YAML::Exception& error) {
     // What is never closed fails at the end of the file, and is better sought after the last thing that was read.
     const bool unclosed = error.mark.line >= lines;
     const bool open_quote = unclosed && error.msg == YAML::ErrorMsg::DOC_IN_SCALAR;
-    throw InputError("{}: invalid YAML: {}", place_in(file, unclosed ? builder.last_line() : error.mark.line + 1),
+    throw InputError("{}: invalid YAML: {}", place(unclosed ? builder.last_line() : error.mark.line + 1),
                      open_quote ? "a quote here or below is never closed" : error.msg);
   }
   if (nodes_.empty()) nodes_.emplace_back();
 }
 
-std::string place_in(const fs::path& file, int line) { return fmt::format("{}, line {}", file.string(), line); }
+std::string YamlTree::place(int line) const {
+  return origin_.starts_with("override '") ? origin_ : fmt::format("{}, line {}", origin_, line);
+}
 
 }  // namespace shardtune::recipe

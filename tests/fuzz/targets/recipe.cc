@@ -5,6 +5,8 @@
 
 #include "base/error.h"
 #include "fuzz/target.h"
+#include "recipe/foreign/built_in.h"
+#include "recipe/foreign/import.h"
 
 namespace shardtune::fuzz {
 
@@ -13,7 +15,11 @@ std::vector<std::string> seeds() {
       "model: 'a: b'\ndata: {train: \"x\\ty.csv\", max_length: &n 512}\ntrain:\n  steps: *n\n  <<: {batch: 4}\n",
       "---\nlora:\n  rank: 8\n  targets:\n    - q_proj\n    - v_proj\noptimizer.lr: 1e-4 # rate\noutput: |\n  runs/é\n",
       "parallel: {memory_limit: 1.5GiB, keep_whole: [norm, 4096]}\nfault_tolerance: {lighthouse: 'host:1', timeout: "
-      "2s}\n"};
+      "2s}\n",
+      "problem_type: text_dpo_modeling\ntraining: {lora_r: 8, lora_target_modules: 'a, b'}\nenvironment: {gpus: "
+      "['0']}\n",
+      "ddp: {use_custom_fsdp: true}\ndeepspeed: {zero_optimization: {stage: 2, offload_param: {device: cpu}}}\n",
+      recipe::foreign::built_in_config("llama3_2/1B_lora").value_or("") + "a: ${optimizer}\nb: x${oc.env:B,${a.lr}}\n"};
   for (const recipe::KeyValue& entry : recipe::key_values({})) {
     inputs.push_back(fmt::format("{}={}", entry.key, entry.value));
     inputs.push_back(fmt::format("{}: {}\n", entry.key, entry.value));
@@ -26,7 +32,7 @@ void check(std::string_view input) {
   // No command line can hold a NUL.
   const std::vector overrides(is_file ? 0 : 1, std::string(input.substr(0, input.find('\0'))));
   const recipe::Recipe read =
-      recipe::read_recipe(is_file ? std::optional(file_with("recipe.yaml", input)) : std::nullopt, overrides);
+      recipe::foreign::import_recipe({is_file ? file_with("recipe.yaml", input).string() : "", overrides}).recipe;
   const std::string written = recipe::to_yaml(read);
   try {
     const recipe::Recipe again = recipe::read_recipe(file_with("written.yaml", written), {});

@@ -1,0 +1,146 @@
+#include "recipe/foreign/import.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/untrusted_json.h"
+#include "recipe/foreign/built_in.h"
+#include "recipe/foreign/h2o.h"
+#include "recipe/foreign/references.h"
+#include "recipe/foreign/sharding_keys.h"
+#include "recipe/foreign/torchtune.h"
+
+namespace shardtune::recipe::foreign {
+namespace {
+
+enum class Tool { kNative, kTorchtune, kH2o };
+
+// By keys that no native recipe has.
+Tool tool_of(const YamlNode& root) {
+  if (root.kind != YamlNode::Kind::kMap) return Tool::kNative;
+  for (size_t i = 0; i + 1 < root.children.size(); i += 2) {
+    const std::string& name = root.children[i]->text;
+    if (name == "problem_type" || name == "llm_backbone") return Tool::kH2o;
+    const YamlNode& section = *root.children[i + 1];
+    if (std::ranges::count(section.children, "_component_", &YamlNode::text) > 0) return Tool::kTorchtune;
+  }
+  return Tool::kNative;
+}
+
+bool is_deepspeed_file(const fs::path& file) {
+  return file.extension() == ".json" &&
+         read_bounded_file(file, kMostBytes).find("\"zero_optimization\"") != std::string::npos;
+}
+
+class Importer {
+ public:
+  explicit Importer(const Request& request) : request_(request) {}
+
+  Imported run() {
+    const TuneRecipe* tune_recipe = request_.tune_recipe.empty() ? nullptr : &find_tune_recipe(request_.tune_recipe);
+    if (!request_.file.empty()) read_file();
+    if (tune_recipe != nullptr && tool_ != Tool::kTorchtune)
+      throw InputError("{0} is no torchtune config, as it has no _component_; use `shardtune train {0}`",
+                       request_.file);
+    // As in torchtune, deletions come first.
+    Texts overrides(request_.overrides.begin(), request_.overrides.end());
+    std::ranges::stable_partition(overrides, [](const std::string& text) { return text.starts_with('~'); });
+    for (const std::string& text : overrides) apply_override(text);
+    if (tool_ == Tool::kTorchtune) resolve_references(settings_);
+    load_deepspeed_file(settings_);
+
+    Translation keys(std::move(settings_));
+    Imported imported;
+    if (tool_ == Tool::kTorchtune) {
+      translate_torchtune(keys, tune_recipe, request_.ranks);
+      imported.report.tool = "torchtune";
+      imported.wants_gpus = keys("device").is("cuda");
+    } else if (tool_ == Tool::kH2o) {
+      imported.listed_gpus = translate_h2o(keys);
+      imported.report.tool = "H2O LLM Studio";
+      imported.wants_gpus = imported.listed_gpus > 0;
+    }
+    translate_megatron(keys);
+    translate_deepspeed(keys, imported.listed_gpus > 0 ? imported.listed_gpus : request_.ranks);
+    for (Value* value : keys.rest("")) {
+      if (is_ignored(value->entry())) keys.unknown(*value, imported.report.tool);
+    }
+    auto [assignments, findings] = keys.finish(native_);
+    imported.recipe = apply_assignments(assignments);
+    imported.report.findings = std::move(findings);
+    return imported;
+  }
+
+ private:
+  // Whether the recipe's own tool lets this key pass, if it does not know it.
+  bool is_ignored(const Entry& entry) const {
+    if (entry.is_referred_to || find_key(entry.path) != nullptr || is_sharding_key(entry.path)) return false;
+    return tool_ == Tool::kH2o ? !entry.is_override : tool_ == Tool::kTorchtune && !is_tune_argument(entry.path);
+  }
+
+  void read_file() {
+    const std::string& name = request_.file;
+    std::error_code unreadable;
+    const bool exists = fs::exists(name, unreadable);
+    // Only `run` prefers a built-in config to a file.
+    const bool is_run = !request_.tune_recipe.empty();
+    if (const std::optional<std::string> text = built_in_config(name); text && (is_run || !exists))
+      return read(YamlTree(*text, name));
+    if (is_run && !exists) {
+      throw InputError("{} is neither a file nor a built-in config; the nearest that `shardtune ls` lists is {}", name,
+                       nearest_built_in_config(name));
+    }
+    if (exists && is_deepspeed_file(name)) return settings_.put({.path = "deepspeed", .place = name, .texts = {name}});
+    read(YamlTree(name));
+  }
+
+  void read(const YamlTree& tree) {
+    tool_ = tool_of(tree.root());
+    if (tool_ != Tool::kNative) return settings_.add("", tree, tree.root());
+    native_ = read_assignments(tree, {is_sharding_key, [&](const std::string& path, const YamlNode& value) {
+                                        settings_.add(path, tree, value);
+                                      }});
+  }
+
+  void apply_override(std::string text) {
+    if (tool_ == Tool::kTorchtune && text.starts_with('~')) return apply_tune_override(settings_, text);
+    // NeMo's users write + to add a key.
+    text.erase(0, std::min<size_t>(text.find_first_not_of('+'), 2));
+    const auto [path, value] = split_override(text);
+    const std::string place = fmt::format("override '{}'", text);
+    if (is_native(path, value)) {
+      native_.push_back(parse_override(text));
+      // References to a key that both tools have follow it.
+      const Entry* namesake = settings_.find(path);
+      if (namesake != nullptr && !namesake->is_list && path != "device") settings_.add_override(path, value, place);
+    } else if (tool_ == Tool::kTorchtune) {
+      apply_tune_override(settings_, text);
+    } else {
+      settings_.add_override(path, value, place);
+    }
+  }
+
+  // A misspelt key in a native section counts too, so that it is refused.
+  bool is_native(const std::string& path, const std::string& value) const {
+    if (is_sharding_key(path)) return false;
+    if (tool_ == Tool::kNative) return true;
+    const std::string section = path.substr(0, path.find('.'));
+    if (tool_ == Tool::kH2o) return find_key(path) != nullptr || is_section(section);
+    const bool is_torchtunes = value == "null" || value == "None" || value.find("${") != std::string::npos ||
+                               (path == "model" && value.starts_with("torchtune."));
+    const bool is_shared = path == "model" || path == "seed" || path == "device" || section == "optimizer";
+    return find_key(path) != nullptr ? !(is_shared && is_torchtunes) : is_section(section) && !is_shared;
+  }
+
+  const Request& request_;
+  Tool tool_ = Tool::kNative;
+  Settings settings_;
+  std::vector<Assignment> native_;
+};
+
+}  // namespace
+
+Imported import_recipe(const Request& request) { return Importer(request).run(); }
+
+}  // namespace shardtune::recipe::foreign

@@ -1,0 +1,260 @@
+#include "recipe/foreign/translation.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/spelling.h"
+#include "recipe/setting.h"
+
+namespace shardtune::recipe::foreign {
+namespace {
+
+constexpr size_t kLongestShown = 200;
+constexpr size_t kMostRefusalsShown = 20;
+
+std::string shortened(std::string text) {
+  if (text.size() <= kLongestShown) return text;
+  size_t end = kLongestShown;
+  while (end > 0 && (text[end] & 0xC0) == 0x80) --end;  // Not inside a character.
+  return text.substr(0, end) + "...";
+}
+
+std::string text_of(const Assignment& assignment) {
+  const Entry value{.texts = assignment.texts, .is_list = assignment.is_list};
+  return fmt::format("{}={}", assignment.key->name, shortened(value.text()));
+}
+
+const Key& native_key(const std::string& name) {
+  const Key* key = find_key(name);
+  expect(key != nullptr, "a converter names a native key, unlike " + name);
+  return *key;
+}
+
+}  // namespace
+
+bool Value::is_set() const { return !entry_.texts.empty() && !is("") && !is("None"); }
+
+std::string Value::text() const {
+  if (!is_set()) return "";
+  if (entry_.texts.size() > 1) mistyped("one value");
+  return entry_.texts.front();
+}
+
+Texts Value::texts() const { return is_set() ? entry_.texts : Texts(); }
+
+bool Value::flag() const {
+  if (!is_set() || is("0") || is("1")) return is("1");
+  const std::optional<bool> flag = read_boolean(entry_.text());
+  if (!flag) mistyped("true or false");
+  return *flag;
+}
+
+double Value::number() const {
+  const std::optional<double> number = number_within(entry_.text(), {.lowest = -Limits().highest});
+  if (!number) mistyped("a number");
+  return *number;
+}
+
+int64_t Value::count() const {
+  // The product of three then fits 64 bits.
+  const std::optional<int64_t> count = integer_within(entry_.text(), {.lowest = 1, .highest = 1e6});
+  if (!count) mistyped("a whole number from 1 to 1000000");
+  return *count;
+}
+
+void Value::mistyped(std::string_view expected) const {
+  if (!is_given_ && !is_set()) throw InputError("the recipe lacks {}; give it {}", entry_.path, expected);
+  throw InputError("{}: {} is '{}', but must be {}", entry_.place, entry_.path, shortened(entry_.text()), expected);
+}
+
+Value& Value::to(const std::string& key) {
+  return is_set() ? assign(key, entry_.texts, entry_.is_list) : no_effect("it is not set");
+}
+
+Value& Value::to(const std::string& key, std::string_view text) { return assign(key, {std::string(text)}, false); }
+
+Value& Value::to(const std::string& key, Texts items) {
+  const bool is_list = items.size() != 1;
+  return items.empty() ? no_effect("it is not set") : assign(key, std::move(items), is_list);
+}
+
+Value& Value::to(const std::string& key, Words words) {
+  Texts accepted;
+  for (const auto& [word, native] : words) {
+    if (is(word)) return to(key, native);
+    accepted.emplace_back(word);
+  }
+  return refuse(fmt::format("it is not offered; choose from {}", fmt::join(accepted, ", ")), key);
+}
+
+Value& Value::assign(const std::string& key, Texts texts, bool is_list) {
+  assignments_.push_back({.key = &native_key(key),
+                          .place = fmt::format("{} ({})", entry_.place, entry_.path),
+                          .texts = std::move(texts),
+                          .is_list = is_list,
+                          .is_override = entry_.is_override});
+  return meets(Fate::kHonoured, "");
+}
+
+Value& Value::refuse(const std::string& why_and_fix, const std::string& unless) {
+  if (!unless.empty()) unless_ = &native_key(unless);
+  return meets(Fate::kRefused, why_and_fix);
+}
+
+Value& Value::only_off(const std::string& why_and_fix) {
+  const bool is_off = !is_set() || read_boolean(entry_.text()) == false || number_within(entry_.text(), {}) == 0;
+  return is_off ? no_effect("it is off") : refuse(why_and_fix);
+}
+
+Value& Value::meets(Fate fate, const std::string& note) {
+  if (fate_ > fate) return *this;
+  if (fate_ != fate) note_.clear();
+  note_ += note_.empty() || note.empty() ? note : fate == Fate::kDiffers ? "; " + note : "";
+  fate_ = fate;
+  return *this;
+}
+
+Translation::Translation(Settings settings) {
+  for (const Entry* entry : settings.under("")) values_.emplace(entry->path, Value(*entry, /*is_given=*/true));
+}
+
+Value& Translation::operator()(const std::string& path, const std::optional<std::string>& fallback) {
+  const Entry absent{.path = path,
+                     .place = "the default",
+                     .texts = fallback ? Texts{*fallback} : Texts(),
+                     .order = std::numeric_limits<int32_t>::max() + std::ssize(known_)};
+  Value& value = values_.try_emplace(path, absent, /*is_given=*/false).first->second;
+  if (value.turn_ == 0) {
+    known_.push_back(path);
+    value.turn_ = std::ssize(known_);
+  }
+  return value;
+}
+
+std::vector<Value*> Translation::all(const std::string& path) {
+  std::vector<Value*> found;
+  for (auto at = values_.lower_bound(path); at != values_.end() && at->first.starts_with(path); ++at) {
+    const bool is_inside = path.empty() || at->first == path || at->first[path.size()] == '.';
+    if (is_inside && at->second.is_given()) found.push_back(&at->second);
+  }
+  std::ranges::stable_sort(found, {}, [](const Value* value) { return value->entry_.order; });
+  return found;
+}
+
+std::vector<Value*> Translation::rest(const std::string& path) {
+  std::vector<Value*> found = all(path);
+  std::erase_if(found, [](const Value* value) { return value->fate_.has_value(); });
+  return found;
+}
+
+void Translation::no_effect(std::initializer_list<std::string_view> paths, const std::string& why) {
+  no_effect("", paths, why);
+}
+
+void Translation::no_effect(const std::string& section, std::initializer_list<std::string_view> names,
+                            const std::string& why) {
+  for (const std::string_view name : names) {
+    const std::string& path = known_.emplace_back(fmt::format("{}{}{}", section, section.empty() ? "" : ".", name));
+    for (Value* value : rest(path)) value->no_effect(why);
+  }
+}
+
+std::string Translation::suggestion_for(const std::string& path) {
+  if (++suggestions_ > kMostRefusalsShown) return "";  // Each takes milliseconds.
+  Texts names = known_;
+  std::erase(names, path);
+  const std::string start = path.substr(0, kLongestShown / 2);
+  const Key& native = nearest_key(start);
+  const bool is_other_name = std::ranges::count(native.known_as, path) > 0 || native.leaf() == path;
+  names.push_back(native.name);
+  return "; the nearest valid key is " + (is_other_name ? native.name : nearest_word(start, names));
+}
+
+void Translation::unknown(Value& value, std::string_view tool) {
+  value.meets(Fate::kUnknown, fmt::format("{} would ignore it too{}", tool, suggestion_for(value.entry_.path)));
+}
+
+// Native keys may stand in a foreign file.
+void Translation::settle_the_rest() {
+  for (Value* value : rest("")) {
+    const std::string& path = value->entry_.path;
+    if (find_key(path) != nullptr && !value->entry_.texts.empty()) {
+      value->turn_ = std::ssize(known_) + 1;
+      value->assign(path, value->entry_.texts, value->entry_.is_list);
+    } else if (value->entry_.is_referred_to) {
+      value->honoured("through the references to it");
+    } else {
+      value->refuse("it is unknown" + suggestion_for(path));
+    }
+  }
+}
+
+// In rising precedence: defaults, files, overrides. Among equals, the key that a converter turned to later wins.
+Value::Winners Translation::winners(const std::vector<Assignment>& native) const {
+  std::vector<const Value*> values;
+  for (const auto& [path, value] : values_) values.push_back(&value);
+  std::ranges::stable_sort(values, {}, &Value::turn_);
+  Value::Winners winners;
+  for (const int level : {0, 1, 2}) {
+    for (const Value* value : values) {
+      if (level != (value->entry_.is_override ? 2 : value->is_given_ ? 1 : 0)) continue;
+      for (const Assignment& assignment : value->assignments_) winners[assignment.key] = &assignment;
+    }
+    for (const Assignment& assignment : native) {
+      if (level == (assignment.is_override ? 2 : 1)) winners[assignment.key] = &assignment;
+    }
+  }
+  return winners;
+}
+
+std::pair<std::vector<Assignment>, std::vector<Finding>> Translation::finish(const std::vector<Assignment>& native) {
+  settle_the_rest();
+  const Value::Winners winning = winners(native);
+  // A native value is checked even if it loses.
+  std::vector<Assignment> assignments = native;
+  for (const auto& [key, winner] : winning) assignments.push_back(*winner);
+
+  std::vector<const Value*> values;
+  for (const auto& [path, value] : values_) {
+    if (value.is_given_ || value.fate_ >= Fate::kDiffers) values.push_back(&value);
+  }
+  std::ranges::stable_sort(values, {}, [](const Value* value) { return value->entry_.order; });
+  std::vector<Finding> findings;
+  Texts refusals;
+  for (const Value* value : values) {
+    Finding finding = value->finding(winning, native);
+    if (finding.fate == Fate::kRefused && refusals.size() < kMostRefusalsShown) {
+      refusals.push_back(
+          fmt::format("{}: {}={} is refused: {}", finding.place, finding.key, finding.value, finding.note));
+    }
+    findings.push_back(std::move(finding));
+  }
+  if (!refusals.empty()) throw InputError("{}", fmt::join(refusals, "\n"));
+  return {std::move(assignments), std::move(findings)};
+}
+
+Finding Value::finding(const Winners& winners, const std::vector<Assignment>& native) const {
+  Finding finding{entry_.path, shortened(entry_.text()), entry_.place, fate_.value_or(Fate::kRefused), note_};
+  Texts kept;
+  Texts replaced;
+  for (const Assignment& own : assignments_) {
+    const Assignment& winner = *winners.at(own.key);
+    (winner.texts == own.texts ? kept : replaced).push_back(text_of(winner));
+  }
+  if (fate_ == Fate::kRefused) {
+    if (std::ranges::count(native, unless_, &Assignment::key) == 0) return finding;
+    kept.clear();
+    replaced = {text_of(*winners.at(unless_))};
+  }
+  if (kept.empty() && !replaced.empty()) {
+    finding.fate = Fate::kOverridden;
+    finding.note = fmt::format("by {}", fmt::join(replaced, " "));
+  } else if (fate_ == Fate::kHonoured && !kept.empty()) {
+    finding.note = fmt::format("{}{}{}", fmt::join(kept, " "), note_.empty() ? "" : ", ", note_);
+  }
+  return finding;
+}
+
+}  // namespace shardtune::recipe::foreign
