@@ -18,6 +18,7 @@ dependencies:
       - sacrebleu==2.6.*
       - tensorboard==2.22.*
       - torchft==0.2.*
+      - torchtune==0.6.*
       - opentelemetry-sdk==1.45.*  # torchft imports a name that later versions lack.
       - pyarrow==27.*
       - jinja2==3.1.*
