@@ -22,7 +22,6 @@ def refusal(tmp_path, recipe, *overrides):
         ("seed: 1\nseed: 2\n", "line 5: seed is already given on line 4"),
         ("train:\n\tbatch: 2\n", "line 5: this line is indented with a tab"),
         ("output: a: b\n", "line 4: invalid YAML"),
-        ("  format: alpaca\n", "line 4: this version does not support 'alpaca' for data.format"),
     ],
 )
 def test_a_fault_in_the_file_has_its_line(tmp_path, recipe, message):

@@ -288,11 +288,11 @@ TEST(Recipe, NamesTheLineOfAFaultInTheFile) {
       {"seed: 1\n---\nseed: 2", ", line 3: invalid YAML: a second document"},
       {"model: !ENV m", ", line 1: invalid YAML: the tag !ENV"},
       {"model: *m", ", line 1: invalid YAML"},
-      {"train: &t\n  batch: *t", ", line 2: train.batch has keys or lists inside it"},
+      {"train: &t\n  batch: *t", ", line 2: invalid YAML: an alias stands inside its own anchor"},
       {",prompt,answer\n", ", line 1: invalid YAML"},
       {"prompt,answer\na,b\n", ", line 1: this is not a recipe"},
       {"[a]: 1", ", line 1: a key must be a name"},
-      {std::string(5000, '['), ", line 1: invalid YAML"},
+      {std::string(5000, '['), ", line 1: a recipe may be nested 32 deep"},
       {std::string("\xFF\xFEs\0", 4), ": a recipe is YAML text in UTF-8"},
   });
   EXPECT_THAT(input_error_of([] { read_recipe("absent.yaml", {}); }), HasSubstr("absent.yaml"));
