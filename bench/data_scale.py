@@ -30,7 +30,7 @@ def processor_seconds() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=float, nargs="+", default=[100, 1000], help="the files' sizes")
-    parser.add_argument("--tokenizer", default="smollm2", help="one of ../shared/data/tokenizers")
+    parser.add_argument("--tokenizer", default="tinyllama", help="one of ../shared/data/tokenizers")
     arguments = parser.parse_args()
     model = SHARED / "data/tokenizers" / arguments.tokenizer
     print_header("JSON Lines", "Cache", "Wall time", "CPU time", "Peak memory", "Size of the cache")

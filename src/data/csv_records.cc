@@ -42,7 +42,7 @@ CsvRecord read_csv_record(TextStream& text, size_t position, CsvDialect dialect)
     if (record.cells.size() > kMaxKeys) record.fault = fmt::format("there are over {} cells; leave some out", kMaxKeys);
     if (!record.fault.empty() || !text.has(at) || text[at] != dialect.separator) break;
     ++at;
-    record.is_spaced &= ends_cell(text, at, dialect.separator) || text[at] == ' ';
+    record.is_spaced &= ends_cell(text, at, dialect.separator) || text[at] == ' ' || text[at] == '"';
     while (dialect.skips_spaces && text.has(at) && text[at] == ' ') ++at;
   }
   record.end = text.after_line_break(text.end_of_line(at));

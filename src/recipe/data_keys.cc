@@ -43,6 +43,18 @@ KeyBuilder validation_key(std::string name, std::string help) {
                      .set = set});
 }
 
+KeyBuilder separator_key(std::string name, std::string help) {
+  const auto get = [](const Recipe& recipe) {
+    const std::string& text = recipe.data.prompt_separator;
+    return text == DataOptions().prompt_separator ? Setting() : Setting(text.empty() ? "none" : text);
+  };
+  const auto set = [](Recipe& recipe, const Setting& setting) {
+    const auto* text = std::get_if<std::string>(&setting);
+    recipe.data.prompt_separator = text == nullptr ? DataOptions().prompt_separator : *text == "none" ? "" : *text;
+  };
+  return KeyBuilder({.name = std::move(name), .help = std::move(help), .get = get, .set = set});
+}
+
 template <typename T>
 Field<T> among_markers(T Markers::* member) {
   return field(&Recipe::data, &DataOptions::markers, member);
@@ -99,8 +111,9 @@ std::vector<Key> column_keys() {
                 "The prompt's column, or several as [a,b]. auto finds prompt, question, instruction or input, in any "
                 "case.")
           .unset_by("auto"),
-      key("data.prompt_separator", in(&DataOptions::prompt_separator), "The text between several prompt columns.")
-          .unset_by("none"),
+      separator_key("data.prompt_separator", "The text between several prompt columns, or none. auto is a blank line.")
+          .unset_by("auto")
+          .special({"none"}),
       key("data.answer", in(&DataOptions::answer),
           "The answer's column. auto finds answer, response, output or completion, in any case, or for a preference "
           "chosen.")

@@ -59,6 +59,8 @@ SAVED = {
     "sep.csv": "sep=;\n" + table(";"),
     "header.csv": table(header=(" PROMPT\u00a0", "Answer ")),
     "spaces.csv": "prompt, answer\n" + "".join('"{}", "{}"\n'.format(p, a.replace('"', '""')) for p, a in PAIRS),
+    "some-spaces.csv": "n, prompt, answer\n"
+    + "".join('1,"{}", "{}"\n'.format(p, a.replace('"', '""')) for p, a in PAIRS),
     "empty-rows.csv": table(before=[(), ("", "")], between=[(), ("", " ")]),
     "title.csv": table(before=[("My questions, 2024",), ()]),
     "padded-title.csv": table(";", before=[("Export", ""), ("Date", "1.2.2024"), ("", "")]),
