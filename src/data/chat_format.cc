@@ -287,6 +287,10 @@ LabelledTokens ChatFormat::encode_passage(std::string_view excerpt, const Passag
     }
   }
   if (passage.is_first()) ids = with_start_tokens(std::move(ids), tokenizer());
+  // Phi-3's own files add no BOS, but torchtune does.
+  if (passage.is_first() && parts_->named.name == "torchtune_phi3" && tokenizer().start_tokens().empty()) {
+    if (const std::optional<TokenId> bos = tokenizer().find_token("<s>")) ids.insert(ids.begin(), *bos);
+  }
   if (passage.is_last && parts_->named.markers.has_eos_after("answer")) {
     const std::optional<TokenId> own = parts_->part_format ? parts_->part_format->end_of_text() : std::nullopt;
     ids.push_back(own ? *own : required_eos(tokenizer()));

@@ -219,11 +219,11 @@ def test_a_result_carries_another_tools_format(llama_model, chat_model, name, tm
     chats = [chat("One?", "Yes"), system("Be brief") + chat("Two?", "No")]
     file = write_jsonl(tmp_path / "rows.jsonl", [{"messages": one} for one in chats])
     expected = samples(model, file, *settings)
-    run = train(model, file, tmp_path / "run", *settings, "train.steps=1", f"data.validation={file}")
-    assert samples(run.result, file) == expected
+    train(model, file, tmp_path / "run", *settings, "train.steps=1", f"data.validation={file}")
+    assert samples(tmp_path / "run/model", file) == expected
     loss = json.loads(shardtune("eval", tmp_path / "run", "--json").stdout)["loss"]
     assert loss == pytest.approx(read_lines(tmp_path / "run/eval.jsonl")[-1]["loss"])
-    tokenizer = AutoTokenizer.from_pretrained(run.result)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "run/model")
     for messages, sample in zip(chats, expected, strict=True):
         prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"]
         assert prompt == sample["input_ids"][:-2]
