@@ -20,6 +20,7 @@ constexpr const char* kUtf8 = "UTF-8";
 constexpr const char* kWindows = "Windows-1252";
 constexpr std::string_view kUtf8Mark = "\xef\xbb\xbf";
 constexpr size_t kLongestCharacter = 4;
+constexpr ptrdiff_t kEnoughToTell = 4096;
 
 bool is_high(unsigned char byte) { return byte >= 0x80; }
 
@@ -88,8 +89,11 @@ void TextDecoder::decode(std::string_view block, std::string& text) {
   pending_ += block;
   if (encoding_.empty() && is_at_start_ && !encoding_shown_by(pending_).empty()) use(encoding_shown_by(pending_));
   if (const auto first = std::ranges::find_if(pending_, is_high); encoding_.empty() && first != pending_.end()) {
-    if (!block.empty() && pending_.end() - first < static_cast<ptrdiff_t>(kLongestCharacter)) return;
-    has_guessed_ = !is_mostly_utf8(pending_);
+    if (!block.empty() && pending_.end() - first < kEnoughToTell) return;
+    // A character that the block cuts in two is no evidence.
+    const auto last_ascii = std::find_if_not(pending_.rbegin(), pending_.rend(), is_high);
+    has_guessed_ =
+        !is_mostly_utf8(pending_) && (block.empty() || !is_mostly_utf8({pending_.begin(), last_ascii.base()}));
     use(has_guessed_ ? kWindows : kUtf8);
   }
   const size_t before = text.size();
