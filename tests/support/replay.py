@@ -1,7 +1,7 @@
 """Makes again, on the meta device, the ATen calls that the stand-in GPU wrote to STAND_IN_TRACE.
 
-That checks each against this PyTorch's schema, and its results' shapes and types against its meta form. Run as a program
-with a CUDA build of PyTorch, it also checks that each has a CUDA kernel.
+That checks each against this PyTorch's schema, and its results' shapes and types against its meta form. Run as a
+program with a CUDA build of PyTorch, it also checks that each has a CUDA kernel.
 """
 
 import json

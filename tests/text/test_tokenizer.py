@@ -5,7 +5,6 @@ import functools
 import itertools
 import json
 import random
-import shutil
 import sys
 import unicodedata
 
