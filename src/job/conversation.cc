@@ -87,7 +87,8 @@ class Speaker {
   std::string answer(const generate::Tokens& prompt, bool continues, const Printer& print) {
     const generate::Request request{prompt, decoding_.max_tokens};
     std::optional<generate::Generator>& generator = loaded_->generator;
-    if (const int64_t rows = generator ? generator->room().cache_rows : 0; rows < request.cache_rows()) {
+    const int64_t rows = generator ? generator->room().cache_rows : 0;
+    if (!generator || rows < request.cache_rows()) {
       generator.emplace(loaded_->config, loaded_->engine.decoder, *loaded_->engine.kernels,
                         generate::Room{1, std::max(request.cache_rows(), 2 * rows)});
     }
