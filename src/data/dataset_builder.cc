@@ -77,6 +77,7 @@ double DatasetBuilder::number_for(const std::string& label) {
 void DatasetBuilder::finish(const Reading& reading) {
   if (facts_.task == Task::kClass) {
     std::vector<std::string> seen;
+    seen.reserve(labels_seen_.size());
     for (const auto& [label, order] : labels_seen_) seen.push_back(label);
     facts_.classes = seen.empty() ? options_.classes : classes_among(seen);
     facts_.class_numbers.resize(facts_.classes.size());

@@ -181,8 +181,9 @@ FileSamples read_samples(const Source& source, const DataOptions& options, const
   FileSamples samples;
   use_cached(cache_key(source, files, options, format), write, [&](const File& entry) {
     std::optional<FileSamples> found = open_sample_file(entry);
-    if (found) samples = *std::move(found);
-    return found.has_value();
+    if (!found) return false;
+    samples = *std::move(found);
+    return true;
   });
   if (!is_new && bytes_in(files) >= kBytesWorthProgress) log::info("the tokens of {} are in the cache", source.name());
   return samples;

@@ -5,7 +5,7 @@
 namespace shardtune::data {
 
 // A row of the preference format. Only what follows the prompt is trained, in both sequences.
-EncodedRow encode_preference(const Row& row, const Columns& columns, const DataOptions& options,
+EncodedRow encode_preference(const Row& source, const Columns& columns, const DataOptions& options,
                              const ChatFormat& format);
 
 }  // namespace shardtune::data

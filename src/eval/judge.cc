@@ -157,7 +157,8 @@ struct Judge::Session {
     if (!judge.key_.empty()) request.headers.push_back("Authorization: Bearer " + judge.key_);
     const auto deadline = std::chrono::steady_clock::now() + (kRetries + 2) * timeout;
     request.receive = [&](const hub::Response& /*response*/, std::string_view bytes) {
-      if (std::ssize(body += bytes) > kMostBytes || std::chrono::steady_clock::now() > deadline)
+      body += bytes;
+      if (std::ssize(body) > kMostBytes || std::chrono::steady_clock::now() > deadline)
         throw RunError("the reply of {} does not end", judge.url_);
     };
     for (int retry = 0;; ++retry) {

@@ -28,6 +28,6 @@ struct PushOptions {
 
 fs::path merge(const std::string& adapter, const fs::path& out, const ExportOptions& options);
 fs::path export_model(const std::string& source, const fs::path& out, const ExportOptions& options);
-std::string push(const fs::path& source, const PushOptions& options);
+std::string push(const fs::path& named, const PushOptions& options);
 
 }  // namespace shardtune::job

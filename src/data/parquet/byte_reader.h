@@ -23,7 +23,7 @@ template <typename Number>
 Number from_bytes(std::string_view bytes) {
   require(bytes.size() == sizeof(Number), "a number has the wrong size");
   Number number;
-  std::memcpy(&number, bytes.data(), sizeof(number));
+  bytes.copy(reinterpret_cast<char*>(&number), sizeof(number));
   return number;
 }
 
