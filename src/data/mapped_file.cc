@@ -36,7 +36,8 @@ const void* MappedFile::use(int64_t offset, int64_t bytes) const {
   const int64_t first = offset / kRegionBytes;
   const int64_t last = (offset + bytes) / kRegionBytes;
   const int64_t entered = last - first + (last_region_.exchange(last) == first ? 0 : 1);
-  if (size_ > kResidentBytes && (regions_used_ += entered) * kRegionBytes >= kResidentBytes) release();
+  if (size_ > kResidentBytes && (regions_used_.fetch_add(entered) + entered) * kRegionBytes >= kResidentBytes)
+    release();
   return bytes_ + offset;
 }
 

@@ -18,9 +18,10 @@ Split Split::parse(std::string_view text, std::string_view key) {
     written = trimmed(written);
     if (written.empty()) return std::nullopt;
     Bound bound{.is_percent = written.ends_with('%')};
-    const char* last = written.data() + written.size() - (bound.is_percent ? 1 : 0);
-    const auto [stop, error] = std::from_chars(written.data(), last, bound.value);
-    if (error != std::errc() || stop != last || (bound.is_percent && (bound.value > 100 || bound.value < -100)))
+    if (bound.is_percent) written.remove_suffix(1);
+    const auto [stop, error] = std::from_chars(written.data(), written.data() + written.size(), bound.value);
+    if (error != std::errc() || stop != written.data() + written.size() ||
+        (bound.is_percent && (bound.value > 100 || bound.value < -100)))
       throw refuse();
     return bound;
   };

@@ -308,6 +308,7 @@ std::optional<std::string> built_in_config(std::string_view name) {
 
 std::string list_built_in_configs() {
   std::vector<std::string> lines;
+  lines.reserve(std::size(kConfigs));
   for (const Config& config : kConfigs) lines.push_back(fmt::format("{:30}{}\n", config.recipe(), config.name));
   std::ranges::sort(lines);
   std::string text = fmt::format("{:30}CONFIG\n", "RECIPE");
@@ -317,6 +318,7 @@ std::string list_built_in_configs() {
 
 std::string nearest_built_in_config(std::string_view name) {
   std::vector<std::string> names;
+  names.reserve(std::size(kConfigs));
   for (const Config& config : kConfigs) names.emplace_back(config.name);
   return nearest_word(name.substr(0, 100), names);
 }

@@ -69,7 +69,7 @@ void choose_strategy(Translation& keys) {
   const std::string without_strategy = is_on ? "optim_grads_params" : distributed.flag() ? "optim" : "no_shard";
   const std::string chosen = strategy.is_set() && !is_off ? strategy.text() : without_strategy;
   for (Value* value : {&distributed, &old_name, &new_name, &strategy}) {
-    if (value->is_set() && !(is_off && value == &strategy)) value->to("parallel.sharding", chosen);
+    if (value->is_set() && (!is_off || value != &strategy)) value->to("parallel.sharding", chosen);
     value->no_effect("it is not set");
   }
 }

@@ -194,6 +194,7 @@ void Translation::settle_the_rest() {
 // In rising precedence: defaults, files, overrides. Among equals, the key that a converter turned to later wins.
 Value::Winners Translation::winners(const std::vector<Assignment>& native) const {
   std::vector<const Value*> values;
+  values.reserve(values_.size());
   for (const auto& [path, value] : values_) values.push_back(&value);
   std::ranges::stable_sort(values, {}, &Value::turn_);
   Value::Winners winners;

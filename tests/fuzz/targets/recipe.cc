@@ -14,10 +14,9 @@ std::vector<std::string> seeds() {
   std::vector<std::string> inputs = {
       "model: 'a: b'\ndata: {train: \"x\\ty.csv\", max_length: &n 512}\ntrain:\n  steps: *n\n  <<: {batch: 4}\n",
       "---\nlora:\n  rank: 8\n  targets:\n    - q_proj\n    - v_proj\noptimizer.lr: 1e-4 # rate\noutput: |\n  runs/é\n",
-      "parallel: {memory_limit: 1.5GiB, keep_whole: [norm, 4096]}\nfault_tolerance: {lighthouse: 'host:1', timeout: "
-      "2s}\n",
-      "problem_type: text_dpo_modeling\ntraining: {lora_r: 8, lora_target_modules: 'a, b'}\nenvironment: {gpus: "
-      "['0']}\n",
+      "parallel: {memory_limit: 1.5GiB, keep_whole: [norm, 4096]}\n",
+      "fault_tolerance: {lighthouse: 'host:1', timeout: 2s}\n",
+      "problem_type: text_dpo_modeling\ntraining: {lora_r: 8, lora_target_modules: a}\nenvironment: {gpus: [0]}\n",
       "ddp: {use_custom_fsdp: true}\ndeepspeed: {zero_optimization: {stage: 2, offload_param: {device: cpu}}}\n",
       recipe::foreign::built_in_config("llama3_2/1B_lora").value_or("") + "a: ${optimizer}\nb: x${oc.env:B,${a.lr}}\n"};
   for (const recipe::KeyValue& entry : recipe::key_values({})) {
