@@ -38,7 +38,7 @@ def test_a_result_reproduces_the_trained_format(case, tmp_path):
     base.mkdir()
     for file in shared_tokenizer(tokenizer).iterdir():
         (base / file.name).symlink_to(file)
-    LlamaConfig().save_pretrained(result)
+    LlamaConfig(vocab_size=1 << 16).save_pretrained(result)
 
     chats = [chat(QUESTION, "It is 4."), chat("One?", "Two", "Three?", "It is\n\n4")]
     file = write_jsonl(tmp_path / "chats.jsonl", [{"messages": messages} for messages in chats])
