@@ -12,7 +12,11 @@ endforeach()
 include_directories(BEFORE SYSTEM ${torch_headers} ${torch_headers}/torch/csrc/api/include)
 
 add_library(torch INTERFACE)
-target_link_libraries(torch INTERFACE ${torch_folder}/lib/libtorch_cpu.so ${torch_folder}/lib/libc10.so)
+foreach(name torch_cpu c10)
+  # conda's package has links here, from whose place the libraries would not find their own.
+  file(REAL_PATH ${torch_folder}/lib/lib${name}.so library)
+  target_link_libraries(torch INTERFACE ${library})
+endforeach()
 # It finds the libraries that it needs by itself, when it is loaded.
 target_link_options(torch INTERFACE LINKER:--allow-shlib-undefined)
 
