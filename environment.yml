@@ -12,6 +12,9 @@ dependencies:
   - onednn=3.13.*=omp*
   - libhwy=1.4
   - libarrow=25.*=*cpu
+  - libparquet=25.*=*cpu
+  - libiconv=1
+  - libarchive=3
   - nlohmann_json=3.12
   - oniguruma=6.9
   - libutf8proc=2

@@ -1,4 +1,4 @@
-# The C++ and shell linters. ruff and mypy are in oracles.yml, beside the libraries whose types mypy reads.
+# The C++, shell and JavaScript linters. ruff and mypy are in oracles.yml, beside the libraries whose types mypy reads.
 channels:
   - conda-forge
   - nodefaults
@@ -6,3 +6,4 @@ dependencies:
   - clang-tools=22
   - clang-22  # Has the built-in headers, such as stddef.h, without which clang-tidy parses nothing.
   - shellcheck=0.11
+  - biome=2.4

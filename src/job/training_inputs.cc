@@ -1,5 +1,7 @@
 #include "job/training_inputs.h"
 
+#include <limits>
+
 #include "base/log.h"
 #include "base/quantity.h"
 #include "data/sources.h"
@@ -30,6 +32,16 @@ data::LoadedData load_samples(recipe::Recipe& recipe, const ModelSettings& setti
                               int threads) {
   adopt_head(recipe, settings);
   return data::load_data(recipe.data, format, recipe.seed, threads);
+}
+
+void count_epochs_in_steps(recipe::Recipe& recipe, int64_t steps_per_epoch) {
+  const auto steps_in = [&](double epochs) {
+    constexpr double kMost = std::numeric_limits<int32_t>::max();
+    return static_cast<int64_t>(std::min(epochs * static_cast<double>(steps_per_epoch), kMost));
+  };
+  if (recipe.optimizer.warmup_steps == 0) recipe.optimizer.warmup_steps = steps_in(recipe.optimizer.warmup_epochs);
+  if (!recipe.train.eval_every && recipe.train.eval_epochs)
+    recipe.train.eval_every = std::max<int64_t>(steps_in(*recipe.train.eval_epochs), 1);
 }
 
 // About ten times in a run, but never so often that it takes over a tenth of the time. A forward pass costs a third
@@ -79,6 +91,10 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
   if (settings.config.attention_dropout > 0) log::warn("config.json asks for attention dropout, which is not applied");
   if (!data.validation && recipe.train.eval_every > 0)
     log::warn("train.eval_every has no effect without data.validation");
+  if (!data.validation && recipe.train.eval_epochs) log::warn("train.eval_epochs has no effect without data.validation");
+  if (recipe.optimizer.min_lr_ratio > 0 && recipe.optimizer.schedule == step::Schedule::kConstant)
+    log::warn("optimizer.min_lr_ratio has no effect with optimizer.schedule=constant");
+  count_epochs_in_steps(recipe, order.steps_per_epoch());
   if (recipe.optimizer.warmup_steps >= steps) {
     log::warn("optimizer.warmup_steps is {} but the run has {}, so it never reaches optimizer.lr",
               recipe.optimizer.warmup_steps, counted(steps, "step"));

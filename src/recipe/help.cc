@@ -8,9 +8,6 @@
 namespace shardtune::recipe {
 namespace {
 
-constexpr std::string_view kFixedKeys =
-    "This version lacks the features behind these keys, and accepts only the values shown";
-
 std::string wrapped(std::string_view text, size_t margin) {
   constexpr size_t kWidth = 100;
   std::string out;
@@ -28,8 +25,6 @@ std::string help_entry(std::string_view label, std::string_view text) {
   return fmt::format("  {:{}} {}\n", label, kMargin - 3, wrapped(text, kMargin));
 }
 
-std::string fixed_values(const Key& key) { return key.choices.empty() ? "(nothing)" : accepted_values(key); }
-
 std::string markdown(std::string_view text) {
   std::string out;
   for (const char c : text) {
@@ -42,35 +37,25 @@ std::string markdown(std::string_view text) {
 }  // namespace
 
 std::string keys_help() {
-  std::string real = "Recipe keys with their defaults. Set them in RECIPE or as key=value:\n";
-  std::string fixed = fmt::format("{}:\n", kFixedKeys);
+  std::string text = "Recipe keys with their defaults. Set them in RECIPE or as key=value:\n";
   for (const Key& key : keys()) {
-    if (key.is_fixed()) {
-      fixed += help_entry(key.name, fixed_values(key));
-      continue;
-    }
     std::string fallback = default_text(key);
     std::erase(fallback, ' ');  // So that a list is one argument.
     // For the other types, the default and the help show what to write.
     const std::string values = key.type == Type::kChoice ? fmt::format(" One of {}.", accepted_values(key)) : "";
-    real += help_entry(fallback.empty() ? key.name : key.name + "=" + fallback, key.help + values);
+    text += help_entry(fallback.empty() ? key.name : key.name + "=" + fallback, key.help + values);
   }
-  return real + "\n" + fixed;
+  return text;
 }
 
 std::string keys_reference() {
-  std::string real = "| Key | Default | Values | Meaning |\n| --- | --- | --- | --- |\n";
-  std::string fixed = fmt::format("{}.\n\n| Key | Accepts | Meaning |\n| --- | --- | --- |\n", kFixedKeys);
+  std::string text = "| Key | Default | Values | Meaning |\n| --- | --- | --- | --- |\n";
   for (const Key& key : keys()) {
-    if (key.is_fixed()) {
-      fixed += fmt::format("| `{}` | {} | {} |\n", key.name, fixed_values(key), markdown(key.help));
-      continue;
-    }
     const std::string fallback = default_text(key);
-    real += fmt::format("| `{}` | {} | {} | {} |\n", key.name, fallback.empty() ? "no default" : "`" + fallback + "`",
+    text += fmt::format("| `{}` | {} | {} | {} |\n", key.name, fallback.empty() ? "no default" : "`" + fallback + "`",
                         accepted_values(key), markdown(key.help));
   }
-  return real + "\n" + fixed;
+  return text;
 }
 
 }  // namespace shardtune::recipe

@@ -23,7 +23,6 @@ class KeyBuilder {
   KeyBuilder& unset_by(std::string word) { return with(key_.unset_word, std::move(word)); }
   KeyBuilder& derived(double (*derive)(const Recipe&)) { return unset_by("auto").with(key_.derive, derive); }
   KeyBuilder& special(std::vector<std::string> texts) { return with(key_.choices, std::move(texts)); }
-  KeyBuilder& unsupported(std::vector<std::string> words) { return with(key_.unsupported, std::move(words)); }
   KeyBuilder& known_as(std::vector<std::string> names) { return with(key_.known_as, std::move(names)); }
   KeyBuilder& may_change() { return with(key_.may_change, true); }
   KeyBuilder& size(int64_t bytes_per_count = 1) {
@@ -109,12 +108,6 @@ KeyBuilder choice(std::string name, const Field<T>& place,
     place.in(recipe) = std::ranges::find(words, std::get<std::string>(setting), &Word::first)->second;
   };
   return KeyBuilder(std::move(result));
-}
-
-// A key whose feature this version lacks. Writing `key` or `choice` in its place makes it a real one.
-inline KeyBuilder fixed(std::string name, std::vector<std::string> accepted, std::string help) {
-  return KeyBuilder(
-      {.name = std::move(name), .type = Type::kChoice, .help = std::move(help), .choices = std::move(accepted)});
 }
 
 }  // namespace shardtune::recipe

@@ -84,6 +84,12 @@ std::vector<Key> run_keys() {
       key("train.eval_every", in(&TrainOptions::eval_every),
           "Steps between validations. Validation also runs before step 1 and at the end; with 0, only then.")
           .unset_by("auto"),
+      key("train.eval_epochs", in(&TrainOptions::eval_epochs),
+          "Epochs between validations, as in 0.25. train.eval_every wins if it is a number.")
+          .unset_by("none")
+          .above(0)
+          .at_most(1e6)
+          .known_as({"evaluation_epochs"}),
       choice("train.save_dtype", in(&TrainOptions::save_dtype),
              {{"auto", std::nullopt}, {"fp32", SaveType::kFp32}, {"bf16", SaveType::kBf16}, {"fp16", SaveType::kFp16}},
              "The type of the saved model. auto is the base model's. Adapters are always fp32."),
@@ -116,6 +122,13 @@ std::vector<Key> run_keys() {
              "How the learning rate falls after the warm-up."),
       key("optimizer.warmup_steps", in(&OptimizerOptions::warmup_steps),
           "Steps over which the learning rate rises from 0."),
+      key("optimizer.warmup_epochs", in(&OptimizerOptions::warmup_epochs),
+          "The same in epochs, as in 0.1. optimizer.warmup_steps wins if it is above 0.")
+          .at_most(1e6),
+      key("optimizer.min_lr_ratio", in(&OptimizerOptions::min_lr_ratio),
+          "The part of the peak learning rate below which the linear and cosine schedules never go.")
+          .at_most(1)
+          .known_as({"min_learning_rate_ratio"}),
       choice("optimizer.sync", in(&OptimizerOptions::sync),
              {{"every_step", Sync::kEveryStep}, {"local_sgd", Sync::kLocalSgd}, {"diloco", Sync::kDiLoCo}},
              "What replicas under a lighthouse exchange. local_sgd and diloco send far less, and change the result."),

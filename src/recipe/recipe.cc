@@ -59,7 +59,7 @@ Recipe apply_assignments(std::span<const Assignment> assignments, const std::opt
   Given given;
   for (const Assignment& assignment : assignments) {
     const Setting setting = parse_setting(assignment);
-    if (!assignment.key->is_fixed()) assignment.key->set(recipe, setting);
+    assignment.key->set(recipe, setting);
     given[assignment.key->name] = assignment;
   }
   for (const Key& key : keys()) {

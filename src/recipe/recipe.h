@@ -34,6 +34,7 @@ struct TrainOptions {
   std::optional<bool> recompute;
   bool from_scratch = false;
   std::optional<int64_t> eval_every;  // 0 validates only before the first step and after the last.
+  std::optional<double> eval_epochs;  // What `eval_every: auto` goes by.
   std::optional<SaveType> save_dtype;
 };
 

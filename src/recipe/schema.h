@@ -47,7 +47,6 @@ struct Key {
   Limits limits;
   std::string unset_word;                // The word for "not set", such as auto or none, if there is one.
   std::vector<std::string> choices;      // The values of a kChoice, or the texts that mean something special.
-  std::vector<std::string> unsupported;  // Choices of the interface that this version refuses.
   std::vector<std::string> known_as;     // Other tools' names, which are refused with this key as the suggestion.
   int64_t bytes_per_count = 1;           // What a kSize without a unit counts.
   bool takes_several = false;            // A key for a text also takes a list of them.
@@ -58,10 +57,6 @@ struct Key {
   std::function<void(Recipe&, const Setting&)> set;
   // If present, the key is unset by default, and this gives its value once the other keys are read.
   double (*derive)(const Recipe&) = nullptr;
-
-  // A fixed key has no place in a Recipe, as this version lacks its feature. It accepts only the `choices`, which
-  // describe what happens anyway: the first is its default, and the last is what that comes to.
-  bool is_fixed() const { return !set; }
 
   std::string_view section() const;  // Empty for a key at the top.
   std::string_view leaf() const;

@@ -21,10 +21,6 @@ std::string lower_case(std::string text) {
   return text;
 }
 
-bool contains(const std::vector<std::string>& words, const std::string& word) {
-  return std::ranges::find(words, word) != words.end();
-}
-
 template <typename Number>
 std::optional<Number> read_number(std::string_view text) {
   if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
@@ -205,10 +201,6 @@ Setting parse_setting(const Assignment& assignment) {
   const std::string given = assignment.is_list ? "[" + items + "]" : items;
   if (given.empty()) {
     throw InputError("{}: {} has no value; give it {}, or leave it out", assignment.place, key.name,
-                     accepted_values(key));
-  }
-  if (key.is_fixed() || contains(key.unsupported, lower_case(given))) {
-    throw InputError("{}: this version does not support '{}' for {}; it accepts {}", assignment.place, given, key.name,
                      accepted_values(key));
   }
   if (key.type == Type::kInteger && read_number<double>(given) >= key.limits.highest) {

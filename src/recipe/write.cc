@@ -90,7 +90,6 @@ struct YamlText {
 };
 
 std::string value_text(const Key& key, const Recipe& recipe) {
-  if (key.is_fixed()) return key.choices.back();
   return std::visit(YamlText{key}, key.get(recipe));
 }
 
@@ -107,16 +106,14 @@ std::string on_one_line(std::string_view text) {
 }
 
 std::string default_text(const Key& key) {
-  if (key.is_fixed()) return key.choices.front();
   return key.derive != nullptr ? key.unset_word : value_text(key, Recipe());
 }
 
 std::vector<KeyValue> key_values(const Recipe& recipe) {
   std::vector<KeyValue> all;
-  for (const Key& key : keys()) {
-    if (!key.is_fixed())
-      all.push_back({key.name, std::visit(YamlText{key, /*quotes=*/false}, key.get(recipe)), key.may_change});
-  }
+  all.reserve(keys().size());
+  for (const Key& key : keys())
+    all.push_back({key.name, std::visit(YamlText{key, /*quotes=*/false}, key.get(recipe)), key.may_change});
   return all;
 }
 

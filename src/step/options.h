@@ -28,6 +28,8 @@ struct OptimizerOptions {
   double weight_decay = 0;
   Schedule schedule = Schedule::kCosine;
   int64_t warmup_steps = 0;
+  double warmup_epochs = 0;  // `job` turns it into `warmup_steps`.
+  double min_lr_ratio = 0;
   double clip = 1;  // 0 is off.
   Sync sync = Sync::kEveryStep;
   int64_t sync_every = 32;

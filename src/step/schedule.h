@@ -17,9 +17,9 @@ inline double learning_rate(const OptimizerOptions& options, int64_t step, int64
       static_cast<double>(index - warmup) / static_cast<double>(std::max<int64_t>(total_steps - warmup, 1));
   switch (options.schedule) {
     case Schedule::kLinear:
-      return options.lr * (1 - progress);
+      return options.lr * std::max(1 - progress, options.min_lr_ratio);
     case Schedule::kCosine:
-      return options.lr * 0.5 * (1 + std::cos(std::numbers::pi * progress));
+      return options.lr * std::max(0.5 * (1 + std::cos(std::numbers::pi * progress)), options.min_lr_ratio);
     case Schedule::kConstant:
       break;
   }

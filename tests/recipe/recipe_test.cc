@@ -86,7 +86,6 @@ TEST(Recipe, TheTableIsConsistent) {
     EXPECT_TRUE(names.insert(key.name).second) << key.name;
     EXPECT_THAT(keys_help(), HasSubstr("\n  " + key.name));
     EXPECT_THAT(keys_reference(), HasSubstr("\n| `" + key.name + "` |"));
-    EXPECT_EQ(keys_help().find("\n  " + key.name) > keys_help().find("This version lacks"), key.is_fixed()) << key.name;
     for (const std::string& choice : key.choices) EXPECT_NO_THROW(from_overrides({key.name + "=" + choice}));
     if (default_text(key).empty()) continue;
     EXPECT_EQ(to_yaml(from_overrides({key.name + "=" + default_text(key)})), defaults) << key.name;

@@ -103,12 +103,12 @@ void translate_optimizer(Translation& keys, Problem problem) {
   Value& rate = keys("training.differential_learning_rate", "1e-5").no_effect("no layer is named for it");
   layers.to("optimizer.second_lr_for", module_names(layers, has_head ? "model." : "*"));
   if (layers.is_set()) rate.to("optimizer.second_lr");
-  keys("training.schedule", "Cosine")
-      .to("optimizer.schedule", {{"Cosine", "cosine"}, {"Linear", "linear"}, {"Constant", "constant"}});
-  Value& warmup = keys("training.warmup_epochs", "0").to("optimizer.warmup_steps", "0");
-  if (warmup.number() > 0) warmup.differs("there is no warm-up until you give it in steps, as optimizer.warmup_steps");
-  Value& lowest = keys("training.min_learning_rate_ratio", "0").honoured("the rate falls to 0");
-  if (lowest.number() > 0) lowest.differs("the rate falls to 0");
+  Value& schedule = keys("training.schedule", "Cosine");
+  schedule.to("optimizer.schedule", {{"Cosine", "cosine"}, {"Linear", "linear"}, {"Constant", "constant"}});
+  keys("training.warmup_epochs", "0").to("optimizer.warmup_epochs");
+  Value& lowest = keys("training.min_learning_rate_ratio", "0");
+  if (schedule.is("Constant")) lowest.no_effect("the rate is constant");
+  if (!schedule.is("Constant")) lowest.to("optimizer.min_lr_ratio");
   keys("training.gradient_clip", problem == Problem::kPreference ? "10" : "0").to("train.clip");
 }
 
@@ -203,7 +203,7 @@ void translate_validation(Translation& keys, Problem problem, bool validates) {
   Value& saving = keys("training.save_checkpoint", "last");
   Value& old_name = keys("training.save_best_checkpoint").no_effect("it is off");
   if (validates) {
-    keys("training.evaluation_epochs").no_effect("train.eval_every says when to validate");
+    keys("training.evaluation_epochs", "1").to("train.eval_epochs");
     const std::string metric = translate_metric(keys, problem);
     for (Value* value : {&saving, &old_name}) {
       if (value == &saving ? saving.is("best") : old_name.flag())
