@@ -28,6 +28,7 @@ endif()
 
 if(NOT SHARDTUNE_ENGINE_ONLY)
   find_package(Arrow CONFIG REQUIRED)
+  find_package(Parquet CONFIG REQUIRED)
   find_package(CLI11 CONFIG REQUIRED)
   find_package(CURL REQUIRED)
   find_package(OpenSSL REQUIRED COMPONENTS Crypto)

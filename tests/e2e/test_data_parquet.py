@@ -1,6 +1,7 @@
 """Parquet files are read as pyarrow reads them, or refused with the reason."""
 
 import datetime
+import decimal
 import json
 import math
 import random
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from chat_data import chat, run_data, samples, shared_template, shared_tokenizer, write, write_jsonl
+from footprint import measured
 from harness import BIN, SHARED, run, shared
 
 FILES = sorted(path.name for path in SHARED.glob("data/parquet/*.parquet")) or ["absent.parquet"]
@@ -27,6 +29,8 @@ def as_cell(value):
         return as_cell(dict(value)) if value and isinstance(value[0], tuple) else [as_cell(item) for item in value]
     if isinstance(value, datetime.date):
         return "unreadable"
+    if isinstance(value, decimal.Decimal):
+        return str(value)
     if isinstance(value, float) and math.isnan(value):
         return None
     return value.decode() if isinstance(value, bytes) else value
@@ -79,6 +83,11 @@ def varied_table(count):
             "unsigned": column(lambda: generator.randrange(2**32), pa.uint32()),
             "single": column(generator.random, pa.float32()),
             "double": column(lambda: generator.choice([math.nan, 1.5, 1e300]), pa.float64()),
+            "half": column(lambda: generator.choice([0.5, -3.25]), pa.float32()).cast(pa.float16()),
+            "price": column(lambda: decimal.Decimal(generator.randrange(-999, 999)) / 100, pa.decimal128(5, 2)),
+            "category": column(text, pa.string()).dictionary_encode(),
+            "view": column(text, pa.string_view()),
+            "long list": column(lambda: some(text), pa.large_list(pa.string())),
             "flag": column(lambda: generator.random() < 0.5, pa.bool_()),
             "day": column(datetime.date.today, pa.date32()),
             "nothing": pa.nulls(count),
@@ -145,3 +154,50 @@ def test_a_damaged_file_is_refused_and_never_crashes(tmp_path):
             refused += result.returncode == 2
     assert refused > 100
     assert "cut short" in run("table_probe", write(file, whole[:-9]), status=2).stderr
+
+
+def test_a_page_that_fails_its_checksum_is_refused(tmp_path):
+    file = tmp_path / "rows.parquet"
+    pq.write_table(pa.table({"text": ["one", "two", "six"]}), file, compression="none", write_page_checksum=True)
+    write(file, file.read_bytes().replace(b"two", b"ten", 1))
+    assert "row 1: the Parquet file is damaged" in run("table_probe", file, status=2).stderr
+
+
+def nested(depth):
+    return {"inner": nested(depth - 1)} if depth else "text"
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: pa.table({"text": ["short", "x" * (65 << 20)]}), "row 2: the row is larger than 64"),
+        (lambda: pa.table({"text": [nested(101)]}), "nested over 100 deep"),
+        (lambda: pa.table({str(i): [1] for i in range(10_001)}), "over 10000 columns"),
+        (lambda: pa.table([["a"], ["b"]], names=["text", "text"]), 'two columns are called "text"'),
+    ],
+    ids=["row", "depth", "columns", "names"],
+)
+def test_limits(make, message, model, tmp_path):
+    pq.write_table(make(), file := tmp_path / "rows.parquet", store_schema=False)
+    assert message in run_data(model, file, status=2).stderr
+
+
+@pytest.mark.parametrize(("length", "message"), [(b"\xff\xff\x01", "nested over 100"), (b"\xff\xff\x1f", "over 32767")])
+def test_a_schema_too_deep_for_any_writer_is_refused(length, message, tmp_path):
+    """`length` is that of the schema's list, as a Thrift varint."""
+    depth = sum((byte & 127) << 7 * i for i, byte in enumerate(length)) - 1
+    group, leaf = b"\x35\x00\x18\x01a\x15\x02\x00", b"\x15\x02\x25\x00\x18\x01a\x00"
+    footer = b"\x15\x02\x19\xfc" + length + group * depth + leaf + b"\x16\x00\x19\x0c\x00"
+    file = write(tmp_path / "rows.parquet", b"PAR1" + footer + len(footer).to_bytes(4, "little") + b"PAR1")
+    assert message in run("table_probe", file, status=2).stderr
+
+
+def test_memory_does_not_grow_with_a_row_group(model, tmp_path):
+    generator = random.Random(0)
+
+    def peak(count):
+        table = pa.table({"text": ["Hi"] * count, "unused": [generator.randbytes(2000).hex() for _ in range(count)]})
+        pq.write_table(table, file := tmp_path / f"{count}.parquet", row_group_size=count, write_batch_size=100)
+        return measured("data", f"model={model}", f"data.train={file}")[1]
+
+    assert peak(30_000) - peak(5_000) < 20  # MiB, for 95 more of text.
