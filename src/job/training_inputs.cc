@@ -34,14 +34,28 @@ data::LoadedData load_samples(recipe::Recipe& recipe, const ModelSettings& setti
   return data::load_data(recipe.data, format, recipe.seed, threads);
 }
 
-void count_epochs_in_steps(recipe::Recipe& recipe, int64_t steps_per_epoch) {
+// A run's recipe.yaml has both keys of each pair, and they then agree.
+void count_epochs_in_steps(recipe::Recipe& recipe, int64_t steps_per_epoch, bool validates) {
   const auto steps_in = [&](double epochs) {
     constexpr double kMost = std::numeric_limits<int32_t>::max();
-    return static_cast<int64_t>(std::min(epochs * static_cast<double>(steps_per_epoch), kMost));
+    constexpr double kRoundingError = 1e-6;  // 0.29 * 100 is just under 29.
+    return static_cast<int64_t>(std::min(epochs * static_cast<double>(steps_per_epoch) + kRoundingError, kMost));
   };
-  if (recipe.optimizer.warmup_steps == 0) recipe.optimizer.warmup_steps = steps_in(recipe.optimizer.warmup_epochs);
-  if (!recipe.train.eval_every && recipe.train.eval_epochs)
-    recipe.train.eval_every = std::max<int64_t>(steps_in(*recipe.train.eval_epochs), 1);
+  step::OptimizerOptions& optimizer = recipe.optimizer;
+  if (optimizer.warmup_epochs > 0) {
+    const int64_t steps = steps_in(optimizer.warmup_epochs);
+    if (optimizer.warmup_steps == 0) optimizer.warmup_steps = steps;
+    if (optimizer.warmup_steps != steps)
+      log::warn("optimizer.warmup_epochs has no effect, as optimizer.warmup_steps is {}", optimizer.warmup_steps);
+    if (optimizer.warmup_steps == 0)
+      log::warn("optimizer.warmup_epochs has no effect, as it comes to less than one step");
+  }
+  if (!recipe.train.eval_epochs) return;
+  if (!validates) return log::warn("train.eval_epochs has no effect without data.validation");
+  const int64_t steps = std::max<int64_t>(steps_in(*recipe.train.eval_epochs), 1);
+  const int64_t every = recipe.train.eval_every.value_or(steps);
+  if (every != steps) log::warn("train.eval_epochs has no effect, as train.eval_every is {}", every);
+  recipe.train.eval_every = every;
 }
 
 // About ten times in a run, but never so often that it takes over a tenth of the time. A forward pass costs a third
@@ -91,10 +105,9 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
   if (settings.config.attention_dropout > 0) log::warn("config.json asks for attention dropout, which is not applied");
   if (!data.validation && recipe.train.eval_every > 0)
     log::warn("train.eval_every has no effect without data.validation");
-  if (!data.validation && recipe.train.eval_epochs) log::warn("train.eval_epochs has no effect without data.validation");
   if (recipe.optimizer.min_lr_ratio > 0 && recipe.optimizer.schedule == step::Schedule::kConstant)
     log::warn("optimizer.min_lr_ratio has no effect with optimizer.schedule=constant");
-  count_epochs_in_steps(recipe, order.steps_per_epoch());
+  count_epochs_in_steps(recipe, order.steps_per_epoch(), data.validation.has_value());
   if (recipe.optimizer.warmup_steps >= steps) {
     log::warn("optimizer.warmup_steps is {} but the run has {}, so it never reaches optimizer.lr",
               recipe.optimizer.warmup_steps, counted(steps, "step"));

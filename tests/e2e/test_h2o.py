@@ -73,7 +73,7 @@ def test_the_real_recipe_goes_through_train_merge_and_push(real, llama, tmp_path
     finished = shardtune("train", real, *paths(llama, tmp_path), "--nproc", 2)
     assert "asks for a GPU, but runs on the CPU" in finished.stderr and "2 ranks" in finished.stderr
     assert [line["samples"] for line in read_lines(tmp_path / "out/metrics.jsonl")] == [8, 8]
-    assert [line["step"] for line in read_lines(tmp_path / "out/eval.jsonl")] == [0, 2]
+    assert [line["step"] for line in read_lines(tmp_path / "out/eval.jsonl")] == [0, 1, 2]
     adapter = tmp_path / "out/adapter"
     assert json.loads((adapter / "adapter_config.json").read_text())["r"] == 512
     shardtune("merge", llama, adapter, tmp_path / "merged")
@@ -220,7 +220,25 @@ def test_an_unknown_key_in_the_file_is_a_warning(real, tmp_path):
     assert converted.has({"optimizer.weight_decay": 0, "parallel.offload": "disk"})
 
 
-def test_a_warm_up_in_epochs_differs_until_it_is_given_in_steps(real):
-    assert "training.warmup_epochs=0.1 differs" in convert(real, "training.warmup_epochs=0.1").stderr
-    converted = convert(real, "training.warmup_epochs=0.1", "optimizer.warmup_steps=5")
-    assert converted.fates["training.warmup_epochs"] == "overridden"
+def test_warm_up_floor_and_validation_go_by_epochs(real, llama, tmp_path):
+    settings = "lora_r=2 epochs=2 warmup_epochs=0.5 min_learning_rate_ratio=0.4 evaluation_epochs=0.8 schedule=Linear"
+    words = [real, *paths(llama, tmp_path, ROWS[:4]), "environment.gpus=['0']"]
+    words += [f"training.{setting}" for setting in settings.split()]
+    assert "_epochs" not in shardtune("train", *words).stderr
+    factors = [line["lr"] / 1.2e-5 for line in read_lines(tmp_path / "out/metrics.jsonl")]
+    assert factors == pytest.approx([0, 1 / 2, 1, 5 / 6, 4 / 6, 3 / 6, 0.4, 0.4])
+    assert [line["step"] for line in read_lines(tmp_path / "out/eval.jsonl")] == [0, 3, 6, 8]
+
+
+def test_native_keys_in_steps_override_those_in_epochs(real, tmp_path):
+    file = tmp_path / "cfg.yaml"
+    file.write_text(real.read_text() + "train: {eval_every: 7}\n")
+    converted = convert(file, "training.warmup_epochs=0.1", "optimizer.warmup_steps=0")
+    assert converted.fates["training.warmup_epochs"] == converted.fates["training.evaluation_epochs"] == "overridden"
+    assert converted.has({"optimizer.warmup_epochs": 0, "train.eval_epochs": "none", "train.eval_every": 7})
+
+
+def test_a_native_key_in_the_file_lifts_a_refusal(real, tmp_path):
+    file = tmp_path / "cfg.yaml"
+    file.write_text(real.read_text() + "optimizer: {name: adam}\n")
+    assert convert(file, "training.optimizer=Adadelta").has({"optimizer.name": "adam"})

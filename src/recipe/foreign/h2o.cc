@@ -105,7 +105,10 @@ void translate_optimizer(Translation& keys, Problem problem) {
   if (layers.is_set()) rate.to("optimizer.second_lr");
   Value& schedule = keys("training.schedule", "Cosine");
   schedule.to("optimizer.schedule", {{"Cosine", "cosine"}, {"Linear", "linear"}, {"Constant", "constant"}});
-  keys("training.warmup_epochs", "0").to("optimizer.warmup_epochs");
+  keys("training.warmup_epochs", "0")
+      .to("optimizer.warmup_epochs")
+      .honoured("rounded down to whole steps")
+      .yields_to("optimizer.warmup_steps");
   Value& lowest = keys("training.min_learning_rate_ratio", "0");
   if (schedule.is("Constant")) lowest.no_effect("the rate is constant");
   if (!schedule.is("Constant")) lowest.to("optimizer.min_lr_ratio");
@@ -203,7 +206,7 @@ void translate_validation(Translation& keys, Problem problem, bool validates) {
   Value& saving = keys("training.save_checkpoint", "last");
   Value& old_name = keys("training.save_best_checkpoint").no_effect("it is off");
   if (validates) {
-    keys("training.evaluation_epochs", "1").to("train.eval_epochs");
+    keys("training.evaluation_epochs", "1").to("train.eval_epochs").yields_to("train.eval_every");
     const std::string metric = translate_metric(keys, problem);
     for (Value* value : {&saving, &old_name}) {
       if (value == &saving ? saving.is("best") : old_name.flag())

@@ -99,8 +99,13 @@ Value& Value::assign(const std::string& key, Texts texts, bool is_list) {
 }
 
 Value& Value::refuse(const std::string& why_and_fix, const std::string& unless) {
-  if (!unless.empty()) unless_ = &native_key(unless);
+  if (!unless.empty()) yields_to(unless);
   return meets(Fate::kRefused, why_and_fix);
+}
+
+Value& Value::yields_to(const std::string& key) {
+  unless_ = &native_key(key);
+  return *this;
 }
 
 Value& Value::only_off(const std::string& why_and_fix) {
@@ -176,19 +181,22 @@ void Translation::unknown(Value& value, std::string_view tool) {
   value.meets(Fate::kUnknown, fmt::format("{} would ignore it too{}", tool, suggestion_for(value.entry_.path)));
 }
 
-// Native keys may stand in a foreign file.
-void Translation::settle_the_rest() {
+// Native keys may stand in a foreign file. Returns those.
+std::vector<const Key*> Translation::settle_the_rest() {
+  std::vector<const Key*> native;
   for (Value* value : rest("")) {
     const std::string& path = value->entry_.path;
     if (find_key(path) != nullptr && !value->entry_.texts.empty()) {
       value->turn_ = std::ssize(known_) + 1;
       value->assign(path, value->entry_.texts, value->entry_.is_list);
+      native.push_back(find_key(path));
     } else if (value->entry_.is_referred_to) {
       value->honoured("through the references to it");
     } else {
       value->refuse("it is unknown" + suggestion_for(path));
     }
   }
+  return native;
 }
 
 // In rising precedence: defaults, files, overrides. Among equals, the key that a converter turned to later wins.
@@ -211,7 +219,12 @@ Value::Winners Translation::winners(const std::vector<Assignment>& native) const
 }
 
 std::pair<std::vector<Assignment>, std::vector<Finding>> Translation::finish(const std::vector<Assignment>& native) {
-  settle_the_rest();
+  std::vector<const Key*> given = settle_the_rest();
+  std::ranges::transform(native, std::back_inserter(given), &Assignment::key);
+  for (auto& [path, value] : values_) {
+    value.has_yielded_ = value.unless_ != nullptr && std::ranges::count(given, value.unless_) > 0;
+    if (value.has_yielded_ && value.fate_ != Fate::kRefused) value.assignments_.clear();
+  }
   const Value::Winners winning = winners(native);
   // A native value is checked even if it loses.
   std::vector<Assignment> assignments = native;
@@ -225,7 +238,7 @@ std::pair<std::vector<Assignment>, std::vector<Finding>> Translation::finish(con
   std::vector<Finding> findings;
   Texts refusals;
   for (const Value* value : values) {
-    Finding finding = value->finding(winning, native);
+    Finding finding = value->finding(winning);
     if (finding.fate == Fate::kRefused && refusals.size() < kMostRefusalsShown) {
       refusals.push_back(
           fmt::format("{}: {}={} is refused: {}", finding.place, finding.key, finding.value, finding.note));
@@ -236,7 +249,7 @@ std::pair<std::vector<Assignment>, std::vector<Finding>> Translation::finish(con
   return {std::move(assignments), std::move(findings)};
 }
 
-Finding Value::finding(const Winners& winners, const std::vector<Assignment>& native) const {
+Finding Value::finding(const Winners& winners) const {
   Finding finding{entry_.path, shortened(entry_.text()), entry_.place, fate_.value_or(Fate::kRefused), note_};
   Texts kept;
   Texts replaced;
@@ -244,8 +257,8 @@ Finding Value::finding(const Winners& winners, const std::vector<Assignment>& na
     const Assignment& winner = *winners.at(own.key);
     (winner.texts == own.texts ? kept : replaced).push_back(text_of(winner));
   }
-  if (fate_ == Fate::kRefused) {
-    if (std::ranges::count(native, unless_, &Assignment::key) == 0) return finding;
+  if (fate_ == Fate::kRefused && !has_yielded_) return finding;
+  if (has_yielded_) {
     kept.clear();
     replaced = {text_of(*winners.at(unless_))};
   }

@@ -46,6 +46,8 @@ class Value {
   Value& differs(const std::string& how) { return meets(Fate::kDiffers, how); }
   // Giving the native key `unless` lifts the refusal.
   Value& refuse(const std::string& why_and_fix, const std::string& unless = "");
+  // Giving the native `key`, which says the same thing another way, overrides it.
+  Value& yields_to(const std::string& key);
   // It has no effect if it is unset, false or 0, and is refused otherwise.
   Value& only_off(const std::string& why_and_fix);
 
@@ -53,7 +55,7 @@ class Value {
   friend class Translation;
   using Winners = std::map<const Key*, const Assignment*>;
 
-  Finding finding(const Winners& winners, const std::vector<Assignment>& native) const;
+  Finding finding(const Winners& winners) const;
   Value& meets(Fate fate, const std::string& note);
   Value& assign(const std::string& key, Texts texts, bool is_list);
   [[noreturn]] void mistyped(std::string_view expected) const;
@@ -64,6 +66,7 @@ class Value {
   std::string note_;
   std::vector<Assignment> assignments_;
   const Key* unless_ = nullptr;
+  bool has_yielded_ = false;
   int64_t turn_ = 0;  // When a converter first asked for it.
 };
 
@@ -91,7 +94,7 @@ class Translation {
 
  private:
   std::string suggestion_for(const std::string& path);
-  void settle_the_rest();
+  std::vector<const Key*> settle_the_rest();
   Value::Winners winners(const std::vector<Assignment>& native) const;
 
   std::map<std::string, Value> values_;
