@@ -12,6 +12,7 @@
 #include "cli/recipe_input.h"
 #include "cli/verbs.h"
 #include "comm/address.h"
+#include "data/text_tools.h"
 #include "ops/gpu.h"
 #include "recipe/foreign/built_in.h"
 #include "recipe/foreign/torchtune.h"
@@ -141,7 +142,8 @@ void copy_config(const Given& given) {
   fs::path file = given.destination;
   std::error_code unreadable;
   if (!file.has_filename() || fs::is_directory(file, unreadable)) file /= fs::path(given.config).filename();
-  if (file.extension() != ".yaml" && file.extension() != ".yml") file += ".yaml";
+  const std::string ending = data::lower_case(file.extension().string());
+  if (ending != ".yaml" && ending != ".yml") file += ".yaml";
   if (given.no_clobber && fs::exists(file, unreadable))
     return log::info("{} exists, and is left as it is", file.string());
   const fs::path folder = fs::absolute(file).parent_path();

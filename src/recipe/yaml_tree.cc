@@ -6,9 +6,11 @@
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cerrno>
 #include <cstring>
+#include <limits>
 #include <map>
 #include <sstream>
 
@@ -31,11 +33,53 @@ std::string with_escapes_mended(std::string_view scalar) {
   return text;
 }
 
+// Text copied from a web page or a word processor has these. To YAML they are letters.
+struct FalseSpace {
+  std::string_view bytes;
+  std::string_view name;
+};
+
+constexpr auto kFalseSpaces = std::to_array<FalseSpace>({{"\u00a0", "a no-break space (U+00A0)"},
+                                                         {"\u2002", "an en space (U+2002)"},
+                                                         {"\u2003", "an em space (U+2003)"},
+                                                         {"\u2007", "a figure space (U+2007)"},
+                                                         {"\u2009", "a thin space (U+2009)"},
+                                                         {"\u200b", "a zero-width space (U+200B)"},
+                                                         {"\u202f", "a narrow no-break space (U+202F)"},
+                                                         {"\u3000", "an ideographic space (U+3000)"},
+                                                         {"\ufeff", "a byte-order mark (U+FEFF)"}});
+
+// Whether one stands where a space would have ended this unquoted scalar. Inside a sentence they are left alone.
+bool is_joined_by_false_space(std::string_view scalar, bool follows_key) {
+  return std::ranges::any_of(kFalseSpaces, [&](const FalseSpace& space) {
+    const auto has = [&](std::string_view before, std::string_view after) {
+      return scalar.find(fmt::format("{}{}{}", before, space.bytes, after)) != std::string_view::npos;
+    };
+    return scalar.find(space.bytes) != std::string_view::npos &&
+           (scalar.starts_with(space.bytes) || scalar.ends_with(space.bytes) || has("", "#") ||
+            (!follows_key && (has(":", "") || has("-", ""))));
+  });
+}
+
+// Throws for the first on these lines of `text`, if there is any.
+void refuse_false_space(const YamlTree& tree, std::string_view text, int first_line, int last_line) {
+  for (int number = 1; number <= last_line && !text.empty(); ++number) {
+    const std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(line.size() + 1);
+    for (const FalseSpace& space : kFalseSpaces) {
+      if (number < first_line || line.find(space.bytes) == std::string_view::npos) continue;
+      throw InputError("{}: this line has {}, which YAML takes for a letter; type a plain space, or quote the text",
+                       tree.place(number), space.name);
+    }
+  }
+}
+
 // Built from events because YAML::Load drops whatever follows the first document, and YAML::LoadAll never returns
 // from a stray comma.
 class TreeBuilder : public YAML::EventHandler {
  public:
-  TreeBuilder(const YamlTree& tree, std::deque<YamlNode>& nodes) : tree_(tree), nodes_(nodes) {}
+  TreeBuilder(const YamlTree& tree, std::string_view text, std::deque<YamlNode>& nodes)
+      : tree_(tree), text_(text), nodes_(nodes) {}
 
   int last_line() const { return nodes_.empty() ? 1 : nodes_.back().line; }
 
@@ -49,6 +93,9 @@ class TreeBuilder : public YAML::EventHandler {
   }
   void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
                 const std::string& value) override {
+    const int line = mark.line + 1;
+    if (tag == "?" && is_joined_by_false_space(value, follows_key(line)))
+      refuse_false_space(tree_, text_, line, std::numeric_limits<int>::max());
     add(Kind::kScalar, mark, tag, anchor, with_escapes_mended(value));
   }
   void OnSequenceStart(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t anchor,
@@ -63,6 +110,11 @@ class TreeBuilder : public YAML::EventHandler {
   void OnMapEnd() override { open_.pop_back(); }
 
  private:
+  bool follows_key(int line) const {
+    if (open_.empty() || open_.back()->kind != Kind::kMap) return false;
+    return open_.back()->children.size() % 2 == 1 && open_.back()->children.back()->line == line;
+  }
+
   // Walks an alias's nodes again, as a reader will. The limits keep that short.
   void count(const YamlNode& node, size_t depth, int line) {
     bytes_ += std::ssize(node.text);
@@ -92,6 +144,7 @@ class TreeBuilder : public YAML::EventHandler {
   }
 
   const YamlTree& tree_;
+  std::string_view text_;
   std::deque<YamlNode>& nodes_;
   std::vector<YamlNode*> open_;
   std::map<YAML::anchor_t, const YamlNode*> anchors_;
@@ -150,7 +203,7 @@ YamlTree::YamlTree(std::string_view contents, std::string origin) : origin_(std:
   const auto lines = static_cast<int>(std::ranges::count(text, '\n'));
   // Without this end marker, yaml-cpp lets a quote that is never closed swallow the rest of the file.
   std::istringstream stream(text + "...\n");
-  TreeBuilder builder(*this, nodes_);
+  TreeBuilder builder(*this, text, nodes_);
   try {
     YAML::Parser parser(stream);
     // Every document takes a line at least, so with more of them the parser is stuck.
@@ -161,6 +214,7 @@ YamlTree::YamlTree(std::string_view contents, std::string origin) : origin_(std:
     // What is never closed fails at the end of the file, and is better sought after the last thing that was read.
     const bool unclosed = error.mark.line >= lines;
     const bool open_quote = unclosed && error.msg == YAML::ErrorMsg::DOC_IN_SCALAR;
+    if (!open_quote) refuse_false_space(*this, text, builder.last_line(), error.mark.line + 1);
     throw InputError("{}: invalid YAML: {}", place(unclosed ? builder.last_line() : error.mark.line + 1),
                      open_quote ? "a quote here or below is never closed" : error.msg);
   }

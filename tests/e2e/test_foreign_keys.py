@@ -182,3 +182,35 @@ def test_aliases_and_merges_within_the_limits_are_read(tmp_path):
     text = "shared: &shared {_component_: torch.optim.AdamW, lr: 0.5, eps: &small 0.25}\n"
     text += "optimizer: {<<: *shared, lr: *small}\ndeep: " + "[" * 31 + "]" * 31
     assert convert(write(tmp_path, TUNE + text)).has({"optimizer.lr": 0.25, "optimizer.eps": 0.25})
+
+
+@pytest.mark.parametrize("name", ["ds.json", "DS.JSON"])
+def test_a_deepspeed_file_is_known_by_its_keys(name, tmp_path):
+    assert convert(write(tmp_path, '{"zero_optimization": {"stage": 1}}', name)).has({"parallel.sharding": "optim"})
+    assert convert(write(tmp_path, '{"train_batch_size": 6}', name)).has({"train.batch": 6})
+    recipe = write(tmp_path, '{"seed": 3, "deepspeed": {"zero_optimization": {"stage": 1}}}', name)
+    assert convert(recipe).has({"seed": 3, "parallel.sharding": "optim"})
+
+
+@pytest.mark.parametrize("start", ["# Ours\n\n\n", TUNE])
+@pytest.mark.parametrize(
+    ("lines", "name"),
+    [
+        ("seed:\xa01\ndevice: cpu", "a no-break space"),
+        ("seed:\xa01", "a no-break space"),
+        ("seed\u202f: 1", "a narrow no-break space"),
+        ("\u3000seed: 1", "an ideographic space"),
+        ("seed: 1\u200b", "a zero-width space"),
+        ("seed: 1\xa0# One", "a no-break space"),
+        ("optimizer:\xa0\n  lr: 1", "a no-break space"),
+        ("optimizer: {lr:\xa01}", "a no-break space"),
+    ],
+)
+def test_a_false_space_is_named_with_its_line(start, lines, name, tmp_path):
+    assert f"line 4: this line has {name}" in refusal(write(tmp_path, start + lines))
+
+
+def test_false_spaces_in_a_text_are_kept(tmp_path):
+    text = "# Note\xa0:\ndata:\n  system_prompt: |\n    Note:\xa0a\xa0\n  prompt: Note:\xa0b\n  answer: '\xa0c'\n"
+    expected = {"data.system_prompt": "Note:\xa0a\xa0\n", "data.prompt": "Note:\xa0b", "data.answer": "\xa0c"}
+    assert convert(write(tmp_path, text)).has(expected)

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/untrusted_json.h"
+#include "data/text_tools.h"
 #include "recipe/foreign/built_in.h"
 #include "recipe/foreign/h2o.h"
 #include "recipe/foreign/references.h"
@@ -28,9 +29,13 @@ Tool tool_of(const YamlNode& root) {
   return Tool::kNative;
 }
 
+// DeepSpeed needs one of the batch sizes, unless transformers adds it.
 bool is_deepspeed_file(const fs::path& file) {
-  return file.extension() == ".json" &&
-         read_bounded_file(file, kMostBytes).find("\"zero_optimization\"") != std::string::npos;
+  if (data::lower_case(file.extension().string()) != ".json") return false;
+  const std::string text = read_bounded_file(file, kMostBytes);
+  const auto has = [&](std::string_view key) { return text.find(fmt::format("\"{}\"", key)) != std::string::npos; };
+  return !has("deepspeed") &&
+         (has("zero_optimization") || has("train_batch_size") || has("train_micro_batch_size_per_gpu"));
 }
 
 class Importer {

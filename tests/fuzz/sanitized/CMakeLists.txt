@@ -16,7 +16,8 @@ add_link_options(-fsanitize=fuzzer,address,undefined LINKER:--gc-sections)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.cc ${root}/src/text/*.cc ${root}/src/weights/*.cc
   ${root}/src/recipe/*.cc)
-add_library(parsers STATIC ${sources} ${root}/src/comm/address.cc ${root}/src/data/torchtune_format.cc)
+add_library(parsers STATIC ${sources} ${root}/src/comm/address.cc ${root}/src/data/text_tools.cc
+  ${root}/src/data/torchtune_format.cc)
 add_library(fuzz_support OBJECT ../target.cc ../libfuzzer_hooks.cc)
 foreach(parser recipe safetensors template tokenizer)
   add_executable(${parser} ../targets/${parser}.cc)
