@@ -1,12 +1,11 @@
 """Adapters made by PEFT, and what PEFT makes of them, for merges to be compared with."""
 
 import json
-import shutil
 import warnings
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from reference import TINY
+from reference import TINY, save_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -20,14 +19,7 @@ def make_base(folder, model_type="llama", dtype=torch.bfloat16, tokenizer=None, 
     torch.manual_seed(0)
     sizes = GPT2_SIZES | {"bos_token_id": 1, "eos_token_id": 2} if model_type == "gpt2" else SIZES
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(sizes | config)))
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:
-                weight.add_(0.1 * torch.randn_like(weight))
-    model.to(dtype).save_pretrained(folder)
-    for file in tokenizer.iterdir() if tokenizer else []:
-        shutil.copyfile(file, folder / file.name)
-    return folder
+    return save_model(model, folder, dtype, tokenizer)
 
 
 def load_in_fp32(folder, vocabulary=None):

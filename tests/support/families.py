@@ -1,11 +1,10 @@
 """A tiny model of each family with all its features on, and references that run one sample at a time."""
 
 import json
-import shutil
 from types import SimpleNamespace
 
 import torch
-from reference import TINY
+from reference import TINY, save_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # Samples have up to 90 tokens, so they reach past every window and every original length here.
@@ -64,14 +63,7 @@ def make_family(folder, family, dtype=torch.float32, tokenizer=None, kind=AutoMo
     # A config changes the objects that it is given.
     settings = json.loads(json.dumps(TINY | FAMILIES[family] | config))
     model = kind.from_config(AutoConfig.for_model(family, **settings))
-    with torch.no_grad():
-        for weight in model.parameters():
-            if weight.ndim == 1:
-                weight.add_(0.1 * torch.randn_like(weight))
-    model.to(dtype).save_pretrained(folder)
-    for file in tokenizer.iterdir() if tokenizer else []:
-        shutil.copyfile(file, folder / file.name)
-    return folder
+    return save_model(model, folder, dtype, tokenizer)
 
 
 def load_eager(folder, kind=AutoModelForCausalLM, **settings):

@@ -32,12 +32,16 @@ TINY = {
 def make_model(folder, dtype=torch.float32, tokenizer=None, shard_size="1GB", **config):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(LlamaConfig(**(TINY | config)))
+    return save_model(model, folder, dtype, tokenizer, max_shard_size=shard_size)
+
+
+def save_model(model, folder, dtype, tokenizer, **options):
     # Fresh norms are all ones and fresh biases all zeros, which would hide a swapped or skipped one.
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:
                 weight.add_(0.1 * torch.randn_like(weight))
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    model.to(dtype).save_pretrained(folder, **options)
     for file in tokenizer.iterdir() if tokenizer else []:
         shutil.copyfile(file, folder / file.name)
     return folder

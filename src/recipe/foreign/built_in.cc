@@ -15,6 +15,7 @@ namespace {
 struct Model {
   std::string_view name;
   std::string_view hub_id;
+  std::string_view twin;  // The model whose configs it takes, if torchtune has none for it.
 };
 
 constexpr auto kModels = std::to_array<Model>({
@@ -45,12 +46,12 @@ constexpr auto kModels = std::to_array<Model>({
     {"qwen2_5/3B", "Qwen/Qwen2.5-3B-Instruct"},
     {"qwen2_5/72B", "Qwen/Qwen2.5-72B-Instruct"},
     {"qwen2_5/7B", "Qwen/Qwen2.5-7B-Instruct"},
-    {"qwen3/0.6B", "Qwen/Qwen3-0.6B"},
-    {"qwen3/1.7B", "Qwen/Qwen3-1.7B"},
-    {"qwen3/4B", "Qwen/Qwen3-4B"},
-    {"qwen3/8B", "Qwen/Qwen3-8B"},
-    {"qwen3/14B", "Qwen/Qwen3-14B"},
-    {"qwen3/32B", "Qwen/Qwen3-32B"},
+    {"qwen3/0.6B", "Qwen/Qwen3-0.6B", "qwen2_5/0.5B"},
+    {"qwen3/1.7B", "Qwen/Qwen3-1.7B", "qwen2_5/1.5B"},
+    {"qwen3/4B", "Qwen/Qwen3-4B", "qwen2_5/3B"},
+    {"qwen3/8B", "Qwen/Qwen3-8B", "qwen2_5/7B"},
+    {"qwen3/14B", "Qwen/Qwen3-14B", "qwen2_5/14B"},
+    {"qwen3/32B", "Qwen/Qwen3-32B", "qwen2_5/32B"},
 });
 
 constexpr int kCleaned = 1;  // The cleaned Alpaca, not the first.
@@ -60,18 +61,19 @@ constexpr int k8Bit = 8;
 constexpr int kHoldsOut = 16;
 constexpr int kHead = 32;
 
-// The numbers are those of torchtune's config of the same name. Qwen 3 has those of the nearest Qwen 2.5.
+// The numbers are those of torchtune's config of the same name.
 struct Config {
   bool has(std::string_view word) const { return name.find(word) != std::string_view::npos; }
   bool has(int trait) const { return (traits & trait) != 0; }
-  std::string family() const { return std::string(name.substr(0, name.find('/'))); }
-  std::string_view model() const { return name.substr(0, name.find('_', name.find('/'))); }
+  std::string family() const { return name.substr(0, name.find('/')); }
+  std::string model() const { return name.substr(0, name.find('_', name.find('/'))); }
+  std::string method() const { return name.substr(model().size() + 1); }
   std::string recipe() const {
     return fmt::format("{}_{}_{}", rank > 0 ? "lora" : "full", has("dpo") ? "dpo" : "finetune",
                        has("single_device") || has("low_memory") ? "single_device" : "distributed");
   }
 
-  std::string_view name;
+  std::string name;
   int batch;
   int accumulation;
   std::string_view rate;
@@ -81,135 +83,130 @@ struct Config {
   int alpha = 0;
 };
 
-constexpr auto kConfigs = std::to_array<Config>({
-    {"gemma2/27B_full", 1, 1, "2e-5", 0, kRecompute},
-    {"gemma2/27B_lora", 4, 1, "2e-5", 10, kRecompute, 64, 128},
-    {"gemma2/27B_lora_single_device", 2, 8, "5e-5", 10, kRecompute, 8, 16},
-    {"gemma2/27B_qlora_single_device", 4, 8, "2e-5", 10, kRecompute, 64, 128},
-    {"gemma2/2B_full", 2, 1, "2e-5", 0, kRecompute},
-    {"gemma2/2B_lora", 4, 1, "2e-5", 10, kRecompute, 64, 128},
-    {"gemma2/2B_lora_single_device", 8, 8, "2e-5", 10, kRecompute, 64, 128},
-    {"gemma2/2B_qlora_single_device", 4, 8, "2e-5", 10, kRecompute, 64, 128},
-    {"gemma2/9B_full", 1, 1, "2e-5", 0, kRecompute},
-    {"gemma2/9B_lora", 4, 1, "2e-5", 10, kRecompute, 64, 128},
-    {"gemma2/9B_lora_single_device", 8, 8, "5e-5", 10, kRecompute, 8, 16},
-    {"gemma2/9B_qlora_single_device", 4, 8, "2e-5", 10, kRecompute, 64, 128},
-    {"llama2/13B_full", 2, 1, "2e-5", 0, kRecompute},
-    {"llama2/13B_lora", 2, 8, "2e-4", 100, kCleaned | kHead, 8, 16},
-    {"llama2/13B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama2/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
-    {"llama2/70B_qlora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
-    {"llama2/7B_full", 2, 1, "2e-5", 0, kCleaned | kRecompute | kHoldsOut},
-    {"llama2/7B_full_low_memory", 2, 1, "1e-5", 100, kRecompute},
-    {"llama2/7B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"llama2/7B_lora_dpo", 4, 8, "5e-4", 100, kRecompute, 8, 16},
-    {"llama2/7B_lora_dpo_single_device", 4, 8, "5e-4", 100, kRecompute, 8, 16},
-    {"llama2/7B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama2/7B_qlora", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama2/7B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
-    {"llama3/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
-    {"llama3/8B_dora", 2, 1, "3e-4", 100, kCleaned, 8, 16},
-    {"llama3/8B_dora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3/8B_full", 2, 1, "2e-5", 0, kRecompute},
-    {"llama3/8B_full_single_device", 2, 1, "1e-5", 100, kRecompute | k8Bit},
-    {"llama3/8B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"llama3/8B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3/8B_qdora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3/8B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3_1/405B_qlora", 1, 8, "3e-4", 100, kRecompute, 16, 32},
-    {"llama3_1/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
-    {"llama3_1/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
-    {"llama3_1/8B_full", 2, 1, "2e-5", 0, kRecompute},
-    {"llama3_1/8B_full_dpo", 4, 8, "2e-5", 20, kRecompute},
-    {"llama3_1/8B_full_single_device", 2, 1, "2e-5", 0, kRecompute | k8Bit},
-    {"llama3_1/8B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"llama3_1/8B_lora_dpo", 4, 8, "5e-4", 100, kRecompute, 8, 16},
-    {"llama3_1/8B_lora_dpo_single_device", 4, 8, "5e-4", 100, kRecompute, 8, 16},
-    {"llama3_1/8B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3_1/8B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"llama3_2/1B_full", 4, 8, "2e-5", 0, 0},
-    {"llama3_2/1B_full_single_device", 4, 1, "2e-5", 0, k8Bit},
-    {"llama3_2/1B_lora", 4, 8, "3e-4", 100, kCleaned | kHoldsOut, 64, 128},
-    {"llama3_2/1B_lora_single_device", 4, 8, "3e-4", 100, kCleaned, 64, 128},
-    {"llama3_2/1B_qlora_single_device", 4, 8, "3e-4", 100, kCleaned, 64, 128},
-    {"llama3_2/3B_full", 4, 8, "2e-5", 0, kRecompute},
-    {"llama3_2/3B_full_single_device", 4, 1, "2e-5", 0, kRecompute | k8Bit},
-    {"llama3_2/3B_lora", 4, 8, "3e-4", 100, kCleaned, 64, 128},
-    {"llama3_2/3B_lora_single_device", 4, 8, "3e-4", 100, kCleaned | kRecompute, 64, 128},
-    {"llama3_2/3B_qlora_single_device", 4, 8, "3e-4", 100, kCleaned | kRecompute, 64, 128},
-    {"llama3_3/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
-    {"llama3_3/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
-    {"llama3_3/70B_qlora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
-    {"mistral/7B_full", 2, 1, "5e-6", 0, kRecompute},
-    {"mistral/7B_full_low_memory", 2, 1, "5e-6", 0, kRecompute},
-    {"mistral/7B_lora", 4, 1, "2e-5", 100, kRecompute | kHead, 64, 16},
-    {"mistral/7B_lora_single_device", 4, 8, "2e-5", 100, kRecompute | kHead, 64, 16},
-    {"mistral/7B_qlora_single_device", 4, 8, "2e-5", 100, kRecompute, 64, 16},
-    {"phi3/mini_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"phi3/mini_full_low_memory", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"phi3/mini_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"phi3/mini_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"phi3/mini_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"phi4/14B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"phi4/14B_full_low_memory", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"phi4/14B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"phi4/14B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"phi4/14B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen2/0.5B_full", 2, 8, "2e-5", 0, kCleaned | kHoldsOut},
-    {"qwen2/0.5B_full_single_device", 2, 8, "2e-5", 0, kCleaned | kRecompute},
-    {"qwen2/0.5B_lora", 4, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
-    {"qwen2/0.5B_lora_single_device", 4, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
-    {"qwen2/1.5B_full", 2, 1, "2e-5", 0, kCleaned},
-    {"qwen2/1.5B_full_single_device", 2, 1, "2e-5", 0, kCleaned | kRecompute},
-    {"qwen2/1.5B_lora", 2, 8, "2e-5", 100, kCleaned | kRecompute, 32, 64},
-    {"qwen2/1.5B_lora_single_device", 2, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
-    {"qwen2/7B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen2/7B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen2/7B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"qwen2/7B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen2_5/0.5B_full", 2, 8, "2e-5", 0, kCleaned},
-    {"qwen2_5/0.5B_full_single_device", 2, 8, "2e-5", 0, kCleaned},
-    {"qwen2_5/0.5B_lora", 2, 8, "2e-3", 100, kCleaned, 32, 64},
-    {"qwen2_5/0.5B_lora_single_device", 2, 8, "2e-3", 100, kCleaned, 32, 64},
-    {"qwen2_5/1.5B_full", 2, 1, "2e-5", 0, kCleaned | kRecompute},
-    {"qwen2_5/1.5B_full_single_device", 4, 1, "2e-5", 0, kCleaned | kRecompute},
-    {"qwen2_5/1.5B_lora", 2, 8, "2e-5", 100, kCleaned, 32, 64},
-    {"qwen2_5/1.5B_lora_single_device", 2, 8, "2e-3", 100, kCleaned, 32, 64},
-    {"qwen2_5/14B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen2_5/32B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"qwen2_5/3B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen2_5/3B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen2_5/3B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"qwen2_5/3B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen2_5/72B_lora", 2, 1, "3e-4", 100, kRecompute, 8, 16},
-    {"qwen2_5/7B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen2_5/7B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen2_5/7B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"qwen2_5/7B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen3/0.6B_full", 2, 8, "2e-5", 0, kCleaned},
-    {"qwen3/0.6B_full_single_device", 2, 8, "2e-5", 0, kCleaned},
-    {"qwen3/0.6B_lora", 2, 8, "2e-3", 100, kCleaned, 32, 64},
-    {"qwen3/0.6B_lora_single_device", 2, 8, "2e-3", 100, kCleaned, 32, 64},
-    {"qwen3/1.7B_full", 2, 1, "2e-5", 0, kCleaned | kRecompute},
-    {"qwen3/1.7B_full_single_device", 4, 1, "2e-5", 0, kCleaned | kRecompute},
-    {"qwen3/1.7B_lora", 2, 8, "2e-5", 100, kCleaned, 32, 64},
-    {"qwen3/1.7B_lora_single_device", 2, 8, "2e-3", 100, kCleaned, 32, 64},
-    {"qwen3/4B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen3/4B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen3/4B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"qwen3/4B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen3/8B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen3/8B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
-    {"qwen3/8B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-    {"qwen3/8B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen3/14B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
-    {"qwen3/32B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
-});
+std::vector<Config> torchtunes_configs() {
+  return {
+      {"gemma2/27B_full", 1, 1, "2e-5", 0, kRecompute},
+      {"gemma2/27B_lora", 4, 1, "2e-5", 10, kRecompute, 64, 128},
+      {"gemma2/27B_lora_single_device", 2, 8, "5e-5", 10, kRecompute, 8, 16},
+      {"gemma2/27B_qlora_single_device", 4, 8, "2e-5", 10, kRecompute, 64, 128},
+      {"gemma2/2B_full", 2, 1, "2e-5", 0, kRecompute},
+      {"gemma2/2B_lora", 4, 1, "2e-5", 10, kRecompute, 64, 128},
+      {"gemma2/2B_lora_single_device", 8, 8, "2e-5", 10, kRecompute, 64, 128},
+      {"gemma2/2B_qlora_single_device", 4, 8, "2e-5", 10, kRecompute, 64, 128},
+      {"gemma2/9B_full", 1, 1, "2e-5", 0, kRecompute},
+      {"gemma2/9B_lora", 4, 1, "2e-5", 10, kRecompute, 64, 128},
+      {"gemma2/9B_lora_single_device", 8, 8, "5e-5", 10, kRecompute, 8, 16},
+      {"gemma2/9B_qlora_single_device", 4, 8, "2e-5", 10, kRecompute, 64, 128},
+      {"llama2/13B_full", 2, 1, "2e-5", 0, kRecompute},
+      {"llama2/13B_lora", 2, 8, "2e-4", 100, kCleaned | kHead, 8, 16},
+      {"llama2/13B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama2/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
+      {"llama2/70B_qlora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
+      {"llama2/7B_full", 2, 1, "2e-5", 0, kCleaned | kRecompute | kHoldsOut},
+      {"llama2/7B_full_low_memory", 2, 1, "1e-5", 100, kRecompute},
+      {"llama2/7B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"llama2/7B_lora_dpo", 4, 8, "5e-4", 100, kRecompute, 8, 16},
+      {"llama2/7B_lora_dpo_single_device", 4, 8, "5e-4", 100, kRecompute, 8, 16},
+      {"llama2/7B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama2/7B_qlora", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama2/7B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
+      {"llama3/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
+      {"llama3/8B_dora", 2, 1, "3e-4", 100, kCleaned, 8, 16},
+      {"llama3/8B_dora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3/8B_full", 2, 1, "2e-5", 0, kRecompute},
+      {"llama3/8B_full_single_device", 2, 1, "1e-5", 100, kRecompute | k8Bit},
+      {"llama3/8B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"llama3/8B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3/8B_qdora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3/8B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3_1/405B_qlora", 1, 8, "3e-4", 100, kRecompute, 16, 32},
+      {"llama3_1/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
+      {"llama3_1/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
+      {"llama3_1/8B_full", 2, 1, "2e-5", 0, kRecompute},
+      {"llama3_1/8B_full_dpo", 4, 8, "2e-5", 20, kRecompute},
+      {"llama3_1/8B_full_single_device", 2, 1, "2e-5", 0, kRecompute | k8Bit},
+      {"llama3_1/8B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"llama3_1/8B_lora_dpo", 4, 8, "5e-4", 100, kRecompute, 8, 16},
+      {"llama3_1/8B_lora_dpo_single_device", 4, 8, "5e-4", 100, kRecompute, 8, 16},
+      {"llama3_1/8B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3_1/8B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"llama3_2/1B_full", 4, 8, "2e-5", 0, 0},
+      {"llama3_2/1B_full_single_device", 4, 1, "2e-5", 0, k8Bit},
+      {"llama3_2/1B_lora", 4, 8, "3e-4", 100, kCleaned | kHoldsOut, 64, 128},
+      {"llama3_2/1B_lora_single_device", 4, 8, "3e-4", 100, kCleaned, 64, 128},
+      {"llama3_2/1B_qlora_single_device", 4, 8, "3e-4", 100, kCleaned, 64, 128},
+      {"llama3_2/3B_full", 4, 8, "2e-5", 0, kRecompute},
+      {"llama3_2/3B_full_single_device", 4, 1, "2e-5", 0, kRecompute | k8Bit},
+      {"llama3_2/3B_lora", 4, 8, "3e-4", 100, kCleaned, 64, 128},
+      {"llama3_2/3B_lora_single_device", 4, 8, "3e-4", 100, kCleaned | kRecompute, 64, 128},
+      {"llama3_2/3B_qlora_single_device", 4, 8, "3e-4", 100, kCleaned | kRecompute, 64, 128},
+      {"llama3_3/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
+      {"llama3_3/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
+      {"llama3_3/70B_qlora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
+      {"mistral/7B_full", 2, 1, "5e-6", 0, kRecompute},
+      {"mistral/7B_full_low_memory", 2, 1, "5e-6", 0, kRecompute},
+      {"mistral/7B_lora", 4, 1, "2e-5", 100, kRecompute | kHead, 64, 16},
+      {"mistral/7B_lora_single_device", 4, 8, "2e-5", 100, kRecompute | kHead, 64, 16},
+      {"mistral/7B_qlora_single_device", 4, 8, "2e-5", 100, kRecompute, 64, 16},
+      {"phi3/mini_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
+      {"phi3/mini_full_low_memory", 2, 1, "5e-6", 0, kCleaned | kRecompute},
+      {"phi3/mini_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"phi3/mini_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"phi3/mini_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"phi4/14B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
+      {"phi4/14B_full_low_memory", 2, 1, "5e-6", 0, kCleaned | kRecompute},
+      {"phi4/14B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"phi4/14B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"phi4/14B_qlora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"qwen2/0.5B_full", 2, 8, "2e-5", 0, kCleaned | kHoldsOut},
+      {"qwen2/0.5B_full_single_device", 2, 8, "2e-5", 0, kCleaned | kRecompute},
+      {"qwen2/0.5B_lora", 4, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
+      {"qwen2/0.5B_lora_single_device", 4, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
+      {"qwen2/1.5B_full", 2, 1, "2e-5", 0, kCleaned},
+      {"qwen2/1.5B_full_single_device", 2, 1, "2e-5", 0, kCleaned | kRecompute},
+      {"qwen2/1.5B_lora", 2, 8, "2e-5", 100, kCleaned | kRecompute, 32, 64},
+      {"qwen2/1.5B_lora_single_device", 2, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
+      {"qwen2/7B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
+      {"qwen2/7B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
+      {"qwen2/7B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"qwen2/7B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"qwen2_5/0.5B_full", 2, 8, "2e-5", 0, kCleaned},
+      {"qwen2_5/0.5B_full_single_device", 2, 8, "2e-5", 0, kCleaned},
+      {"qwen2_5/0.5B_lora", 2, 8, "2e-3", 100, kCleaned, 32, 64},
+      {"qwen2_5/0.5B_lora_single_device", 2, 8, "2e-3", 100, kCleaned, 32, 64},
+      {"qwen2_5/1.5B_full", 2, 1, "2e-5", 0, kCleaned | kRecompute},
+      {"qwen2_5/1.5B_full_single_device", 4, 1, "2e-5", 0, kCleaned | kRecompute},
+      {"qwen2_5/1.5B_lora", 2, 8, "2e-5", 100, kCleaned, 32, 64},
+      {"qwen2_5/1.5B_lora_single_device", 2, 8, "2e-3", 100, kCleaned, 32, 64},
+      {"qwen2_5/14B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"qwen2_5/32B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"qwen2_5/3B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
+      {"qwen2_5/3B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
+      {"qwen2_5/3B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"qwen2_5/3B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+      {"qwen2_5/72B_lora", 2, 1, "3e-4", 100, kRecompute, 8, 16},
+      {"qwen2_5/7B_full", 2, 8, "5e-6", 0, kCleaned | kRecompute},
+      {"qwen2_5/7B_full_single_device", 2, 1, "5e-6", 0, kCleaned | kRecompute},
+      {"qwen2_5/7B_lora", 2, 8, "3e-4", 100, kCleaned, 8, 16},
+      {"qwen2_5/7B_lora_single_device", 2, 8, "3e-4", 100, kCleaned | kRecompute, 8, 16},
+  };
+}
+
+std::vector<Config> all_configs() {
+  std::vector<Config> configs = torchtunes_configs();
+  for (Config config : torchtunes_configs()) {
+    const auto* model = std::ranges::find(kModels, config.model(), &Model::twin);
+    if (model == kModels.end()) continue;
+    config.name = fmt::format("{}_{}", model->name, config.method());
+    configs.push_back(std::move(config));
+  }
+  return configs;
+}
 
 // As in qwen2_0_5B.
 std::string model_label(const Config& config) {
-  std::string label(config.model());
+  std::string label = config.model();
   std::ranges::replace(label, '/', '_');
   std::ranges::replace(label, '.', '_');
   return label;
@@ -291,25 +288,24 @@ enable_activation_checkpointing: {recompute}
 }  // namespace
 
 std::optional<std::string> built_in_config(std::string_view name) {
-  const auto* config = std::ranges::find(kConfigs, name, &Config::name);
-  if (config == kConfigs.end()) return std::nullopt;
+  const std::vector<Config> configs = all_configs();
+  const auto config = std::ranges::find(configs, name, &Config::name);
+  if (config == configs.end()) return std::nullopt;
   const std::string_view id = std::ranges::find(kModels, config->model(), &Model::name)->hub_id;
   using fmt::arg;
-  return fmt::format(kText, arg("id", id), arg("folder", fmt::format("/tmp{}", id.substr(id.find('/')))),
-                     arg("name", name),
-                     arg("ranks", config->recipe().ends_with("distributed") ? "--nproc_per_node 2 " : ""),
-                     arg("recipe", config->recipe()), arg("label", model_label(*config)),
-                     arg("method", name.substr(config->model().size() + 1)), arg("model", model_section(*config)),
-                     arg("data", data_sections(*config)), arg("update", update_sections(*config)),
-                     arg("batch", config->batch), arg("accumulation", config->accumulation),
-                     arg("steps", config->has("dpo") ? "1000" : "null"), arg("recompute", config->has(kRecompute)),
-                     arg("offload", config->has(kOffload) ? "fsdp_cpu_offload: true\n" : ""));
+  return fmt::format(
+      kText, arg("id", id), arg("folder", fmt::format("/tmp{}", id.substr(id.find('/')))), arg("name", name),
+      arg("ranks", config->recipe().ends_with("distributed") ? "--nproc_per_node 2 " : ""),
+      arg("recipe", config->recipe()), arg("label", model_label(*config)), arg("method", config->method()),
+      arg("model", model_section(*config)), arg("data", data_sections(*config)),
+      arg("update", update_sections(*config)), arg("batch", config->batch), arg("accumulation", config->accumulation),
+      arg("steps", config->has("dpo") ? "1000" : "null"), arg("recompute", config->has(kRecompute)),
+      arg("offload", config->has(kOffload) ? "fsdp_cpu_offload: true\n" : ""));
 }
 
 std::string list_built_in_configs() {
   std::vector<std::string> lines;
-  lines.reserve(std::size(kConfigs));
-  for (const Config& config : kConfigs) lines.push_back(fmt::format("{:30}{}\n", config.recipe(), config.name));
+  for (const Config& config : all_configs()) lines.push_back(fmt::format("{:30}{}\n", config.recipe(), config.name));
   std::ranges::sort(lines);
   std::string text = fmt::format("{:30}CONFIG\n", "RECIPE");
   for (const std::string& line : lines) text += line;
@@ -318,8 +314,7 @@ std::string list_built_in_configs() {
 
 std::string nearest_built_in_config(std::string_view name) {
   std::vector<std::string> names;
-  names.reserve(std::size(kConfigs));
-  for (const Config& config : kConfigs) names.emplace_back(config.name);
+  for (const Config& config : all_configs()) names.emplace_back(config.name);
   return nearest_word(name.substr(0, 100), names);
 }
 
