@@ -188,7 +188,9 @@ def test_samples_losses_and_weights_are_those_of_torchtune(qwen, alpaca, tmp_pat
     config = tmp_path / "small.yaml"
     config.write_text(SMALL.format(model=qwen, data=alpaca))
     sizes = [f"model.{size}" for size in SIZES.split()]
-    samples, steps = tune_run("full_finetune_single_device", config, tmp_path / "theirs", *sizes)
+    # torchtune weighs each batch of a step by its labels before the shift, one too many a sample. Give it one batch.
+    whole = ["batch_size=4", "gradient_accumulation_steps=1"]
+    samples, steps = tune_run("full_finetune_single_device", config, tmp_path / "theirs", *sizes, *whole)
     ours = [json.loads(line) for line in shardtune("data", config, "--json").stdout.splitlines()]
     assert [row["input_ids"] for row in ours] == [row["tokens"] for row in samples]
     assert [row["labels"][1:] for row in ours] == [row["labels"][1:] for row in samples]
@@ -199,7 +201,8 @@ def test_samples_losses_and_weights_are_those_of_torchtune(qwen, alpaca, tmp_pat
     shardtune("run", *flags, f"output_dir={tmp_path}/ours", *sizes)
     metrics = read_lines(tmp_path / "ours/metrics.jsonl")
     assert len(steps) == 6
-    assert [line["loss"] for line in metrics] == pytest.approx([step["loss"] for step in steps], rel=1e-4)
+    for key in ("loss", "grad_norm"):
+        assert [line[key] for line in metrics] == pytest.approx([step[key] for step in steps], rel=1e-4), key
     # torchtune logs the rate of the step to come.
     assert [line["lr"] for line in metrics[1:]] == pytest.approx([step["lr"] for step in steps[:-1]], rel=1e-9)
     theirs = read_tensors(tmp_path / "theirs/epoch_1")
@@ -260,6 +263,8 @@ def test_ls_cp_and_validate(tmp_path):
     file.write_text(file.read_text().replace("lr:", "rl:"))
     shardtune("cp", "-n", "llama2/7B_full", file)
     assert "the nearest valid key is optimizer.lr" in shardtune("validate", file, status=2).stderr
+    assert shardtune("cp", "qwen3/4B_lora", tmp_path / "C.YML").stdout.endswith("C.YML\n")
+    assert convert(tmp_path / "C.YML").has({"model": "/tmp/Qwen3-4B", "optimizer.lr": 3e-4, "lora.rank": 8})
     assert "llama2/7B_full" in shardtune("cp", "llama2/7b_ful", file, status=2).stderr
 
 
