@@ -1,0 +1,141 @@
+// The shapes of the API's answers, for the type checker. docs/studio-api.md explains them.
+
+/** @typedef {Record<string, string>} Settings */
+
+/**
+ * @typedef {object} Studio
+ * @property {string} version
+ * @property {number} max_upload_bytes
+ * @property {number} cores
+ * @property {number} memory_bytes
+ * @property {number} free_disk_bytes
+ * @property {string} hub
+ * @property {"none" | "environment" | "studio"} hub_token
+ */
+
+/**
+ * @typedef {object} Key
+ * @property {string} name
+ * @property {string} section
+ * @property {string} type
+ * @property {string} help
+ * @property {string} default
+ * @property {string} accepts
+ * @property {string[]} choices
+ * @property {string | null} [label]
+ * @property {number | null} [common]
+ */
+
+/** @typedef {{path: string, bytes: number, modified: number}} DataFile */
+/** @typedef {{columns: string[], rows: string[][], notes: string[]}} Table */
+
+/**
+ * @typedef {object} SetSummary
+ * @property {number} samples
+ * @property {number} tokens
+ * @property {number} trained_tokens
+ * @property {number} longest
+ * @property {{from: number, to: number, count: number}[]} lengths
+ */
+
+/**
+ * @typedef {object} Sample
+ * @property {number} index
+ * @property {string | null} side
+ * @property {string | number | null} label
+ * @property {number} tokens
+ * @property {number} trained_tokens
+ * @property {{text: string, trained: boolean}[]} parts
+ */
+
+/** @typedef {{train: SetSummary, problems: {text: string}[], samples: Sample[], messages: string[]}} DataReport */
+
+/**
+ * @typedef {object} RunRequest
+ * @property {string} [name]
+ * @property {Settings} settings
+ * @property {Record<string, string[]>} [grid]
+ * @property {number | string} nproc
+ * @property {number | string} replicas
+ */
+
+/** @typedef {{name: string, settings: Settings, command: string}} CheckedRun */
+/** @typedef {{errors: Record<string, string>, runs?: CheckedRun[]}} Check */
+
+/**
+ * @typedef {object} Plan
+ * @property {boolean} fits
+ * @property {string} [obstacle]
+ * @property {number} peak_host_bytes
+ * @property {number} peak_device_bytes
+ * @property {number} memory_limit_bytes
+ * @property {number} disk_bytes
+ * @property {number} trained_parameters
+ * @property {Settings} layout
+ * @property {Record<string, number>} host_bytes
+ * @property {Record<string, number>} device_bytes
+ * @property {string[]} messages
+ */
+
+/** @typedef {"queued" | "starting" | "running" | "stopping" | "stopped" | "failed" | "finished"} Status */
+
+/**
+ * @typedef {object} Run
+ * @property {string} id
+ * @property {string} name
+ * @property {string} path
+ * @property {Status} status
+ * @property {string | null} error
+ * @property {string | null} activity
+ * @property {number | null} queue_position
+ * @property {"studio" | "command_line"} origin
+ * @property {number} created
+ * @property {string | null} model
+ * @property {string | null} data
+ * @property {string | null} method
+ * @property {number | null} nproc
+ * @property {number | null} replicas
+ * @property {number | null} step
+ * @property {number | null} steps
+ * @property {number | null} seconds
+ * @property {number | null} seconds_left
+ * @property {number | null} loss
+ * @property {number | null} validation_loss
+ * @property {number | null} tokens_per_second
+ * @property {boolean} has_weights
+ */
+
+/** @typedef {Run & {settings: Settings, resolved: Settings | null, command: string, can_chat: boolean}} RunDetails */
+
+/** @typedef {{step: number[]} & Record<string, (number | null)[]>} Columns */
+/** @typedef {{train: Columns, validation: Columns, memory: Columns}} Metrics */
+/** @typedef {{steps: number[], step: number | null, total: number, rows: Record<string, unknown>[]}} Predictions */
+
+/**
+ * @typedef {object} RunEvent
+ * @property {string} event
+ * @property {number} step
+ * @property {string} [replica]
+ * @property {string} [from]
+ * @property {string} [reason]
+ * @property {number} [bytes]
+ * @property {number} [seconds]
+ */
+
+/** @typedef {{name: string, alive: boolean, spans: [number, number][], events: RunEvent[]}} Replica */
+
+/**
+ * @typedef {object} Export
+ * @property {"unavailable" | "absent" | "working" | "ready" | "failed"} status
+ * @property {string | null} message
+ * @property {{label: string, detail: string, fraction: number | null} | null} progress
+ * @property {number | null} step
+ * @property {number | null} bytes
+ * @property {string | null} path
+ * @property {string | null} url
+ */
+
+/** @typedef {Record<"adapter" | "model" | "gguf" | "push", Export>} Exports */
+/** @typedef {{role: string, content: string}} Message */
+
+export {};

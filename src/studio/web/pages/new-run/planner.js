@@ -1,0 +1,146 @@
+// Whether the run fits in memory, and what takes the room.
+import { ask, messageOf } from "../../lib/api.js";
+import { fill, h, set, setText } from "../../lib/dom.js";
+import { bytes, compact, sentence } from "../../lib/format.js";
+import { oneAtATime } from "../../lib/pacing.js";
+import { card, definitions } from "../../ui/blocks.js";
+import { optionsOf } from "../../ui/controls.js";
+import { loading, notice } from "../../ui/feedback.js";
+import { swatch } from "../../ui/line-chart.js";
+
+/** @import { Plan, RunRequest, Settings } from "../../lib/types.js" */
+
+const PURPOSES = [
+  ["weights", "Weights", "The model itself"],
+  ["gradients", "Gradients", "How each trained weight should change"],
+  ["optimizer", "Optimizer", "What the optimizer remembers of each trained weight"],
+  ["activations", "Activations", "What the model computes from the samples"],
+  ["transfers", "Transfers", "Buffers between ranks, devices and the disk"],
+  ["workspace", "Workspace", "Scratch space for the arithmetic"],
+  ["program", "Program", "shardtune, its libraries and the samples"],
+].map(([name, label, hint], i) => ({ name, label, hint, colour: name === "program" ? 7 : i }));
+
+/** @param {Plan} plan */
+function memoryOf(plan) {
+  const isOnGpu = plan.peak_device_bytes > 0;
+  const peak = isOnGpu ? plan.peak_device_bytes : plan.peak_host_bytes;
+  return { isOnGpu, peak, parts: isOnGpu ? plan.device_bytes : plan.host_bytes, limit: plan.memory_limit_bytes };
+}
+
+/** @param {Plan} plan */
+function memoryBar(plan) {
+  const { peak, parts, limit } = memoryOf(plan);
+  const used = PURPOSES.filter(({ name }) => parts[name] > 0);
+  const segments = used.map(({ name, label, colour }) => {
+    const segment = h("div", { class: `colour-${colour}`, title: `${label}: ${bytes(parts[name])}` });
+    segment.style.flexGrow = String(parts[name] / 2 ** 10);
+    return segment;
+  });
+  const filled = h("div", "filled", segments);
+  filled.style.width = `${(100 * peak) / Math.max(peak, limit)}%`;
+  const excess = peak > limit && h("div", { class: "excess", title: "Beyond the limit" });
+  if (excess) excess.style.left = `${(100 * limit) / peak}%`;
+  const text = `${bytes(peak)} of ${bytes(limit)}`;
+  const range = { "aria-valuemin": 0, "aria-valuemax": Math.max(peak, limit), "aria-valuenow": peak };
+  const meter = { class: "memory-bar", role: "meter", "aria-label": "Memory", "aria-valuetext": text, ...range };
+
+  const largest = Math.max(...used.map(({ name }) => parts[name]));
+  const rows = used.map(({ name, label, hint, colour }) => {
+    const share = h("div", `share colour-${colour}`);
+    share.style.width = `${(100 * parts[name]) / largest}%`;
+    return h("li", { title: hint }, swatch(colour), label, h("div", "", share), h("span", "", bytes(parts[name])));
+  });
+  return [h("div", meter, filled, excess), h("ul", "purposes", rows)];
+}
+
+/**
+ * @param {Plan} plan
+ * @param {boolean} hasRanks Whether there is more than one process.
+ */
+function planView(plan, hasRanks) {
+  const { isOnGpu, peak, limit } = memoryOf(plan);
+  const { layout } = plan;
+  const savings = [
+    hasRanks && layout["parallel.sharding"] !== "no_shard" && "sharding",
+    layout["train.recompute"] === "true" && "recomputing",
+    layout["parallel.offload"] !== "none" && `offload to ${layout["parallel.offload"]}`,
+  ].filter(Boolean);
+  /** @type {[string, string][]} */
+  const facts = [
+    ["Trained weights", compact(plan.trained_parameters)],
+    ["Disk", bytes(plan.disk_bytes)],
+    ["Computes in", `${layout["train.precision"]} on the ${isOnGpu ? "GPU" : "CPU"}`],
+  ];
+  if (isOnGpu) facts.push(["Main memory", bytes(plan.peak_host_bytes)]);
+  if (savings.length > 0) facts.push(["Saves memory by", savings.join(", ")]);
+  const available = ` of ${bytes(limit)}${isOnGpu ? " on the GPU" : ""}${hasRanks ? " for each rank" : ""}`;
+  return [
+    h("p", "peak", h("strong", "", bytes(peak)), h("span", "muted", available)),
+    ...memoryBar(plan),
+    !plan.fits && notice("bad", sentence(plan.obstacle ?? "it does not fit")),
+    definitions("facts", facts),
+    ...plan.messages.map((message) => h("p", "help", sentence(message.replace(/^warning: /, "")))),
+  ];
+}
+
+/** @param {AbortSignal} signal */
+export function planner(signal) {
+  /** @type {{name: string, settings: Settings}[]} */
+  let runs = [];
+  /** @type {Pick<RunRequest, "nproc" | "replicas">} */
+  let processes = { nproc: 1, replicas: 1 };
+  let planned = "";
+  const verdict = h("span", { role: "status" });
+  const brief = h("span", "brief");
+  const which = h("select", { "aria-label": "Run of the grid to plan", hidden: true, onchange: () => load() });
+  const body = h("div", "stack fading", loading("Planning…"));
+
+  /**
+   * @param {Plan | null} plan
+   * @param {Parameters<typeof fill>[1]} content
+   */
+  function show(plan, content) {
+    const text = plan ? (plan.fits ? "Fits" : "Does not fit") : "";
+    set(verdict, { class: plan && `badge ${plan.fits ? "finished" : "failed"}` });
+    setText(verdict, text);
+    setText(brief, plan ? `${text}: ${bytes(memoryOf(plan).peak)} of ${bytes(plan.memory_limit_bytes)}` : "");
+    set(body, { "aria-busy": null });
+    fill(body, content);
+  }
+
+  const load = oneAtATime(
+    async (isStale) => {
+      const run = runs[Number(which.value)];
+      const request = run && { settings: run.settings, ...processes };
+      if (JSON.stringify(request) === planned) return;
+      planned = "";
+      if (!request)
+        return show(null, h("p", "muted", "Once the settings are in order, this shows whether the run fits."));
+      set(body, { "aria-busy": "true" });
+      /** @type {Plan} */
+      const plan = await ask("/api/plan", request, signal);
+      show(plan, planView(plan, Number(request.nproc) * Number(request.replicas) > 1));
+      if (!isStale()) planned = JSON.stringify(request);
+    },
+    (error) => show(null, notice("bad", sentence(messageOf(error)))),
+  );
+
+  /**
+   * @param {typeof runs} checked None if the settings have errors.
+   * @param {RunRequest} request
+   */
+  function update(checked, { nproc, replicas, grid = {} }) {
+    [runs, processes] = [checked, { nproc, replicas }];
+    const describe = (/** @type {Settings} */ settings) => Object.keys(grid).map((key) => `${key} ${settings[key]}`);
+    fill(
+      which,
+      optionsOf(
+        runs.map(({ settings }, i) => [String(i), describe(settings).join(", ")]),
+        which.value,
+      ),
+    );
+    which.hidden = runs.length < 2;
+    load();
+  }
+  return { element: card(["Memory", verdict], which, body), brief, update };
+}

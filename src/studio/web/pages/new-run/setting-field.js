@@ -1,0 +1,104 @@
+// The field of one recipe key. With several values it is a dimension of the grid.
+import { fill, h, newId, set, setText } from "../../lib/dom.js";
+import { iconButton, optionsOf } from "../../ui/controls.js";
+import { withSuggestions } from "../../ui/menu.js";
+
+/** @import { Key } from "../../lib/types.js" */
+/** @import { Suggestion } from "../../ui/menu.js" */
+
+/**
+ * @typedef {object} Options
+ * @property {string[]} values
+ * @property {(values: string[]) => void} onChange
+ * @property {Suggestion[]} [suggestions] Its values name things, so half-typed ones are not passed on.
+ * @property {boolean} [isSingle] For the fields that are no recipe keys.
+ * @property {Node} [extra] Follows the help.
+ */
+
+/**
+ * @param {Key} key
+ * @param {string} value
+ */
+function controlFor(key, value) {
+  if (key.type === "choice" || key.type === "boolean") {
+    const choices = key.type === "boolean" ? ["true", "false"] : key.choices;
+    return h("select", "", optionsOf([...new Set([...choices, value || key.default])], value || key.default));
+  }
+  const inputmode = key.type === "integer" && key.choices.length === 0 ? "numeric" : null;
+  const spelling = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
+  return h("input", { value, placeholder: key.default, inputmode, title: key.accepts, ...spelling });
+}
+
+/**
+ * @param {Key} key
+ * @param {Options} options
+ */
+export function settingField(key, { values: given, onChange, suggestions, isSingle, extra }) {
+  const values = given.length > 0 ? [...given] : [""];
+  const title = key.label || key.name;
+  const [id, helpId, errorId] = [newId(), newId(), newId()];
+  const inputs = h("div", "values");
+  const error = h("p", { class: "error", id: errorId });
+  const controls = () => /** @type {HTMLElement[]} */ ([...inputs.querySelectorAll("input, select")]);
+  const isSet = () => values.length > 1 || !["", key.default].includes(values[0]);
+
+  function changed() {
+    element.classList.toggle("changed", isSet());
+    // In a grid the default is a value like any other.
+    onChange(values.length > 1 ? values.map((value) => value || key.default) : isSet() ? values : []);
+  }
+
+  /**
+   * @param {string} value
+   * @param {number} i
+   */
+  function valueRow(value, i) {
+    const control = controlFor(key, value);
+    function take() {
+      if (values[i] === control.value) return;
+      values[i] = control.value;
+      changed();
+    }
+    const naming = i === 0 ? { id } : { "aria-label": `${title}, value ${i + 1}` };
+    set(control, { ...naming, "aria-describedby": `${errorId} ${helpId}`, onchange: take });
+    if (!suggestions && key.type !== "text") control.addEventListener("input", take);
+    const offered = suggestions ?? (key.type === "text" && key.choices.length > 2 ? key.choices.map(plain) : []);
+    const shown =
+      control instanceof HTMLInputElement ? withSuggestions(control, `Suggestions for ${title}`, offered) : control;
+    const remove = iconButton("close", `Remove value ${i + 1} of ${title}`, () => edit(() => values.splice(i, 1)));
+    return h("div", "", shown, values.length > 1 && remove);
+  }
+
+  /** @param {() => unknown} change */
+  function edit(change) {
+    change();
+    fill(inputs, values.map(valueRow));
+    controls().at(-1)?.focus();
+    changed();
+  }
+
+  const add = !isSingle && iconButton("plus", `Try another value of ${title}`, () => edit(() => values.push("")));
+  const label = h("label", { for: id, class: !key.label && "key" }, title);
+  const element = h(
+    "div",
+    "field setting",
+    h("div", "setting-head", label, key.label && !isSingle && h("code", "", key.name)),
+    h("div", "setting-body", inputs, add),
+    error,
+    h("p", { class: "help", id: helpId }, key.help, extra && [" ", extra]),
+  );
+  element.classList.toggle("changed", isSet());
+  fill(inputs, values.map(valueRow));
+
+  /** @param {string} message Empty for none. */
+  function showError(message) {
+    setText(error, message);
+    for (const control of controls()) set(control, { "aria-invalid": message ? "true" : null });
+  }
+  return { key, element, isSet, showError, focus: () => controls()[0].focus() };
+}
+
+/** @param {string} value */
+const plain = (value) => ({ value, detail: "" });
+
+/** @typedef {ReturnType<typeof settingField>} SettingField */

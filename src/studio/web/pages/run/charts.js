@@ -1,0 +1,42 @@
+import { get, runUrl } from "../../lib/api.js";
+import { h } from "../../lib/dom.js";
+import { downloadLink } from "../../ui/controls.js";
+import { metricCharts } from "../../ui/metric-charts.js";
+import { isUnderWay } from "../../ui/run-status.js";
+
+/** @import { RunDetails } from "../../lib/types.js" */
+/** @import { TabMaker } from "./page.js" */
+
+/**
+ * Why a chart is empty.
+ * @param {RunDetails} run
+ * @param {string} chart
+ */
+function absence(run, chart) {
+  const settings = run.resolved ?? run.settings;
+  const validates =
+    (settings["data.validation"] ?? "none") !== "none" || (settings["data.validation_split"] ?? "auto") !== "auto";
+  if (chart.startsWith("validation/") && !validates) return "This run holds out no samples to validate on";
+  return isUnderWay(run) ? "Waiting for the first step" : "Nothing was recorded";
+}
+
+/** @type {TabMaker} */
+export function chartsTab({ id, signal }) {
+  const charts = metricCharts();
+  const csv = downloadLink(runUrl(id, "/download/metrics.csv"), "CSV");
+  csv.hidden = true;
+  let shown = "";
+  return {
+    element: charts.element,
+    tools: h("div", "row", charts.smoothing, csv),
+    async update(run) {
+      const state = JSON.stringify([run.status, run.step, run.validation_loss]);
+      if (state === shown && !isUnderWay(run)) return;
+      const metrics = await get(runUrl(id, "/metrics?points=500"), signal);
+      shown = state;
+      csv.hidden = !run.step;
+      const options = { lastStep: 0, isAlone: true, absence: (/** @type {string} */ chart) => absence(run, chart) };
+      charts.update([{ name: run.name, colour: 0, metrics }], options);
+    },
+  };
+}

@@ -1,0 +1,163 @@
+import { ask, get } from "../../lib/api.js";
+import { arrange, fill, h, ifChanged, set, setText, viewsByKey } from "../../lib/dom.js";
+import { guessMapping } from "../../lib/mapping.js";
+import { button, field, form, submitButton } from "../../ui/controls.js";
+import { emptyState } from "../../ui/feedback.js";
+import { conversation } from "./conversation.js";
+
+/** @import { DataFile, RunDetails, Table } from "../../lib/types.js" */
+/** @import { TabMaker } from "./page.js" */
+
+const EXAMPLES = 3;
+const SAMPLING = [
+  {
+    name: "temperature",
+    label: "Temperature",
+    limits: { min: 0, placeholder: "0" },
+    help: "0 takes the likeliest word.",
+  },
+  { name: "top_p", label: "Top p", limits: { min: 0, max: 1, placeholder: "1" }, help: "Lower drops unlikely words." },
+  {
+    name: "top_k",
+    label: "Top k",
+    limits: { min: 0, step: 1, placeholder: "all" },
+    help: "How many words are in the draw.",
+  },
+  {
+    name: "repetition_penalty",
+    label: "Repetition penalty",
+    limits: { min: 0, placeholder: "1" },
+    help: "Above 1 repeats less.",
+  },
+  { name: "max_tokens", label: "Longest answer", limits: { min: 1, step: 1, placeholder: "256" }, help: "In tokens." },
+];
+
+/**
+ * Prompts from the first rows of the run's data, if that is still a file of the workspace.
+ * @param {RunDetails} run
+ */
+async function examplesOf(run) {
+  /** @type {{files: DataFile[]}} */
+  const { files } = await get("/api/files");
+  if (!files.some(({ path }) => path === run.data)) return [];
+  const reading = Object.entries(run.settings).filter(([key]) => /^data\.(encoding|delimiter)$/.test(key));
+  /** @type {Table} */
+  const { columns, rows } = await ask("/api/data/columns", {
+    settings: { "data.train": run.data, ...Object.fromEntries(reading) },
+  });
+  const guess = guessMapping(columns).columns;
+  const isPlain = ["prompt_answer", "preference"].includes(run.settings["data.format"]);
+  const at = columns.indexOf((isPlain && run.settings["data.prompt"]) || guess.prompt || guess.instruction);
+  return at < 0 ? [] : [...new Set(rows.map((row) => row[at]))].filter(Boolean).slice(0, EXAMPLES);
+}
+
+/** @param {string} id */
+function chat(id) {
+  const talk = conversation(id);
+  /** @type {{stopper: AbortController, done: Promise<void>} | null} */
+  let answering = null;
+
+  const numbers = SAMPLING.map(({ limits }) => h("input", { type: "number", step: "any", ...limits }));
+  const system = h("input", { placeholder: "The model’s own" });
+  const fields = SAMPLING.map(({ label, help }, i) => field(label, numbers[i], help));
+  const settings = h(
+    "div",
+    { class: "fields sampling", hidden: true },
+    fields,
+    field("System text", system, "Opens the chat."),
+  );
+  const toggle = button("Sampling settings", () => showSettings(settings.hidden), "small");
+  /** @param {boolean} isShown */
+  function showSettings(isShown) {
+    settings.hidden = !isShown;
+    set(toggle, { "aria-expanded": String(isShown) });
+  }
+  showSettings(false);
+  settings.addEventListener("invalid", () => showSettings(true), { capture: true });
+
+  const message = h("textarea", { rows: 1, placeholder: "Write a message", "aria-label": "Message" });
+  const submit = submitButton("Send");
+  const examples = h("div", "examples");
+  const opening = emptyState(
+    "Ask both models the same thing",
+    "The base model is as it was before this run. See what changed.",
+  );
+  opening.append(examples);
+
+  function send() {
+    const prompt = message.value.trim();
+    if (!prompt) return message.focus();
+    const given = SAMPLING.flatMap(({ name }, i) => (numbers[i].value ? [[name, numbers[i].valueAsNumber]] : []));
+    const stopper = new AbortController();
+    message.value = "";
+    opening.hidden = true;
+    setText(submit, "Stop");
+    const options = { system: system.value, sampling: Object.fromEntries(given), signal: stopper.signal };
+    const done = talk.say(prompt, options).then(() => {
+      answering = null;
+      setText(submit, "Send");
+    });
+    answering = { stopper, done };
+  }
+
+  async function clear() {
+    answering?.stopper.abort();
+    await answering?.done;
+    talk.clear();
+    opening.hidden = false;
+  }
+
+  const sendOrStop = () => (answering ? answering.stopper.abort() : send());
+  const element = form(
+    { class: "card chat" },
+    sendOrStop,
+    settings,
+    opening,
+    talk.element,
+    h("div", "composer", message, submit),
+  );
+  message.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    if (!answering) element.requestSubmit(submit);
+  });
+
+  /** @param {string[]} prompts */
+  function offer(prompts) {
+    const use = (/** @type {string} */ prompt) => () => {
+      message.value = prompt;
+      message.focus();
+      element.requestSubmit(submit);
+    };
+    fill(examples, ...prompts.map((prompt) => button(h("span", "", prompt), use(prompt), "small")));
+  }
+  return { element, tools: h("div", "row", toggle, button("Clear", clear, "small")), offer };
+}
+
+/** A conversation outlasts a visit to another tab or page. */
+const chatOf = viewsByKey(chat);
+
+/** @type {TabMaker} */
+export function chatTab({ id }) {
+  const view = chatOf(id);
+  const element = h("div");
+  const notYet = emptyState(
+    "There is nothing to chat with yet",
+    "Chat opens once the run has saved a checkpoint: when it finishes, or when you stop it.",
+  );
+  const never = emptyState("This model does not chat", "It gives a class or a number for a text. See its predictions.");
+  /** @type {RunDetails} */
+  let newest;
+  // Examples are a courtesy, so a file that can no longer be read is no error here.
+  const offerExamples = ifChanged(() => examplesOf(newest).then(view.offer, () => view.offer([])));
+  return {
+    element,
+    tools: view.tools,
+    update(run) {
+      newest = run;
+      view.tools.hidden = !run.can_chat;
+      arrange(element, [run.can_chat ? view.element : run.has_weights ? never : notYet]);
+      if (run.can_chat) offerExamples();
+    },
+  };
+}

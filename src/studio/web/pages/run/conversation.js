@@ -1,0 +1,84 @@
+// One conversation, held with the base model and the tuned one at once. Each sees only its own answers.
+import { isAbort, messageOf } from "../../lib/api.js";
+import { complete } from "../../lib/completion.js";
+import { fill, h, set, setText } from "../../lib/dom.js";
+import { counted, sentence } from "../../lib/format.js";
+import { copyButton } from "../../ui/controls.js";
+import { notice } from "../../ui/feedback.js";
+
+/** @import { Message } from "../../lib/types.js" */
+
+/**
+ * @param {string} model
+ * @param {string} label
+ */
+function speaker(model, label) {
+  /** @type {Message[]} */
+  const history = [];
+
+  /**
+   * @param {string} prompt
+   * @param {{system: string, sampling: object, signal: AbortSignal, grow: (change: () => void) => void}} options
+   */
+  function answer(prompt, { system, sampling, signal, grow }) {
+    const text = new Text();
+    const body = h("div", "text", text);
+    const ending = h("span", "help");
+    const copy = copyButton(`the answer of the ${label.toLowerCase()}`, () => text.data);
+    const header = h("header", "", h("h3", "", label), ending, copy);
+    const element = h("article", { class: "answer", "aria-label": label, "aria-busy": "true" }, header, body);
+    const question = { role: "user", content: prompt };
+    const messages = [...(system ? [{ role: "system", content: system }] : []), ...history, question];
+
+    async function write() {
+      try {
+        const append = (/** @type {string} */ piece) => grow(() => text.appendData(piece));
+        const { reason, tokens } = await complete({ model, messages, ...sampling }, append, signal);
+        setText(
+          ending,
+          [tokens !== null && counted(tokens, "token"), reason === "length" && "cut off"].filter(Boolean).join(", "),
+        );
+      } catch (error) {
+        if (isAbort(error)) setText(ending, "stopped");
+        else grow(() => element.append(notice("bad", sentence(messageOf(error)))));
+      }
+      if (text.data) history.push(question, { role: "assistant", content: text.data });
+      set(element, { "aria-busy": null });
+    }
+    return { element, done: write() };
+  }
+  return { answer, forget: () => history.splice(0) };
+}
+
+/** @param {string} id */
+export function conversation(id) {
+  const speakers = [speaker(`${id}:base`, "Base model"), speaker(id, "Tuned model")];
+  const element = h("div", { class: "turns", role: "log", "aria-label": "Conversation", tabindex: 0 });
+
+  /**
+   * Follows the text as it grows, unless the reader has scrolled up.
+   * @param {() => void} change
+   */
+  function grow(change) {
+    const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 24;
+    change();
+    if (isAtEnd) element.scrollTop = element.scrollHeight;
+  }
+
+  /**
+   * @param {string} prompt
+   * @param {{system: string, sampling: object, signal: AbortSignal}} options
+   */
+  async function say(prompt, options) {
+    const answers = speakers.map(({ answer }) => answer(prompt, { ...options, grow }));
+    element.append(h("div", "turn", h("p", "prompt", prompt), ...answers.map((answer) => answer.element)));
+    element.scrollTop = element.scrollHeight;
+    await Promise.all(answers.map(({ done }) => done));
+  }
+
+  function clear() {
+    for (const { forget } of speakers) forget();
+    fill(element);
+  }
+  return { element, say, clear };
+}

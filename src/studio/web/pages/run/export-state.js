@@ -1,0 +1,41 @@
+// Shows how far an export or a push has come.
+import { arrange, fill, h, ifChanged, setText, webAddress } from "../../lib/dom.js";
+import { bytes, sentence, whole } from "../../lib/format.js";
+import { notice, progressBar } from "../../ui/feedback.js";
+import { icon } from "../../ui/icon.js";
+
+/** @import { Export } from "../../lib/types.js" */
+
+/** @param {Export} state */
+export function downloadView({ url, bytes: size, step }) {
+  const facts = [size !== null && bytes(size), step !== null && `step ${whole(step)}`].filter(Boolean).join(" · ");
+  const link = h("a", { class: "button primary", href: webAddress(url), download: true }, icon("download"), "Download");
+  return h("div", "row", link, h("span", "help", facts));
+}
+
+/**
+ * @param {string} label
+ * @param {(state: Export) => Node} readyView
+ */
+export function exportState(label, readyView) {
+  const progress = progressBar(label);
+  const detail = h("p", "help");
+  const working = h("div", "transfer", progress.element, detail);
+  const outcome = h("div");
+  const element = h("div", { class: "slot", "aria-live": "polite" });
+  working.ariaLive = "off";
+
+  const update = ifChanged((/** @type {Export} */ state) => {
+    const { status, message } = state;
+    progress.update(state.progress?.fraction ?? null);
+    setText(detail, state.progress ? `${state.progress.label}: ${state.progress.detail}` : "Working…");
+    if (status === "ready") fill(outcome, readyView(state));
+    else
+      fill(
+        outcome,
+        message && (status === "failed" ? notice("bad", sentence(message)) : h("p", "help", sentence(message))),
+      );
+    arrange(element, status === "working" ? [working] : outcome.hasChildNodes() ? [outcome] : []);
+  });
+  return { element, update };
+}

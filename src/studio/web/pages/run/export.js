@@ -1,0 +1,92 @@
+import { get, runUrl, send } from "../../lib/api.js";
+import { arrange, h, setText } from "../../lib/dom.js";
+import { card } from "../../ui/blocks.js";
+import { button, enable, optionsOf } from "../../ui/controls.js";
+import { emptyState } from "../../ui/feedback.js";
+import { downloadView, exportState } from "./export-state.js";
+import { pushCard } from "./push.js";
+
+/** @import { Export, Exports } from "../../lib/types.js" */
+/** @import { TabMaker } from "./page.js" */
+
+/** @type {[string, string][]} */
+const FLOATS = [
+  ["", "The usual precision"],
+  ["fp32", "fp32: exact, largest"],
+  ["bf16", "bf16: half the size"],
+  ["fp16", "fp16: half the size"],
+];
+
+/** @type {{name: "adapter" | "model" | "gguf", title: string, text: string, types?: [string, string][]}[]} */
+const DOWNLOADS = [
+  {
+    name: "adapter",
+    title: "Adapter",
+    text: "Only what was learnt: a small file for PEFT or vLLM, used with the base model.",
+  },
+  {
+    name: "model",
+    title: "Merged model",
+    text: "The whole model, for transformers and anything that reads the Hub’s format.",
+    types: FLOATS,
+  },
+  {
+    name: "gguf",
+    title: "GGUF",
+    text: "One file for llama.cpp, Ollama and LM Studio.",
+    types: [...FLOATS, ["q8_0", "q8_0: 8 bits a weight"], ["q4_0", "q4_0: 4 bits, smallest"]],
+  },
+];
+
+/**
+ * @param {(typeof DOWNLOADS)[number]} download
+ * @param {(name: string, body: object) => Promise<void>} start
+ */
+function downloadCard({ name, title, text, types }, start) {
+  const state = exportState(`Writing the ${title}`, downloadView);
+  const type = h("select", { "aria-label": `Precision of the ${title}` }, optionsOf(types ?? []));
+  const prepare = button("Prepare", () => start(name, type.value ? { dtype: type.value } : {}));
+  const controls = h("div", "adder", type, prepare);
+  /** @param {Export} now */
+  function update(now) {
+    state.update(now);
+    controls.hidden = !types || now.status === "unavailable";
+    setText(prepare, now.status === "ready" ? "Prepare again" : "Prepare");
+    enable(prepare, now.status !== "working");
+  }
+  return { name, element: card(title, h("p", "muted", text), controls, state.element), update };
+}
+
+/** @type {TabMaker} */
+export function exportTab({ id, signal, refresh }) {
+  let isWorking = false;
+  /**
+   * @param {string} name
+   * @param {object} body
+   */
+  async function start(name, body) {
+    await send("POST", runUrl(id, `/exports/${name}`), body);
+    await refresh();
+  }
+  const downloads = DOWNLOADS.map((download) => downloadCard(download, start));
+  const push = pushCard((body) => start("push", body), signal);
+  const cards = [h("div", "downloads", ...downloads.map(({ element }) => element)), push.element];
+  const notYet = emptyState(
+    "There is nothing to export yet",
+    "A run can be exported once it has saved a checkpoint: when it finishes, or when you stop it.",
+  );
+  const element = h("div", "stack");
+  return {
+    element,
+    isBusy: () => isWorking,
+    async update(run) {
+      if (!run.has_weights) return arrange(element, [notYet]);
+      /** @type {Exports} */
+      const exports = await get(runUrl(id, "/exports"), signal);
+      isWorking = Object.values(exports).some(({ status }) => status === "working");
+      for (const { name, update } of downloads) update(exports[name]);
+      await push.update(exports);
+      arrange(element, cards);
+    },
+  };
+}

@@ -1,0 +1,60 @@
+// Turns the replicas' event logs into one story. Each logs what it sees of the others, so most things come twice.
+import { bytes } from "../../lib/format.js";
+
+/** @import { Replica, RunEvent } from "../../lib/types.js" */
+
+/** @typedef {"join" | "failure" | "heal" | "other"} IncidentKind */
+/** @typedef {{kind: IncidentKind, replica: string, step: number, text: string}} Incident */
+
+/**
+ * @param {RunEvent} event
+ * @returns {[IncidentKind, string] | null}
+ */
+function describe({ event, from, reason, bytes: size, seconds }) {
+  switch (event) {
+    case "join":
+      return ["join", "Joined"];
+    case "loss":
+      return ["failure", "Was lost, and the others went on"];
+    case "refusal":
+      return ["failure", `Was refused: ${reason}`];
+    case "restart":
+      return ["failure", `Started again: ${reason}`];
+    case "heal":
+      return ["heal", `Healed from ${from}: ${bytes(size)} in ${seconds?.toFixed(2)} s`];
+    case "retry":
+      return ["other", `Took the step again: ${reason}`];
+    case "save":
+      return ["other", "Saved"];
+    case "stop":
+      return ["other", "Stopped"];
+    case "resume":
+      return ["other", "Resumed from its checkpoint"];
+    case "finish":
+      return ["other", "Finished"];
+    default:
+      return null;
+  }
+}
+
+/**
+ * @param {Replica[]} replicas
+ * @returns {Incident[]} Oldest first.
+ */
+export function incidentsOf(replicas) {
+  /** @type {Map<string, Incident>} */
+  const incidents = new Map();
+  for (const { name, events } of replicas) {
+    // On joining, a replica logs a join for everyone who is already there. That is news only of itself.
+    const ownJoins = new Set(events.filter((e) => e.event === "join" && e.replica === name).map(({ step }) => step));
+    for (const event of events) {
+      const { step, replica = name } = event;
+      const description = describe(event);
+      if (!description || (event.event === "join" && replica !== name && ownJoins.has(step))) continue;
+      const [kind, text] = description;
+      incidents.set(JSON.stringify([replica, step, text]), { kind, replica, step, text });
+    }
+  }
+  const order = ["failure", "join", "heal", "other"];
+  return [...incidents.values()].sort((a, b) => a.step - b.step || order.indexOf(a.kind) - order.indexOf(b.kind));
+}

@@ -1,0 +1,80 @@
+// The top of a run's page: its name, state and newest figures.
+import { fill, h, ifChanged, setText } from "../../lib/dom.js";
+import { counted, duration, figure, sentence, whole } from "../../lib/format.js";
+import { href, setTitle } from "../../lib/router.js";
+import { definitions } from "../../ui/blocks.js";
+import { button } from "../../ui/controls.js";
+import { loading, notice, progressBar } from "../../ui/feedback.js";
+import { copyRun } from "../../ui/run-actions.js";
+import { fractionDone, statusBadge, summaryOf } from "../../ui/run-status.js";
+
+/** @import { Run } from "../../lib/types.js" */
+
+/** @type {[string, (run: Run) => string][]} */
+const FIGURES = [
+  ["Step", (run) => (run.steps ? `${whole(run.step ?? 0)} of ${whole(run.steps)}` : whole(null))],
+  ["Loss", (run) => figure(run.loss)],
+  ["Validation loss", (run) => figure(run.validation_loss)],
+  ["Tokens a second", (run) => whole(run.tokens_per_second)],
+  ["Time trained", (run) => duration(run.seconds)],
+  ["Time left", (run) => duration(run.status === "running" ? run.seconds_left : null)],
+];
+
+/** @param {Pick<Run, "id" | "status" | "error" | "activity" | "queue_position">} run */
+function stateNote({ id, status, error, activity, queue_position }) {
+  switch (status) {
+    case "queued":
+      return notice("info", `Number ${queue_position} in the queue. It starts when the runs before it have ended.`);
+    case "starting":
+      return loading(activity ? `Starting: ${activity}` : "Starting…");
+    case "stopping":
+      return loading("Saving a checkpoint, to resume from later…");
+    case "failed": {
+      const log = h("a", { class: "button small", href: href(`runs/${id}/log`) }, "Read the log");
+      const change = button("Change the settings", () => copyRun(id), "small");
+      const reason = h("p", "", h("strong", "", "The run failed. "), error && sentence(error));
+      return notice("bad", reason, h("div", "row", log, change));
+    }
+    default:
+      return null;
+  }
+}
+
+/** @param {HTMLElement} actions */
+export function overview(actions) {
+  const [name, summary, note] = [h("h1"), h("p", "muted"), h("div", "slot")];
+  const badge = statusBadge();
+  const progress = progressBar("Steps done");
+  const values = FIGURES.map(() => h("span"));
+  const figures = definitions(
+    "stats",
+    FIGURES.map(([label], i) => [label, values[i]]),
+  );
+  const showNote = ifChanged((/** @type {Parameters<typeof stateNote>[0]} */ state) => fill(note, stateNote(state)));
+  const header = h(
+    "header",
+    "page-header run-header",
+    h("div", "", h("div", "row", name, badge.element), summary),
+    actions,
+  );
+  const strip = h("div", "card run-figures", figures, progress.element);
+
+  /** @param {Run} run */
+  function update(run) {
+    const { id, status, error, activity, queue_position, nproc, replicas } = run;
+    const processes = [
+      nproc && nproc > 1 && counted(nproc, "rank"),
+      replicas && replicas > 1 && counted(replicas, "replica"),
+      run.origin === "command_line" && "started from the command line",
+    ];
+    setTitle(run.name);
+    setText(name, run.name);
+    setText(summary, [summaryOf(run), ...processes].filter(Boolean).join(" · "));
+    for (const [i, [, write]] of FIGURES.entries()) setText(values[i], write(run));
+    strip.dataset.status = status;
+    badge.update(run);
+    progress.update(fractionDone(run));
+    showNote({ id, status, error, activity, queue_position });
+  }
+  return { elements: [header, note, strip], update };
+}

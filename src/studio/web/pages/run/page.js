@@ -1,0 +1,95 @@
+import { get, runUrl } from "../../lib/api.js";
+import { fill, h, set } from "../../lib/dom.js";
+import { poll, successiveSignals } from "../../lib/pacing.js";
+import { go, href } from "../../lib/router.js";
+import { errorSlot } from "../../ui/feedback.js";
+import { runActions } from "../../ui/run-actions.js";
+import { isUnderWay } from "../../ui/run-status.js";
+import { chartsTab } from "./charts.js";
+import { chatTab } from "./chat.js";
+import { exportTab } from "./export.js";
+import { logTab } from "./log.js";
+import { overview } from "./overview.js";
+import { predictionsTab } from "./predictions.js";
+import { replicasTab } from "./replicas.js";
+import { settingsTab } from "./settings.js";
+
+/** @import { PageMaker } from "../../lib/router.js" */
+/** @import { RunDetails } from "../../lib/types.js" */
+
+/**
+ * @typedef {object} Tab
+ * @property {HTMLElement} element
+ * @property {(run: RunDetails) => unknown} update Called at each poll of the run, which waits for it.
+ * @property {Node} [tools] Stands beside the tabs.
+ * @property {() => boolean} [isBusy] Whether it wants frequent polls although the run is at rest.
+ */
+
+/** @typedef {(context: {id: string, signal: AbortSignal, refresh: () => Promise<void>}) => Tab} TabMaker */
+
+/** @type {Map<string, {label: string, make: TabMaker}>} */
+const TABS = new Map([
+  ["charts", { label: "Charts", make: chartsTab }],
+  ["chat", { label: "Chat", make: chatTab }],
+  ["predictions", { label: "Predictions", make: predictionsTab }],
+  ["replicas", { label: "Replicas", make: replicasTab }],
+  ["log", { label: "Log", make: logTab }],
+  ["settings", { label: "Settings", make: settingsTab }],
+  ["export", { label: "Export", make: exportTab }],
+]);
+
+/** @type {PageMaker} */
+export async function runPage({ route, signal }) {
+  const id = route.path[1];
+  /** @type {RunDetails} */
+  let run = await get(runUrl(id), signal);
+  /** @type {Tab | null} */
+  let tab = null;
+  let isBeingDeleted = false;
+  const nextSignal = successiveSignals(signal);
+  const error = errorSlot();
+
+  const actions = runActions({
+    onChange() {
+      isBeingDeleted = false;
+      return refresh();
+    },
+    onDeleting() {
+      isBeingDeleted = true;
+    },
+    onDeleted: () => go(href("runs")),
+  });
+  const top = overview(actions.element);
+  const links = [...TABS].map(([name, { label }]) => h("a", { href: href(`runs/${id}/${name}`) }, label));
+  const tabs = h("nav", { class: "tabs", "aria-label": "Parts of the run" }, links);
+  const [tools, panel] = [h("div", "row"), h("div")];
+
+  function draw() {
+    top.update(run);
+    actions.update(run);
+  }
+  async function load() {
+    if (isBeingDeleted) return;
+    run = await get(runUrl(id), signal);
+    draw();
+    await tab?.update(run);
+    error.clear();
+  }
+  draw();
+  const everyMs = () => (isUnderWay(run) || tab?.isBusy?.() ? 700 : 3000);
+  const refresh = poll(load, { signal, everyMs, onError: (failure) => isBeingDeleted || error.show(failure) });
+
+  return {
+    element: h("div", "stack", top.elements, h("div", "tab-bar", tabs, tools), error.element, panel),
+    show({ path }) {
+      const name = TABS.has(path[2]) ? path[2] : "charts";
+      for (const link of links) set(link, { "aria-current": link.hash.endsWith(`/${name}`) && "page" });
+      const current = /** @type {HTMLElement} */ (tabs.querySelector("[aria-current]"));
+      tabs.scrollLeft = current.offsetLeft - (tabs.clientWidth - current.offsetWidth) / 2;
+      tab = TABS.get(name)?.make({ id, signal: nextSignal(), refresh }) ?? null;
+      fill(tools, tab?.tools);
+      fill(panel, tab?.element);
+      refresh();
+    },
+  };
+}

@@ -1,0 +1,92 @@
+import { get, runUrl } from "../../lib/api.js";
+import { arrange, fill, h, ifChanged } from "../../lib/dom.js";
+import { figure, heading, whole } from "../../lib/format.js";
+import { pager, table } from "../../ui/blocks.js";
+import { button, downloadLink, optionsOf } from "../../ui/controls.js";
+import { emptyState } from "../../ui/feedback.js";
+import { icon } from "../../ui/icon.js";
+import { copyRun } from "../../ui/run-actions.js";
+
+/** @import { Predictions, Settings } from "../../lib/types.js" */
+/** @import { TabMaker } from "./page.js" */
+
+const ROWS_A_PAGE = 20;
+const FIRST_COLUMNS = ["prompt", "expected", "answer"];
+
+/** @param {unknown} value */
+function textOf(value) {
+  if (typeof value === "number" && !Number.isInteger(value)) return figure(value);
+  return typeof value === "object" && value !== null ? JSON.stringify(value) : String(value ?? "");
+}
+
+/** @param {Predictions["rows"]} rows */
+function predictionsTable(rows) {
+  const present = new Set(rows.flatMap(Object.keys));
+  const columns = [...new Set([...FIRST_COLUMNS, ...present])].filter((name) => present.has(name) && name !== "sample");
+  const cells = rows.map((row) => [
+    h("span", "muted", whole(Number(row.sample) + 1)),
+    ...columns.map((name) => {
+      const isExact = name === "answer" && row.answer === row.expected;
+      const mark =
+        isExact && h("span", { role: "img", "aria-label": "As expected:", title: "As expected" }, icon("check"));
+      return h("div", { class: "prediction", "data-column": name }, mark, textOf(row[name]));
+    }),
+  ]);
+  const titles = columns.map((name) => (name === "answer" ? "The model’s answer" : heading(name)));
+  return table("Predictions", ["Sample", ...titles], cells);
+}
+
+/**
+ * @param {string} id
+ * @param {Settings} settings
+ */
+function explanation(id, settings) {
+  const has = (/** @type {string} */ key) => (settings[key] ?? "none") !== "none";
+  if (has("eval.metrics")) return emptyState("No predictions yet", "They are written at each validation.");
+  const changes = { "eval.metrics": "exact_match", ...(!has("data.validation") && { "data.validation": "0.1" }) };
+  const text = [
+    "To have the model answer held-out prompts at each validation, set ",
+    h("code", "", "eval.metrics"),
+    " to exact_match, bleu or judge. That makes validation slower.",
+  ];
+  const again = button("Copy the run with predictions", () => copyRun(id, changes));
+  return emptyState("This run writes no predictions", text, again);
+}
+
+/** @type {TabMaker} */
+export function predictionsTab({ id, signal, refresh }) {
+  let offset = 0;
+  const turnTo = (/** @type {number} */ to) => {
+    offset = to;
+    return refresh();
+  };
+  const step = h("select", { "aria-label": "Step", onchange: () => turnTo(0) });
+  const pages = pager("predictions", ROWS_A_PAGE, turnTo);
+  const csv = downloadLink("", "CSV");
+  const [element, rows, none] = [h("div"), h("div"), h("div")];
+  const content = h("div", "card", h("div", "row spread", h("div", "row", step, csv), pages.element), rows);
+
+  const showSteps = ifChanged((/** @type {number[]} */ steps) => {
+    const describe = (/** @type {number} */ at) => (at === 0 ? "Before training" : `After step ${whole(at)}`);
+    const options = steps.toReversed().map((at) => /** @type {[string, string]} */ ([String(at), describe(at)]));
+    fill(step, optionsOf([["", "The newest"], ...options], step.value));
+  });
+  const showRows = ifChanged((/** @type {Predictions["rows"]} */ all) => fill(rows, predictionsTable(all)));
+  const explain = ifChanged((/** @type {Settings} */ settings) => fill(none, explanation(id, settings)));
+
+  return {
+    element,
+    async update(run) {
+      const [from, chosen] = [offset, step.value && `step=${step.value}`];
+      const query = [`offset=${from}`, `limit=${ROWS_A_PAGE}`, chosen].filter(Boolean).join("&");
+      /** @type {Predictions} */
+      const answer = await get(runUrl(id, `/predictions?${query}`), signal);
+      explain(run.resolved ?? run.settings);
+      showSteps(answer.steps);
+      showRows(answer.rows);
+      pages.update(from, answer.total);
+      csv.href = runUrl(id, `/download/predictions.csv${chosen && `?${chosen}`}`);
+      arrange(element, [answer.steps.length > 0 ? content : none]);
+    },
+  };
+}

@@ -1,0 +1,147 @@
+// Which steps each replica took, and what happened to it.
+import { get, runUrl, send } from "../../lib/api.js";
+import { arrange, fill, h, ifChanged, set, setText, viewsByKey } from "../../lib/dom.js";
+import { whole } from "../../lib/format.js";
+import { axisOver } from "../../ui/axis.js";
+import { card, table } from "../../ui/blocks.js";
+import { button, enable } from "../../ui/controls.js";
+import { emptyState, notice, toast } from "../../ui/feedback.js";
+import { isActive } from "../../ui/run-status.js";
+import { incidentsOf } from "./incidents.js";
+
+/** @import { Replica } from "../../lib/types.js" */
+/** @import { Incident, IncidentKind } from "./incidents.js" */
+/** @import { TabMaker } from "./page.js" */
+
+const MOST_LISTED = 100;
+
+/** @param {IncidentKind} kind */
+const marker = (kind) => h("span", `marker ${kind}`);
+
+/**
+ * @param {HTMLElement} element
+ * @param {number} fraction
+ */
+function placed(element, fraction) {
+  element.style.left = `${100 * fraction}%`;
+  return element;
+}
+
+/**
+ * @param {string} name
+ * @param {() => Promise<void>} onKill
+ */
+function lane(name, onKill) {
+  const state = h("span", "help");
+  const track = h("div", { class: "track", role: "img" });
+  const kill = button("Kill", onKill, "small");
+  set(kill, { "aria-label": `Kill ${name}` });
+
+  const draw = ifChanged(
+    (/** @type {Replica["spans"]} */ spans, /** @type {Incident[]} */ incidents, /** @type {number} */ end) => {
+      const bars = spans.map(([first, last]) => {
+        const bar = placed(
+          h("span", { class: "span", title: `Steps ${whole(first)} to ${whole(last)}` }),
+          (first - 1) / end,
+        );
+        bar.style.width = `${(100 * (last - first + 1)) / end}%`;
+        return bar;
+      });
+      const markers = incidents.map(({ kind, step, text }) =>
+        placed(h("span", { class: `marker ${kind}`, title: `${text} (after step ${whole(step)})` }), step / end),
+      );
+      const taken = spans.map(([first, last]) => `${first} to ${last}`).join(", ");
+      set(track, { "aria-label": `${name} took ${taken ? `steps ${taken}` : "no steps"}` });
+      fill(track, bars, markers);
+    },
+  );
+  const element = h("div", "lane", h("div", "", h("strong", "", name), state), track, kill);
+  return { element, state, kill, draw };
+}
+
+/** @param {Incident[]} incidents */
+function history(incidents) {
+  if (incidents.length === 0) return h("p", "muted", "Nothing has happened yet.");
+  const rows = incidents.map(({ kind, replica, step, text }) => [
+    whole(step),
+    replica,
+    h("span", "named", marker(kind), text),
+  ]);
+  return table("Events", ["After step", "Replica", "What happened"], rows.slice(-MOST_LISTED).reverse());
+}
+
+/** @type {TabMaker} */
+export function replicasTab({ id, signal, refresh }) {
+  /** @type {Replica[]} */
+  let replicas = [];
+  const laneOf = viewsByKey((name) =>
+    lane(name, async () => {
+      const index = replicas.findIndex((replica) => replica.name === name);
+      await send("POST", runUrl(id, `/replicas/${index}/kill`), {});
+      toast(`Killed ${name}. It starts again by itself, and heals.`);
+      await refresh();
+    }),
+  );
+  const [element, lanes, ticks, events, hint] = [
+    h("div", "stack"),
+    h("div"),
+    h("div", "ticks"),
+    h("div"),
+    h("p", "muted"),
+  ];
+  const legend = h(
+    "div",
+    "legend",
+    h("span", "", h("span", "swatch colour-0"), "Training"),
+    h("span", "", marker("join"), "Joined"),
+    h("span", "", marker("failure"), "Failed"),
+    h("span", "", marker("heal"), "Healed"),
+  );
+  const timeline = card(
+    ["Timeline", legend],
+    hint,
+    h("div", "", lanes, h("div", "lane", h("span", "help", "Step"), ticks)),
+  );
+  const eventsCard = card("Events", events);
+  const alone = notice(
+    "info",
+    "This run has one replica. With two or more, set under New run, it goes on when one fails.",
+  );
+  const notYet = emptyState("No replica has started yet", "Their steps, failures and heals appear here on a timeline.");
+
+  const showHistory = ifChanged((/** @type {Incident[]} */ incidents) => fill(events, history(incidents)));
+  const showTicks = ifChanged((/** @type {number} */ end) => {
+    const steps = axisOver(0, end, 6, 1).ticks.filter((step) => step <= end);
+    fill(ticks, ...steps.map((step) => placed(h("span", "", whole(step)), step / end)));
+  });
+
+  return {
+    element,
+    async update(run) {
+      ({ replicas } = await get(runUrl(id, "/timeline"), signal));
+      const incidents = incidentsOf(replicas);
+      const end = Math.max(1, ...replicas.map(({ spans }) => spans.at(-1)?.[1] ?? 0), incidents.at(-1)?.step ?? 0);
+      const canKill = isActive(run) && replicas.length > 1;
+      const hasSpare = replicas.filter(({ alive }) => alive).length > 1;
+      const shown = replicas.map(({ name, alive, spans }) => {
+        const view = laneOf(name);
+        const own = incidents.filter(({ kind, replica }) => replica === name && kind !== "other");
+        view.draw(spans, own, end);
+        setText(view.state, alive ? "Alive" : isActive(run) ? "Down" : "Ended");
+        view.kill.hidden = !canKill;
+        enable(view.kill, alive && hasSpare && run.status === "running");
+        return view.element;
+      });
+      arrange(lanes, shown);
+      showTicks(end);
+      showHistory(incidents);
+      timeline.classList.toggle("killable", canKill);
+      hint.hidden = !canKill;
+      setText(hint, "Kill a replica to see the others go on. It comes back and catches up, and no sample is lost.");
+      arrange(
+        element,
+        replicas.length === 0 ? [notYet] : [...(replicas.length > 1 ? [] : [alone]), timeline, eventsCard],
+      );
+    },
+  };
+}

@@ -1,0 +1,120 @@
+// What can be done to a run, in the table of runs and on its own page.
+import { get, runUrl, send } from "../lib/api.js";
+import { h, set, setText } from "../lib/dom.js";
+import { draftOf, saveDraft } from "../lib/draft.js";
+import { go, href } from "../lib/router.js";
+import { button, field } from "./controls.js";
+import { confirmAction } from "./dialog.js";
+import { toast } from "./feedback.js";
+import { menuButton } from "./menu.js";
+import { isActive } from "./run-status.js";
+
+/** @import { Run, RunDetails } from "../lib/types.js" */
+/** @import { MenuItem } from "./menu.js" */
+
+/**
+ * Opens New run with this run's settings.
+ * @param {string} id
+ * @param {Record<string, string>} changes
+ */
+export async function copyRun(id, changes = {}) {
+  /** @type {RunDetails} */
+  const run = await get(runUrl(id));
+  const processes = { nproc: String(run.nproc ?? 1), replicas: String(run.replicas ?? 1) };
+  saveDraft({ ...draftOf({ ...run.settings, ...changes }), ...processes, name: `${run.name} copy` });
+  go(href("new"));
+}
+
+/** @param {Run} run */
+function rename(run) {
+  const name = h("input", { value: run.name, required: true, autocomplete: "off" });
+  const action = () => send("PATCH", runUrl(run.id), { name: name.value.trim() });
+  return confirmAction({ title: "Rename the run", body: [field("Name", name)], verb: "Rename", action });
+}
+
+/** @param {Run} run */
+function kill(run) {
+  const body = [h("p", "", "It ends at once without saving, and loses the steps since its last checkpoint.")];
+  const action = () => send("POST", runUrl(run.id, "/stop"), { force: true });
+  return confirmAction({ title: `Force “${run.name}” to stop?`, body, verb: "Force stop", isDangerous: true, action });
+}
+
+/**
+ * What the run's state calls for. The first is the button, and the rest go into the menu.
+ * @param {Run} run
+ * @returns {MenuItem[]}
+ */
+function stateActions(run) {
+  const stop = () => send("POST", runUrl(run.id, "/stop"), {});
+  const resume = (/** @type {boolean} */ now) => () => send("POST", runUrl(run.id, "/resume"), { now });
+  const force = { label: "Force stop…", action: () => kill(run) };
+  switch (run.status) {
+    case "queued":
+      return [
+        { label: "Start now", action: resume(true) },
+        { label: "Take out of the queue", action: stop },
+      ];
+    case "starting":
+    case "running":
+      return [{ label: "Stop", action: stop }, force];
+    case "stopping":
+      return [force];
+    case "stopped":
+    case "failed":
+      return [
+        { label: run.status === "failed" ? "Try again" : "Resume", action: resume(false) },
+        { label: "Start now, ahead of the queue", action: resume(true) },
+      ];
+    case "finished":
+      return [];
+  }
+}
+
+/**
+ * A button for the likeliest action, and a menu with the others.
+ * @param {{onChange: () => unknown, onDeleting?: () => void, onDeleted: () => unknown, look?: string}} options
+ */
+export function runActions({ onChange, onDeleting, onDeleted, look }) {
+  /** @type {Run} */
+  let run;
+  /** @param {() => unknown} action */
+  const thenRefresh = (action) => async () => {
+    await action();
+    await onChange();
+  };
+
+  async function remove() {
+    const { id, name, path } = run;
+    const text = ["This deletes ", h("code", "", path), " with its checkpoints and results. It cannot be undone."];
+    function action() {
+      onDeleting?.();
+      return send("DELETE", runUrl(id));
+    }
+    const question = { title: `Delete “${name}”?`, body: [h("p", "", text)], verb: "Delete", isDangerous: true };
+    if (!(await confirmAction({ ...question, action }))) return onChange();
+    toast(`Deleted “${name}”.`);
+    onDeleted();
+  }
+
+  const press = thenRefresh(() => stateActions(run)[0].action());
+  const main = button("", press, look);
+  const menu = menuButton("more", "More actions", () => [
+    ...stateActions(run)
+      .slice(1)
+      .map(({ label, action }) => ({ label, action: thenRefresh(action) })),
+    { label: "Rename…", action: thenRefresh(() => rename(run)) },
+    { label: "Copy to a new run", action: () => copyRun(run.id) },
+    ...(isActive(run) ? [] : [{ label: "Delete…", isDangerous: true, action: remove }]),
+  ]);
+
+  /** @param {Run} now */
+  function update(now) {
+    run = now;
+    const [first] = stateActions(run);
+    if (!first && document.activeElement === main) menu.focus({ preventScroll: true });
+    main.hidden = !first;
+    setText(main, first?.label ?? "");
+    set(menu, { "aria-label": `More actions for ${run.name}` });
+  }
+  return { element: h("div", "run-actions", main, menu), update };
+}
