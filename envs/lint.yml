@@ -7,3 +7,4 @@ dependencies:
   - clang-22  # Has the built-in headers, such as stddef.h, without which clang-tidy parses nothing.
   - shellcheck=0.11
   - biome=2.4
+  - typescript=5.9  # Checks the types in the JSDoc comments of the studio's page.

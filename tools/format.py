@@ -1,9 +1,10 @@
-"""Rewrites C++ and Python files in the project's format. Started by `./run format [PATH...]`."""
+"""Rewrites C++, Python, JavaScript and CSS files in the project's format. Started by `./run format [PATH...]`."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+import web
 from sources import ROOT, find_sources
 
 
@@ -13,6 +14,7 @@ def main() -> int:
         (["clang-format", "-i"], sources.cpp),
         (["ruff", "check", "--quiet", "--select", "I", "--fix"], sources.python),
         (["ruff", "format", "--quiet"], sources.python),
+        (web.FORMAT, sources.javascript + sources.css),
     ]
     return max((subprocess.call([*command, *files]) for command, files in commands if files), default=0)
 

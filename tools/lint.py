@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import layers
+import web
 from clang_tidy import ClangTidy
 from sources import ROOT, find_sources
 
@@ -52,6 +53,8 @@ def main() -> int:
         "shellcheck": lambda: passes(["shellcheck", "--external-sources"], sources.shell),
         "ruff check": lambda: passes(["ruff", "check", "--quiet"], sources.python),
         "ruff format": lambda: passes(["ruff", "format", "--check", "--quiet"], sources.python),
+        "biome": lambda: passes(web.CHECK, sources.javascript + sources.css),
+        "tsc": lambda: passes(web.type_check(), sources.javascript),
         "layers": lambda: none_of(layers.include_problems(ROOT, sources.cpp) + layers.link_problems(graph)),
         "mypy": lambda: passes(["mypy", "--strict", "--no-error-summary"], typed),
         "clang-tidy": lambda: not tidy.check(sources.cpp).failed,

@@ -16,6 +16,8 @@ class Sources:
     cpp: list[Path]
     python: list[Path]
     shell: list[Path]
+    javascript: list[Path]
+    css: list[Path]
 
 
 def walk(root: Path) -> Iterator[Path]:
@@ -48,4 +50,6 @@ def find_sources(root: Path, only: Sequence[Path] = ()) -> Sources:
         cpp=[file for file in files if file.suffix in (".cc", ".h")],
         python=[file for file in files if file.suffix == ".py"],
         shell=[file for file in files if is_shell(file)],
+        javascript=[file for file in files if file.suffix == ".js"],
+        css=[file for file in files if file.suffix == ".css"],
     )

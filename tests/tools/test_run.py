@@ -246,7 +246,15 @@ def test_arguments_choose_the_suite(machine):
     assert suites("-k", "hub") == suites("pytest", "-k", "hub") == [f"{pytest_} -k hub"]
 
 
+def test_ci_installs_chromium_where_it_is_missing(machine):
+    machine.install("apt-get")
+    machine.run(script=".ci/run")
+    update, install = machine.calls()[:2]
+    assert update.startswith("apt-get update") and install.startswith("apt-get install") and " chromium" in install
+
+
 def test_ci_lints_tests_and_checks_the_engine_with_gcc_12(machine):
+    machine.install("chromium")
     machine.run(script=".ci/run", status=1, FAIL="lint.py")
     machine.run(script=".ci/run")
     assert machine.calls()[0].startswith("python tools/lint.py")
