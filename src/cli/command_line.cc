@@ -8,6 +8,7 @@
 #include <cstdio>
 
 #include "base/error.h"
+#include "cli/completion.h"
 #include "cli/publish_verbs.h"
 #include "cli/tune_verbs.h"
 #include "cli/verbs.h"
@@ -185,6 +186,7 @@ void parse_and_run(int argc, const char* const* argv) {
   add_verbs(app, arguments);
   add_publish_verbs(app);
   add_tune_verbs(app);
+  add_completion_verb(app);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
   check_verb(app, argv[1]);
   for (const std::string_view word : std::span(argv, argc)) {
