@@ -45,6 +45,7 @@ include(quorum/layer.cmake)
 shardtune_layer(job USES eval checkpoint export quorum recipe step)
 shardtune_layer(cli USES job LINKS CLI11::CLI11 EXCLUDE "^cli/main.cc")
 target_compile_definitions(shardtune_cli PRIVATE SHARDTUNE_VERSION="${PROJECT_VERSION}")
+include(api/layer.cmake)
 
 add_executable(shardtune cli/main.cc)
 target_link_libraries(shardtune PRIVATE shardtune_cli shardtune_warnings)

@@ -29,6 +29,9 @@ foreach(layer IN LISTS layers)
 endforeach()
 
 target_link_libraries(ops_test PRIVATE hwy::hwy)
+if(TARGET library_probe AND SHARDTUNE_TUNED_KERNELS)
+  target_link_libraries(library_probe PRIVATE OpenMP::OpenMP_CXX)
+endif()
 
 add_subdirectory(device)
 add_subdirectory(fuzz)

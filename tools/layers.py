@@ -7,7 +7,7 @@ from pathlib import Path
 
 # A layer may include itself and the layers on the rows below its own.
 ROWS = [
-    ["cli"],
+    ["cli", "api"],
     ["studio"],
     ["job"],
     ["export", "quorum", "eval"],
