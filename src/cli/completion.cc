@@ -78,7 +78,8 @@ void offer_values(CLI::Option& option, Answer& answer) {
   for (const std::string& choice : choices) answer.offer(choice);
   if (option.get_single_name() == "config") offer_built_in_configs(answer);
   const std::string type = option.get_type_name();
-  if (choices.empty() && (type.empty() || type.starts_with("TEXT"))) answer.allow_files();
+  const bool may_be_path = type.empty() || type.starts_with("TEXT") || type == "FILE" || type == "FOLDER";
+  if (choices.empty() && may_be_path) answer.allow_files();
 }
 
 void offer_flags(const CLI::App& verb, Answer& answer) {
