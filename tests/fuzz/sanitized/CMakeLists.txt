@@ -10,14 +10,16 @@ include_directories(SYSTEM ${CMAKE_PREFIX_PATH}/include)
 link_directories(${CMAKE_PREFIX_PATH}/lib)
 add_compile_definitions(FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION _GLIBCXX_ASSERTIONS SHARDTUNE_SOURCE_DIR="${root}")
 add_compile_options(-O1 -gline-tables-only -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
-# The keys name the data layer's formats, whose other functions would need all of that layer.
 add_compile_options(-ffunction-sections -fdata-sections)
 add_link_options(-fsanitize=fuzzer,address,undefined LINKER:--gc-sections)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${root}/src/base/*.cc ${root}/src/text/*.cc ${root}/src/weights/*.cc
   ${root}/src/recipe/*.cc)
-add_library(parsers STATIC ${sources} ${root}/src/comm/address.cc ${root}/src/data/text_tools.cc
-  ${root}/src/data/torchtune_format.cc)
+# What the recipe's keys name in other layers, and what that calls.
+foreach(name comm/address comm/rendezvous data/messages data/text_tools data/torchtune_format)
+  list(APPEND sources ${root}/src/${name}.cc)
+endforeach()
+add_library(parsers STATIC ${sources})
 add_library(fuzz_support OBJECT ../target.cc ../libfuzzer_hooks.cc)
 foreach(parser recipe safetensors template tokenizer)
   add_executable(${parser} ../targets/${parser}.cc)

@@ -2,6 +2,7 @@
 #include "recipe/recipe.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/error.h"
 #include "fuzz/target.h"
@@ -9,6 +10,20 @@
 #include "recipe/foreign/import.h"
 
 namespace shardtune::fuzz {
+
+namespace {
+
+// Other tools' real recipes, where they lie beside the checkout. They bring the words for all their keys.
+std::set<std::string> shared_recipes() {
+  std::set<std::string> texts;
+  std::error_code absent;
+  for (const auto& file : fs::directory_iterator(SHARDTUNE_SOURCE_DIR "/../shared/data/recipes", absent)) {
+    if (file.path().extension() == ".yaml") texts.insert(read_file(file.path()));
+  }
+  return texts;
+}
+
+}  // namespace
 
 std::vector<std::string> seeds() {
   std::vector<std::string> inputs = {
@@ -19,6 +34,7 @@ std::vector<std::string> seeds() {
       "problem_type: text_dpo_modeling\ntraining: {lora_r: 8, lora_target_modules: a}\nenvironment: {gpus: [0]}\n",
       "ddp: {use_custom_fsdp: true}\ndeepspeed: {zero_optimization: {stage: 2, offload_param: {device: cpu}}}\n",
       recipe::foreign::built_in_config("llama3_2/1B_lora").value_or("") + "a: ${optimizer}\nb: x${oc.env:B,${a.lr}}\n"};
+  std::ranges::copy(shared_recipes(), std::back_inserter(inputs));
   for (const recipe::KeyValue& entry : recipe::key_values({})) {
     inputs.push_back(fmt::format("{}={}", entry.key, entry.value));
     inputs.push_back(fmt::format("{}: {}\n", entry.key, entry.value));
