@@ -1,5 +1,7 @@
 #include "base/json.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 
 template class nlohmann::basic_json<nlohmann::ordered_map>;
@@ -21,7 +23,10 @@ void write_json_file(const fs::path& path, const Json& value) { write_file_atomi
 std::string json_error_text(const nlohmann::json::exception& error) {
   const std::string_view text = error.what();
   const size_t prefix_end = text.find("] ");
-  return std::string(prefix_end == std::string_view::npos ? text : text.substr(prefix_end + 2));
+  std::string cause(prefix_end == std::string_view::npos ? text : text.substr(prefix_end + 2));
+  // It quotes the bytes up to the fault, which may end inside a character.
+  std::ranges::replace_if(cause, [](unsigned char byte) { return byte > '~'; }, '?');
+  return cause;
 }
 
 }  // namespace shardtune

@@ -302,8 +302,9 @@ class Chooser {
       const std::string lowered = lower_case(name);
       const auto is_inside = [&](const std::string& usual) { return lowered.find(usual) != std::string::npos; };
       const bool is_text_for_label = &need == &kLabel && std::ranges::count(kLabelledText.usual_names, lowered) > 0;
+      const Json& cell = row_.at(name);
       return std::tuple(is_text_for_label, lowered == "id" || lowered.ends_with("_id"),
-                        std::ranges::none_of(need.usual_names, is_inside));
+                        std::ranges::none_of(need.usual_names, is_inside), &need != &kLabel && !cell.is_string());
     });
     return names.empty() ? "" : names.front();
   }

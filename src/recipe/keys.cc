@@ -85,9 +85,8 @@ std::vector<Key> run_keys() {
           "Steps between validations. Validation also runs before step 1 and at the end; with 0, only then.")
           .unset_by("auto"),
       key("train.eval_epochs", in(&TrainOptions::eval_epochs),
-          "Epochs between validations, as in 0.25. train.eval_every wins if it is a number.")
+          "Epochs between validations, as in 0.25, but at least one step. train.eval_every wins if it is a number.")
           .unset_by("none")
-          .above(0)
           .at_most(1e6)
           .known_as({"evaluation_epochs"}),
       choice("train.save_dtype", in(&TrainOptions::save_dtype),

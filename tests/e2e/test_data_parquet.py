@@ -61,6 +61,11 @@ def test_the_files_of_other_writers(model, name, tmp_path):
             assert samples(model, file, *settings) == samples(model, same, *settings)
 
 
+def test_the_columns_that_are_suggested_hold_text(model):
+    refusal = run_data(model, shared("data/parquet/alltypes_dictionary.parquet"), status=2).stderr
+    assert "data.prompt=date_string_col data.answer=string_col" in refusal
+
+
 def varied_table(count):
     generator = random.Random(0)
 

@@ -138,6 +138,7 @@ def test_deepspeeds_optimizer_and_schedule(tmp_path):
         ('{"zero_optimization": {"stgae": 2}}', "the nearest valid key is deepspeed.zero_optimization.stage"),
         ('{"compression_training": {"enabled": true}}', "compression_training.enabled=true is refused"),
         ('{"zero_optimization": {"stage": 2,}}', "ds.json"),
+        ('{"zero_optimization":\xa0{}}', "line 1, column 22"),
     ],
 )
 def test_a_bad_deepspeed_file_is_refused(text, message, tmp_path):

@@ -188,6 +188,7 @@ def test_each_problem_type_trains_with_its_defaults(problem, columns, score, lla
             ["training.train_validation_data=true", "dataset.only_last_answer=true"],
             {"data.train": ["data/train.csv", "data/eval.csv"], "data.train_on": "last_answer"},
         ),
+        (["training.evaluation_epochs=0"], {"train.eval_epochs": 0}),
         (
             ["lora.rank=8", "training.optimizer=Adadelta", "optimizer.name=adam"],
             {"lora.rank": 8, "optimizer.name": "adam"},
