@@ -7,6 +7,9 @@
 
 namespace shardtune {
 
+// If this variable names a file, that holds the latest update as {"label", "detail", "fraction"}, for other programs.
+constexpr const char* kProgressVariable = "SHARDTUNE_PROGRESS_FILE";
+
 // A bar with the time left on a terminal, and plain lines elsewhere: the first update, the last, and one every few
 // seconds between them.
 class Progress {
@@ -28,6 +31,7 @@ class Progress {
   int64_t done_at_start_;
   Clock::time_point start_ = Clock::now();
   Clock::time_point next_print_ = start_;
+  Clock::time_point next_report_ = start_;
 };
 
 }  // namespace shardtune

@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "cli/completion.h"
 #include "cli/publish_verbs.h"
+#include "cli/studio_verb.h"
 #include "cli/tune_verbs.h"
 #include "cli/verbs.h"
 #include "recipe/recipe.h"
@@ -136,6 +137,10 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
       add_verb(app, "plan", "Predict a run's memory and traffic, without its weights", cli::plan, arguments);
   add_recipe(plan, arguments);
   add_rank_counts(plan, launch);
+  plan.add_option("--local-replicas,--local_replicas", launch.local_replicas,
+                  "Plan for one of this many replicas, which share this host")
+      ->check(CLI::Range(1, 64))
+      ->excludes("--nnodes");
   plan.add_flag("--json", arguments.json, "Print the plan as JSON");
 
   CLI::App& convert = add_verb(app, "convert", "Print another tool's recipe as a native one", cli::convert, arguments);
@@ -149,6 +154,11 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   CLI::App& data = add_verb(app, "data", "Show the training samples and what is trained in them", cli::data, arguments);
   add_recipe(data, arguments);
   data.add_flag("--json", arguments.json, "Print every sample's input_ids and labels, one to a line");
+  data.add_flag("--report", arguments.report, "Print the counts, lengths, problems and five samples as one JSON object")
+      ->excludes("--json");
+  data.add_option("--offset", arguments.offset, "The first of those five, from 0")
+      ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""))
+      ->needs("--report");
 
   CLI::App& eval = add_verb(app, "eval", "Score a model on data.validation", cli::eval, arguments);
   eval.add_option("model", arguments.model, kModelHelp)->required();
@@ -166,7 +176,9 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   generate.add_option("--prompt", arguments.prompt, "The user's message")->required();
   generate.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
   add_decoding(generate, arguments);
-  add_decoding(add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments), arguments);
+  CLI::App& chat = add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments);
+  chat.add_flag("--json", arguments.json, "For programs: read whole chats and print answers as JSON lines");
+  add_decoding(chat, arguments);
 }
 
 void check_verb(CLI::App& app, std::string_view word) {
@@ -186,6 +198,7 @@ void parse_and_run(int argc, const char* const* argv) {
   add_verbs(app, arguments);
   add_publish_verbs(app);
   add_tune_verbs(app);
+  add_studio_verb(app);
   add_completion_verb(app);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
   check_verb(app, argv[1]);

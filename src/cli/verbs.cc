@@ -11,6 +11,7 @@
 #include "cli/recipe_input.h"
 #include "cli/report_text.h"
 #include "job/conversation.h"
+#include "job/data_view.h"
 #include "job/local_replicas.h"
 #include "job/plan_report.h"
 #include "job/replica_settings.h"
@@ -22,6 +23,11 @@ namespace shardtune::cli {
 namespace {
 
 int ranks_of(const job::LaunchFlags& flags) { return flags.ranks_per_host.value_or(1) * flags.hosts.value_or(1); }
+
+std::optional<std::string> read_line() {
+  std::string line;
+  return std::getline(std::cin, line) ? std::optional(line) : std::nullopt;
+}
 
 // One line, or several while they end in a backslash.
 std::optional<std::string> read_message() {
@@ -63,7 +69,9 @@ void train(const Arguments& arguments) {
 
 void plan(const Arguments& arguments) {
   job::LaunchFlags flags = arguments.launch;
-  const recipe::Recipe recipe = recipe_for(arguments.words, flags, ranks_of(flags));
+  recipe::Recipe recipe = recipe_for(arguments.words, flags, ranks_of(flags));
+  if (flags.local_replicas)
+    recipe = job::as_local_replica(recipe, ranks_of(flags) * *flags.local_replicas, arguments.lighthouse.bind);
   const job::Plan plan =
       job::make_plan(job::with_replica_settings(recipe), flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
   for (const std::string& warning : plan.layout.warnings) log::warn("{}", warning);
@@ -81,7 +89,9 @@ void lighthouse(const Arguments& arguments) {
 }
 
 void data(const Arguments& arguments) {
-  job::show_data(import_words(arguments.words, /*ranks=*/1).recipe, arguments.json);
+  const recipe::Recipe recipe = import_words(arguments.words, /*ranks=*/1).recipe;
+  if (arguments.report) return print(job::report_data(recipe, arguments.offset));
+  job::show_data(recipe, arguments.json);
 }
 
 void eval(const Arguments& arguments) {
@@ -103,6 +113,7 @@ void generate(const Arguments& arguments) {
 
 void chat(const Arguments& arguments) {
   const job::ModelInUse model = job::find_model(arguments.model, arguments.words, job::Use::kGenerate);
+  if (arguments.json) return job::chat_in_json(model, arguments.decoding, read_line, print);
   job::chat(model, arguments.decoding, read_message, print);
 }
 

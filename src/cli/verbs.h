@@ -19,6 +19,8 @@ struct Arguments {
   quorum::LighthouseOptions lighthouse;
   bool profile = false;
   bool json = false;
+  bool report = false;
+  int64_t offset = 0;
   bool exact_match = false;
   int64_t show = 0;
   std::string predictions;

@@ -46,26 +46,33 @@ std::string decoded(std::span<const TokenId> ids, const ChatFormat& format) {
 }
 
 std::string marked_text(Sample sample, const ChatFormat& format, Marks marks) {
-  const auto is_trained = [&](int64_t i) { return i > 0 && sample.labels[i] != kUntrained; };
   std::string text;
+  for (const TextPart& part : text_parts(sample, format))
+    text +=
+        part.is_trained ? fmt::format("{}{}{}", marks.open, printable(part.text), marks.close) : printable(part.text);
+  return text;
+}
+
+}  // namespace
+
+std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format) {
+  const auto is_trained = [&](int64_t i) { return i > 0 && sample.labels[i] != kUntrained; };
+  std::vector<TextPart> parts;
   std::string so_far;
   for (int64_t begin = 0, end = 0; begin < sample.size(); begin = end) {
     while (end < sample.size() && is_trained(end) == is_trained(begin)) ++end;
     // Decoded from the sample's start, as a decoder may drop the space that a text begins with.
     const std::string longer = decoded(sample.input_ids.first(end), format);
-    const std::string run = printable({std::ranges::mismatch(longer, so_far).in1, longer.end()});
-    text += is_trained(begin) ? fmt::format("{}{}{}", marks.open, run, marks.close) : run;
+    parts.push_back({{std::ranges::mismatch(longer, so_far).in1, longer.end()}, is_trained(begin)});
     so_far = longer;
   }
-  return text;
+  return parts;
 }
 
 std::string label_text(const Dataset& dataset, int64_t index) {
   if (dataset.task() == Task::kNumber) return fmt::format("{}", dataset.label(index));
-  return printable(dataset.classes()[static_cast<size_t>(dataset.label(index))]);
+  return dataset.classes()[static_cast<size_t>(dataset.label(index))];
 }
-
-}  // namespace
 
 void print_samples_as_json(const Dataset& dataset, std::FILE* out) {
   const auto fields = [](Sample sample, std::string_view prefix) {
@@ -89,9 +96,9 @@ void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* 
     for (int64_t which = 0; which < dataset.sequences_per_sample(); ++which) {
       const Sample sample = dataset.sequence(i, which);
       const char* const side = dataset.task() != Task::kPreference ? "" : which == 0 ? ", chosen" : ", rejected";
-      const std::string trained = dataset.is_labelled()
-                                      ? fmt::format("label {}{}{}", marks.open, label_text(dataset, i), marks.close)
-                                      : format_count(sample.trained_tokens()) + " trained";
+      const std::string trained = dataset.is_labelled() ? fmt::format("label {}{}{}", marks.open,
+                                                                      printable(label_text(dataset, i)), marks.close)
+                                                        : format_count(sample.trained_tokens()) + " trained";
       const std::string text = marked_text(sample, format, marks);
       write(fmt::format("\n--- sample {} of {}{}: {}, {} ---\n{}{}", i + 1, format_count(dataset.size()), side,
                         counted(sample.size(), "token"), trained, text, text.ends_with('\n') ? "" : "\n"),

@@ -2,12 +2,22 @@
 
 #include <cstdint>
 #include <cstdio>
+#include <string>
+#include <vector>
 
 #include "data/chat_format.h"
 #include "data/dataset.h"
 
 // What the `data` verb prints. A failed write is a RunError.
 namespace shardtune::data {
+
+struct TextPart {
+  std::string text;
+  bool is_trained = false;
+};
+
+std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format);
+std::string label_text(const Dataset& dataset, int64_t index);
 
 // One line of {"input_ids":[…],"labels":[…]} for each sample. A preference adds rejected_input_ids and
 // rejected_labels, and a head's sample its label, as a number or a class's index.

@@ -2,12 +2,20 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "data/dataset.h"
 
 namespace shardtune::data {
 
-// How many sequences there are of each length, in up to ten equal ranges, as lines with bars.
+struct LengthRange {
+  int64_t from = 0;
+  int64_t to = 0;
+  int64_t count = 0;
+};
+
+// How many sequences there are of each length, in up to ten equal ranges, and the same as lines with bars.
+std::vector<LengthRange> length_ranges(const Dataset& set);
 std::string length_histogram(const Dataset& set);
 
 // The validation samples whose tokens are also those of some training sample.

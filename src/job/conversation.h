@@ -21,4 +21,9 @@ void generate_text(const ModelInUse& model, const Decoding& decoding, const std:
 void chat(const ModelInUse& model, const Decoding& decoding, const std::function<std::optional<std::string>()>& read,
           const Printer& print);
 
+// The same for programs: each line that `read` gives is a request in JSON, and each that is printed an event.
+// docs/evaluation.md has both. A request's fields override `decoding`.
+void chat_in_json(const ModelInUse& model, const Decoding& decoding,
+                  const std::function<std::optional<std::string>()>& read, const Printer& print);
+
 }  // namespace shardtune::job

@@ -66,16 +66,10 @@ class LocalJob {
     launch.local_ranks *= replicas;
     launch.local_replicas = replicas;
     require_device(recipe, launch);
-    // One that restarts would otherwise take its share of what the others have left.
-    const int64_t memory_limit =
-        recipe.parallel.memory_limit.value_or(resolve_device(recipe.device) == recipe::Device::kCuda
-                                                  ? usual_gpu_memory_limit(launch.local_ranks, /*may_share=*/true)
-                                                  : usual_memory_limit(launch.local_ranks));
+    const recipe::Recipe shared = as_local_replica(recipe, launch.local_ranks, lighthouse_options_.bind);
     for (int i = 0; i < replicas; ++i) {
       launch.first_gpu = i * launch.own_ranks;
-      Replica& replica = replicas_.emplace_back(recipe, launch);
-      replica.recipe.parallel.memory_limit = memory_limit;
-      replica.recipe.fault_tolerance.lighthouse = lighthouse_options_.bind.url();
+      Replica& replica = replicas_.emplace_back(shared, launch);
       replica.recipe.fault_tolerance.replica = local_replica_name(i);
       replica.recipe.output = output_folder(recipe) / replica.name();
       start(replica);
@@ -214,6 +208,16 @@ class LocalJob {
 };
 
 }  // namespace
+
+recipe::Recipe as_local_replica(recipe::Recipe recipe, int ranks_of_all, const comm::Address& lighthouse) {
+  recipe.fault_tolerance.lighthouse = lighthouse.url();
+  if (recipe.parallel.memory_limit) return recipe;
+  // One that restarts would otherwise take its share of what the others have left.
+  recipe.parallel.memory_limit = resolve_device(recipe.device) == recipe::Device::kCuda
+                                     ? usual_gpu_memory_limit(ranks_of_all, /*may_share=*/true)
+                                     : usual_memory_limit(ranks_of_all);
+  return recipe;
+}
 
 fs::path furthest_local_replica(const fs::path& output) {
   fs::path furthest = output;

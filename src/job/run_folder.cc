@@ -53,8 +53,8 @@ void RunFolder::read() {
     if (fs::exists(path_ / "config.json") || fs::exists(path_ / model::kAdapterConfigFile)) {
       throw InputError("output: {} is a model's own folder; {}", path_.string(), suggest_another());
     }
-    for (const char* name :
-         {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kResults[0], kResults[1], "predictions/step-0.jsonl"}) {
+    for (const char* name : {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kMemoryFile, kResults[0], kResults[1],
+                             "predictions/step-0.jsonl"}) {
       if (!fs::exists(path_ / name)) continue;
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", (path_ / name).string(),
                        suggest_another());
@@ -114,7 +114,7 @@ void RunFolder::start(const recipe::Recipe& recipe, const Fingerprint& fingerpri
   record(fingerprint, /*finished=*/false);
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe));
   keep_lines_up_to(path_ / kMetricsFile, step);
-  for (const char* log : {kEvalFile, kEventsFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
+  for (const char* log : {kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
   keep_predictions_up_to(path_, step == 0 ? -1 : step);
 }
 
@@ -123,7 +123,7 @@ fs::path RunFolder::predictions_of(const fs::path& path, int64_t step) {
 }
 
 void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
-  for (const char* log : {kMetricsFile, kEvalFile, kEventsFile}) keep_lines_up_to(path / log, step);
+  for (const char* log : {kMetricsFile, kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path / log, step);
   keep_predictions_up_to(path, step);
 }
 

@@ -16,6 +16,7 @@ class RunFolder {
   static constexpr const char* kMetricsFile = "metrics.jsonl";
   static constexpr const char* kEvalFile = "eval.jsonl";
   static constexpr const char* kEventsFile = "events.jsonl";
+  static constexpr const char* kMemoryFile = "memory.jsonl";
   static constexpr const char* kCheckpoints = "checkpoints";
 
   // Changes nothing on disk. Throws InputError if the folder holds something that a run would overwrite or hide, and

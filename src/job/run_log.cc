@@ -8,7 +8,8 @@
 
 namespace shardtune::job {
 
-RunLog::RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done) : output_(output), steps_(steps) {
+RunLog::RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done, const Footprint& planned)
+    : output_(output), steps_(steps), planned_bytes_(planned.peak_host_bytes()) {
   if (!writes) return;
   open();
   tensorboard_.emplace(output, done == 0 ? 0 : done + 1);
@@ -18,6 +19,16 @@ void RunLog::open() {
   metrics_.emplace(output_ / RunFolder::kMetricsFile, File::Mode::kUpdate);
   evaluations_.emplace(output_ / RunFolder::kEvalFile, File::Mode::kUpdate);
   events_.emplace(output_ / RunFolder::kEventsFile, File::Mode::kUpdate);
+  memory_.emplace(output_ / RunFolder::kMemoryFile, File::Mode::kUpdate);
+  logged_peak_bytes_ = 0;
+}
+
+// Apart from the metrics, which are the same whenever the run is repeated.
+void RunLog::note_memory(int64_t step) {
+  const int64_t peak = memory_ ? peak_resident_bytes() : 0;
+  if (peak <= logged_peak_bytes_ + logged_peak_bytes_ / 200) return;
+  logged_peak_bytes_ = peak;
+  add(memory_, {{"step", step}, {"peak_bytes", peak}, {"planned_bytes", planned_bytes_}});
 }
 
 void RunLog::begin_steps(int64_t done) {
@@ -48,6 +59,7 @@ void RunLog::stepped(int64_t step, const step::Totals& totals, double rate, cons
   if (details.is_object()) line.update(details);
   if (tensorboard_) tensorboard_->add("train", step, line);
   add(metrics_, line);
+  note_memory(step);
   // The speed shown is that of the last ten steps or so.
   recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
   recent_seconds_ = 0.9 * recent_seconds_ + seconds;
@@ -78,10 +90,10 @@ void RunLog::event(const char* name, int64_t step, const fs::path& path) const {
   event_with(name, step, path.empty() ? Json::object() : Json{{"path", path.string()}});
 }
 
-void RunLog::finished(const Footprint& planned, const shard::Traffic& traffic) const {
+void RunLog::finished(const shard::Traffic& traffic) const {
   add(events_, {{"event", "finish"},
                 {"step", steps_},
-                {"planned_bytes", planned.peak_host_bytes()},
+                {"planned_bytes", planned_bytes_},
                 {"peak_bytes", peak_resident_bytes()},
                 {"collectives", traffic.collectives.load()},
                 {"gather_bytes", traffic.gather_bytes.load()},

@@ -16,7 +16,7 @@ namespace shardtune::job {
 class RunLog {
  public:
   // The logs must hold nothing from after the step `done`.
-  RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done);
+  RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done, const Footprint& planned);
 
   void begin_steps(int64_t done);
   // `details` is null, or an object with more fields.
@@ -31,7 +31,7 @@ class RunLog {
 
   // `path` is empty for an event that has none.
   void event(const char* name, int64_t step, const fs::path& path = {}) const;
-  void finished(const Footprint& planned, const shard::Traffic& traffic) const;
+  void finished(const shard::Traffic& traffic) const;
 
   // So that after a crash the logs are not behind a checkpoint.
   void sync() const;
@@ -40,14 +40,18 @@ class RunLog {
   using Clock = std::chrono::steady_clock;
 
   void open();
+  void note_memory(int64_t step);
   static void add(const std::optional<File>& file, const Json& line);
 
   fs::path output_;
   std::optional<File> metrics_;
   std::optional<File> evaluations_;
   std::optional<File> events_;
+  std::optional<File> memory_;
   std::optional<TensorBoardFile> tensorboard_;
   int64_t steps_;
+  int64_t planned_bytes_;
+  int64_t logged_peak_bytes_ = 0;
   std::optional<Progress> progress_;
   Clock::time_point last_line_;
   double recent_tokens_ = 0;

@@ -4,8 +4,6 @@
 #include "base/profile.h"
 #include "base/quantity.h"
 #include "base/spelling.h"
-#include "data/preview.h"
-#include "data/statistics.h"
 #include "job/agreement.h"
 #include "job/device.h"
 #include "job/launcher.h"
@@ -58,15 +56,6 @@ void show_how_to_try(const PreparedRun& run) {
   const bool chats = format == kPromptAnswer || format == kAlpaca || format == kMessages || format == kShareGpt;
   log::info("try it: {} generate {} {}", program, result,
             chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
-}
-
-// Samples can be shown with a tokenizer alone, whatever is missing or unsupported about the rest of the model.
-std::optional<ModelSettings> settings_if_trainable(const recipe::Recipe& recipe) {
-  try {
-    return ModelSettings(recipe);
-  } catch (const InputError&) {
-    return std::nullopt;
-  }
 }
 
 void train_on_own_device(const PreparedRun& run, const Launch& launch, comm::Group& group) {
@@ -126,28 +115,6 @@ fs::path train(const recipe::Recipe& given, const Launch& launch) {
   const recipe::Recipe recipe = with_replica_settings(given);
   check_replica_settings(recipe, launch);
   return train_with_restarts(recipe, launch, train_once);
-}
-
-void show_data(const recipe::Recipe& recipe, bool as_json) {
-  require_training_data(recipe);
-  const hub::ModelSource source = fetch_model_settings(recipe);
-  const data::ChatFormat format = load_format(source, recipe);
-  const data::LoadedData loaded = data::load_data(recipe.data, format, recipe.seed, threads_per_rank(1));
-  const data::Dataset& samples = loaded.train;
-  if (const std::optional<ModelSettings> settings = settings_if_trainable(recipe)) {
-    settings->check_fits(samples);
-    if (loaded.validation) settings->check_fits(*loaded.validation);
-  }
-  if (loaded.validation) {
-    log::info("shared: {} of {} also among the training samples",
-              format_count(data::count_shared(samples, *loaded.validation)),
-              counted(loaded.validation->size(), "validation sample"));
-  }
-  if (as_json) {
-    data::print_samples_as_json(samples, stdout);
-  } else {
-    data::print_preview(samples, format, stdout);
-  }
 }
 
 }  // namespace shardtune::job

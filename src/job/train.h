@@ -10,7 +10,4 @@ namespace shardtune::job {
 // Returns the folder of the resulting model or adapter.
 fs::path train(const recipe::Recipe& given, const Launch& launch);
 
-// Prints the recipe's training samples to standard output: all as JSON lines, or the first few for people.
-void show_data(const recipe::Recipe& recipe, bool as_json);
-
 }  // namespace shardtune::job

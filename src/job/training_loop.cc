@@ -41,7 +41,7 @@ class TrainingLoop final : public quorum::Host {
         engine_(run.files.architecture, engine_options(run), group, Engine::kReal,
                 step::make_objective(run.recipe.objective, run.recipe.tuning.head_outputs)),
         supply_(run, engine_, group, [this] { stop_if_asked(); }),
-        log_(group.rank() == 0, run.output(), inputs_.steps, run.first_step - 1),
+        log_(group.rank() == 0, run.output(), inputs_.steps, run.first_step - 1, run.layout.footprint),
         profile_(group),
         saver_(run.shelf, run.recipe.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store, *engine_.kernels,
                group),
@@ -72,7 +72,7 @@ class TrainingLoop final : public quorum::Host {
     save_result(run_, engine_, group_);
     if (run_.folder && group_.rank() == 0) run_.folder->finish(run_.fingerprint);
     log_.event("save", done_, run_.result());
-    log_.finished(run_.layout.footprint, engine_.store.traffic());
+    log_.finished(engine_.store.traffic());
     point_to_best();
   }
 

@@ -1,0 +1,136 @@
+#include "studio/charts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <span>
+
+#include "base/json.h"
+#include "base/quantity.h"
+#include "job/run_folder.h"
+#include "studio/lock_holders.h"
+#include "studio/output_folder.h"
+
+namespace shardtune::studio {
+namespace {
+
+using job::RunFolder;
+using Step = Charts::Step;
+
+constexpr size_t kFoldersKept = 32;
+constexpr size_t kMostEvents = 1000;
+
+Json training_curves(std::span<const Step> steps, int64_t points) {
+  // A power of two, so that the groups of a growing run stay as they are.
+  const size_t group_size = std::bit_ceil(static_cast<size_t>(ceil_div(std::ssize(steps), points)));
+  Json curves;
+  for (const char* name : {"step", "loss", "loss_low", "loss_high", "lr", "grad_norm", "tokens_per_second"})
+    curves[name] = Json::array();
+  for (size_t first = 0; first < steps.size(); first += group_size) {
+    const std::span<const Step> group = steps.subspan(first, std::min(group_size, steps.size() - first));
+    const auto mean = [&](float Step::* member) {
+      double sum = 0;
+      for (const Step& step : group) sum += step.*member;
+      return sum / static_cast<double>(group.size());
+    };
+    const auto [lowest, highest] = std::ranges::minmax(group, {}, &Step::loss);
+    curves["step"].push_back(group.back().step);
+    curves["loss"].push_back(mean(&Step::loss));
+    curves["loss_low"].push_back(lowest.loss);
+    curves["loss_high"].push_back(highest.loss);
+    curves["lr"].push_back(mean(&Step::rate));
+    curves["grad_norm"].push_back(mean(&Step::grad_norm));
+    curves["tokens_per_second"].push_back(mean(&Step::tokens) / mean(&Step::seconds));
+  }
+  return curves;
+}
+
+// Each number of the lines as a list, of at most `points` lines with the first and the last.
+Json columns_of(const std::vector<Json>& lines, int64_t points, std::initializer_list<const char*> always) {
+  Json columns;
+  for (const char* name : always) columns[name] = Json::array();
+  const int64_t count = std::min(std::ssize(lines), points);
+  for (int64_t i = 0; i < count; ++i) {
+    const Json& line = lines[count == 1 ? lines.size() - 1 : i * (std::ssize(lines) - 1) / (count - 1)];
+    for (const auto& [name, value] : line.items()) {
+      if (value.is_number()) columns[name][i] = value;
+    }
+  }
+  for (Json& column : columns) column.get_ref<Json::array_t&>().resize(count);
+  return columns;
+}
+
+}  // namespace
+
+std::vector<Json> merged_log(const fs::path& run, const char* file) {
+  std::map<double, Json> by_step;
+  for (const fs::path& folder : output_folders(run)) {
+    for_each_line(folder / file, [&](std::string_view line) {
+      const double step = number_in(line, "step");
+      if (std::isnan(step) || by_step.contains(step)) return;
+      if (Json value = Json::parse(line, nullptr, /*allow_exceptions=*/false); value.is_object())
+        by_step.emplace(step, std::move(value));
+    });
+  }
+  std::vector<Json> lines;
+  lines.reserve(by_step.size());
+  for (auto& [step, line] : by_step) lines.push_back(std::move(line));
+  return lines;
+}
+
+std::vector<Step> Charts::steps_in(const fs::path& folder) {
+  const std::scoped_lock lock(mutex_);
+  const auto known = std::ranges::find(recent_, folder, &Followed::folder);
+  if (known == recent_.end()) recent_.push_front({folder});
+  if (known != recent_.end()) recent_.splice(recent_.begin(), recent_, known);
+  if (recent_.size() > kFoldersKept) recent_.pop_back();
+  std::vector<Step>& steps = recent_.front().steps;
+  recent_.front().lines.read_new(
+      folder / RunFolder::kMetricsFile, [&] { steps.clear(); },
+      [&](std::string_view line) {
+        const auto field = [&](std::string_view name) { return static_cast<float>(number_in(line, name)); };
+        const double step = number_in(line, "step");
+        if (std::isnan(step)) return;
+        steps.push_back({static_cast<int64_t>(step), field("loss"), field("lr"), field("grad_norm"), field("tokens"),
+                         field("seconds")});
+      });
+  return steps;
+}
+
+Json Charts::metrics(const fs::path& run, int64_t points) {
+  std::vector<Step> steps;
+  for (const fs::path& folder : output_folders(run)) {
+    std::vector<Step> both;
+    std::ranges::set_union(steps, steps_in(folder), std::back_inserter(both), {}, &Step::step, &Step::step);
+    steps = std::move(both);
+  }
+  // It has a line only when the peak grows.
+  std::vector<Json> memory = merged_log(run, RunFolder::kMemoryFile);
+  if (!memory.empty() && !steps.empty() && memory.back().at("step") < steps.back().step) {
+    memory.push_back(memory.back());
+    memory.back()["step"] = steps.back().step;
+  }
+  return {{"train", training_curves(steps, points)},
+          {"validation", columns_of(merged_log(run, RunFolder::kEvalFile), points, {"step", "loss"})},
+          {"memory", columns_of(memory, points, {"step", "peak_bytes", "planned_bytes"})}};
+}
+
+Json Charts::timeline(const fs::path& run) {
+  Json replicas = Json::array();
+  for (const fs::path& folder : output_folders(run)) {
+    std::vector<std::array<int64_t, 2>> spans;
+    for (const Step& step : steps_in(folder)) {
+      if (spans.empty() || spans.back()[1] + 1 != step.step) spans.push_back({step.step, step.step});
+      spans.back()[1] = step.step;
+    }
+    std::vector<Json> events = last_objects(folder / RunFolder::kEventsFile, 256 * kMostEvents);
+    if (events.size() > kMostEvents) events.erase(events.begin(), events.end() - kMostEvents);
+    replicas.push_back({{"name", folder.filename().string()},
+                        {"alive", is_locked(OutputFolder(folder).lock_file())},
+                        {"spans", spans},
+                        {"events", events}});
+  }
+  return {{"replicas", replicas}};
+}
+
+}  // namespace shardtune::studio

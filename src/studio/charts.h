@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/json_fwd.h"
+#include "studio/line_log.h"
+
+namespace shardtune::studio {
+
+// Runs' logs as the page draws them. The steps of the runs that were last asked for stay in memory, so that a live
+// chart costs only its new lines. Safe for several threads.
+class Charts {
+ public:
+  struct Step {
+    int64_t step = 0;
+    float loss = 0;
+    float rate = 0;
+    float grad_norm = 0;
+    float tokens = 0;
+    float seconds = 0;
+  };
+
+  // With at most `points` in each curve.
+  Json metrics(const fs::path& run, int64_t points);
+  Json timeline(const fs::path& run);
+
+ private:
+  struct Followed {
+    fs::path folder;
+    LineFollower lines;
+    std::vector<Step> steps;
+  };
+
+  std::vector<Step> steps_in(const fs::path& folder);
+
+  std::mutex mutex_;
+  std::list<Followed> recent_;
+};
+
+// The objects of one log of all a run's replicas, each step once and in order.
+std::vector<Json> merged_log(const fs::path& run, const char* file);
+
+}  // namespace shardtune::studio

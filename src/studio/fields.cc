@@ -1,0 +1,64 @@
+#include "studio/fields.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "studio/http.h"
+
+namespace shardtune::studio {
+
+void refuse_field(const std::string& name, std::string_view wanted) {
+  throw Refusal(Status::kBadInput, fmt::format("{} must be {}", name, wanted), name);
+}
+
+void refuse_other_fields(const Json& body, std::initializer_list<std::string_view> known) {
+  for (const auto& [name, value] : body.items()) {
+    if (value.is_null() || std::ranges::find(known, name) != known.end()) continue;
+    throw Refusal(Status::kBadInput, fmt::format("{} is not supported here; use {}", name, fmt::join(known, ", ")),
+                  name);
+  }
+}
+
+const Json& field_of(const Json& body, const std::string& name) {
+  static const Json absent;
+  return body.contains(name) ? body.at(name) : absent;
+}
+
+std::string text_field(const Json& body, const std::string& name) {
+  const Json& value = field_of(body, name);
+  if (value.is_null()) return "";
+  if (!value.is_string() || value.get<std::string>().find('\0') != std::string::npos) refuse_field(name, "a text");
+  return value;
+}
+
+bool flag_field(const Json& body, const std::string& name) {
+  const Json& value = field_of(body, name);
+  if (!value.is_null() && !value.is_boolean()) refuse_field(name, "true or false");
+  return value == true;
+}
+
+std::optional<int64_t> integer_field(const Json& body, const std::string& name, int64_t lowest, int64_t highest) {
+  const Json& value = field_of(body, name);
+  if (value.is_null()) return std::nullopt;
+  if (!value.is_number_integer() || value < lowest || value > highest)
+    refuse_field(name, fmt::format("a whole number from {} to {}", lowest, highest));
+  return value.get<int64_t>();
+}
+
+std::optional<double> number_field(const Json& body, const std::string& name, double lowest, double highest) {
+  const Json& value = field_of(body, name);
+  if (value.is_null()) return std::nullopt;
+  if (!value.is_number() || value < lowest || value > highest)
+    refuse_field(name, fmt::format("a number from {} to {}", lowest, highest));
+  return value.get<double>();
+}
+
+Json object_field(const Json& body, const std::string& name) {
+  const Json& value = field_of(body, name);
+  if (value.is_null()) return Json::object();
+  if (!value.is_object()) refuse_field(name, "an object");
+  return value;
+}
+
+}  // namespace shardtune::studio

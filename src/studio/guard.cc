@@ -1,0 +1,132 @@
+#include "studio/guard.h"
+
+#include <arpa/inet.h>
+#include <sys/random.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <ranges>
+
+#include "base/environment.h"
+#include "base/error.h"
+#include "data/text_tools.h"
+#include "hub/sha256.h"
+#include "studio/fields.h"
+
+namespace shardtune::studio {
+namespace {
+
+constexpr const char* kTokenVariable = "SHARDTUNE_STUDIO_TOKEN";
+
+std::string digest(std::string_view text) {
+  hub::Sha256 hash;
+  hash.add(text);
+  return hash.finish();
+}
+
+// The time that it takes tells nothing of the secret.
+bool is_same_secret(std::string_view given, std::string_view secret) { return digest(given) == digest(secret); }
+
+std::string random_token() {
+  std::array<char, 32> bytes{};
+  if (getrandom(bytes.data(), bytes.size(), 0) != std::ssize(bytes))
+    throw RunError("cannot draw a token: {}; set {}", std::strerror(errno), kTokenVariable);
+  return digest({bytes.data(), bytes.size()}).substr(0, 32);
+}
+
+// Without its port and brackets. Empty if it is not a host.
+std::string name_in(const std::string& authority) {
+  std::optional<comm::Address> address = comm::Address::parse(authority);
+  if (!address) address = comm::Address::parse(authority + ":80");
+  return address ? data::lower_case(address->host) : "";
+}
+
+bool is_numeric(const std::string& name) {
+  in6_addr address{};
+  return inet_pton(AF_INET, name.c_str(), &address) == 1 || inet_pton(AF_INET6, name.c_str(), &address) == 1;
+}
+
+bool is_loopback(const std::string& name) {
+  return name == "localhost" || name == "::1" || (name.starts_with("127.") && is_numeric(name));
+}
+
+std::string own_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return data::lower_case(name.data());
+}
+
+}  // namespace
+
+Guard::Guard(const Options& options)
+    : is_local_(is_loopback(data::lower_case(options.bind.host))),
+      bound_name_(data::lower_case(options.bind.host)),
+      token_(environment_variable(kTokenVariable).value_or("")) {
+  for (const std::string& given : options.host_names) {
+    host_names_.push_back(name_in(given));
+    if (host_names_.back().empty())
+      throw InputError("--allow-host is '{}', but must be a name such as studio.example.org", given);
+  }
+  // Another name means a proxy, which brings other hosts to loopback.
+  is_token_new_ = token_.empty() && (!is_local_ || !host_names_.empty());
+  if (is_token_new_) token_ = random_token();
+  unsetenv(kTokenVariable);
+}
+
+void Guard::check(const Request& request) const {
+  check_host(request);
+  if (!request.path.starts_with("/api/") && !request.path.starts_with("/v1/")) return;
+  check_origin(request);
+  if (token_.empty() || request.path == "/api/login" || has_token(request)) return;
+  throw Refusal(Status::kNeedsToken, "this studio needs its token; send it as Authorization: Bearer TOKEN");
+}
+
+// A stranger's page can point its own name at this host, but cannot change the name that the browser then sends.
+void Guard::check_host(const Request& request) const {
+  const std::string name = name_in(request.header("host"));
+  if (is_loopback(name) || std::ranges::count(host_names_, name) > 0) return;
+  if (!is_local_ && !name.empty() && (is_numeric(name) || name == bound_name_ || name == own_name())) return;
+  throw Refusal(Status::kForbidden,
+                fmt::format("this studio does not answer to the host '{}'; to allow it, start it with --allow-host",
+                            request.header("host")));
+}
+
+void Guard::check_origin(const Request& request) const {
+  const std::string origin = data::lower_case(request.header("origin"));
+  const std::string site = request.header("sec-fetch-site");
+  bool is_own = origin.empty();
+  for (const std::string scheme : {"http://", "https://"}) {
+    is_own |= origin == scheme + data::lower_case(request.header("host"));
+    for (const std::string& name : host_names_) is_own |= origin == scheme + name;
+  }
+  if (is_own && (site.empty() || site == "same-origin" || site == "none")) return;
+  throw Refusal(Status::kForbidden, "the studio answers only its own page, and this request comes from another");
+}
+
+bool Guard::has_token(const Request& request) const {
+  if (is_same_secret(request.header("authorization"), "Bearer " + token_)) return true;
+  const std::string cookies = request.header("cookie");
+  return std::ranges::any_of(std::views::split(cookies, ';'), [&](const auto& one) {
+    return is_same_secret(data::trimmed({one.begin(), one.end()}), cookie());
+  });
+}
+
+// Cookies know no ports, so each studio on a host needs a name of its own.
+std::string Guard::cookie() const {
+  const std::string both = digest("cookie of " + token_);
+  return fmt::format("shardtune_{}={}", both.substr(0, 8), both.substr(8));
+}
+
+Response Guard::log_in(const Request& request) const {
+  const std::string given = text_field(request.json(), "token");
+  Response response = Response::of(Json::object());
+  if (token_.empty()) return response;
+  if (!is_same_secret(data::trimmed(given), token_))
+    throw Refusal(Status::kNeedsToken, "that is not this studio's token; it printed it when it started", "token");
+  response.headers.emplace_back("Set-Cookie", cookie() + "; Path=/; HttpOnly; SameSite=Strict");
+  return response;
+}
+
+}  // namespace shardtune::studio

@@ -1,0 +1,136 @@
+#include "studio/http.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <exception>
+#include <ranges>
+
+#include "base/json.h"
+#include "base/quantity.h"
+#include "base/untrusted_json.h"
+
+namespace shardtune::studio {
+namespace {
+
+constexpr int64_t kMostJsonBytes = 4 << 20;
+constexpr int64_t kMostJsonValues = 20'000;
+
+std::optional<int64_t> whole_number(const std::string& text) {
+  int64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  return error == std::errc() && end == text.data() + text.size() ? std::optional(value) : std::nullopt;
+}
+
+std::vector<std::string> parts_of(const std::string& path) {
+  std::vector<std::string> parts;
+  for (const auto part : std::views::split(path, '/')) parts.emplace_back(part.begin(), part.end());
+  return parts;
+}
+
+const char* openai_type(Status status) {
+  if (status == Status::kNeedsToken) return "authentication_error";
+  return status == Status::kFailure ? "server_error" : "invalid_request_error";
+}
+
+}  // namespace
+
+std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+std::string Request::header(const std::string& lower_case_name) const {
+  const auto found = headers.find(lower_case_name);
+  return found == headers.end() ? "" : found->second;
+}
+
+std::optional<int64_t> Request::number(const std::string& parameter, int64_t lowest, int64_t highest) const {
+  const auto found = query.find(parameter);
+  if (found == query.end()) return std::nullopt;
+  const std::optional<int64_t> value = whole_number(found->second);
+  if (value && *value >= lowest && *value <= highest) return value;
+  throw Refusal(
+      Status::kBadInput,
+      fmt::format("{} is '{}', but must be a whole number from {} to {}", parameter, found->second, lowest, highest),
+      parameter);
+}
+
+void Request::read_body(int64_t most_bytes, std::string_view advice,
+                        const std::function<void(std::string_view)>& take) const {
+  const auto refuse_over = [&](int64_t bytes) {
+    if (bytes <= most_bytes) return;
+    throw Refusal(Status::kTooLarge, fmt::format("this is over the limit of {}; {}", format_bytes(most_bytes), advice));
+  };
+  refuse_over(whole_number(header("content-length")).value_or(0));
+  if (header("content-type").starts_with("multipart/"))
+    throw Refusal(Status::kBadInput, "the body is a form; send the bytes themselves, as `curl -T FILE` does");
+  int64_t bytes = 0;
+  std::exception_ptr failure;
+  // A browser shows the answer only once it has sent everything, so the rest is read and dropped.
+  const bool is_whole = receive([&](std::string_view piece) {
+    bytes += std::ssize(piece);
+    try {
+      if (!failure && bytes <= most_bytes) take(piece);
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    return true;
+  });
+  if (failure) std::rethrow_exception(failure);
+  refuse_over(bytes);
+  if (!is_whole) throw Refusal(Status::kBadInput, "the body broke off; send it again");
+}
+
+Json Request::json() const {
+  std::string text;
+  read_body(kMostJsonBytes, "send less", [&](std::string_view piece) { text += piece; });
+  if (text.empty()) return Json::object();
+  if (!is_modest_json(text, kMostJsonValues))
+    throw Refusal(Status::kTooLarge, "the body has too many values, or nests them too deeply; send less");
+  try {
+    if (Json value = Json::parse(text); value.is_object()) return value;
+  } catch (const Json::exception& error) {
+    throw Refusal(Status::kBadInput, "the body is not JSON: " + json_error_text(error));
+  }
+  throw Refusal(Status::kBadInput, "the body must be a JSON object");
+}
+
+Response Response::of(const Json& value) { return {.body = to_text(value)}; }
+
+Response Response::of(const Refusal& refusal) {
+  const Json error = {{"message", refusal.what()},
+                      {"type", openai_type(refusal.status())},
+                      {"param", refusal.field().empty() ? Json() : Json(refusal.field())}};
+  return {.status = refusal.status(), .body = to_text({{"error", error}})};
+}
+
+Response Response::saved_as(std::string_view name) && {
+  std::string plain(name);
+  std::ranges::replace_if(plain, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '_'; }, '-');
+  headers.emplace_back("Content-Disposition", fmt::format("attachment; filename=\"{}\"", plain));
+  return std::move(*this);
+}
+
+void Router::add(std::string method, const std::string& pattern, Handler handler) {
+  routes_.push_back({std::move(method), parts_of(pattern), std::move(handler)});
+}
+
+Response Router::answer(Request request) const {
+  const std::vector<std::string> parts = parts_of(request.path);
+  const auto fits = [](const std::string& pattern, const std::string& part) {
+    return pattern == "*" || pattern == part;
+  };
+  std::vector<std::string> methods;
+  for (const Route& route : routes_) {
+    if (!std::ranges::equal(route.parts, parts, fits)) continue;
+    methods.push_back(route.method);
+    if (route.method != (request.method == "HEAD" ? "GET" : request.method)) continue;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      if (route.parts[i] == "*") request.captures.push_back(parts[i]);
+    }
+    return route.handler(request);
+  }
+  if (methods.empty()) throw Refusal(Status::kNotFound, fmt::format("the studio has nothing at {}", request.path));
+  throw Refusal(Status::kWrongMethod, fmt::format("{} takes {}", request.path, fmt::join(methods, " or ")));
+}
+
+}  // namespace shardtune::studio

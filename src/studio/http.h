@@ -1,0 +1,108 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+#include "comm/address.h"
+
+// Requests and answers, apart from the library that carries them.
+namespace shardtune::studio {
+
+enum class Status : uint16_t {
+  kOk = 200,
+  kBadInput = 400,
+  kNeedsToken = 401,
+  kForbidden = 403,
+  kNotFound = 404,
+  kWrongMethod = 405,
+  kWrongState = 409,
+  kTooLarge = 413,
+  kFailure = 500,
+};
+
+// Any InputError is a refusal too, with kBadInput.
+class Refusal : public std::runtime_error {
+ public:
+  Refusal(Status status, const std::string& message, std::string field = "")
+      : std::runtime_error(message), status_(status), field_(std::move(field)) {}
+
+  Status status() const { return status_; }
+  const std::string& field() const { return field_; }
+
+ private:
+  Status status_;
+  std::string field_;
+};
+
+// Takes the next bytes, and tells whether anyone still reads them.
+using Sink = std::function<bool(std::string_view)>;
+using Abandoned = std::function<bool()>;
+
+struct Request {
+  std::string header(const std::string& lower_case_name) const;
+  std::optional<int64_t> number(const std::string& parameter, int64_t lowest, int64_t highest) const;
+
+  // Only one of these two may be called, once. A body that is empty is an empty object.
+  Json json() const;
+  void read_body(int64_t most_bytes, std::string_view advice, const std::function<void(std::string_view)>& take) const;
+
+  std::string method;
+  std::string path;
+  std::map<std::string, std::string> query;
+  std::map<std::string, std::string> headers;
+  std::vector<std::string> captures;         // What the route's stars stood for.
+  std::function<bool(const Sink&)> receive;  // False if the body broke off.
+  Abandoned is_abandoned;
+};
+
+struct Response {
+  static Response of(const Json& value);
+  static Response of(const Refusal& refusal);
+
+  // Has the browser save it under this name.
+  Response saved_as(std::string_view name) &&;
+
+  Status status = Status::kOk;
+  std::string type = "application/json";
+  std::vector<std::pair<std::string, std::string>> headers;
+  // One of these three:
+  std::string body;
+  fs::path file;
+  std::function<void(const Sink&)> stream;
+};
+
+using Handler = std::function<Response(const Request&)>;
+
+// Bytes that are not UTF-8 are replaced.
+std::string to_text(const Json& value);
+
+class Router {
+ public:
+  // A star in `pattern` is one part of a path.
+  void add(std::string method, const std::string& pattern, Handler handler);
+  Response answer(Request request) const;
+
+ private:
+  struct Route {
+    std::string method;
+    std::vector<std::string> parts;
+    Handler handler;
+  };
+
+  std::vector<Route> routes_;
+};
+
+// `handler` is called from many threads, and must not throw. No more than about `most_body_bytes` are ever read.
+void serve_http(comm::Address address, int64_t most_body_bytes, const Handler& handler,
+                const std::function<void(const comm::Address&)>& on_listening);
+
+}  // namespace shardtune::studio

@@ -1,0 +1,131 @@
+// The one file that knows cpp-httplib.
+#include <httplib.h>
+
+#include <cstring>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "data/text_tools.h"
+#include "studio/http.h"
+
+namespace shardtune::studio {
+namespace {
+
+// An open connection holds a thread, and each tab of a browser opens up to six.
+constexpr size_t kUsualThreads = 8;
+constexpr size_t kMostThreads = 256;
+constexpr int kPatienceSeconds = 60;
+constexpr size_t kFilePieceBytes = 1 << 20;
+
+Request translated(const httplib::Request& given, const httplib::ContentReader* reader) {
+  Request request{.method = given.method,
+                  .path = given.path,
+                  .query = {given.params.begin(), given.params.end()},
+                  .is_abandoned = given.is_connection_closed};
+  for (const auto& [name, value] : given.headers) {
+    std::string& joined = request.headers[data::lower_case(name)];
+    joined += joined.empty() ? value : ", " + value;
+  }
+  request.receive = [reader](const Sink& sink) {
+    return reader == nullptr || (*reader)([&](const char* bytes, size_t count) { return sink({bytes, count}); });
+  };
+  return request;
+}
+
+// By then the status has been sent, so all that can tell of a failure is a connection that breaks off.
+bool sends(const std::function<bool()>& send) {
+  try {
+    return send();
+  } catch (const std::exception& error) {
+    log::warn("an answer broke off: {}", error.what());
+    return false;
+  }
+}
+
+void send_file(const Response& response, httplib::Response& out) {
+  const auto file = std::make_shared<const File>(response.file, File::Mode::kRead);
+  if (file->size() == 0) return out.set_content("", response.type);
+  out.set_content_provider(file->size(), response.type, [file](size_t offset, size_t length, httplib::DataSink& sink) {
+    return sends([&] {
+      std::string piece(std::min(length, kFilePieceBytes), '\0');
+      file->read_at(static_cast<int64_t>(offset), std::as_writable_bytes(std::span(piece)));
+      return sink.write(piece.data(), piece.size());
+    });
+  });
+}
+
+void send(Response response, httplib::Response& out) {
+  // The library chooses between 200 and 206.
+  if (response.status != Status::kOk) out.status = static_cast<int>(response.status);
+  for (const auto& [name, value] : response.headers) out.set_header(name, value);
+  if (!response.file.empty()) return send_file(response, out);
+  if (!response.stream) return out.set_content(std::move(response.body), response.type);
+  out.status = static_cast<int>(response.status);
+  out.set_chunked_content_provider(
+      response.type, [stream = std::move(response.stream)](size_t /*offset*/, httplib::DataSink& sink) {
+        return sends([&] {
+          // An empty piece would end the answer.
+          stream([&](std::string_view piece) { return piece.empty() || sink.write(piece.data(), piece.size()); });
+          sink.done();
+          return true;
+        });
+      });
+}
+
+void route_everything(httplib::Server& server, const Handler& handler) {
+  const httplib::Server::Handler bare = [&handler](const httplib::Request& request, httplib::Response& response) {
+    send(handler(translated(request, nullptr)), response);
+  };
+  const httplib::Server::HandlerWithContentReader with_body =
+      [&handler](const httplib::Request& request, httplib::Response& response, const httplib::ContentReader& reader) {
+        send(handler(translated(request, &reader)), response);
+      };
+  const std::string any = ".*";
+  server.Post(any, with_body).Put(any, with_body).Patch(any, with_body).Delete(any, with_body);
+  server.Get(any, bare).Options(any, bare).Post(any, bare).Put(any, bare).Patch(any, bare).Delete(any, bare);
+  // The library would otherwise hold such a body in memory, before anyone has asked for a token.
+  server.set_pre_routing_handler([](const httplib::Request& request, httplib::Response& response) {
+    const bool takes_body =
+        request.method == "POST" || request.method == "PUT" || request.method == "PATCH" || request.method == "DELETE";
+    if (takes_body || !httplib::detail::expect_content(request)) return httplib::Server::HandlerResponse::Unhandled;
+    send(Response::of(Refusal(Status::kBadInput, request.method + " takes no body")), response);
+    return httplib::Server::HandlerResponse::Handled;
+  });
+}
+
+}  // namespace
+
+void serve_http(comm::Address address, int64_t most_body_bytes, const Handler& handler,
+                const std::function<void(const comm::Address&)>& on_listening) {
+  httplib::Server server;
+  server.new_task_queue = [] { return new httplib::ThreadPool(kUsualThreads, kMostThreads); };
+  int listener = -1;
+  // The default would let a second server share the port.
+  server.set_socket_options([&](int socket) {
+    listener = socket;
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  });
+  server.set_tcp_nodelay(true).set_payload_max_length(most_body_bytes);
+  server.set_read_timeout(kPatienceSeconds).set_write_timeout(kPatienceSeconds);
+  route_everything(server, handler);
+
+  const std::string wanted = address.text();
+  errno = 0;
+  if (address.port == 0) {
+    address.port = server.bind_to_any_port(address.host);
+  } else if (!server.bind_to_port(address.host, address.port)) {
+    address.port = -1;
+  }
+  if (address.port < 0) {
+    throw InputError("cannot listen on {}: {}; choose another --bind, where port 0 is any that is free", wanted,
+                     errno == EADDRINUSE || errno == EACCES ? std::strerror(errno) : "this host has no such address");
+  }
+  // The library lets only five connections wait.
+  listen(listener, SOMAXCONN);
+  on_listening(address);
+  server.listen_after_bind();
+  throw RunError("stopped listening on {}: {}", address.text(), std::strerror(errno));
+}
+
+}  // namespace shardtune::studio

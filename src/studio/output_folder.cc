@@ -1,0 +1,98 @@
+#include "studio/output_folder.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/json.h"
+#include "checkpoint/shelf.h"
+#include "job/run_folder.h"
+#include "studio/workspace.h"
+
+namespace shardtune::studio {
+namespace {
+
+using job::RunFolder;
+
+constexpr double kFade = 0.95;
+constexpr std::array kOwnNames = {
+    ".lock",        ".studio",      ".DS_Store",     ".seen-*",     "*.partial",   "events.out.tfevents.*",
+    "profile.json", "trace.json",   "adapter",       "checkpoints", "eval.jsonl",  "events.jsonl",
+    "exports",      "memory.jsonl", "metrics.jsonl", "model",       "predictions", "recipe.yaml",
+    "run.json"};
+
+}  // namespace
+
+std::vector<fs::path> output_folders(const fs::path& run) {
+  std::vector<fs::path> replicas;
+  const auto next = [&] { return run / fmt::format("replica-{}", replicas.size()); };
+  while (!RunFolder::holds_run(run) && is_there(next())) replicas.push_back(next());
+  return replicas.empty() ? std::vector{run} : replicas;
+}
+
+std::optional<fs::path> foreign_file_in(const fs::path& run) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(run)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with("replica-") && fs::is_directory(entry)) {
+      if (std::optional<fs::path> inner = foreign_file_in(entry)) return inner;
+      continue;
+    }
+    const auto is_named = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
+    if (std::ranges::none_of(kOwnNames, is_named)) return entry;
+  }
+  return std::nullopt;
+}
+
+void OutputFolder::refresh() {
+  read_description();
+  result_.reset();
+  for (const char* name : {"model", "adapter"}) {
+    if (is_finished_ && is_there(path_ / name)) result_ = path_ / name;
+  }
+  metrics_.read_new(
+      path_ / RunFolder::kMetricsFile, [&] { tally_ = {}; },
+      [&](std::string_view line) {
+        const double step = number_in(line, "step");
+        const double seconds = number_in(line, "seconds");
+        if (std::isnan(step + seconds)) return;
+        tally_ = {static_cast<int64_t>(step),
+                  number_in(line, "loss"),
+                  tally_.seconds + seconds,
+                  kFade * tally_.recent_steps + 1,
+                  kFade * tally_.recent_tokens + number_in(line, "tokens"),
+                  kFade * tally_.recent_seconds + seconds};
+      });
+  evaluations_.read_new(
+      path_ / RunFolder::kEvalFile, [&] { validation_loss_ = NAN; },
+      [&](std::string_view line) { validation_loss_ = number_in(line, "loss"); });
+}
+
+void OutputFolder::read_description() {
+  const fs::path file = path_ / "run.json";
+  const std::optional<double> stamp = modified_at(file);
+  if (stamp == stamp_ && is_settled_) return;
+  stamp_ = stamp;
+  is_settled_ = false;
+  is_finished_ = false;
+  fingerprint_.reset();
+  if (!stamp) return;
+  // Times are coarse, so a file that is new may be written again and keep its own.
+  const bool is_old = std::abs(seconds_now() - *stamp) > 2;
+  is_finished_ = RunFolder(path_).is_finished();
+  fingerprint_ = job::Fingerprint::from_json(read_json_object(file).value("fingerprint", Json()), file);
+  is_settled_ = is_old;
+}
+
+int64_t OutputFolder::step_of_weights() const {
+  if (result_ && fingerprint_) return fingerprint_->steps;
+  const std::vector<int64_t> saved = checkpoint::Shelf(path_ / RunFolder::kCheckpoints).steps();
+  return saved.empty() ? 0 : saved.back();
+}
+
+bool OutputFolder::ended_with_a_stop() const {
+  const std::vector<Json> events = last_objects(path_ / RunFolder::kEventsFile, 512);
+  return !events.empty() && events.back().value("event", Json()) == "stop";
+}
+
+}  // namespace shardtune::studio

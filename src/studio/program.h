@@ -1,0 +1,85 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <mutex>
+#include <optional>
+#include <semaphore>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "studio/http.h"
+
+namespace shardtune::studio {
+
+using Words = std::vector<std::string>;
+
+// A child process that is talked to through pipes, and is killed with this object.
+class Piped {
+ public:
+  Piped(const fs::path& program, const Words& arguments, const Words& environment);
+  Piped(const Piped&) = delete;
+  Piped& operator=(const Piped&) = delete;
+  ~Piped();
+
+  void write(std::string_view text) const;
+  void send(int signal) const;
+
+  // The next line of its output, or nothing at the end. Throws Refusal once `is_abandoned`.
+  std::optional<std::string> read_line(const Abandoned& is_abandoned);
+
+  // After the end of its output: waits for it, and throws its error as a Refusal if it had one.
+  void finish();
+  Words messages() const;
+
+ private:
+  File messages_;
+  pid_t id_ = 0;
+  int input_ = -1;
+  int output_ = -1;
+  std::string unread_;
+};
+
+// All heavy work is done by this same program's verbs, in other processes. So it is what the command line would do,
+// and neither its memory nor its death is the studio's.
+class Program {
+ public:
+  Program();
+
+  struct Outcome {
+    std::string output;
+    Words messages;
+  };
+
+  // Throws the verb's error as a Refusal. With `bare`, it sees no environment variable.
+  Outcome run(const Words& arguments, const Abandoned& is_abandoned, bool bare = false) const;
+  std::unique_ptr<Piped> open(const Words& arguments, const Words& variables) const;
+
+  // In a session of its own, with `descriptors` as its 0, 1, 2 and so on.
+  void start_detached(const Words& arguments, const Words& variables, std::span<const int> descriptors) const;
+
+  // It is kept in memory only.
+  void set_hub_token(const std::string& token);
+  const char* hub_token_source() const;
+  std::string without_secrets(std::string text) const;
+
+ private:
+  Words environment(Words variables) const;
+
+  fs::path path_;
+  mutable std::counting_semaphore<> turns_;
+  mutable std::mutex mutex_;
+  std::string hub_token_;
+  bool has_own_token_ = false;
+  Words secrets_;
+};
+
+// As one would type it.
+std::string command_line(const Words& arguments);
+
+// What follows the last "error: " at the start of a line, or nothing.
+std::string error_in(const std::string& messages);
+
+}  // namespace shardtune::studio

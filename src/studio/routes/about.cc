@@ -1,0 +1,83 @@
+// What there is to know about the studio and its machine.
+#include <unistd.h>
+
+#include <algorithm>
+#include <set>
+
+#include "data/text_tools.h"
+#include "hub/cache.h"
+#include "hub/names.h"
+#include "job/free_space.h"
+#include "job/launcher.h"
+#include "studio/fields.h"
+#include "studio/routes/routes.h"
+
+namespace shardtune::studio {
+namespace {
+
+// It may have a name and a password in it.
+std::string without_login(std::string url) {
+  const size_t host = url.find("//") + 2;
+  const size_t at = url.rfind('@');
+  return at == std::string::npos || at < host ? url : url.erase(host, at + 1 - host);
+}
+
+Response about(const Services& services) {
+  return Response::of(Json{{"version", services.options.version},
+                           {"workspace", services.workspace.root().string()},
+                           {"max_upload_bytes", services.options.max_upload_bytes},
+                           {"cores", job::threads_per_rank(1)},
+                           {"memory_bytes", sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)},
+                           {"free_disk_bytes", job::FileSystem::of(services.workspace.root()).free_bytes},
+                           {"hub", without_login(hub::Settings::from_environment().endpoint)},
+                           {"hub_token", services.program.hub_token_source()}});
+}
+
+Response set_hub_token(Services& services, const Json& body) {
+  const std::string token(data::trimmed(text_field(body, "token")));
+  if (!std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; }))
+    refuse_field("token", "letters, digits and signs with no space, as the Hub's settings show it");
+  services.program.set_hub_token(token);
+  return about(services);
+}
+
+std::set<std::string> cached_models() {
+  constexpr std::string_view kPrefix = "models--";
+  const hub::Settings settings = hub::Settings::from_environment();
+  std::set<std::string> names;
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(settings.cache, absent)) {
+    std::string name = entry.path().filename();
+    if (!name.starts_with(kPrefix)) continue;
+    name.erase(0, kPrefix.size());
+    if (const size_t at = name.find("--"); at != std::string::npos) name.replace(at, 2, "/");
+    if (!hub::is_repo_id(name)) continue;
+    const hub::RepoCache cache(settings, name);
+    const std::optional<std::string> commit = cache.find_commit("main");
+    if (commit && cache.has(*commit, "config.json")) names.insert(name);
+  }
+  return names;
+}
+
+Response models(Services& services) {
+  std::vector<fs::path> folders = services.workspace.contents().models;
+  std::ranges::sort(folders);
+  for (const RunState& run : services.runs.states()) {
+    if (run.result && !run.is_lora()) folders.push_back(*run.result);
+  }
+  Json all = Json::array();
+  for (const fs::path& folder : folders) all.push_back({{"name", folder.string()}, {"source", "workspace"}});
+  for (const std::string& name : cached_models()) all.push_back({{"name", name}, {"source", "cache"}});
+  return Response::of(Json{{"models", all}});
+}
+
+}  // namespace
+
+void add_about_routes(Router& router, Services& services) {
+  router.add("GET", "/api/studio", [&](const Request& /*request*/) { return about(services); });
+  router.add("PUT", "/api/hub-token", [&](const Request& request) { return set_hub_token(services, request.json()); });
+  router.add("GET", "/api/schema", [](const Request& /*request*/) { return Response::of(describe_schema()); });
+  router.add("GET", "/api/models", [&](const Request& /*request*/) { return models(services); });
+}
+
+}  // namespace shardtune::studio

@@ -1,0 +1,165 @@
+// Data files: listing, uploading and looking into them.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "data/sources.h"
+#include "data/table.h"
+#include "data/text_tools.h"
+#include "studio/fields.h"
+#include "studio/routes/routes.h"
+
+namespace shardtune::studio {
+namespace {
+
+constexpr size_t kRowsShown = 20;
+constexpr size_t kLongestCell = 2000;
+constexpr size_t kLongestName = 200;
+constexpr int64_t kPieceBytes = 1 << 20;
+constexpr std::string_view kPartial = ".upload-";
+
+Json describe(const fs::path& file) {
+  return {{"path", file.string()}, {"bytes", size_of(file)}, {"modified", modified_at(file).value_or(0)}};
+}
+
+Response list(const Workspace& workspace) {
+  std::vector<Json> files;
+  for (const fs::path& file : workspace.contents().data_files) files.push_back(describe(file));
+  std::ranges::stable_sort(files, std::greater(), [](const Json& file) { return file.at("modified").get<double>(); });
+  return Response::of(Json{{"files", files}});
+}
+
+fs::path among_uploads(const std::string& name, const Workspace& workspace) {
+  const auto is_odd = [](unsigned char c) { return c < ' ' || c == '\\'; };
+  if (name.starts_with('.') || name.size() > kLongestName || std::ranges::any_of(name, is_odd) || !data::is_utf8(name))
+    refuse_field("name", fmt::format("a plain file name of up to {} characters that starts with no dot", kLongestName));
+  if (!data::type_of(name)) {
+    throw InputError(
+        "{} is no data file; give a .csv, .tsv, .json, .jsonl, .parquet or .txt file. A spreadsheet can "
+        "be saved as CSV",
+        name);
+  }
+  workspace.require(Workspace::kUploads, "the folder for uploads");
+  return fs::path(Workspace::kUploads) / name;
+}
+
+bool has_same_bytes(const File& one, const fs::path& path) {
+  if (fs::is_symlink(path) || !fs::is_regular_file(path) || size_of(path) != one.size()) return false;
+  const File other(path, File::Mode::kRead);
+  for (int64_t start = 0; start < one.size(); start += kPieceBytes) {
+    if (read_range(one, start, kPieceBytes) != read_range(other, start, kPieceBytes)) return false;
+  }
+  return true;
+}
+
+// A run needs its data to stay as it is, so nothing is ever replaced.
+fs::path publish(const File& upload, const fs::path& wanted) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const std::string name = wanted.filename();
+  const size_t dot = name.rfind('.', data::type_of(wanted.stem()) ? wanted.stem().native().size() - 1 : name.size());
+  fs::path path = wanted;
+  for (int number = 2; fs::exists(fs::symlink_status(path)); ++number) {
+    if (has_same_bytes(upload, path)) return path;
+    path.replace_filename(fmt::format("{}-{}{}", name.substr(0, dot), number, name.substr(dot)));
+  }
+  upload.sync();
+  fs::rename(upload.path(), path);
+  return path;
+}
+
+Response upload(const Services& services, const Request& request) {
+  static std::atomic<int64_t> uploads;
+  std::string name = request.captures[0];
+  // In a recipe these would make it a pattern or a list.
+  std::ranges::replace_if(
+      name, [](char c) { return std::string_view("*?[],").find(c) != std::string_view::npos; }, '_');
+  const fs::path wanted = among_uploads(name, services.workspace);
+  create_folder(Workspace::kUploads);
+  const auto discard = [](const File* file) {
+    unlink(file->path().c_str());
+    delete file;
+  };
+  const std::unique_ptr<const File, decltype(discard)> partial(
+      new File(wanted.parent_path() / fmt::format("{}{}", kPartial, ++uploads), File::Mode::kCreate));
+  request.read_body(services.options.max_upload_bytes,
+                    "copy the file into the workspace, or start the studio with a larger --max-upload",
+                    [&](std::string_view piece) { partial->append(piece); });
+  if (partial->size() == 0) throw InputError("{} is empty; give a file with rows", name);
+  return Response::of(describe(publish(*partial, wanted)));
+}
+
+// Those of a studio that was killed.
+void discard_partial_uploads() {
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(Workspace::kUploads, absent)) {
+    if (entry.path().filename().native().starts_with(kPartial)) fs::remove(entry, absent);
+  }
+}
+
+Response remove_upload(Services& services, const std::string& name) {
+  const fs::path file = among_uploads(name, services.workspace);
+  const auto held = services.runs.hold();
+  for (const RunState& run : services.runs.states()) {
+    const bool reads_it = (run.setting("data.train") + run.setting("data.validation")).find(file) != std::string::npos;
+    if (reads_it && (run.is_alive() || run.status == RunStatus::kQueued)) refuse_state(run, "it needs this file");
+  }
+  if (!fs::remove(file)) throw Refusal(Status::kNotFound, fmt::format("there is no {}", file.string()));
+  return Response::of(Json::object());
+}
+
+std::string shown(const Json& cell) {
+  if (cell.is_null()) return "";
+  const std::string text = cell.is_string() ? cell.get<std::string>() : to_text(cell);
+  return text.size() <= kLongestCell ? text : text.substr(0, data::utf8_length(text.substr(0, kLongestCell))) + "…";
+}
+
+Response columns(const Workspace& workspace, const Json& body) {
+  const data::DataOptions options = checked_recipe(settings_in(body), workspace).data;
+  if (options.train.empty()) refuse_field("data.train", "a file");
+  const data::DataFile file = data::Source::of_training(options).files().front();
+  const std::unique_ptr<data::Table> table = data::open_table(file, options);
+  std::vector<Json> objects;
+  Words names;
+  while (objects.size() < kRowsShown) {
+    std::optional<data::Row> row = table->next();
+    if (!row) break;
+    objects.push_back(row->passage ? Json{{"text", row->text}}
+                                   : data::at_place(row->place, [&] { return row->parsed(); }));
+    for (const auto& [name, cell] : objects.back().items()) {
+      if (std::ranges::count(names, name) == 0) names.push_back(name);
+    }
+  }
+  Json rows = Json::array();
+  for (const Json& object : objects) {
+    Json& row = rows.emplace_back(Json::array());
+    for (const std::string& name : names) row.push_back(shown(field_of(object, name)));
+  }
+  return Response::of(Json{{"columns", names}, {"rows", rows}, {"notes", table->notes()}});
+}
+
+Response samples(const Services& services, const Request& request) {
+  const Json body = request.json();
+  const Settings settings = settings_in(body);
+  checked_recipe(settings, services.workspace);
+  const int64_t offset = integer_field(body, "offset", 0, std::numeric_limits<int32_t>::max()).value_or(0);
+  Words words = overrides_of(settings);
+  words.insert(words.begin(), {"data", "--report", "--offset", std::to_string(offset)});
+  return with_messages(services.program.run(words, request.is_abandoned));
+}
+
+}  // namespace
+
+void add_data_routes(Router& router, Services& services) {
+  discard_partial_uploads();
+  router.add("GET", "/api/files", [&](const Request& /*request*/) { return list(services.workspace); });
+  router.add("PUT", "/api/files/*", [&](const Request& request) { return upload(services, request); });
+  router.add("DELETE", "/api/files/*",
+             [&](const Request& request) { return remove_upload(services, request.captures[0]); });
+  router.add("POST", "/api/data/columns",
+             [&](const Request& request) { return columns(services.workspace, request.json()); });
+  router.add("POST", "/api/data/samples", [&](const Request& request) { return samples(services, request); });
+}
+
+}  // namespace shardtune::studio

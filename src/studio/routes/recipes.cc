@@ -1,0 +1,103 @@
+// What the form asks before there is a run.
+#include <mutex>
+
+#include "base/error.h"
+#include "data/text_tools.h"
+#include "recipe/assignment.h"
+#include "studio/fields.h"
+#include "studio/routes/routes.h"
+#include "studio/run_request.h"
+
+namespace shardtune::studio {
+namespace {
+
+Response check(Services& services, const Json& body) {
+  RunRequest request(body, services.workspace);
+  Json answer = {{"errors", Json::object()}, {"runs", Json::array()}};
+  for (const auto& [key, refusal] : request.faults) answer["errors"][key] = refusal.what();
+  const std::vector<fs::path> folders = services.runs.place(request.runs);
+  for (size_t i = 0; i < folders.size(); ++i) {
+    const RunRecord& run = request.runs[i];
+    answer["runs"].push_back(
+        {{"name", run.name}, {"settings", run.settings}, {"command", command_line(run.train_arguments(folders[i]))}});
+  }
+  return Response::of(answer);
+}
+
+Response plan(const Services& services, const Request& request) {
+  const Json body = request.json();
+  const Settings settings = settings_in(body);
+  checked_recipe(settings, services.workspace);
+  const int64_t nproc = integer_field(body, "nproc", 1, kMostRanks).value_or(1);
+  const int64_t replicas = integer_field(body, "replicas", 1, kMostReplicas).value_or(1);
+  Words words = overrides_of(settings);
+  words.insert(words.begin(), {"plan", "--json", "--nproc", std::to_string(nproc)});
+  if (replicas > 1) words.insert(words.end(), {"--local-replicas", std::to_string(replicas)});
+  return with_messages(services.program.run(words, request.is_abandoned));
+}
+
+// A recipe may name a file of DeepSpeed's, which is then read.
+void check_named_files(const recipe::YamlNode& node, const Workspace& workspace) {
+  if (node.kind != recipe::YamlNode::Kind::kMap) return;
+  for (size_t i = 0; i + 1 < node.children.size(); i += 2) {
+    const recipe::YamlNode& value = *node.children[i + 1];
+    if (data::lower_case(node.children[i]->text).find("deepspeed") != std::string::npos) {
+      if (value.kind == recipe::YamlNode::Kind::kList || value.text.find_first_of("$~") != std::string::npos)
+        refuse_field("deepspeed", "one path in the workspace");
+      workspace.require(value.text, "deepspeed");
+    }
+    check_named_files(value, workspace);
+  }
+}
+
+std::string replaced(std::string text, const std::string& from, const std::string& to) {
+  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size()))
+    text.replace(at, from.size(), to);
+  return text;
+}
+
+Response import_recipe(const Services& services, const Request& request) {
+  const Json body = request.json();
+  const std::string text = text_field(body, "text");
+  const std::string given_name = text_field(body, "name");
+  const std::string name = given_name.empty() ? "the recipe" : given_name;
+  const bool is_json = data::lower_case(name).ends_with(".json") || data::trimmed(text).starts_with('{');
+  if (data::is_blank(text)) refuse_field("text", "a recipe, but is empty");
+  check_named_files(recipe::YamlTree(text, name).root(), services.workspace);
+
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  const std::string file = fs::path(Workspace::kOwnFolder) / (is_json ? "imported.json" : "imported.yaml");
+  File(file, File::Mode::kCreate).append(text);
+  const Words words = {"convert", file, "--nproc",
+                       std::to_string(integer_field(body, "nproc", 1, kMostRanks).value_or(1))};
+  Program::Outcome outcome;
+  try {
+    // A recipe can ask for the value of any environment variable.
+    outcome = services.program.run(words, request.is_abandoned, /*bare=*/true);
+  } catch (const Refusal& refusal) {
+    throw Refusal(refusal.status(), replaced(refusal.what(), file, name), "text");
+  }
+  for (std::string& message : outcome.messages) message = replaced(message, file, name);
+  const recipe::YamlTree native(outcome.output, name);
+  Settings settings = without_defaults(recipe::apply_assignments(recipe::read_assignments(native)));
+  // Other tools' paths come out whole.
+  for (auto& [key, value] : settings) value = replaced(value, services.workspace.root() / "", "");
+  return Response::of(Json{{"settings", settings}, {"messages", outcome.messages}});
+}
+
+}  // namespace
+
+Response with_messages(const Program::Outcome& outcome) {
+  Json answer = Json::parse(outcome.output);
+  answer["messages"] = outcome.messages;
+  return Response::of(answer);
+}
+
+void add_recipe_routes(Router& router, Services& services) {
+  router.add("POST", "/api/check", [&](const Request& request) { return check(services, request.json()); });
+  router.add("POST", "/api/plan", [&](const Request& request) { return plan(services, request); });
+  router.add("POST", "/api/import", [&](const Request& request) { return import_recipe(services, request); });
+}
+
+}  // namespace shardtune::studio

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "studio/charts.h"
+#include "studio/http.h"
+#include "studio/options.h"
+#include "studio/program.h"
+#include "studio/runs.h"
+#include "studio/speakers.h"
+#include "studio/workspace.h"
+
+// docs/studio-api.md describes each route.
+namespace shardtune::studio {
+
+// What the routes work with.
+struct Services {
+  explicit Services(const Options& given)
+      : options(given), workspace(given), runs(workspace, program), speakers(program) {}
+
+  // The models that chat holds make room for a run.
+  void advance_queue() {
+    runs.advance_queue([this] { speakers.dismiss_idle({}); });
+  }
+
+  const Options options;
+  Program program;  // Before the workspace, since variables may name files relative to the old working directory.
+  const Workspace workspace;
+  Runs runs;
+  Charts charts;
+  Speakers speakers;
+};
+
+// The JSON object that a verb printed, with what else it said.
+Response with_messages(const Program::Outcome& outcome);
+
+void add_page_routes(Router& router);
+void add_about_routes(Router& router, Services& services);
+void add_data_routes(Router& router, Services& services);
+void add_recipe_routes(Router& router, Services& services);
+void add_run_routes(Router& router, Services& services);
+void add_result_routes(Router& router, Services& services);
+void add_chat_routes(Router& router, Services& services);
+
+}  // namespace shardtune::studio

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+
+#include "base/file.h"
+#include "base/json_fwd.h"
+#include "studio/program.h"
+
+namespace shardtune::studio {
+
+// A verb that outlives the studio. All that is known of it is in its folder, so any later studio knows as much.
+class Task {
+ public:
+  Task(const fs::path& run, const std::string& name);
+
+  // `note` is the caller's to read back. The log of earlier attempts stays.
+  void start(const Program& program, const Words& arguments, const Json& note) const;
+
+  bool is_alive() const;
+  fs::path lock_file() const { return folder_ / "lock"; }
+  fs::path log_file() const { return folder_ / "log"; }
+
+  // These are all of the latest attempt, and empty or null if there is nothing to tell.
+  Json note() const;
+  Json progress() const;
+  std::string last_message() const;
+  std::string error() const;
+  std::string result() const;
+
+ private:
+  std::string messages() const;
+
+  fs::path folder_;
+};
+
+// For a task that ended with neither a result nor an error.
+constexpr const char* kVanished = "it was killed, or the machine went down. A lack of memory is the usual cause";
+
+}  // namespace shardtune::studio
