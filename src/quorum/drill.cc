@@ -19,8 +19,8 @@ namespace shardtune::quorum {
 namespace {
 
 // `held` is what a `hold` is renamed to while it lasts.
-enum Action : uint8_t { kKill, kFreeze, kDrop, kHold, kHeld };
-constexpr std::array<std::string_view, 5> kActions = {"kill", "freeze", "drop", "hold", "held"};
+enum Action : uint8_t { kKill, kFreeze, kFail, kDrop, kHold, kHeld };
+constexpr std::array<std::string_view, 6> kActions = {"kill", "freeze", "fail", "drop", "hold", "held"};
 constexpr std::array<std::string_view, 8> kPhases = {"forward", "update",  "save", "reduce",
                                                      "vote",    "verdict", "heal", "serve"};
 
@@ -101,6 +101,7 @@ bool Drill::reach(Phase phase, int64_t step) {
     if (fault->action == kHold || !fs::remove(folder_ / name)) continue;
     if (fault->action == kKill) std::raise(SIGKILL);
     if (fault->action == kFreeze) std::raise(SIGSTOP);
+    if (fault->action == kFail) throw RunError("SHARDTUNE_DRILL has {}", name);
     drops = drops || fault->action == kDrop;
   }
   return drops;

@@ -52,7 +52,10 @@ std::vector<std::shared_ptr<Run>> Runs::all(bool afresh) {
 std::vector<RunState> Runs::states() {
   std::vector<RunState> states;
   for (const std::shared_ptr<Run>& run : all(/*afresh=*/false)) states.push_back(run->state());
-  for (int64_t position = 0; RunState* state : queue_among(states)) state->queue_position = ++position;
+  for (int64_t position = 0; RunState* state : queue_among(states)) {
+    state->queue_position = ++position;
+    has_queue_ = true;
+  }
   std::ranges::stable_sort(states, std::greater(), [](const RunState& state) { return state.record.created; });
   return states;
 }
@@ -136,9 +139,14 @@ std::vector<RunState> Runs::add(std::vector<RunRecord> records) {
 
 void Runs::advance_queue(const std::function<void()>& before_start) {
   const auto held = hold();
+  // This is asked all the time, and should take nothing from the run that is under way.
+  if (!has_queue_ || (awaited_ && awaited_->state().is_alive())) return;
+  has_queue_ = false;
   std::vector<RunState> now = states();
   const std::vector<RunState*> queue = queue_among(now);
-  if (queue.empty() || std::ranges::any_of(now, &RunState::is_alive)) return;
+  const auto alive = std::ranges::find_if(now, &RunState::is_alive);
+  awaited_ = alive == now.end() ? nullptr : find(alive->id);
+  if (queue.empty() || awaited_) return;
   before_start();
   find(queue.front()->id)->start(program_);
 }

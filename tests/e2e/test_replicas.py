@@ -150,6 +150,14 @@ def test_a_vote_that_one_replica_misses_leaves_it_behind_to_heal(cluster):
     assert [column(replica.events("heal"), "step") for replica in (a, b)] == [[], [3]]
 
 
+@pytest.mark.parametrize("phase", ["forward", "reduce", "vote"])
+def test_an_error_of_its_own_ends_a_replica_and_spares_the_others(cluster, phase):
+    a, b = cluster.start("ab", *TWO_RANKS, faults={"b": [f"fail:{phase}:3:1"]})
+    assert f"fail:{phase}:3:1" in b.process.ends(status=1)
+    cluster.assert_one_result(a)
+    assert column(b.metrics(), "step") == [1, 2] and column(a.events("loss"), "replica") == ["b"]
+
+
 def test_two_versions_of_one_step_become_one(cluster):
     """a commits the last step as both made it, and freezes. b misses that vote, and makes the step again alone."""
     cluster.set("train.steps=3")
