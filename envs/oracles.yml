@@ -25,5 +25,6 @@ dependencies:
       - playwright==1.*
       - jinja2==3.1.*
       - pytest==9.*
+      - pytest-xdist==3.*
       - mypy==2.5.*
       - ruff==0.17.*

@@ -1,3 +1,8 @@
+import os
+
+# Tests share the cores, and a thread that spins would keep the one that it waits for from running.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 # It loads the C++ library that PyTorch needs, before pyarrow can load the system's older one.
 import numpy  # noqa: F401
 import pytest

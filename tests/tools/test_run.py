@@ -238,12 +238,13 @@ def test_arguments_choose_the_suite(machine):
         assert machine.calls("--parallel 3 --target all")
         return machine.calls("ctest ") + machine.calls("-m pytest")
 
-    ctest, pytest_ = "ctest --preset release --parallel 3 --no-tests=error", "python -m pytest"
+    ctest = "ctest --preset release --parallel 3 --no-tests=error"
+    pytest_ = "python -m pytest --numprocesses 3 --maxprocesses 4 --dist loadfile"
     assert suites() == [ctest, pytest_]
     assert suites(FAIL="ctest ", status=1) == [ctest, pytest_]
     assert suites(FAIL="-m pytest", status=1) == [ctest, pytest_]
     assert suites("ctest", "-R", "hub") == [f"{ctest} -R hub"]
-    assert suites("-k", "hub") == suites("pytest", "-k", "hub") == [f"{pytest_} -k hub"]
+    assert suites("-k", "hub") == suites("pytest", "-k", "hub") == ["python -m pytest -k hub"]
 
 
 def test_ci_installs_chromium_where_it_is_missing(machine):
@@ -258,6 +259,6 @@ def test_ci_lints_tests_and_checks_the_engine_with_gcc_12(machine):
     machine.run(script=".ci/run", status=1, FAIL="lint.py")
     machine.run(script=".ci/run")
     assert machine.calls()[0].startswith("python tools/lint.py")
-    assert "python -m pytest" in machine.calls()
+    assert machine.calls("python -m pytest")
     assert machine.calls()[-1] == "gpu-check --device cpu --eager"
     assert "/envs/gcc12-" in machine.last_environment()["CXX"]
