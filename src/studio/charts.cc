@@ -125,6 +125,9 @@ Json Charts::timeline(const fs::path& run) {
     }
     std::vector<Json> events = last_objects(folder / RunFolder::kEventsFile, 256 * kMostEvents);
     if (events.size() > kMostEvents) events.erase(events.begin(), events.end() - kMostEvents);
+    for (Json& event : events) {
+      if (event.contains("reached")) event["step"] = event.at("reached");
+    }
     replicas.push_back({{"name", folder.filename().string()},
                         {"alive", is_locked(OutputFolder(folder).lock_file())},
                         {"spans", spans},

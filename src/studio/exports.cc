@@ -4,15 +4,20 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
 #include "base/error.h"
 #include "hub/names.h"
 #include "studio/fields.h"
+#include "studio/own_files.h"
 
 namespace shardtune::studio {
 namespace {
 
 constexpr std::array kTasks = {"model", "gguf", "push"};
+
+// A look may put an export in its place, while another request starts the next.
+std::recursive_mutex exports_mutex;
 
 struct Export {
   const char* status = "absent";
@@ -20,12 +25,26 @@ struct Export {
   Json progress;
   fs::path path;
   std::string url;
+  int64_t step = 0;  // Of its weights, if they are not the newest.
 };
 
 fs::path folder_for(const RunState& run, const std::string& kind) { return run.path / "exports" / kind; }
 
-fs::path target_of(const RunState& run, const std::string& kind) {
-  return kind == "gguf" ? folder_for(run, kind) / "model.gguf" : folder_for(run, kind);
+// An export is made here, so that one that fails leaves the last in place.
+fs::path staging_for(const RunState& run, const std::string& kind) { return folder_for(run, kind + ".partial"); }
+
+fs::path target_in(const fs::path& folder, const std::string& kind) {
+  return kind == "gguf" ? folder / "model.gguf" : folder;
+}
+
+// After a kill at any point, doing it again comes to the same.
+void put_in_place(const RunState& run, const std::string& kind) {
+  const fs::path staging = staging_for(run, kind);
+  if (!is_there(target_in(staging, kind))) return;
+  for (const fs::path& file : foreign_files_in_export(folder_for(run, kind)))
+    fs::rename(file, staging / file.filename());
+  fs::remove_all(folder_for(run, kind));
+  fs::rename(staging, folder_for(run, kind));
 }
 
 bool has_adapter(const RunState& run) { return run.result && run.result->filename() == "adapter"; }
@@ -42,6 +61,18 @@ Export ready_at(const RunState& run, const std::string& kind, const fs::path& pa
   return {.status = "ready", .path = path, .url = fmt::format("/api/runs/{}/download/{}", run.id, file)};
 }
 
+Export outcome_of(const Task& task, const RunState& run, const std::string& kind) {
+  const std::scoped_lock lock(exports_mutex);
+  if (task.is_alive()) return {.status = "working", .progress = task.progress()};
+  if (task.note().is_null()) return {};
+  const std::string result = task.result();
+  if (result.empty()) return {"failed", task.error().empty() ? kVanished : task.error()};
+  if (kind == "push") return {.status = "ready", .url = result};
+  put_in_place(run, kind);
+  const fs::path target = target_in(folder_for(run, kind), kind);
+  return is_there(target) ? ready_at(run, kind, target) : Export();
+}
+
 Export state_of(const RunState& run, const std::string& kind) {
   if (kind == "adapter") {
     if (run.result && has_adapter(run)) return ready_at(run, kind, *run.result);
@@ -49,15 +80,13 @@ Export state_of(const RunState& run, const std::string& kind) {
                                          : "this run trains all weights, so it has no adapter"};
   }
   const Task task(run.path, kind);
-  if (task.is_alive()) return {.status = "working", .progress = task.progress()};
+  Export last = outcome_of(task, run, kind);
+  if (const Json note = task.note(); note.is_number_integer()) last.step = note;
+  // A run that is under way would overtake each export, but one that has ended should not be taken for an older one.
+  const bool stands = last.status == std::string_view("working") || run.is_alive() || last.step == run.step_of_weights;
+  if (stands && last.status != std::string_view("absent")) return last;
   if (run.step_of_weights == 0) return {"unavailable", "the run has no checkpoint yet; stop it, or wait for one"};
-  if (task.note() != run.step_of_weights) {
-    return kind == "model" && run.result && !has_adapter(run) ? ready_at(run, kind, *run.result) : Export();
-  }
-  const std::string result = task.result();
-  if (result.empty()) return {"failed", task.error().empty() ? kVanished : task.error()};
-  if (kind == "push") return {.status = "ready", .url = result};
-  return is_there(target_of(run, kind)) ? ready_at(run, kind, target_of(run, kind)) : Export();
+  return kind == "model" && run.result && !has_adapter(run) ? ready_at(run, kind, *run.result) : Export();
 }
 
 void add_type(const Json& body, bool may_quantise, Words& words) {
@@ -85,10 +114,11 @@ Json describe_exports(const RunState& run) {
   Json all;
   for (const char* kind : {"adapter", "model", "gguf", "push"}) {
     const Export one = state_of(run, kind);
+    const int64_t step = one.step > 0 ? one.step : run.step_of_weights;
     all[kind] = {{"status", one.status},
                  {"message", text_or_null(one.message)},
                  {"progress", one.progress},
-                 {"step", run.step_of_weights > 0 ? Json(run.step_of_weights) : Json()},
+                 {"step", step > 0 ? Json(step) : Json()},
                  {"bytes", one.path.empty() ? Json() : Json(bytes_at(one.path))},
                  {"path", text_or_null(one.path)},
                  {"url", text_or_null(one.url)}};
@@ -103,17 +133,21 @@ bool is_exporting(const fs::path& run) {
 void start_export(const RunState& run, const std::string& kind, const Json& body, const Program& program) {
   if (std::ranges::count(kTasks, kind) == 0)
     throw Refusal(Status::kNotFound, fmt::format("there is no export {}; use {}", kind, fmt::join(kTasks, ", ")));
+  const std::scoped_lock lock(exports_mutex);
   const Export now = state_of(run, kind);
   if (now.status == std::string_view("working")) throw Refusal(Status::kWrongState, "that is under way; wait for it");
   if (run.step_of_weights == 0) throw Refusal(Status::kWrongState, now.message);
-  if (kind == "push") return Task(run.path, kind).start(program, push_arguments(run, body), run.step_of_weights);
+  const Task task(run.path, kind);
+  if (kind == "push") return task.start(program, push_arguments(run, body), run.step_of_weights);
 
   refuse_other_fields(body, {"dtype"});
-  Words words = {"export", "./" / run.path, "./" / target_of(run, kind)};
+  Words words = {"export", "./" / run.path, "./" / target_in(staging_for(run, kind), kind)};
   add_type(body, kind == "gguf", words);
-  fs::remove_all(folder_for(run, kind));
-  create_folder(folder_for(run, kind));
-  Task(run.path, kind).start(program, words, run.step_of_weights);
+  // First, so that no look takes the new folder for the finished work of the last task.
+  task.forget_result();
+  fs::remove_all(staging_for(run, kind));
+  create_folder(staging_for(run, kind));
+  task.start(program, words, run.step_of_weights);
 }
 
 fs::path finished_export(const RunState& run, const std::string& kind) {

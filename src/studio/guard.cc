@@ -66,6 +66,7 @@ Guard::Guard(const Options& options)
       token_(environment_variable(kTokenVariable).value_or("")) {
   for (const std::string& given : options.host_names) {
     host_names_.push_back(name_in(given));
+    origins_.insert(origins_.end(), {host_names_.back(), data::lower_case(given)});
     if (host_names_.back().empty())
       throw InputError("--allow-host is '{}', but must be a name such as studio.example.org", given);
   }
@@ -99,7 +100,7 @@ void Guard::check_origin(const Request& request) const {
   bool is_own = origin.empty();
   for (const std::string scheme : {"http://", "https://"}) {
     is_own |= origin == scheme + data::lower_case(request.header("host"));
-    for (const std::string& name : host_names_) is_own |= origin == scheme + name;
+    for (const std::string& name : origins_) is_own |= origin == scheme + name;
   }
   if (is_own && (site.empty() || site == "same-origin" || site == "none")) return;
   throw Refusal(Status::kForbidden, "the studio answers only its own page, and this request comes from another");

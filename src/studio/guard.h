@@ -30,6 +30,7 @@ class Guard {
   bool is_local_;
   std::string bound_name_;
   std::vector<std::string> host_names_;
+  std::vector<std::string> origins_;  // Those names, with and without a port that was given.
   std::string token_;
   bool is_token_new_ = false;
 };

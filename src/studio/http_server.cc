@@ -87,6 +87,9 @@ void route_everything(httplib::Server& server, const Handler& handler) {
   server.set_pre_routing_handler([](const httplib::Request& request, httplib::Response& response) {
     const bool takes_body =
         request.method == "POST" || request.method == "PUT" || request.method == "PATCH" || request.method == "DELETE";
+    // Such a request has no body, but the library would take all that follows on the connection for one.
+    if (takes_body && !request.has_header("Content-Length") && !request.has_header("Transfer-Encoding"))
+      const_cast<httplib::Request&>(request).set_header("Content-Length", "0");
     if (takes_body || !httplib::detail::expect_content(request)) return httplib::Server::HandlerResponse::Unhandled;
     send(Response::of(Refusal(Status::kBadInput, request.method + " takes no body")), response);
     return httplib::Server::HandlerResponse::Handled;

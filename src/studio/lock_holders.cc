@@ -72,8 +72,11 @@ std::vector<pid_t> first_holders(const fs::path& file) {
 
 pid_t command_of(pid_t id) {
   const std::string command = about(id, "cmdline");
-  for (pid_t parent = parent_of(id); parent > 0 && !command.empty() && about(parent, "cmdline") == command;
-       parent = parent_of(id)) {
+  // With another command line, it is the child of a program that called the library.
+  const size_t start = command.find('\0') + 1;
+  const std::string verb = command.substr(start, command.find('\0', start) - start);
+  if (verb != "train" && verb != "run") return id;
+  for (pid_t parent = parent_of(id); parent > 0 && about(parent, "cmdline") == command; parent = parent_of(id)) {
     id = parent;
   }
   return id;

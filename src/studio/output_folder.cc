@@ -1,10 +1,5 @@
 #include "studio/output_folder.h"
 
-#include <fnmatch.h>
-
-#include <algorithm>
-#include <array>
-
 #include "base/json.h"
 #include "checkpoint/shelf.h"
 #include "job/run_folder.h"
@@ -16,11 +11,6 @@ namespace {
 using job::RunFolder;
 
 constexpr double kFade = 0.95;
-constexpr std::array kOwnNames = {
-    ".lock",        ".studio",      ".DS_Store",     ".seen-*",     "*.partial",   "events.out.tfevents.*",
-    "profile.json", "trace.json",   "adapter",       "checkpoints", "eval.jsonl",  "events.jsonl",
-    "exports",      "memory.jsonl", "metrics.jsonl", "model",       "predictions", "recipe.yaml",
-    "run.json"};
 
 }  // namespace
 
@@ -29,19 +19,6 @@ std::vector<fs::path> output_folders(const fs::path& run) {
   const auto next = [&] { return run / fmt::format("replica-{}", replicas.size()); };
   while (!RunFolder::holds_run(run) && is_there(next())) replicas.push_back(next());
   return replicas.empty() ? std::vector{run} : replicas;
-}
-
-std::optional<fs::path> foreign_file_in(const fs::path& run) {
-  for (const fs::directory_entry& entry : fs::directory_iterator(run)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with("replica-") && fs::is_directory(entry)) {
-      if (std::optional<fs::path> inner = foreign_file_in(entry)) return inner;
-      continue;
-    }
-    const auto is_named = [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; };
-    if (std::ranges::none_of(kOwnNames, is_named)) return entry;
-  }
-  return std::nullopt;
 }
 
 void OutputFolder::refresh() {

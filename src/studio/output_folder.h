@@ -14,9 +14,6 @@ namespace shardtune::studio {
 // The folders that `train` writes for a run: its own, or one for each local replica.
 std::vector<fs::path> output_folders(const fs::path& run);
 
-// Something in a run's folder that neither `train` nor the studio writes.
-std::optional<fs::path> foreign_file_in(const fs::path& run);
-
 // Keeps up with one such folder, reading only what is new.
 class OutputFolder {
  public:
@@ -39,6 +36,7 @@ class OutputFolder {
   fs::path lock_file() const { return path_ / ".lock"; }
   const std::optional<job::Fingerprint>& fingerprint() const { return fingerprint_; }
   const std::optional<fs::path>& result() const { return result_; }  // Only of a run that has finished.
+  bool is_finished() const { return is_finished_; }
   const Tally& tally() const { return tally_; }
   double validation_loss() const { return validation_loss_; }
   double began_at() const { return stamp_.value_or(0); }

@@ -131,6 +131,11 @@ void Piped::write(std::string_view text) const {
   }
 }
 
+bool Piped::has_ended() const {
+  siginfo_t child{};
+  return id_ == 0 || (waitid(P_PID, id_, &child, WEXITED | WNOHANG | WNOWAIT) == 0 && child.si_pid != 0);
+}
+
 void Piped::send(int signal) const {
   if (id_ != 0) kill(id_, signal);
 }
@@ -171,8 +176,16 @@ Words Piped::messages() const {
 }
 
 Program::Program() : path_(fs::read_symlink("/proc/self/exe")), turns_(kMostAtOnce) {
-  secrets_ = {hub::Settings::from_environment().token, environment_variable("SHARDTUNE_JUDGE_KEY").value_or("")};
-  has_own_token_ = !secrets_.front().empty();
+  secrets_ = {environment_variable("SHARDTUNE_JUDGE_KEY").value_or("")};
+  learn_own_token();
+}
+
+bool Program::learn_own_token() const {
+  std::string token = hub::Settings::from_environment().token;
+  if (token.empty()) return false;
+  const std::scoped_lock lock(mutex_);
+  if (std::ranges::count(secrets_, token) == 0) secrets_.push_back(std::move(token));
+  return true;
 }
 
 Program::Outcome Program::run(const Words& arguments, const Abandoned& is_abandoned, bool bare) const {
@@ -197,6 +210,7 @@ void Program::start_detached(const Words& arguments, const Words& variables, std
 }
 
 Words Program::environment(Words variables) const {
+  learn_own_token();
   {
     const std::scoped_lock lock(mutex_);
     if (!hub_token_.empty()) variables.push_back("HF_TOKEN=" + hub_token_);
@@ -219,9 +233,9 @@ void Program::set_hub_token(const std::string& token) {
 }
 
 const char* Program::hub_token_source() const {
+  const char* const otherwise = learn_own_token() ? "environment" : "none";
   const std::scoped_lock lock(mutex_);
-  if (!hub_token_.empty()) return "studio";
-  return has_own_token_ ? "environment" : "none";
+  return hub_token_.empty() ? otherwise : "studio";
 }
 
 std::string Program::without_secrets(std::string text) const {

@@ -26,6 +26,7 @@ class Piped {
 
   void write(std::string_view text) const;
   void send(int signal) const;
+  bool has_ended() const;
 
   // The next line of its output, or nothing at the end. Throws Refusal once `is_abandoned`.
   std::optional<std::string> read_line(const Abandoned& is_abandoned);
@@ -67,13 +68,14 @@ class Program {
 
  private:
   Words environment(Words variables) const;
+  // The user may log in to the Hub at any time. Returns whether there is a token.
+  bool learn_own_token() const;
 
   fs::path path_;
   mutable std::counting_semaphore<> turns_;
   mutable std::mutex mutex_;
   std::string hub_token_;
-  bool has_own_token_ = false;
-  Words secrets_;
+  mutable Words secrets_;
 };
 
 // As one would type it.

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "hub/sha256.h"
 #include "job/run_folder.h"
+#include "recipe/write.h"
 #include "studio/fields.h"
 #include "studio/lock_holders.h"
 
@@ -91,6 +92,11 @@ Words train_arguments(const RunState& run) {
     RunRecord record = run.record;
     if (run.step_of_weights > 0 && run.setting("checkpoint.resume") == "none")
       record.settings.erase("checkpoint.resume");
+    // The command line may have made it longer since.
+    for (const char* key : {"train.steps", "train.epochs"}) {
+      if (run.resolved.contains(key) && run.resolved.at(key) != recipe::default_text(*recipe::find_key(key)))
+        record.settings[key] = run.resolved.at(key);
+    }
     return record.train_arguments(run.path);
   }
   // The ./ keeps a folder's name from being read as a flag.
@@ -156,6 +162,7 @@ void Run::read_folders(RunState& state) {
 void Run::judge(RunState& state, bool is_alive) {
   is_stopping_ &= is_alive;
   if (is_alive) {
+    why_not_started_.clear();
     // The studio died between starting it and noting that, or it was continued from the command line.
     if (!is_stopping_ && state.record.wish != Wish::kRun) save(state.record, Wish::kRun);
     const Json progress = training_.is_alive() ? training_.progress() : Json();
@@ -168,17 +175,25 @@ void Run::judge(RunState& state, bool is_alive) {
                          : training_.last_message();
     return;
   }
-  state.status = state.result ? kFinished : state.record.wish == Wish::kWait ? kQueued : kStopped;
-  if (state.status != kStopped || state.record.wish == Wish::kStop) return;
+  state.error = state.result ? "" : failure_of(state.record.wish);
+  state.status = state.result                       ? kFinished
+                 : !state.error.empty()             ? kFailed
+                 : state.record.wish == Wish::kWait ? kQueued
+                                                    : kStopped;
+}
 
+std::string Run::failure_of(Wish wish) const {
+  if (!why_not_started_.empty() || wish == Wish::kWait) return why_not_started_;
+  if (std::ranges::any_of(folders_, &OutputFolder::is_finished))
+    return "it finished, but its result is no longer in its folder; put that back";
   const bool last_ran_here = modified_at(training_.log_file()).value_or(-1) >= folders_.front().began_at();
-  const std::string error = last_ran_here ? training_.error() : "";
-  if (error.starts_with("stopped by a signal")) return;
-  if (error.empty() && std::ranges::any_of(folders_, &OutputFolder::ended_with_a_stop) && !last_ran_here) return;
-  state.status = kFailed;
-  state.error = !error.empty()  ? error
-                : last_ran_here ? kVanished
-                                : "it ended before its last step; the terminal that it ran in may say why";
+  std::string error = last_ran_here ? training_.error() : "";
+  if (error.starts_with("stopped by a signal")) return "";
+  // A stop that could not save is a failure too.
+  if (!error.empty() || wish == Wish::kStop) return error;
+  if (last_ran_here) return kVanished;
+  if (std::ranges::any_of(folders_, &OutputFolder::ended_with_a_stop)) return "";
+  return "it ended before its last step; the terminal that it ran in may say why";
 }
 
 void Run::save(RunRecord record, Wish wish) const {
@@ -194,6 +209,7 @@ void Run::enqueue() {
   if (now.status != kStopped && now.status != kFailed) refuse_state(now, "only a stopped or failed run can be resumed");
   now.record.queued = seconds_now();
   save(now.record, Wish::kWait);
+  why_not_started_.clear();
 }
 
 void Run::start(const Program& program) {
@@ -202,7 +218,13 @@ void Run::start(const Program& program) {
   if (now.is_alive() || now.status == kFinished) refuse_state(now, "there is nothing to start");
   RunRecord::read(path_);
   // In this order, a studio that dies in between leaves a run that is under way, not one that never started.
-  training_.start(program, train_arguments(now), now.tally.step);
+  try {
+    training_.start(program, train_arguments(now), now.tally.step);
+  } catch (const std::exception& error) {
+    why_not_started_ = error.what();  // So that the queue goes on.
+    throw;
+  }
+  why_not_started_.clear();
   save(now.record, Wish::kRun);
 }
 
@@ -210,6 +232,9 @@ void Run::stop(bool by_force) {
   const std::scoped_lock lock(mutex_);
   const RunState now = look();
   if (!now.is_alive() && now.status != kQueued) refuse_state(now, "there is nothing to stop");
+  if (!by_force && now.status == kRunning && now.setting("checkpoint.every") == "0")
+    refuse_state(now,
+                 "with checkpoint.every=0 it saves nothing, so only a forced stop can end it, and its steps are lost");
   std::vector<pid_t> processes = first_holders(training_.lock_file());
   for (const OutputFolder& folder : folders_) {
     if (processes.empty())

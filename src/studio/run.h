@@ -66,6 +66,7 @@ class Run {
   RunState look();
   void read_folders(RunState& state);
   void judge(RunState& state, bool is_alive);
+  std::string failure_of(RunRecord::Wish wish) const;  // Of a run with neither a process nor a result.
   void save(RunRecord record, RunRecord::Wish wish) const;
 
   const fs::path path_;
@@ -74,6 +75,7 @@ class Run {
   std::mutex mutex_;
   std::deque<OutputFolder> folders_;
   bool is_stopping_ = false;
+  std::string why_not_started_;
 };
 
 // What continues the run, after `shardtune`.

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "studio/exports.h"
+#include "studio/own_files.h"
 
 namespace shardtune::studio {
 namespace {
@@ -20,6 +21,8 @@ std::string folder_name(const std::string& name) {
     if (stays || (!plain.empty() && plain.back() != '-')) plain += stays ? static_cast<char>(c) : '-';
   }
   while (plain.ends_with('-') || plain.ends_with('.')) plain.pop_back();
+  // Otherwise the folder of all runs would pass for one run with replicas.
+  if (plain.starts_with("replica-")) plain.insert(0, "run-");
   return plain.empty() ? "run" : plain;
 }
 
@@ -30,6 +33,18 @@ std::vector<RunState*> queue_among(std::vector<RunState>& states) {
   }
   std::ranges::sort(queue, {}, [](const RunState* state) { return state->record.queued; });
   return queue;
+}
+
+// An adapter is of no use without its base. What else a run starts from, it needs until it has finished.
+bool needs(const RunState& run, const fs::path& folder) {
+  const auto is_inside = [&](const char* key) {
+    std::error_code unreadable;
+    const fs::path path = fs::weakly_canonical(fs::current_path() / run.setting(key), unreadable);
+    const fs::path inside = path.lexically_relative(fs::canonical(folder));
+    return !inside.empty() && *inside.begin() != "..";
+  };
+  if (run.status == RunStatus::kFinished) return run.is_lora() && is_inside("model");
+  return is_inside("model") || is_inside("lora.init") || is_inside("checkpoint.resume");
 }
 
 }  // namespace
@@ -90,11 +105,15 @@ void Runs::remove(const std::string& id) {
   const RunState run = find(id)->state();
   if (run.is_alive()) refuse_state(run, "stop it first");
   if (is_exporting(run.path)) refuse_state(run, "wait until it has been exported or pushed");
-  // `output` may be any folder, with the user's own files or other runs in it.
-  if (const std::optional<fs::path> other = foreign_file_in(run.path)) {
-    throw Refusal(
-        Status::kWrongState,
-        fmt::format("{} was not written by the run; move it away, or delete the folder by hand", other->string()));
+  if (const std::vector<fs::path> foreign = foreign_files_in_run(run.path); !foreign.empty()) {
+    throw Refusal(Status::kWrongState,
+                  fmt::format("{} was not written by the run; move it away, or delete the folder by hand",
+                              foreign.front().string()));
+  }
+  for (const RunState& other : states()) {
+    if (other.id == id || !needs(other, run.path)) continue;
+    throw Refusal(Status::kWrongState,
+                  fmt::format("{} needs the weights of {}; delete that run first", other.record.name, run.record.name));
   }
   // A kill half way leaves nothing that looks like a run.
   const fs::path doomed = run.path.parent_path() / fmt::format(".deleted-{}", id);

@@ -45,7 +45,9 @@ Json Speakers::Answer::next(const Abandoned& is_abandoned) {
 }
 
 Speakers::Speaker* Speakers::free_speaker(const Words& model, const std::string& version) {
-  speakers_.remove_if([&](const Speaker& one) { return !one.is_busy && one.model == model && one.version != version; });
+  speakers_.remove_if([&](const Speaker& one) {
+    return !one.is_busy && (one.process->has_ended() || (one.model == model && one.version != version));
+  });
   const auto same = std::ranges::find(speakers_, model, &Speaker::model);
   if (same != speakers_.end()) return same->is_busy ? nullptr : &*same;
   if (speakers_.size() == kMostSpeakers) {

@@ -16,6 +16,8 @@ class Task {
   // `note` is the caller's to read back. The log of earlier attempts stays.
   void start(const Program& program, const Words& arguments, const Json& note) const;
 
+  void forget_result() const { fs::remove(folder_ / "result"); }
+
   bool is_alive() const;
   fs::path lock_file() const { return folder_ / "lock"; }
   fs::path log_file() const { return folder_ / "log"; }

@@ -98,3 +98,18 @@ def test_preferences_show_both_sides_and_classes_their_label(served):
     assert [(side["side"], side["parts"][-1]["text"]) for side in pair] == [("chosen", "c</s>"), ("rejected", "r</s>")]
     moods = samples(**{"data.train": "moods.jsonl", "objective.name": "classification"})
     assert [sample["label"] for sample in moods] == ["glad", "sad"]
+
+
+def test_a_connection_goes_on_after_a_request_without_a_length(served):
+    connection = served.connect()
+    for method, path, status in [
+        ("DELETE", "files/questions.csv", 200),
+        ("POST", "absent", 404),
+        ("GET", "files", 200),
+    ]:
+        connection.putrequest(method, f"/api/{path}")
+        connection.endheaders()
+        with connection.getresponse() as answer:
+            assert answer.status == status, answer.read()
+            answer.read()
+    connection.close()

@@ -85,3 +85,9 @@ def test_other_tools_recipes_are_imported_as_convert_reads_them(served, tool):
     assert float(imported["settings"].get("optimizer.lr", 2e-5)) == converted["optimizer"]["lr"]
     assert int(imported["settings"].get("train.batch", 16)) == converted["train"]["batch"]
     assert "honoured" in imported["messages"][0]
+
+
+def test_a_misspelt_field_is_refused(served):
+    for path in ("check", "plan", "import", "runs", "data/columns", "data/samples"):
+        assert served.post(f"/api/{path}", {"setings": {}}, status=400)["param"] == "setings"
+    assert served.call("PUT", "/api/hub-token", {"tokn": "x"}, status=400)["param"] == "tokn"

@@ -5,11 +5,13 @@ import io
 import json
 import math
 import os
+import resource
 import shutil
 import signal
+import subprocess
 
 import pytest
-from harness import ROOT, shardtune
+from harness import BIN, ROOT, shardtune
 from processes import steps_logged, training, wait_until
 
 from studio import ENDLESS, SHORT, lines_of, overrides
@@ -143,12 +145,17 @@ def test_the_timeline_shows_a_killed_replica_heal(served):
         return [event["event"] for event in timeline["replicas"][index]["events"]]
 
     served.wait_for(f"{run}/timeline", lambda now: [bool(one["spans"]) for one in now["replicas"]] == [True] * 3)
-    served.post(f"{run}/replicas/2/kill")
-    timeline = served.wait_for(
-        f"{run}/timeline",
-        lambda now: "heal" in events(now, 2) and "loss" in events(now, 0) and now["replicas"][2]["spans"],
-    )
-    assert len(timeline["replicas"][0]["spans"]) == 1 and timeline["replicas"][2]["spans"][-1][0] > 1
+    for kills in (1, 2):
+        before = served.get(f"{run}/timeline")["replicas"][2]["spans"]
+        served.post(f"{run}/replicas/2/kill")
+        timeline = served.wait_for(
+            f"{run}/timeline", lambda now, before=before: len(now["replicas"][2]["spans"]) > len(before)
+        )
+        victim = timeline["replicas"][2]
+        restarts = [event["step"] for event in victim["events"] if event["event"] == "restart"]
+        assert len(restarts) == kills and restarts[-1] == victim["spans"][len(before) - 1][1]
+        assert victim["spans"][0][0] == 1 and events(timeline, 2).count("heal") >= kills
+    assert len(timeline["replicas"][0]["spans"]) == 1 and "loss" in events(timeline, 0)
     assert served.get(run)["status"] == "running"
     served.post(f"{run}/replicas/3/kill", status=404)
     served.post(f"{run}/stop")
@@ -164,10 +171,12 @@ def test_renaming_and_deleting_touch_nothing_else(served):
     served.call("PATCH", other, {"name": "two\nlines"}, status=400)
     assert served.call("PATCH", other, {"name": " 猫 "})["name"] == "猫"
 
-    notes = served.workspace / "runs/a-b-c/notes.md"
-    notes.write_text("mine")
-    assert "notes.md" in served.call("DELETE", run, status=409)["message"]
-    notes.unlink()
+    served.export(run, "model", dtype="bf16")
+    for name in ("notes.md", "model/README.md", "exports/notes.md", "exports/model/mine.gguf", "checkpoints/notes.md"):
+        notes = served.workspace / "runs/a-b-c" / name
+        notes.write_text("mine")
+        assert name in served.call("DELETE", run, status=409)["message"]
+        notes.unlink()
     served.call("DELETE", run)
     assert [folder.name for folder in (served.workspace / "runs").iterdir()] == ["a-b-c-2"]
     assert list(served.runs()) == ["猫"]
@@ -251,3 +260,71 @@ def test_a_queued_run_of_format_1_starts(served):
     served.start()
     run = served.wait_for(f"/api/runs/{served.runs()['kept']['id']}", "finished")
     assert (run["nproc"], run["step"], run["created"]) == (2, 6, 1798000000.5)
+
+
+def test_the_base_of_an_adapter_is_not_deleted(served):
+    base = served.submit("replica 0", SHORT)
+    path = served.wait_for(base, "finished")["path"]
+    settings = {"model": f"{path}/model", "lora.rank": 2, "data.validation": 0.2, "eval.best": "loss"}
+    tuned = served.submit("tuned", SHORT | settings)
+    served.wait_for(tuned, "finished")
+    served.kill()
+    served.start()
+    assert "tuned needs the weights of replica 0" in served.call("DELETE", base, status=409)["message"]
+    (served.workspace / "runs/tuned/adapter").rename(served.workspace / "moved")
+    assert "its result is no longer in its folder" in served.get(tuned)["error"]
+    served.call("DELETE", tuned)
+    served.call("DELETE", base)
+    assert served.runs() == {}
+
+
+def test_a_stop_does_not_lose_steps_in_silence(served):
+    run = served.submit("full disk", ENDLESS)
+    served.wait_for(run, has_stepped)
+    (process,) = served.descendants()
+    resource.prlimit(process, resource.RLIMIT_FSIZE, (200_000, 200_000))
+    served.post(f"{run}/stop")
+    assert "File too large" in served.wait_for(run, "failed")["error"]
+
+    run = served.submit("never saves", ENDLESS | {"checkpoint.every": 0})
+    served.wait_for(run, has_stepped)
+    assert "checkpoint.every=0" in served.post(f"{run}/stop", status=409)["message"]
+    served.post(f"{run}/stop", {"force": True})
+    served.wait_for(run, "stopped")
+
+
+def test_a_run_that_cannot_start_does_not_hold_up_the_queue(served):
+    first = served.submit("first", ENDLESS | {"data.train": "data/q*.csv"})
+    served.call("DELETE", "/api/files/questions.csv", status=409)
+    broken, last = served.submit("broken", SHORT), served.submit("last", SHORT)
+    obstacle = served.workspace / "runs/broken/.studio/train"
+    obstacle.write_text("")
+    served.post(f"{first}/stop", {"force": True})
+    served.wait_for(last, "finished")
+    assert ".studio/train" in served.wait_for(broken, "failed")["error"]
+    obstacle.unlink()
+    served.post(f"{broken}/resume")
+    served.wait_for(broken, "finished")
+
+
+def test_a_run_that_the_command_line_made_longer_resumes(served):
+    run = served.submit("longer", SHORT)
+    served.wait_for(run, "finished")
+    command = [BIN / "shardtune", "train", *overrides(ENDLESS), "output=runs/longer"]
+    with subprocess.Popen(command, cwd=served.workspace, env=served.env):
+        served.wait_for(run, lambda now: now["step"] > 6)
+        served.post(f"{run}/stop")
+    step = served.wait_for(run, "stopped")["step"]
+    served.post(f"{run}/resume")
+    served.wait_for(run, lambda now: now["step"] > step)
+
+
+def test_stopping_a_run_of_the_library_spares_the_program_that_called_it(served):
+    calls = json.dumps([{"call": "train", "settings": [*overrides(ENDLESS), "output=called"]}])
+    with subprocess.Popen([BIN / "library_probe", calls], cwd=served.workspace, env=served.env) as caller:
+        wait_until(lambda: "called" in served.runs())
+        run = f"/api/runs/{served.runs()['called']['id']}"
+        served.wait_for(run, has_stepped)
+        served.post(f"{run}/stop")
+    assert caller.returncode >= 0
+    assert served.wait_for(run, "stopped")["has_weights"]

@@ -71,11 +71,12 @@ def test_only_its_own_host_names_are_answered(furnished, stand_in, served):
             served.get(path, status=403, headers={"Host": host})
     served.kill()
     env = stand_in.environment(SHARDTUNE_STUDIO_TOKEN="t")
-    with Studio(furnished, "--allow-host", "Studio.test", bind="0.0.0.0:0", env=env) as studio:
+    with Studio(furnished, "--allow-host", "Studio.test:8443", bind="0.0.0.0:0", env=env) as studio:
         studio.headers = {"Authorization": "Bearer t"}
         for host, status in [("studio.test:443", 200), ("192.0.2.1:80", 200), ("other.test", 403)]:
             studio.get("/api/runs", status=status, headers={"Host": host})
-        studio.get("/api/runs", headers={"Origin": "https://studio.test"})
+        for port, status in [("", 200), (":8443", 200), (":9000", 403)]:
+            studio.get("/api/runs", status=status, headers={"Origin": f"https://studio.test{port}"})
 
 
 def test_other_pages_can_neither_read_nor_act(served):
@@ -144,12 +145,12 @@ def test_uploads_have_the_stated_limit(furnished, stand_in):
 @pytest.mark.parametrize("source", ["studio", "environment", "file"])
 def test_the_hub_token_never_comes_back(furnished, stand_in, source):
     (furnished / "home").mkdir()
-    if source == "file":
-        (furnished / "home/token").write_text(TOKEN)
     env = stand_in.environment(
         HF_HOME=furnished / "home", HF_TOKEN=TOKEN if source == "environment" else None, OTHER="private"
     )
     with Studio(furnished, env=env) as studio:
+        if source == "file":
+            (furnished / "home/token").write_text(TOKEN)
         said = [studio.call("PUT", "/api/hub-token", {"token": TOKEN if source == "studio" else ""})]
         assert said[0]["hub_token"] == ("studio" if source == "studio" else "environment")
         run = studio.submit("run", SHORT)

@@ -2,8 +2,12 @@
 
 import io
 import json
+import os
+import shutil
+import signal
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Event
 
 import openai
@@ -190,3 +194,40 @@ def test_a_push_shows_progress_and_outlives_the_studio(served, run, stand_in):
     served.call("PUT", "/api/hub-token", {"token": TOKEN})
     assert served.export(run, "push", repo="me/adapter", adapter=True, public=True)["status"] == "ready"
     assert "adapter_config.json" in stand_in.files("me/adapter") and stand_in.access["me/adapter"] == "public"
+
+
+def test_exporting_again_keeps_other_files_and_on_failure_the_last_export(served, run):
+    folder = served.workspace / served.export(run, "model")["path"]
+    (folder / "mine.txt").write_text("mine")
+    wide = (folder / "model.safetensors").stat().st_size
+    assert served.export(run, "model", dtype="bf16")["status"] == "ready"
+    narrow = (folder / "model.safetensors").read_bytes()
+    assert len(narrow) < 0.6 * wide and (folder / "mine.txt").read_text() == "mine"
+    (served.workspace / "models/letters").rename(served.workspace / "models/moved")
+    assert served.export(run, "model")["status"] == "failed"
+    assert (folder / "model.safetensors").read_bytes() == narrow
+
+
+def test_a_run_that_goes_on_does_not_take_an_export_away(served):
+    run = served.submit("long", ENDLESS | {"lora.rank": 2, "checkpoint.every": 50, "checkpoint.keep": 1000})
+    served.wait_for(run, lambda now: now["has_weights"])
+    made = served.export(run, "model")
+    served.wait_for(f"{run}/exports", lambda now: now["gguf"]["step"] > made["step"])
+    assert served.get(f"{run}/exports")["model"] == made
+    assert served.request("GET", made["url"]).status == 200
+
+
+def test_chat_finds_a_base_beside_the_run_and_outlives_its_processes(served, client):
+    project = served.workspace / "project"
+    shutil.copytree(served.workspace / "models/letters", project / "base")
+    settings = ["model=base", "data.train=../data/questions.csv", "train.steps=1", "lora.rank=2", "output=run"]
+    shardtune("train", *settings, cwd=project)
+    wait_until(served.runs)
+    expected = reference_answer(served, QUESTION, tuned=False, tokens=4)[0]
+    for _ in range(2):
+        answer = client.chat.completions.create(model="project/run:base", messages=QUESTION, max_tokens=4)
+        assert answer.choices[0].message.content == expected
+        (speaker,) = served.descendants()
+        os.kill(speaker, signal.SIGKILL)
+        wait_until(lambda speaker=speaker: os.listdir(f"/proc/{speaker}/task") == [str(speaker)])
+        wait_until(lambda speaker=speaker: ") Z " in Path(f"/proc/{speaker}/stat").read_text())

@@ -34,6 +34,7 @@ Response about(const Services& services) {
 }
 
 Response set_hub_token(Services& services, const Json& body) {
+  refuse_other_fields(body, {"token"});
   const std::string token(data::trimmed(text_field(body, "token")));
   if (!std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; }))
     refuse_field("token", "letters, digits and signs with no space, as the Hub's settings show it");

@@ -1,4 +1,5 @@
 // Data files: listing, uploading and looking into them.
+#include <fnmatch.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -98,12 +99,28 @@ void discard_partial_uploads() {
   }
 }
 
+bool reads(const RunState& run, const fs::path& file) {
+  for (const char* key : {"data.train", "data.validation"}) {
+    if (run.setting(key).empty()) continue;
+    recipe::Recipe recipe;
+    recipe::assign(recipe, fmt::format("{}={}", key, run.setting(key)));
+    for (const Words& entries : {recipe.data.train, recipe.data.validation}) {
+      for (const std::string& entry : entries) {
+        const fs::path pattern = (fs::current_path() / entry / "").lexically_normal().parent_path();
+        if (fnmatch(pattern.c_str(), fs::absolute(file).c_str(), FNM_LEADING_DIR) == 0 || pattern == fs::absolute(file))
+          return true;
+      }
+    }
+  }
+  return false;
+}
+
 Response remove_upload(Services& services, const std::string& name) {
   const fs::path file = among_uploads(name, services.workspace);
   const auto held = services.runs.hold();
   for (const RunState& run : services.runs.states()) {
-    const bool reads_it = (run.setting("data.train") + run.setting("data.validation")).find(file) != std::string::npos;
-    if (reads_it && (run.is_alive() || run.status == RunStatus::kQueued)) refuse_state(run, "it needs this file");
+    if ((run.is_alive() || run.status == RunStatus::kQueued) && reads(run, file))
+      refuse_state(run, "it needs this file");
   }
   if (!fs::remove(file)) throw Refusal(Status::kNotFound, fmt::format("there is no {}", file.string()));
   return Response::of(Json::object());
@@ -116,6 +133,7 @@ std::string shown(const Json& cell) {
 }
 
 Response columns(const Workspace& workspace, const Json& body) {
+  refuse_other_fields(body, {"settings"});
   const data::DataOptions options = checked_recipe(settings_in(body), workspace).data;
   if (options.train.empty()) refuse_field("data.train", "a file");
   const data::DataFile file = data::Source::of_training(options).files().front();
@@ -141,6 +159,7 @@ Response columns(const Workspace& workspace, const Json& body) {
 
 Response samples(const Services& services, const Request& request) {
   const Json body = request.json();
+  refuse_other_fields(body, {"settings", "offset"});
   const Settings settings = settings_in(body);
   checked_recipe(settings, services.workspace);
   const int64_t offset = integer_field(body, "offset", 0, std::numeric_limits<int32_t>::max()).value_or(0);

@@ -26,6 +26,7 @@ Response check(Services& services, const Json& body) {
 
 Response plan(const Services& services, const Request& request) {
   const Json body = request.json();
+  refuse_other_fields(body, {"settings", "nproc", "replicas"});
   const Settings settings = settings_in(body);
   checked_recipe(settings, services.workspace);
   const int64_t nproc = integer_field(body, "nproc", 1, kMostRanks).value_or(1);
@@ -58,6 +59,7 @@ std::string replaced(std::string text, const std::string& from, const std::strin
 
 Response import_recipe(const Services& services, const Request& request) {
   const Json body = request.json();
+  refuse_other_fields(body, {"text", "name", "nproc"});
   const std::string text = text_field(body, "text");
   const std::string given_name = text_field(body, "name");
   const std::string name = given_name.empty() ? "the recipe" : given_name;

@@ -1,0 +1,78 @@
+#include "studio/own_files.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "export/companion_files.h"
+
+namespace shardtune::studio {
+namespace {
+
+enum class Kind : uint8_t { kRun, kResult, kExports, kExport, kCheckpoints, kPredictions, kOwn, kForeign };
+
+bool is_one_of(const std::string& name, std::initializer_list<const char*> patterns) {
+  return std::ranges::any_of(patterns, [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; });
+}
+
+Kind own_if(bool is_own) { return is_own ? Kind::kOwn : Kind::kForeign; }
+
+Kind kind_in_run(const std::string& name) {
+  if (name.starts_with("replica-")) return Kind::kRun;
+  if (name == "model" || name == "adapter") return Kind::kResult;
+  if (name == "exports") return Kind::kExports;
+  if (name == "checkpoints") return Kind::kCheckpoints;
+  if (name == "predictions") return Kind::kPredictions;
+  return own_if(
+      is_one_of(name, {".lock", ".studio", ".seen-*", "events.out.tfevents.*", "profile.json", "trace.json",
+                       "eval.jsonl", "events.jsonl", "memory.jsonl", "metrics.jsonl", "recipe.yaml", "run.json"}));
+}
+
+bool is_of_model(const std::string& name) {
+  return exporting::is_companion(name) ||
+         is_one_of(name,
+                   {"config.json", "model.safetensors", "model-*-of-*.safetensors", "model.safetensors.index.json",
+                    "adapter_config.json", "adapter_model.safetensors", "additional_chat_templates"});
+}
+
+Kind kind_of(const std::string& name, Kind parent) {
+  if (is_one_of(name, {".DS_Store", "*.partial"})) return Kind::kOwn;
+  switch (parent) {
+    case Kind::kRun:
+      return kind_in_run(name);
+    case Kind::kExports:
+      return name == "model" || name == "gguf" ? Kind::kExport : Kind::kForeign;
+    case Kind::kExport:
+      return own_if(is_of_model(name) || is_one_of(name, {"README.md", "model.gguf", "shardtune-unfinished.json"}));
+    case Kind::kCheckpoints:
+      return own_if(is_one_of(name, {"step-*", "best", "best.*"}));
+    case Kind::kPredictions:
+      return own_if(is_one_of(name, {"step-*.jsonl"}));
+    default:
+      return own_if(is_of_model(name));
+  }
+}
+
+void collect(const fs::path& path, Kind kind, std::vector<fs::path>& foreign) {
+  if (kind == Kind::kOwn) return;
+  if (kind == Kind::kForeign || !fs::is_directory(path)) return foreign.push_back(path);
+  for (const fs::directory_entry& entry : fs::directory_iterator(path)) {
+    // Deleting a link loses nothing that it leads to.
+    const Kind inner = kind_of(entry.path().filename(), kind);
+    if (inner == Kind::kForeign || !entry.is_symlink()) collect(entry, inner, foreign);
+  }
+}
+
+std::vector<fs::path> foreign_files(const fs::path& folder, Kind kind) {
+  std::vector<fs::path> foreign;
+  if (fs::exists(folder)) collect(folder, kind, foreign);
+  return foreign;
+}
+
+}  // namespace
+
+std::vector<fs::path> foreign_files_in_run(const fs::path& run) { return foreign_files(run, Kind::kRun); }
+
+std::vector<fs::path> foreign_files_in_export(const fs::path& folder) { return foreign_files(folder, Kind::kExport); }
+
+}  // namespace shardtune::studio
