@@ -120,6 +120,19 @@ def test_each_key_of_a_deepspeed_file_has_a_fate(tmp_path):
         assert convert(file, f"deepspeed.zero_optimization.stage={stage}").has({"parallel.sharding": sharding})
 
 
+def test_deepspeed_keys_that_change_the_result_are_not_passed_over(tmp_path):
+    batch = {"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 8}
+    for key in batch:
+        given = dict.fromkeys(batch, "auto") | {key: batch[key]}
+        assert convert(f"deepspeed={write(tmp_path, given, 'ds.json')}").fates[f"deepspeed.{key}"] == "differing"
+    settings = {
+        "zero_optimization": {"stage": 2},
+        "bf16": {"enabled": False},
+        "scheduler": {"type": "WarmupCosineLR", "params": {"cos_min_ratio": 0.1}},
+    }
+    assert convert(write(tmp_path, settings, "ds.json")).has({"train.precision": "fp32", "optimizer.min_lr_ratio": 0.1})
+
+
 def test_deepspeeds_optimizer_and_schedule(tmp_path):
     settings = {
         "optimizer": {"type": "Adam", "params": {"lr": 0.01, "adam_w_mode": False, "weight_decay": 0.1}},

@@ -169,8 +169,8 @@ def test_each_problem_type_trains_with_its_defaults(problem, columns, score, lla
     [
         (["training.batch_size=2", "training.grad_accumulation=3"], {"train.batch": 48, "objective.average": "token"}),
         (
-            ["training.lora_target_modules=q_proj, v_proj", "training.lora_unfreeze_layers=[embed]"],
-            {"lora.targets": ["q_proj", "v_proj"], "lora.modules_to_save": ["embed_tokens"]},
+            ["training.lora_target_modules=q_proj, v_proj", "training.lora_unfreeze_layers=[embed,head]"],
+            {"lora.targets": ["q_proj", "v_proj"], "lora.modules_to_save": ["embed_tokens", "lm_head"]},
         ),
         (
             ["training.optimizer=SGD", "training.differential_learning_rate_layers=[backbone.lm_head]"],

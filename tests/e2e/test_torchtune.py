@@ -367,3 +367,11 @@ def test_what_differs_and_what_is_unknown_is_told():
 )
 def test_a_bad_command_is_refused(command, message):
     assert message in shardtune("run", *command.split(), status=2).stderr
+
+
+def test_the_settings_of_an_unknown_data_set_differ_and_a_split_layer_validates():
+    converted = convert(
+        "llama2/7B_full", "dataset._component_=my.rows", "dataset.train_on_input=true", "data.train=a.csv"
+    )
+    assert converted.fates["dataset.train_on_input"] == "differing"
+    assert "well-formed" in shardtune("validate", "llama2/7B_full", "tensor_parallel_dim=2").stdout

@@ -90,6 +90,10 @@ void translate_batch(Translation& keys, int ranks) {
     const std::string batch = std::to_string(each.count() * steps.count() * ranks);
     each.to("train.batch", batch);
     steps.to("train.batch", batch);
+  } else if (decides(each)) {
+    each.differs("train.batch is the whole step; set it to this times the ranks and the steps of accumulation");
+  } else if (decides(steps) && steps.count() > 1) {
+    steps.differs("train.batch is the whole step, and is not multiplied by this; raise it");
   }
   for (Value* part : {&each, &steps}) part->no_effect("train.batch is the whole step, however it is divided");
 }
@@ -113,19 +117,27 @@ void translate_optimizer(Translation& keys) {
       .differs("the rate rises in a straight line from 0, and any decay ends with the run");
   copy(keys(part + "warmup_num_steps", "1000"), "optimizer.warmup_steps");
   copy(keys(part + "warmup_max_lr"), "optimizer.lr");
-  for (const char* name : {"warmup_min_lr", "warmup_min_ratio", "warmup_type", "total_num_steps", "cos_min_ratio"}) {
+  copy(keys(part + "cos_min_ratio"), "optimizer.min_lr_ratio");
+  for (const char* name : {"warmup_min_lr", "warmup_min_ratio", "warmup_type", "total_num_steps"}) {
     if (Value& value = keys(part + name); decides(value)) value.differs("it is not applied; see scheduler.type");
   }
 }
 
 void translate_types(Translation& keys) {
+  std::vector<Value*> switched_off;
+  bool is_narrow = false;
   for (const std::string type : {"fp16", "bf16", "bfloat16"}) {
     Value& enabled = keys(kTop + type + ".enabled");
+    is_narrow |= enabled.is("auto") || enabled.flag();
+    if (decides(enabled) && !enabled.flag()) switched_off.push_back(&enabled);
     if (decides(enabled) && enabled.flag()) {
       enabled.to("train.precision", "auto").differs("products are bf16 where the hardware has it, and otherwise fp32");
     }
     enabled.no_effect("it is off");
     keys.no_effect({kTop + type}, "the loss is never scaled, and sums are fp32");
+  }
+  for (Value* off : switched_off) {
+    if (!is_narrow) off->to("train.precision", "fp32");
   }
   if (Value& type = keys(kTop + "communication_data_type"); decides(type))
     type.to("parallel.reduce_dtype", {{"fp32", "fp32"}, {"bf16", "bf16"}, {"bfp16", "bf16"}});

@@ -21,18 +21,19 @@ Problem problem_of(Value& type) {
 }
 
 // H2O wraps the model in `backbone`, and its page offers short names.
-Texts module_names(const Value& value, const char* whole_model) {
+Texts module_names(const Value& value, const char* whole_model, Problem problem) {
   Texts names = value.texts();
   for (std::string& name : names) {
     if (name == "backbone") name = whole_model;
     if (name.starts_with("backbone.")) name.erase(0, std::string_view("backbone.").size());
     if (name == "classification_head" || name == "regression_head") name = "score";
+    if (name == "head") name = has_head(problem) ? "score" : "lm_head";
     if (name == "embed") name = "embed_tokens";
   }
   return names;
 }
 
-void translate_lora(Translation& keys, Value& lora) {
+void translate_lora(Translation& keys, Value& lora, Problem problem) {
   Value& rank = keys("training.lora_r", "4").to("lora.rank");
   lora.to("lora.rank", rank.text());
   keys("training.lora_alpha", "16").to("lora.alpha");
@@ -48,11 +49,11 @@ void translate_lora(Translation& keys, Value& lora) {
   std::erase(targets, "");
   modules.to("lora.targets", targets);
   Value& whole = keys("training.lora_unfreeze_layers");
-  whole.to("lora.modules_to_save", module_names(whole, "backbone"));
+  whole.to("lora.modules_to_save", module_names(whole, "backbone", problem));
   keys.no_effect({"training.freeze_layers"}, "LoRA freezes the base anyway");
 }
 
-void translate_model(Translation& keys) {
+void translate_model(Translation& keys, Problem problem) {
   keys("llm_backbone").to("model");
   keys("environment.huggingface_branch").to("revision");
   Value& pretrained = keys("architecture.pretrained", "true");
@@ -66,11 +67,11 @@ void translate_model(Translation& keys) {
 
   Value& lora = keys("training.lora", "true");
   if (lora.flag()) {
-    translate_lora(keys, lora);
+    translate_lora(keys, lora, problem);
   } else {
     lora.to("lora.rank", "0");
     Value& frozen = keys("training.freeze_layers");
-    frozen.to("train.freeze", module_names(frozen, "model."));
+    frozen.to("train.freeze", module_names(frozen, "model.", problem));
     keys.no_effect("training",
                    {"lora_r", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_unfreeze_layers", "use_dora",
                     "use_rslora"},
@@ -98,10 +99,9 @@ void translate_optimizer(Translation& keys, Problem problem) {
   keys("training.learning_rate", "1e-4").to("optimizer.lr");
   Value& decay = keys("training.weight_decay", "0").to("optimizer.weight_decay");
   if (decay.number() > 0 && !keys("training.lora").flag()) decay.differs("biases decay too, if the model has any");
-  const bool has_head = problem == Problem::kClassification || problem == Problem::kRegression;
-  Value& layers = keys("training.differential_learning_rate_layers", has_head ? "score" : "");
+  Value& layers = keys("training.differential_learning_rate_layers", has_head(problem) ? "score" : "");
   Value& rate = keys("training.differential_learning_rate", "1e-5").no_effect("no layer is named for it");
-  layers.to("optimizer.second_lr_for", module_names(layers, has_head ? "model." : "*"));
+  layers.to("optimizer.second_lr_for", module_names(layers, has_head(problem) ? "model." : "*", problem));
   if (layers.is_set()) rate.to("optimizer.second_lr");
   Value& schedule = keys("training.schedule", "Cosine");
   schedule.to("optimizer.schedule", {{"Cosine", "cosine"}, {"Linear", "linear"}, {"Constant", "constant"}});
@@ -258,7 +258,7 @@ int translate_h2o(Translation& keys) {
   listed.honoured("with a rank for each; CUDA_VISIBLE_DEVICES says which");
   keys("output_directory").to("output");
   const bool validates = translate_h2o_data(keys, problem);
-  translate_model(keys);
+  translate_model(keys, problem);
   translate_optimizer(keys, problem);
   translate_steps(keys, gpus);
   translate_loss(keys, problem, gpus);

@@ -7,6 +7,10 @@ namespace shardtune::recipe::foreign {
 
 enum class H2oProblem { kLanguage, kPreference, kClassification, kRegression };
 
+inline bool has_head(H2oProblem problem) {
+  return problem == H2oProblem::kClassification || problem == H2oProblem::kRegression;
+}
+
 // Returns the number of GPUs that it lists.
 int translate_h2o(Translation& keys);
 

@@ -6,10 +6,6 @@
 namespace shardtune::recipe::foreign {
 namespace {
 
-bool has_head(H2oProblem problem) {
-  return problem == H2oProblem::kClassification || problem == H2oProblem::kRegression;
-}
-
 void to_or_none(Value& value, const std::string& key) { value.to(key, value.is_set() ? value.text() : "none"); }
 
 bool translate_files(Translation& keys) {

@@ -263,7 +263,7 @@ int data_ranks(Translation& keys, int ranks) {
     Value& width = keys(path, "1").no_effect("every rank takes its own samples, of the same batch");
     if (ranks % width.count() == 0) {
       ranks /= static_cast<int>(width.count());
-    } else {
+    } else if (ranks > 1) {
       width.refuse(fmt::format("it does not divide the {} ranks; start a multiple of it", ranks));
     }
   }

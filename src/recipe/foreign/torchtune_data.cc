@@ -271,7 +271,8 @@ void translate_torchtune_data(Translation& keys) {
     component.refuse(
         fmt::format("choose from torchtune.datasets' {}, or give the rows as data.train", fmt::join(names, ", ")),
         "data.train");
-    keys.no_effect({"dataset", "dataset_val"}, "its data set is not offered");
+    for (Value* value : keys.rest("dataset")) value->differs("it is not applied, as its data set is not offered");
+    keys.no_effect({"dataset_val"}, "its data set is not offered");
     return;
   }
   translate_rows(keys, paths[0], *builder);
