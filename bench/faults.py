@@ -129,7 +129,6 @@ def recovery(folder: Path, model: Path, data: Path, faults: int) -> list[str]:
     with cluster_in(folder / "recovery", model, data, steps, *words) as cluster:
         cluster.start_lighthouse("--start_replicas", 3)
         witness, *victims = (cluster.replica(name).start() for name in "abc")
-        heals: list[Line] = []
         struck: list[tuple[str, int]] = []
         for index in range(faults):
             action, victim = ("kill", "freeze")[index % 2], generator.choice(victims)
@@ -139,7 +138,6 @@ def recovery(folder: Path, model: Path, data: Path, faults: int) -> list[str]:
             struck.append((action, len(witness.metrics())))
             wait_for_step(witness, struck[-1][1] + STEPS_AWAY)
             if action == "kill":
-                heals += victim.events("heal")
                 victim.start()
             victim.process.send(signal.SIGCONT)
         wait_for_step(witness, steps)
@@ -147,7 +145,7 @@ def recovery(folder: Path, model: Path, data: Path, faults: int) -> list[str]:
             replica.process.ends()
         assert len({replica.result_hash() for replica in (witness, *victims)}) == 1
         lines = witness.metrics()
-        heals += [line for victim in victims for line in victim.events("heal")]
+        heals = [line for victim in victims for line in victim.events("heal")]
     return judge_recovery(lines, struck, heals)
 
 

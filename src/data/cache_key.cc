@@ -50,7 +50,7 @@ std::string describe(const DataOptions& o) {
                      std::tuple(number(o.format), o.prompt, o.prompt_separator, o.answer, o.rejected, o.label, o.system,
                                 o.system_prompt, o.parent, o.id, o.only_leaves, o.markers.eos_after, number(o.train_on),
                                 o.max_length, o.keeps_end, o.skip_empty, o.encoding, o.delimiter, o.keeps_line_breaks,
-                                number(o.task), o.classes, o.padding_id, o.prefers_alpaca));
+                                number(o.task), o.classes, o.padding_id, o.may_lack_context, o.prefers_alpaca));
 }
 
 }  // namespace

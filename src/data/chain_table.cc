@@ -36,8 +36,10 @@ class ChainTable final : public Table {
     while (std::optional<Row> row = rows.next()) {
       at_place(row->place, [&] {
         const Json& cells = row->parsed();
-        parents.push_back(id_in(cells, options.parent, "data.parent"));
-        const std::string id = id_in(cells, options.id_column(), "data.id");
+        const bool is_alone = options.may_lack_context && !find_column(cells, options.parent);
+        parents.push_back(is_alone ? "" : id_in(cells, options.parent, "data.parent"));
+        const std::string id =
+            is_alone && !find_column(cells, options.id_column()) ? "" : id_in(cells, options.id_column(), "data.id");
         if (const auto [first, is_new] = indices.emplace(id, links_.size()); !is_new && !id.empty()) {
           throw InputError("the id {} is also that of {}; give each row its own", excerpt(id),
                            links_[first->second].place.text());

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <ctime>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -113,6 +112,8 @@ struct ChatFormat::Parts {
   std::string why_no_tokenizer;
   std::optional<text::ChatTemplate> chat_template;
   bool uses_models_template = false;
+  std::string given_date;
+  std::string date;
   std::vector<std::string> added_tokens;
 
   NamedPartFormat named;  // Its markers count even without a name, for whether a text ends in EOS.
@@ -134,8 +135,9 @@ struct ChatFormat::Parts {
       return choose(saved->name, encoder);
     }
     chat_template = chosen;
+    date = chat_template->fix_date(given_date);
     try {
-      locator.emplace(*chosen, encoder);
+      locator.emplace(*chat_template, encoder);
     } catch (const InputError& error) {
       why_no_locator = error.what();
     }
@@ -164,12 +166,14 @@ struct ChatFormat::Parts {
 ChatFormat::ChatFormat(std::shared_ptr<const Parts> parts) : parts_(std::move(parts)) {}
 
 ChatFormat ChatFormat::load(const fs::path& folder, const std::string& choice,
-                            std::span<const std::string> added_tokens, const Markers& markers) {
+                            std::span<const std::string> added_tokens, const Markers& markers,
+                            const std::string& date) {
   check_markers(markers);
   auto parts = std::make_shared<Parts>();
   parts->added_tokens.assign(added_tokens.begin(), added_tokens.end());
   parts->named.markers = markers;
   parts->folder = folder;
+  parts->given_date = date;
   parts->uses_models_template = choice == "auto";
   try {
     parts->tokenizer = text::Tokenizer::load(folder, added_tokens);
@@ -194,14 +198,13 @@ const fs::path& ChatFormat::folder() const { return parts_->folder; }
 std::string ChatFormat::identity() const {
   const std::optional<text::ChatTemplate>& chat_template = parts_->chat_template;
   const std::string source = chat_template ? chat_template->source() : "";
-  std::tm today{};
-  if (const std::time_t now = std::time(nullptr); source.find("strftime_now") != std::string::npos)
-    localtime_r(&now, &today);
   const Markers& markers = parts_->named.markers;
-  return fmt::format("{}", std::tuple(has_template(), source, parts_->uses_models_template, today.tm_year,
-                                      today.tm_yday, parts_->added_tokens, parts_->named.name, markers.system_start,
+  return fmt::format("{}", std::tuple(has_template(), source, parts_->uses_models_template, parts_->date,
+                                      parts_->added_tokens, parts_->named.name, markers.system_start,
                                       markers.prompt_start, markers.answer_start, markers.eos_after));
 }
+
+const std::string& ChatFormat::date() const { return parts_->date; }
 
 bool ChatFormat::has_tokenizer() const { return parts_->tokenizer.has_value(); }
 

@@ -28,11 +28,15 @@ class ChatFormat {
   // `choice` is `data.template`: auto, none, a PartFormat or a .jinja file. `folder` may lack a tokenizer, as `tokens`
   // data needs none: whatever does need one then throws an InputError.
   static ChatFormat load(const fs::path& folder, const std::string& choice,
-                         std::span<const std::string> added_tokens = {}, const Markers& markers = {});
+                         std::span<const std::string> added_tokens = {}, const Markers& markers = {},
+                         const std::string& date = "");
 
   // With the files in that folder, `identity` decides all that this object does.
   const fs::path& folder() const;
   std::string identity() const;
+
+  // The day that the template takes for today: as given, or that of loading. Empty if it writes none.
+  const std::string& date() const;
 
   bool has_tokenizer() const;
   const text::Tokenizer& tokenizer() const;

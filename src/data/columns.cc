@@ -85,7 +85,8 @@ class Chooser {
     if (options_.system.empty() && (columns.format == Format::kAlpaca || columns.format == Format::kShareGpt)) {
       columns.system = find_column(row_, "system").value_or("system");
     } else if (!options_.system.empty() && options_.system != "none") {
-      columns.system = locate(kSystem, options_.system, "");
+      const bool is_absent = options_.may_lack_context && !find_column(row_, options_.system);
+      columns.system = is_absent ? options_.system : locate(kSystem, options_.system, "");
     }
     columns.has_system = !columns.system.empty() && row_.contains(columns.system);
     return columns;

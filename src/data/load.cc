@@ -117,6 +117,8 @@ Dataset hold_out(Dataset& train, const DataOptions& options, uint64_t seed) {
 // The format and columns are shared by both files, so they stay on `auto` if the two are read differently.
 DataOptions resolve(DataOptions options, const Reading& train, const Reading& validation, const ChatFormat& format) {
   if (!format.has_template()) options.chat_template = "none";
+  if (!format.date().empty()) options.date = format.date();
+  if (options.date != format.date()) log::warn("data.date has no effect, as no template writes the date");
   if (train.label == validation.label && !train.label.empty()) options.label = train.label;
   if (train.format != validation.format) return options;
   options.format = train.format;
@@ -145,7 +147,9 @@ LoadedData load_data(const DataOptions& options, const ChatFormat& format, uint6
     alike.task = train.dataset.task();
     alike.classes = train.dataset.classes();
     alike.prefers_alpaca = train.reading.format == Format::kAlpaca;
-    validation = read_nonempty(validation_source, alike, format, threads);
+    DataOptions lenient = alike;
+    lenient.may_lack_context = true;
+    validation = read_nonempty(validation_source, lenient, format, threads);
     // One input in either set makes all instructions Alpaca's.
     if (validation->reading.format == Format::kAlpaca && !std::exchange(alike.prefers_alpaca, true))
       train = read_nonempty(source, alike, format, threads);

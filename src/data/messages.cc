@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <string>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
@@ -63,6 +65,12 @@ void make_content_text(Json& message, size_t number) {
   }
 }
 
+void warn_of_weights() {
+  static std::once_flag warned;
+  std::call_once(warned,
+                 [] { log::warn(R"(a message's "weight": 0 is not read; data.train_on says what is trained)"); });
+}
+
 }  // namespace
 
 Json make_message(std::string_view role, std::string_view content) { return {{"role", role}, {"content", content}}; }
@@ -78,6 +86,7 @@ Json checked_messages(Json messages) {
   for (Json& message : messages) {
     check_role(message, ++number);
     make_content_text(message, number);
+    if (message.contains("weight") && message.at("weight") == 0) warn_of_weights();
   }
   return messages;
 }

@@ -61,6 +61,7 @@ struct DataOptions {
   std::string system_prompt;
 
   std::string chat_template = "auto";  // auto, none, the name of a PartFormat or a .jinja file.
+  std::string date;
   Markers markers;
   TrainOn train_on = TrainOn::kAnswers;
   int64_t max_length = 2048;
@@ -74,6 +75,7 @@ struct DataOptions {
   Task task = Task::kAuto;           // Follows `objective.name`.
   std::vector<std::string> classes;  // Those of the model's head, if it has one.
   int64_t padding_id = -1;           // A head reads the last token that is not this one, as in transformers.
+  bool may_lack_context = false;     // A validation file needs neither the system nor the parent column.
   bool prefers_alpaca = false;       // Other rows of the run have an input beside their instruction.
 };
 

@@ -195,13 +195,17 @@ class CellReader {
   }
 
   // Parquet gives every struct of a column the same keys, where JSON leaves out those without a value. Templates ask
-  // whether a message has `tool_calls`, so only a content stays as null.
+  // whether a message has `tool_calls`, so only its content stays as null.
   Json read_struct(const arrow::StructArray& structs, int64_t index) {
     Json object = Json::object();
+    const auto has = [&](const char* name) { return structs.struct_type()->GetFieldIndex(name) >= 0; };
+    const auto is_content = [&](const std::string& name) {
+      return (name == "content" && has("role")) || (name == "value" && has("from"));
+    };
     for (int i = 0; i < structs.num_fields(); ++i) {
       const std::string& name = structs.type()->field(i)->name();
       Json value = read(*structs.field(i), index);
-      if (!value.is_binary() && (!value.is_null() || name == "content")) object[name] = std::move(value);
+      if (!value.is_binary() && (!value.is_null() || is_content(name))) object[name] = std::move(value);
     }
     return object;
   }

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-// What a row may hold. docs/data.md states them.
+// What a row may hold. docs/data-files.md states them.
 namespace shardtune::data {
 
 constexpr size_t kMaxRowBytes = size_t{64} << 20;

@@ -5,10 +5,12 @@
 #include <glob.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <set>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "data/split_files.h"
 #include "hub/names.h"
 #include "hub/repo.h"
@@ -46,6 +48,19 @@ std::optional<HubAddress> hub_address(std::string_view entry) {
   return std::nullopt;
 }
 
+// Files that are named are taken whole, so training has them too.
+void check_needs_no_choice(const std::string& entry, const Source& source) {
+  if (source.is_second_split) {
+    throw InputError(
+        "data.validation_split is {}, but {} has no splits; name a file in data.validation, or a slice such as [95%:]",
+        source.split_text, entry);
+  }
+  if (source.is_validation) return;
+  if (!source.subset.empty()) log::warn("data.subset has no effect on {}, which is not a folder", entry);
+  if (!source.split.name.empty() && source.split.name != "train")
+    log::warn("the name in data.split has no effect on {}, which has no splits", entry);
+}
+
 std::vector<DataFile> files_on_hub(const HubAddress& address, const Source& source, bool may_download) {
   hub::Settings settings = hub::Settings::from_environment();
   if (!may_download && settings.offline_because.empty()) settings.offline_because = "this command";
@@ -55,7 +70,11 @@ std::vector<DataFile> files_on_hub(const HubAddress& address, const Source& sour
     return hub::is_repo_path(path) &&
            (address.pattern.empty() || fnmatch(address.pattern.c_str(), path.c_str(), 0) == 0);
   });
-  if (address.pattern.empty()) paths = files_of_split(paths, source, address.id);
+  if (address.pattern.empty()) {
+    paths = files_of_split(paths, source, address.id);
+  } else {
+    check_needs_no_choice(address.id + "/" + address.pattern, source);
+  }
   if (paths.empty()) throw InputError("{} has no file that matches {}; check the pattern", address.id, address.pattern);
   std::vector<DataFile> files;
   for (const std::string& path : paths) {
@@ -79,18 +98,49 @@ std::vector<std::string> paths_in_folder(const fs::path& folder, const Source& s
   return paths;
 }
 
-std::vector<std::string> paths_matching(const std::string& pattern) {
+std::vector<std::string> globbed(const std::string& pattern) {
   glob_t found{};
   const std::unique_ptr<glob_t, void (*)(glob_t*)> release(&found, globfree);
-  if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) != 0)
-    throw InputError("no file matches {}; check the pattern", pattern);
-  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  std::ranges::sort(paths);  // By bytes, and so alike on every host.
-  return paths;
+  if (glob(pattern.c_str(), GLOB_NOSORT, nullptr, &found) != 0) return {};
+  return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
+}
+
+std::string escaped(const std::string& path) {
+  std::string pattern;
+  for (const char c : path)
+    pattern += c == '\\' || std::strchr(kWildcards, c) != nullptr ? std::string{'\\', c} : std::string{c};
+  return pattern;
+}
+
+// glob takes ** for *. As in a shell, it leads neither into hidden folders nor through links.
+void add_matches(const std::string& pattern, std::set<std::string>& paths) {
+  const size_t at = ("/" + pattern + "/").find("/**/");
+  if (at == std::string::npos) {
+    std::ranges::move(globbed(pattern), std::inserter(paths, paths.end()));
+    return;
+  }
+  const std::string rest = at + 2 == pattern.size() ? "*.*" : pattern.substr(at + 3);
+  for (const std::string& folder : at == 0 ? std::vector<std::string>{""} : globbed(pattern.substr(0, at))) {
+    add_matches(escaped(folder) + rest, paths);
+    std::error_code unreadable;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder + ".", unreadable)) {
+      const std::string name = entry.path().filename();
+      if (!name.starts_with('.') && entry.symlink_status(unreadable).type() == fs::file_type::directory)
+        add_matches(fmt::format("{}/**/{}", escaped(folder + name), rest), paths);
+    }
+  }
+}
+
+std::vector<std::string> paths_matching(const std::string& pattern) {
+  std::set<std::string> paths;  // By bytes, and so alike on every host.
+  add_matches(pattern, paths);
+  if (paths.empty()) throw InputError("no file matches {}; check the pattern", pattern);
+  return {paths.begin(), paths.end()};
 }
 
 std::vector<std::string> local_paths(const std::string& entry, const Source& source) {
   if (std::error_code unreadable; fs::is_directory(entry, unreadable)) return paths_in_folder(entry, source);
+  check_needs_no_choice(entry, source);
   if (is_there(entry)) return {entry};
   if (entry.find_first_of(kWildcards) != std::string::npos) return paths_matching(entry);
   if (entry.find("://") != std::string::npos)
@@ -107,8 +157,13 @@ Source Source::of_training(const DataOptions& options) {
 }
 
 Source Source::of_validation(const DataOptions& options) {
-  return {options.validation.empty() ? options.train : options.validation, options.validation_split,
-          Split::parse(options.validation_split, "data.validation_split"), options.subset, /*is_validation=*/true};
+  Source source{options.validation.empty() ? options.train : options.validation, options.validation_split,
+                Split::parse(options.validation_split, "data.validation_split"), options.subset,
+                /*is_validation=*/true};
+  const std::string& name = source.split.name;
+  source.is_second_split = source.entries == options.train && !name.empty() && name != "train" &&
+                           name != Split::parse(options.split, "data.split").name;
+  return source;
 }
 
 std::vector<DataFile> Source::files(bool may_download) const {

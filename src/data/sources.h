@@ -26,6 +26,7 @@ struct Source {
   Split split;
   std::string subset;
   bool is_validation = false;
+  bool is_second_split = false;  // Of the entries that training takes another from.
 };
 
 // A word for the training set that can be part of a folder's name: train for data/train.csv.

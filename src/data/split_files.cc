@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <map>
 #include <set>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
@@ -70,6 +72,30 @@ std::string examples(const Names& paths) {
                      paths.size() > kPathsShown ? ", ..." : "");
 }
 
+std::string without_extensions(const fs::path& path) {
+  fs::path bare = path;
+  while (type_of(bare)) bare.replace_extension();
+  return bare;
+}
+
+// The same rows often come in two types of file: under one name, or if they are a split's, under any.
+Names in_one_type(const Names& paths, bool are_of_a_split, const std::string& origin) {
+  const auto group_of = [&](const std::string& path) { return are_of_a_split ? "" : without_extensions(path); };
+  std::map<std::string, std::optional<FileType>> best;
+  for (const std::string& path : paths) {
+    auto& type = best.try_emplace(group_of(path), type_of(path)).first->second;
+    type = std::min(type, type_of(path));
+  }
+  Names kept;
+  Names others;
+  for (const std::string& path : paths) (type_of(path) == best.at(group_of(path)) ? kept : others).push_back(path);
+  if (!others.empty()) {
+    log::warn("{}: left out {}, taken for the rows of {} in another type of file; if they are not, name the files",
+              origin, examples(others), examples(kept));
+  }
+  return kept;
+}
+
 }  // namespace
 
 Names files_of_split(Names paths, const Source& source, const std::string& origin) {
@@ -87,6 +113,7 @@ Names files_of_split(Names paths, const Source& source, const std::string& origi
   const std::string split = !named.empty() ? named : source.is_validation ? "validation" : "train";
   Names chosen = with_split(paths, split);
   if (chosen.empty() && named.empty() && source.is_validation) chosen = with_split(paths, "test");
+  const bool are_of_a_split = !chosen.empty();
   if (chosen.empty() && (named.empty() || named == "train") && std::ranges::none_of(paths, names_a_split))
     chosen = paths;
   if (chosen.empty()) {
@@ -94,9 +121,14 @@ Names files_of_split(Names paths, const Source& source, const std::string& origi
                      examples(paths), source.is_validation ? "validation_" : "");
   }
 
-  // The same rows often come in two types of file.
-  const auto best = type_of(*std::ranges::min_element(chosen, {}, [](const auto& path) { return type_of(path); }));
-  std::erase_if(chosen, [&](const std::string& path) { return type_of(path) != best; });
+  Names stray;
+  std::ranges::copy_if(paths, std::back_inserter(stray), [&](const std::string& path) {
+    return !names_a_split(path) && split_in_shard_name(path).empty() && std::ranges::count(chosen, path) == 0;
+  });
+  if (!stray.empty() && split == "train")
+    log::warn("{}: left out {}, as the split train is {}; to take all, name the files", origin, examples(stray),
+              examples(chosen));
+  chosen = in_one_type(chosen, are_of_a_split, origin);
   std::set<std::string> folders;
   for (const std::string& path : chosen) folders.insert(path.substr(0, path.find('/') + 1));
   if (folders.size() > 1 && source.subset.empty()) {

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <condition_variable>
 #include <cstring>
 #include <mutex>
 #include <optional>
@@ -29,6 +30,7 @@ constexpr const char* kWhole = ".tokens";
 constexpr const char* kPartial = ".partial";
 
 constexpr auto kPollInterval = 20ms;
+constexpr auto kTouchInterval = 500ms;
 constexpr auto kStalledAfter = 10s;
 constexpr auto kKeptFor = std::chrono::days(14);
 constexpr uintmax_t kKeptBytes = uintmax_t{32} << 30;
@@ -122,11 +124,22 @@ void write_and_read(const File& file, const std::function<void(const File&)>& wr
   if (!read(file)) throw RunError("{} does not hold what was just written to it; check the disk", file.path().string());
 }
 
+// Tells those who wait that the writer lives, also while it only reads.
+std::jthread keep_touching(const File& file) {
+  return std::jthread([&file](const std::stop_token& stop) {
+    std::mutex mutex;
+    std::unique_lock lock(mutex);
+    std::condition_variable_any never;
+    while (!never.wait_for(lock, stop, kTouchInterval, [&] { return stop.stop_requested(); }))
+      futimens(file.descriptor(), nullptr);
+  });
+}
+
 // Returns false if the writer has stalled, or the entry cannot be locked.
 bool use_shared(const fs::path& whole, const std::function<void(const File&)>& write,
                 const std::function<bool(const File&)>& read) {
   auto last_change = std::chrono::steady_clock::now();
-  for (int64_t written = -1; !try_reading(whole, read); std::this_thread::sleep_for(kPollInterval)) {
+  for (fs::file_time_type touched; !try_reading(whole, read); std::this_thread::sleep_for(kPollInterval)) {
     const std::optional<Claim> claim = try_claim(fs::path(whole).replace_extension(kPartial));
     if (!claim) return false;
     const File& partial = claim->file;
@@ -138,6 +151,7 @@ bool use_shared(const fs::path& whole, const std::function<void(const File&)>& w
           return true;
         }
         tidy(whole.parent_path());
+        const std::jthread heartbeat = keep_touching(partial);
         write_and_read(partial, write, read);
       } catch (...) {
         fs::remove(partial.path(), ignored);
@@ -147,7 +161,9 @@ bool use_shared(const fs::path& whole, const std::function<void(const File&)>& w
       return true;
     }
     const auto now = std::chrono::steady_clock::now();
-    if (const int64_t size = partial.size(); std::exchange(written, size) != size) last_change = now;
+    std::error_code gone;
+    if (const auto time = fs::last_write_time(partial.path(), gone); std::exchange(touched, time) != time)
+      last_change = now;
     if (now - last_change > kStalledAfter) return false;
   }
   return true;

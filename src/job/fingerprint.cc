@@ -57,9 +57,10 @@ std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later,
     // A key that is newer than this run had its default in it, or what `auto` then came to.
     const std::string& before = settings.contains(entry.key) ? settings.at(entry.key) : defaults[i].value;
     ++i;
-    // Runs from before these keys took them from `lora.init` without a record.
-    const bool unknown = !settings.contains(entry.key) && !later.lora.init.empty() &&
-                         (entry.key == "lora.rslora" || entry.key == "lora.dropout");
+    // Runs from before these keys took them from the clock or from `lora.init`, without a record.
+    const bool is_from_adapter =
+        !later.lora.init.empty() && (entry.key == "lora.rslora" || entry.key == "lora.dropout");
+    const bool unknown = !settings.contains(entry.key) && (entry.key == "data.date" || is_from_adapter);
     if (unknown || entry.may_change || std::ranges::count(ignored, entry.key) > 0 || entry.value == before) continue;
     return fmt::format("has {} {}, not {}", entry.key, before, entry.value);
   }

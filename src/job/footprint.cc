@@ -18,18 +18,23 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr int64_t kProgramBytes = 215 * kMiB;
 constexpr int64_t kForkedProgramBytes = 155 * kMiB;
 constexpr int64_t kOneDnnBytes = 40 * kMiB;  // Of either, and untouched if our own products do all the work.
-constexpr int64_t kPanelBytes = kMiB;        // For each thread.
+// oneDNN compiles its products for each size of micro-batch, and so many sizes' worth are kept beyond the first two.
+constexpr int64_t kBytesPerSize = 16 * kMiB;
+constexpr int64_t kMostFurtherSizes = 8;
+constexpr int64_t kPanelBytes = kMiB;  // For each thread.
 // A nominal allowance for the CUDA context, cuBLAS and NCCL.
 constexpr int64_t kGpuProgramBytes = 2048 * kMiB;
 constexpr int64_t kGpuHostProgramBytes = 2048 * kMiB;  // Likewise, for their libraries.
 
-int64_t program_bytes([[maybe_unused]] const EngineOptions& options, const Machine& machine) {
+int64_t program_bytes([[maybe_unused]] const EngineOptions& options, [[maybe_unused]] const Demand& demand,
+                      const Machine& machine) {
   if (machine.gpu) return kGpuHostProgramBytes;
   const int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
 #ifdef SHARDTUNE_TUNED_KERNELS
-  const bool in_panels = options.kernels == recipe::KernelChoice::kTuned &&
-                         options.decoder.compute == ops::DType::kF32 && ops::tuned::vector_instructions() == "AVX2";
-  if (in_panels) return bytes - kOneDnnBytes;
+  if (options.kernels != recipe::KernelChoice::kTuned) return bytes;
+  if (options.decoder.compute == ops::DType::kF32 && ops::tuned::vector_instructions() == "AVX2")
+    return bytes - kOneDnnBytes;
+  if (demand.sizes > 2) return bytes + kBytesPerSize * std::min(demand.sizes - 2, kMostFurtherSizes);
 #endif
   return bytes;
 }
@@ -99,7 +104,7 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
   const Engine engine(model, options, group, Engine::kImaginary);
   const int threads = threads_per_rank(machine.local_ranks);
   Footprint footprint{
-      .program_on_host = program_bytes(options, machine) + data_bytes,
+      .program_on_host = program_bytes(options, demand, machine) + data_bytes,
       .program_on_device = machine.gpu ? kGpuProgramBytes : 0,
       .offloaded_to_disk = engine.store.disk_bytes(),
       .traffic = engine.store.estimate_traffic(engine.decoder.training_visits(), std::llround(demand.passes))};

@@ -69,6 +69,7 @@ data::DataOptions without_columns(const recipe::Recipe& trained, std::span<const
   recipe::Recipe bare{
       .data = {.validation = data.validation_split.empty() ? data.validation : std::vector<std::string>(),
                .system_prompt = data.system_prompt,
+               .date = data.date,
                .train_on = data.train_on,
                .max_length = data.max_length,
                .keeps_end = data.keeps_end,
@@ -118,6 +119,7 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
   if (!found.run.empty()) found.without_run_columns = without_columns(found.recipe, overrides);
 
   recipe::Recipe start = found.recipe;
+  if (use != Use::kScore) start.data.date.clear();
   // The run's slice was of other rows.
   if (std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("data.validation="); })) {
     start.data.validation_split.clear();

@@ -93,7 +93,7 @@ data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recip
   const bool apart = recipe.data.chat_template == "auto" && tokenizer == source.folder() &&
                      template_file != tokenizer / "chat_template.jinja";
   return data::ChatFormat::load(tokenizer, apart ? template_file.string() : recipe.data.chat_template,
-                                recipe.tuning.added_tokens, recipe.data.markers);
+                                recipe.tuning.added_tokens, recipe.data.markers, recipe.data.date);
 }
 
 ModelSettings::ModelSettings(const recipe::Recipe& recipe)

@@ -102,11 +102,21 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
   const int64_t done = resumed ? resumed->manifest.step : 0;
   fingerprint.set_recipe(layout.recipe);
   shelf.continue_from(done);
+  const bool may_heal = folder.earlier() && recipe.fault_tolerance.is_replica() && resume == "auto";
+  LaterLines later_lines = may_heal ? LaterLines(folder.path(), done) : LaterLines();
   folder.start(layout.recipe, fingerprint, done);
   recipe = layout.recipe;
-  return {std::move(inputs),          std::move(files),  recipe,   fingerprint,
-          /*already_finished=*/false, std::move(layout), done + 1, resumed ? resumed->folder : fs::path(),
-          std::move(shelf),           std::move(folder)};
+  return {std::move(inputs),
+          std::move(files),
+          recipe,
+          fingerprint,
+          /*already_finished=*/false,
+          std::move(layout),
+          done + 1,
+          resumed ? resumed->folder : fs::path(),
+          std::move(shelf),
+          std::move(folder),
+          std::move(later_lines)};
 }
 
 std::string PreparedRun::briefing() const {

@@ -5,6 +5,7 @@
 
 #include "checkpoint/shelf.h"
 #include "job/fingerprint.h"
+#include "job/later_lines.h"
 #include "job/launch.h"
 #include "job/planner.h"
 #include "job/run_folder.h"
@@ -35,6 +36,7 @@ struct PreparedRun {
   fs::path resumed_from;  // The checkpoint of the step before, unless that is 0.
   checkpoint::Shelf shelf{""};
   std::optional<RunFolder> folder;  // Only the leader has it.
+  LaterLines later_lines;
 };
 
 }  // namespace shardtune::job

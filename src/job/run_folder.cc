@@ -18,16 +18,9 @@ constexpr std::array kResults = {"model", "adapter"};
 // The ranks of a run that was just killed hold its lock until the system has freed their memory.
 constexpr auto kLockPatience = std::chrono::seconds(2);
 
-// Also drops a last line that a kill cut short.
 void keep_lines_up_to(const fs::path& log, int64_t last_step) {
-  const std::string contents = fs::exists(log) ? read_file(log) : "";
-  std::string kept;
-  for (const auto part : std::views::split(contents, '\n')) {
-    const std::string_view line(part.begin(), part.end());
-    const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (entry.is_object() && entry.value("step", Json(0)) <= last_step) kept.append(line).append("\n");
-  }
-  if (kept != contents || !fs::exists(log)) write_file_atomically(log, kept);
+  const std::string kept = split_log(log, last_step).earlier;
+  if (!fs::exists(log) || kept != read_file(log)) write_file_atomically(log, kept);
 }
 
 void keep_predictions_up_to(const fs::path& run, int64_t last_step) {
@@ -42,6 +35,20 @@ void keep_predictions_up_to(const fs::path& run, int64_t last_step) {
 }
 
 }  // namespace
+
+SplitLog split_log(const fs::path& file, int64_t step) {
+  const std::string contents = fs::exists(file) ? read_file(file) : "";
+  SplitLog log;
+  for (const auto part : std::views::split(contents, '\n')) {
+    const std::string_view line(part.begin(), part.end());
+    const Json entry = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+    const Json own = entry.is_object() ? entry.value("step", Json(0)) : Json();
+    if (!own.is_number()) continue;
+    log.last_step = own;
+    (log.last_step <= step ? log.earlier : log.later).append(line).append("\n");
+  }
+  return log;
+}
 
 RunFolder::RunFolder(fs::path path) : path_(std::move(path)) { read(); }
 

@@ -9,6 +9,14 @@
 
 namespace shardtune::job {
 
+// The lines of a log up to a step, and after it, without one that a kill cut short.
+struct SplitLog {
+  std::string earlier;
+  std::string later;
+  int64_t last_step = 0;
+};
+SplitLog split_log(const fs::path& file, int64_t step);
+
 // A run's output folder.
 class RunFolder {
  public:

@@ -42,7 +42,8 @@ void announce(const PreparedRun& run, const Launch& launch) {
 }
 
 void show_how_to_try(const PreparedRun& run) {
-  const std::string program = shell_quote(program_invocation_name);
+  const bool is_library = !std::string_view(program_invocation_short_name).starts_with("shardtune");
+  const std::string program = is_library ? "shardtune" : shell_quote(program_invocation_name);
   std::string result = shell_quote(run.result().string());
   // The original weights may well not fit.
   if (run.recipe.lora.quantize == model::LoraOptions::Quantize::kNf4) result += " lora.quantize=nf4";

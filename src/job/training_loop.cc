@@ -51,8 +51,11 @@ class TrainingLoop final : public quorum::Host {
   }
 
   void run(const std::string& restart_cause) {
-    if (!restart_cause.empty())
-      log_.event_with("restart", newest_.step, {{"reason", restart_cause}, {"ranks", group_.size()}});
+    if (!restart_cause.empty()) {
+      Json details = {{"reason", restart_cause}, {"ranks", group_.size()}};
+      if (run_.later_lines.last_step() > newest_.step) details["reached"] = run_.later_lines.last_step();
+      log_.event_with("restart", newest_.step, details);
+    }
     load();
     try {
       // The run before may have been stopped in the middle of this one.
@@ -103,6 +106,7 @@ class TrainingLoop final : public quorum::Host {
     // A checkpoint of this very step would be of another lineage.
     saved_ = std::min(saved_, std::max<int64_t>(done_ - 1, 0));
     supply_.forget();
+    if (!std::exchange(has_moved_on_, true) && group_.rank() == 0) run_.later_lines.put_back();
     log_.jump_to(done_);
   }
 
@@ -153,6 +157,7 @@ class TrainingLoop final : public quorum::Host {
 
   void after_commit(const std::vector<step::Totals>& steps, const Json& details) {
     profile_.end_step();
+    has_moved_on_ = true;
     const int64_t before = done_;
     for (const step::Totals& totals : steps) {
       ++done_;
@@ -266,10 +271,11 @@ class TrainingLoop final : public quorum::Host {
   RunProfile profile_;
   checkpoint::Saver saver_;
   quorum::Drill drill_;
-  Saved newest_;         // The newest checkpoint that is whole.
-  int64_t done_ = 0;     // The last step that was committed,
-  int64_t saved_ = 0;    // and the last that is, or is being, saved.
-  std::string lineage_;  // Only a replica has one.
+  Saved newest_;               // The newest checkpoint that is whole.
+  int64_t done_ = 0;           // The last step that was committed,
+  int64_t saved_ = 0;          // and the last that is, or is being, saved.
+  std::string lineage_;        // Only a replica has one.
+  bool has_moved_on_ = false;  // From the checkpoint that it started with.
   Clock::time_point last_save_ = Clock::now();
   std::optional<quorum::Replica> replica_;
 };

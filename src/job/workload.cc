@@ -1,6 +1,7 @@
 #include "job/workload.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/quantity.h"
 #include "eval/answers.h"
@@ -54,6 +55,7 @@ Demand Workload::deal_all(const step::Batching& batching) const {
   // Validation must have room for its longest sample too.
   Demand demand{.micro_batch_tokens = longest_sample_, .pass_tokens = longest_sample_, .answers = answers_};
   const double share = 1.0 / static_cast<double>(steps_.size());
+  std::set<int64_t> sizes;
   for (const Step& step : steps_) {
     const std::vector<std::vector<step::Pass>> by_rank = step::deal(step.lengths, ranks_, batching);
     demand.passes += share * static_cast<double>(by_rank[0].size());
@@ -69,6 +71,7 @@ Demand Workload::deal_all(const step::Batching& batching) const {
             trained += step.trained[sample];
           }
           demand.micro_batch_tokens = std::max(demand.micro_batch_tokens, tokens - before);
+          if (&passes == &by_rank.front()) sizes.insert(tokens - before);
         }
         busiest = std::max(busiest, tokens);
         demand.trained_tokens = std::max(demand.trained_tokens, trained);
@@ -78,6 +81,7 @@ Demand Workload::deal_all(const step::Batching& batching) const {
       demand.micro_batches += share * static_cast<double>(by_rank[0][pass].size());
     }
   }
+  demand.sizes = std::ssize(sizes);
   if (is_exact_) return demand;
 
   const int64_t batch = std::ssize(steps_.front().lengths);

@@ -15,6 +15,7 @@ struct Demand {
   int64_t micro_batch_tokens = 0;
   int64_t pass_tokens = 0;
   int64_t trained_tokens = 0;
+  int64_t sizes = 1;       // How many the run's micro-batches come in.
   generate::Room answers;  // For the metrics that generate, beside all that a step takes.
 
   // In an average step, on its busiest rank.

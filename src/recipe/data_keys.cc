@@ -71,7 +71,7 @@ std::vector<Key> source_keys() {
       texts_key("data.train", &DataOptions::train,
                 "What to train on: a file, a pattern with *, a folder, a Hub data set, or several as [a,b].")
           .known_as({"dataset"}),
-      validation_key("data.validation", "What to validate on, likewise, or the fraction of data.train to hold out.")
+      validation_key("data.validation", "Data to validate on, or the fraction of data.train to hold out.")
           .unset_by("none")
           .above(0)
           .below(1),
@@ -146,6 +146,10 @@ std::vector<Key> sample_keys() {
           "out as H2O LLM Studio does, and torchtune_FAMILY as torchtune does.")
           .special(template_names())
           .known_as({"chat_template"}),
+      key("data.date", in(&DataOptions::date),
+          "The day for a template that writes today's, as in 2025-05-01. auto is the day on which the run first "
+          "starts.")
+          .unset_by("auto"),
       key("data.system_start", among_markers(&Markers::system_start), "The marker before a system text.")
           .unset_by("none"),
       key("data.prompt_start", among_markers(&Markers::prompt_start), "The marker before a prompt.").unset_by("none"),

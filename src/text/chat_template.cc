@@ -1,9 +1,12 @@
 #include "text/chat_template.h"
 
+#include <fmt/chrono.h>
+
 #include <mutex>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "text/jinja/builtins.h"
 #include "text/jinja/error.h"
 #include "text/jinja/parser.h"
 #include "text/jinja/renderer.h"
@@ -134,6 +137,7 @@ std::string ChatTemplate::render(const Json& messages, bool add_generation_promp
   const Compiled& chosen = choose(variables.contains("tools") && !variables["tools"].is_null());
   try {
     jinja::Variables all = {{"tools", nullptr}, {"documents", nullptr}};
+    if (moment_) all.emplace_back("strftime_now", jinja::strftime_at(*moment_));
     for (const auto& [name, token] : chosen.special_tokens) all.emplace_back(name, jinja::Text::borrow(token));
     for (auto variable = variables.begin(); variable != variables.end(); ++variable) {
       all.emplace_back(variable.key(), to_value(*variable, 0));
@@ -154,6 +158,18 @@ const ChatTemplate::Compiled& ChatTemplate::choose(bool has_tools) const {
         std::make_unique<const Compiled>(tool_use_->source, compile(tool_use_->source), compiled_->special_tokens);
   }
   return *tool_use_->compiled;
+}
+
+std::string ChatTemplate::fix_date(const std::string& date) {
+  const auto asks = [](const Source& source) { return source.text.find("strftime_now") != std::string::npos; };
+  if (!asks(compiled_->source) && !(tool_use_ && asks(tool_use_->source))) return "";
+  std::string day = date.empty() ? fmt::format("{:%F}", jinja::local_time()) : date;
+  std::tm moment{};
+  // timegm finds the weekday, and moves a day that does not exist into the next month.
+  if (strptime(day.c_str(), "%F", &moment) == nullptr || timegm(&moment) == -1 || fmt::format("{:%F}", moment) != day)
+    throw InputError("data.date is {}, but must be a day, written as in 2025-05-01", date);
+  moment_ = moment;
+  return day;
 }
 
 const std::string& ChatTemplate::source() const { return compiled_->source.text; }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ctime>
 #include <map>
 #include <memory>
 #include <optional>
@@ -27,6 +28,10 @@ class ChatTemplate {
   std::string render(const Json& messages, bool add_generation_prompt) const;
   std::string render(const Json& messages, bool add_generation_prompt, const Json& variables) const;
 
+  // Stops the clock of `strftime_now` at the start of `date`, written as 2025-05-01, or if that is empty of today.
+  // Returns that day, or nothing if the template never asks. Throws InputError if `date` is none.
+  std::string fix_date(const std::string& date);
+
   const std::string& source() const;
   const std::string& origin() const;
 
@@ -37,6 +42,7 @@ class ChatTemplate {
 
   std::shared_ptr<const Compiled> compiled_;
   std::shared_ptr<ToolUse> tool_use_;
+  std::optional<std::tm> moment_;
 };
 
 }  // namespace shardtune::text

@@ -232,3 +232,31 @@ BEYOND_LIMITS = {
 def test_limits(model, name, tmp_path):
     contents, words = BEYOND_LIMITS[name]
     assert words in run_data(model, write(tmp_path / name, contents()), status=2, timeout=30).stderr
+
+
+def test_two_stars_match_at_any_depth(model, clean, tmp_path):
+    for row, folder in zip(ROWS, ["a", "a/b [1]/c", "a/d"], strict=True):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        write_jsonl(tmp_path / folder / "0.jsonl", [row])
+    (tmp_path / "a/.hidden").mkdir()
+    write_jsonl(tmp_path / "a/.hidden/0.jsonl", ROWS)
+    (tmp_path / "a/loop").symlink_to(".")
+    assert samples(model, tmp_path / "a/**/*.jsonl") == samples(model, tmp_path / "?/**") == clean
+    assert len(run_data(model, "**/0.jsonl", "--json", cwd=tmp_path).stdout.splitlines()) == len(clean)
+
+
+def test_a_folder_loses_no_file_in_silence(model, clean, tmp_path):
+    write(tmp_path / "a.csv", table())
+    write_jsonl(tmp_path / "b.jsonl", ROWS[:1])
+    assert samples(model, tmp_path) == clean + clean[:1]
+    write(tmp_path / "b.csv", table())
+    found, log = samples_and_log(model, tmp_path)
+    assert found == clean + clean[:1] and "left out b.csv" in log
+    write(tmp_path / "staff-training.csv", table())
+    assert "left out a.csv, b.csv, b.jsonl" in run_data(model, tmp_path).stderr
+
+
+def test_one_file_is_not_two_splits(model, tmp_path):
+    file = write(tmp_path / "rows.csv", table())
+    assert "rows.csv has no splits" in run_data(model, file, "data.validation_split=test", status=2).stderr
+    assert run_data(model, file, "data.split=test", "data.subset=main").stderr.count("has no effect") == 2

@@ -176,6 +176,25 @@ def test_chains(smol, tmp_path):
     assert samples(smol, file, "data.parent=up", "data.id=key") == expected
 
 
+def test_a_validation_file_needs_no_parents_or_system_texts(smol, tmp_path):
+    file = write(tmp_path / "rows.csv", "id,up,system,prompt,answer\n1,,s,a,b\n2,1,s,c,d\n")
+    plain = write(tmp_path / "plain.csv", "prompt,answer\ne,f\n")
+    links = ["data.parent=up", "data.system=system"]
+    assert re.search(
+        "validation: .*plain.csv.*: 1 sample", run_data(smol, file, *links, f"data.validation={plain}").stderr
+    )
+    run_data(smol, plain, *links, status=2)
+
+
+def test_a_weight_on_a_message_is_not_passed_over_in_silence(smol, tmp_path):
+    messages = chat(*"abcd")
+    messages[1]["weight"] = 0
+    assert (
+        '"weight": 0 is not read'
+        in run_data(smol, write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages}])).stderr
+    )
+
+
 @pytest.mark.parametrize(
     ("rows", "words"),
     [

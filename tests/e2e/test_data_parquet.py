@@ -24,7 +24,11 @@ def rows_read(file):
 def as_cell(value):
     """What pyarrow's value is to us. Structs lose their nulls, as JSON would not have written them."""
     if isinstance(value, dict):
-        return {key: as_cell(item) for key, item in value.items() if item is not None or key == "content"}
+        return {
+            key: as_cell(item)
+            for key, item in value.items()
+            if item is not None or (key == "content" and "role" in value)
+        }
     if isinstance(value, list):
         return as_cell(dict(value)) if value and isinstance(value[0], tuple) else [as_cell(item) for item in value]
     if isinstance(value, datetime.date):
@@ -129,7 +133,13 @@ def test_what_pyarrow_writes(way, tmp_path):
 
 def test_chats_ids_and_missing_cells_are_as_in_json(tmp_path):
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": {"x": 1}}}]}
+    writes = call | {"tool_calls": [{"function": {"name": "write", "arguments": {"content": "text"}}}]}
     sets = [
+        [{"messages": [*chat("Call"), one]} for one in (call, writes)],
+        [
+            {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": said}]}
+            for said in ("Yo", None)
+        ],
         [{"messages": chat("Hi", "Hello")}, {"messages": [*chat("Call"), call]}],
         [{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}],
         [{"prompt": "NA", "answer": answer} for answer in ("null", "nan", "007", None, "")],

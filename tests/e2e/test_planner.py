@@ -43,6 +43,14 @@ def test_the_plan_is_within_a_tenth_of_the_peak(medium, tmp_path, ranks, setting
     )
 
 
+def test_the_plan_covers_the_kernels_of_many_sizes_of_micro_batch(medium, tmp_path):
+    data = write_lines(tmp_path / "rows.jsonl", random_rows(60, longest=40))
+    varied = [*medium, f"data.train={data}", "train.batch=2", "lora.rank=16"]
+    assert plan(*varied)["peak_host_bytes"] == pytest.approx(
+        finish_of(tmp_path / "run", *varied)["peak_bytes"], rel=0.1
+    )
+
+
 @pytest.mark.parametrize("strategy", ["no_shard", "optim", "optim_grads", "optim_grads_params"])
 def test_the_planned_traffic_is_what_moves(tiny, tmp_path, strategy):
     data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": list(range(20))}] * 12)

@@ -49,7 +49,7 @@ Value range(Arguments& arguments) {
 
 Value raise_exception(Arguments& arguments) { fail(to_string(arguments.take("message"))); }
 
-Value strftime_now(Arguments& arguments) {
+Value strftime(const std::tm& moment, Arguments& arguments) {
   const std::string format = to_string(arguments.take("format").as_text());
   if (format.find('\0') != std::string::npos) unsupported("strftime_now with a NUL character");
   std::string pattern;
@@ -60,12 +60,9 @@ Value strftime_now(Arguments& arguments) {
     if (directive != "%z" && directive != "%Z") pattern += directive;
     i += directive.size() - 1;
   }
-  const std::time_t now = std::time(nullptr);
-  std::tm local{};
-  localtime_r(&now, &local);
   constexpr size_t kMostBytesPerByte = 16;  // %c gives 24 bytes for 2.
   std::string out((pattern.size() * kMostBytesPerByte) + 256, '\0');
-  out.resize(std::strftime(out.data(), out.size(), pattern.c_str(), &local));
+  out.resize(std::strftime(out.data(), out.size(), pattern.c_str(), &moment));
   return out;
 }
 
@@ -104,12 +101,23 @@ const Builtin& test_named(std::string_view name) {
 std::optional<Value> find_global(std::string_view name) {
   if (name == "range") return make_function(name, range);
   if (name == "raise_exception") return make_function(name, raise_exception);
-  if (name == "strftime_now") return make_function(name, strftime_now);
+  if (name == "strftime_now") return strftime_at(local_time());
   if (name == "dict") return make_function(name, [](Arguments& arguments) { return Value(entries_from(arguments)); });
   if (name == "cycler" || name == "joiner" || name == "lipsum") {
     return make_function(name, [name](Arguments&) -> Value { unsupported("'", name, "'"); });
   }
   return std::nullopt;
+}
+
+std::tm local_time() {
+  const std::time_t now = std::time(nullptr);
+  std::tm local{};
+  localtime_r(&now, &local);
+  return local;
+}
+
+Value strftime_at(const std::tm& moment) {
+  return make_function("strftime_now", [moment](Arguments& arguments) { return strftime(moment, arguments); });
 }
 
 Value make_function(std::string_view name, std::function<Value(Arguments&)> body, Extent captured) {

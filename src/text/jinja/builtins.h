@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ctime>
 #include <functional>
 #include <optional>
 #include <span>
@@ -38,6 +39,11 @@ const Builtin& test_named(std::string_view name);
 std::optional<Value> find_method(const Value& self, const Text& name);
 
 std::optional<Value> find_global(std::string_view name);
+
+std::tm local_time();
+
+// The function `strftime_now`, for which it is that moment.
+Value strftime_at(const std::tm& moment);
 
 // `captured` is the extent of the values that `body` holds on to.
 Value make_function(std::string_view name, std::function<Value(Arguments&)> body, Extent captured = {});
