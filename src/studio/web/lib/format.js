@@ -33,6 +33,7 @@ export const duration = ifKnown((value) => {
   const seconds = Math.round(value);
   const minutes = Math.floor(seconds / 60);
   const hours = Math.floor(minutes / 60);
+  if (value > 0 && seconds === 0) return `${Math.max(0.1, value).toFixed(1)} s`;
   if (seconds < 60) return `${seconds} s`;
   if (minutes < 10) return `${minutes} min ${seconds % 60} s`;
   if (minutes < 60) return `${minutes} min`;
@@ -59,7 +60,8 @@ export function counted(count, noun) {
  * @param {string} name
  */
 export function heading(name) {
-  return name.charAt(0).toUpperCase() + name.slice(1).replaceAll("_", " ");
+  const words = name.replaceAll("_", " ").replace("bleu", "BLEU");
+  return words.charAt(0).toUpperCase() + words.slice(1);
 }
 
 /**

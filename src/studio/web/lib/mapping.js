@@ -104,7 +104,7 @@ export function settingsOf(mapping) {
   const chosen = roles.filter(({ id }) => mapping.columns[id]);
   const keys = [...Map.groupBy(chosen, ({ key }) => key)].map(([key, sharing]) => {
     const names = sharing.map(({ id }) => mapping.columns[id]);
-    return [key, names.length > 1 || names[0].startsWith("[") ? JSON.stringify(names) : names[0]];
+    return [key, names.length > 1 || names[0].startsWith("[") ? `[${names.join(",")}]` : names[0]];
   });
   // These formats would otherwise find a column named "system" by themselves.
   const findsSystem = ["alpaca", "sharegpt"].includes(mapping.kind);

@@ -23,6 +23,9 @@ const RESULTS = [
   ["Time", (run) => duration(run.seconds)],
 ];
 
+/** Left to themselves, these follow the free memory and the run's folder, and so differ between any two runs. */
+const INCIDENTAL_KEYS = ["parallel.memory_limit", "parallel.offload_dir"];
+
 /** @param {string[]} names */
 const headingsOf = (names) => names.map((name, i) => h("span", "named", swatch(i), name));
 
@@ -33,6 +36,7 @@ const headingsOf = (names) => names.map((name, i) => h("span", "named", swatch(i
  */
 function settingsOf(run, defaults) {
   const { output: _, ...settings } = run.resolved ?? { ...defaults, ...run.settings };
+  for (const key of INCIDENTAL_KEYS) settings[key] = run.settings[key] ?? defaults[key];
   return { ...settings, ranks: String(run.nproc ?? "–"), replicas: String(run.replicas ?? 1) };
 }
 
@@ -140,7 +144,7 @@ export async function comparePage({ route, signal }) {
     const allSettings = compared.map(({ run }) => settingsOf(run, defaults));
     showSettings(names, allSettings, differences.input.checked);
     const sources = compared.map(({ run, metrics }, colour) => ({ name: run.name, colour, metrics }));
-    charts.update(sources, { lastStep: 0, isAlone: false, absence: () => "None of these runs has any yet" });
+    charts.update(sources, { isAlone: false, absence: () => "None of these runs has any yet" });
   }
 
   await load();

@@ -2,6 +2,9 @@
 
 /** @typedef {{low: number, high: number, ticks: number[]}} Axis */
 
+/** The values come as 32-bit floats, in which 0.001 is a little more than 0.001. */
+const SLACK = 1e-5;
+
 /**
  * An axis that covers the range, with about `count` intervals of 1, 2 or 5 times a power of ten.
  * @param {number} least
@@ -13,10 +16,10 @@
 export function axisOver(least, most, count, smallestStep = 0) {
   const margin = most - least > 1e-9 * Math.abs(most) ? 0 : Math.abs(most) / 10 || 1;
   const [from, to] = [least === 0 ? 0 : least - margin, most + margin];
-  const rough = Math.max(smallestStep, (to - from) / count);
+  const rough = Math.max(smallestStep, ((to - from) / count) * (1 - SLACK));
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * ([1, 2, 5].find((factor) => factor * power >= rough) ?? 10);
-  const [first, last] = [Math.floor(from / step + 1e-9), Math.ceil(to / step - 1e-9)];
+  const [first, last] = [Math.floor(from / step + SLACK), Math.ceil(to / step - SLACK)];
   const ticks = Array.from({ length: last - first + 1 }, (_, i) => Number(((first + i) * step).toPrecision(12)));
   return { low: first * step, high: last * step, ticks };
 }

@@ -24,11 +24,15 @@ const MOST_DOTTED_POINTS = 24;
 /** @param {number} colour */
 export const swatch = (colour) => h("span", `swatch colour-${colour % COLOURS}`);
 
-/** @param {number} value */
-function tickText(value) {
-  const size = Math.abs(value);
+/**
+ * The largest tick decides how all are written.
+ * @param {number} value
+ * @param {number[]} ticks
+ */
+function tickText(value, ticks) {
+  const size = Math.max(...ticks.map(Math.abs));
   if (size >= 1e4 && size < 1e15) return compact(value);
-  return size > 0 && (size < 1e-3 || size >= 1e15) ? value.toExponential() : String(value);
+  return value !== 0 && (size < 1e-2 || size >= 1e15) ? value.toExponential() : String(value);
 }
 
 /**
@@ -63,8 +67,10 @@ function drawAxes({ stepTicks, valueTicks, x, y }, width, height) {
   const lines = valueTicks.map((tick) => `M${MARGIN.left} ${Math.round(y(tick)) + 0.5}H${width - MARGIN.right}`);
   return [
     svg("path", { class: "grid", d: lines.join("") }),
-    ...valueTicks.map((tick) => svg("text", { class: "y", x: MARGIN.left - 8, y: y(tick) + 4 }, tickText(tick))),
-    ...stepTicks.map((tick) => svg("text", { class: "x", x: x(tick), y: height - 4 }, tickText(tick))),
+    ...valueTicks.map((tick) =>
+      svg("text", { class: "y", x: MARGIN.left - 8, y: y(tick) + 4 }, tickText(tick, valueTicks)),
+    ),
+    ...stepTicks.map((tick) => svg("text", { class: "x", x: x(tick), y: height - 4 }, tickText(tick, stepTicks))),
   ];
 }
 

@@ -12,7 +12,7 @@ const STORE = "shardtune.smoothing";
 
 /** @type {Record<string, Look>} */
 const LOOKS = {
-  "train/loss": { title: "Training loss", hint: "The error on the samples it learns from", write: figure },
+  "train/loss": { title: "Training loss", hint: "The error on training samples", write: figure },
   "validation/loss": { title: "Validation loss", hint: "The error on held-out samples", write: figure },
   "train/lr": { title: "Learning rate", hint: "How far each step goes", write: figure, startsAtZero: true },
   "train/grad_norm": { title: "Gradient norm", hint: "Before clipping", write: figure, startsAtZero: true },
@@ -59,9 +59,10 @@ export function metricCharts() {
 
   /**
    * @param {Source[]} sources
-   * @param {{lastStep: number, isAlone: boolean, absence: (id: string) => string}} options
+   * @param {{isAlone: boolean, absence: (id: string) => string}} options
    */
-  function update(sources, { lastStep, isAlone, absence }) {
+  function update(sources, { isAlone, absence }) {
+    const lastStep = Math.max(0, ...sources.map(({ metrics }) => metrics.train.step.at(-1) ?? 0));
     const columns = sources.flatMap(({ metrics }) => Object.keys(metrics.validation));
     const scores = columns.filter((column) => column !== "step").map((column) => `validation/${column}`);
     const ids = [...new Set([...Object.keys(LOOKS), ...scores])];

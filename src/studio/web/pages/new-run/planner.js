@@ -7,6 +7,7 @@ import { card, definitions } from "../../ui/blocks.js";
 import { optionsOf } from "../../ui/controls.js";
 import { loading, notice } from "../../ui/feedback.js";
 import { swatch } from "../../ui/line-chart.js";
+import { foldedNotes, warningsIn } from "./messages.js";
 
 /** @import { Plan, RunRequest, Settings } from "../../lib/types.js" */
 
@@ -79,7 +80,7 @@ function planView(plan, hasRanks) {
     ...memoryBar(plan),
     !plan.fits && notice("bad", sentence(plan.obstacle ?? "it does not fit")),
     definitions("facts", facts),
-    ...plan.messages.map((message) => h("p", "help", sentence(message.replace(/^warning: /, "")))),
+    ...warningsIn(plan.messages),
   ];
 }
 
@@ -94,6 +95,7 @@ export function planner(signal) {
   const brief = h("span", "brief");
   const which = h("select", { "aria-label": "Run of the grid to plan", hidden: true, onchange: () => load() });
   const body = h("div", "stack fading", loading("Planning…"));
+  const notes = foldedNotes("The planner’s notes");
 
   /**
    * @param {Plan | null} plan
@@ -106,6 +108,7 @@ export function planner(signal) {
     setText(brief, plan ? `${text}: ${bytes(memoryOf(plan).peak)} of ${bytes(plan.memory_limit_bytes)}` : "");
     set(body, { "aria-busy": null });
     fill(body, content);
+    notes.update(plan?.messages ?? []);
   }
 
   const load = oneAtATime(
@@ -122,7 +125,10 @@ export function planner(signal) {
       show(plan, planView(plan, Number(request.nproc) * Number(request.replicas) > 1));
       if (!isStale()) planned = JSON.stringify(request);
     },
-    (error) => show(null, notice("bad", sentence(messageOf(error)))),
+    (error) => {
+      show(null, notice("bad", sentence(messageOf(error))));
+      setText(brief, "No plan: see Memory, below");
+    },
   );
 
   /**
@@ -142,5 +148,5 @@ export function planner(signal) {
     which.hidden = runs.length < 2;
     load();
   }
-  return { element: card(["Memory", verdict], which, body), brief, update };
+  return { element: card(["Memory", verdict], which, body, notes.element), brief, update };
 }

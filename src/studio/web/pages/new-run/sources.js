@@ -7,6 +7,7 @@ import { button, field, filePicker, optionsOf } from "../../ui/controls.js";
 import { confirmAction } from "../../ui/dialog.js";
 import { notice } from "../../ui/feedback.js";
 import { copyRun } from "../../ui/run-actions.js";
+import { foldedNotes, warningsIn } from "./messages.js";
 
 /** @import { Run, Settings } from "../../lib/types.js" */
 
@@ -21,9 +22,10 @@ export function importPicker(showDraft) {
     /** @type {{settings: Settings, messages: string[]}} */
     const answer = await ask("/api/import", { text: await file.text(), name: file.name, nproc: Number(nproc) || 1 });
     saveDraft({ ...draftOf(answer.settings), name, nproc, replicas });
-    const messages = answer.messages.map((message) => h("li", "", message));
+    const notes = foldedNotes("What became of its keys");
+    notes.update(answer.messages);
     const title = `Imported ${counted(Object.keys(answer.settings).length, "setting")} from ${file.name}.`;
-    return notice("good", h("strong", "", title), messages.length > 0 && h("ul", "", messages));
+    return h("div", "stack", notice("good", h("strong", "", title), notes.element), warningsIn(answer.messages));
   }
   /** @param {unknown} error */
   const refusal = (error) => notice("bad", h("strong", "", "Nothing was imported. "), sentence(messageOf(error)));

@@ -1,6 +1,7 @@
 import { get, runUrl } from "../../lib/api.js";
-import { h } from "../../lib/dom.js";
+import { arrange, h } from "../../lib/dom.js";
 import { downloadLink } from "../../ui/controls.js";
+import { emptyState } from "../../ui/feedback.js";
 import { metricCharts } from "../../ui/metric-charts.js";
 import { isUnderWay } from "../../ui/run-status.js";
 
@@ -24,18 +25,21 @@ function absence(run, chart) {
 export function chartsTab({ id, signal }) {
   const charts = metricCharts();
   const csv = downloadLink(runUrl(id, "/download/metrics.csv"), "CSV");
-  csv.hidden = true;
+  const tools = h("div", { class: "row", hidden: true }, charts.smoothing, csv);
+  const nothing = emptyState("There is nothing to chart", "The run has taken no step.");
+  const element = h("div");
   let shown = "";
   return {
-    element: charts.element,
-    tools: h("div", "row", charts.smoothing, csv),
+    element,
+    tools,
     async update(run) {
       const state = JSON.stringify([run.status, run.step, run.validation_loss]);
       if (state === shown && !isUnderWay(run)) return;
       const metrics = await get(runUrl(id, "/metrics?points=500"), signal);
       shown = state;
-      csv.hidden = !run.step;
-      const options = { lastStep: 0, isAlone: true, absence: (/** @type {string} */ chart) => absence(run, chart) };
+      tools.hidden = !run.step;
+      arrange(element, [run.step || isUnderWay(run) ? charts.element : nothing]);
+      const options = { isAlone: true, absence: (/** @type {string} */ chart) => absence(run, chart) };
       charts.update([{ name: run.name, colour: 0, metrics }], options);
     },
   };

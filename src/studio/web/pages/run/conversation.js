@@ -55,14 +55,20 @@ export function conversation(id) {
   const speakers = [speaker(`${id}:base`, "Base model"), speaker(id, "Tuned model")];
   const element = h("div", { class: "turns", role: "log", "aria-label": "Conversation", tabindex: 0 });
 
+  /** Goes no further than the newest prompt, or a long answer would push the other one out of sight. */
+  function followingTop() {
+    const turn = /** @type {HTMLElement | null} */ (element.lastElementChild);
+    return Math.min(turn?.offsetTop ?? 0, element.scrollHeight - element.clientHeight);
+  }
+
   /**
-   * Follows the text as it grows, unless the reader has scrolled up.
+   * Follows the text as it grows, unless the reader has scrolled elsewhere.
    * @param {() => void} change
    */
   function grow(change) {
-    const isAtEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 24;
+    const isFollowing = Math.abs(element.scrollTop - followingTop()) < 24;
     change();
-    if (isAtEnd) element.scrollTop = element.scrollHeight;
+    if (isFollowing) element.scrollTop = followingTop();
   }
 
   /**
@@ -72,7 +78,7 @@ export function conversation(id) {
   async function say(prompt, options) {
     const answers = speakers.map(({ answer }) => answer(prompt, { ...options, grow }));
     element.append(h("div", "turn", h("p", "prompt", prompt), ...answers.map((answer) => answer.element)));
-    element.scrollTop = element.scrollHeight;
+    element.scrollTop = followingTop();
     await Promise.all(answers.map(({ done }) => done));
   }
 

@@ -16,7 +16,7 @@ const FIGURES = [
   ["Loss", (run) => figure(run.loss)],
   ["Validation loss", (run) => figure(run.validation_loss)],
   ["Tokens a second", (run) => whole(run.tokens_per_second)],
-  ["Time trained", (run) => duration(run.seconds)],
+  ["Time trained", (run) => duration(run.seconds || null)],
   ["Time left", (run) => duration(run.status === "running" ? run.seconds_left : null)],
 ];
 

@@ -84,8 +84,6 @@ export async function runPage({ route, signal }) {
     show({ path }) {
       const name = TABS.has(path[2]) ? path[2] : "charts";
       for (const link of links) set(link, { "aria-current": link.hash.endsWith(`/${name}`) && "page" });
-      const current = /** @type {HTMLElement} */ (tabs.querySelector("[aria-current]"));
-      tabs.scrollLeft = current.offsetLeft - (tabs.clientWidth - current.offsetWidth) / 2;
       tab = TABS.get(name)?.make({ id, signal: nextSignal(), refresh }) ?? null;
       fill(tools, tab?.tools);
       fill(panel, tab?.element);

@@ -13,6 +13,8 @@ import { copyRun } from "../../ui/run-actions.js";
 const ROWS_A_PAGE = 20;
 const FIRST_COLUMNS = ["prompt", "expected", "answer"];
 
+const titleOf = (/** @type {string} */ column) => (column === "answer" ? "The model’s answer" : heading(column));
+
 /** @param {unknown} value */
 function textOf(value) {
   if (typeof value === "number" && !Number.isInteger(value)) return figure(value);
@@ -29,11 +31,15 @@ function predictionsTable(rows) {
       const isExact = name === "answer" && row.answer === row.expected;
       const mark =
         isExact && h("span", { role: "img", "aria-label": "As expected:", title: "As expected" }, icon("check"));
-      return h("div", { class: "prediction", "data-column": name }, mark, textOf(row[name]));
+      return h(
+        "div",
+        { class: "prediction", "data-column": name, "data-title": titleOf(name) },
+        mark,
+        textOf(row[name]),
+      );
     }),
   ]);
-  const titles = columns.map((name) => (name === "answer" ? "The model’s answer" : heading(name)));
-  return table("Predictions", ["Sample", ...titles], cells);
+  return table("Predictions", ["Sample", ...columns.map(titleOf)], cells);
 }
 
 /**
@@ -63,7 +69,7 @@ export function predictionsTab({ id, signal, refresh }) {
   const step = h("select", { "aria-label": "Step", onchange: () => turnTo(0) });
   const pages = pager("predictions", ROWS_A_PAGE, turnTo);
   const csv = downloadLink("", "CSV");
-  const [element, rows, none] = [h("div"), h("div"), h("div")];
+  const [element, rows, none] = [h("div"), h("div", "predictions"), h("div")];
   const content = h("div", "card", h("div", "row spread", h("div", "row", step, csv), pages.element), rows);
 
   const showSteps = ifChanged((/** @type {number[]} */ steps) => {

@@ -86,7 +86,7 @@ export function replicasTab({ id, signal, refresh }) {
     h("div", "stack"),
     h("div"),
     h("div", "ticks"),
-    h("div"),
+    h("div", "incidents"),
     h("p", "muted"),
   ];
   const legend = h(

@@ -11,7 +11,7 @@ import { copyRun } from "../../ui/run-actions.js";
 export function settingsTab({ id, refresh }) {
   const defaults = checkbox("Show the defaults too", { onchange: refresh });
   const recipe = downloadLink(runUrl(id, "/download/recipe.yaml"), "Recipe");
-  const [rows, command] = [h("div"), h("div", "stack")];
+  const [rows, command] = [h("div", "run-settings"), h("div", "stack")];
 
   const showRows = ifChanged((/** @type {Settings} */ shown, /** @type {Settings} */ given) => {
     const cells = Object.entries(shown).map(([key, value]) => [
