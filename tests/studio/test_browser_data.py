@@ -1,0 +1,19 @@
+"""The Data page in Chromium, with files that need more than the guess."""
+
+from browser import choose, enter, field, give_file, region, watched_page
+from chat_data import write_jsonl
+from playwright.sync_api import expect
+
+
+def test_columns_are_joined_and_problems_named(served, tmp_path):
+    rows = [{"the \\ story": "Long ago.", "ask": "When?", "answer": answer} for answer in ("Then.", "", "x" * 50)]
+    write_jsonl(tmp_path / "stories.jsonl", rows)
+    with watched_page(served) as page:
+        page.goto("/#/data")
+        give_file(page, "Choose a file", tmp_path / "stories.jsonl")
+        choose(page, "Known models", "models/letters")
+        field(page, "Context (optional)").select_option("the \\ story")
+        field(page, "Prompt").select_option("ask")
+        expect(page.get_by_role("article").first).to_contain_text("<user>Long ago. When?</s>")
+        enter(page, "Longest sample, in tokens", "40")
+        expect(region(page, "Samples").locator(".notice.warning")).to_contain_text(["cut", "empty"])

@@ -1,0 +1,128 @@
+"""Making, comparing and watching runs in Chromium."""
+
+import json
+import re
+import shutil
+
+import pytest
+from browser import (
+    SUGGESTED_MODEL,
+    button,
+    chart,
+    enter,
+    field,
+    give_file,
+    link,
+    page_of,
+    region,
+    row_of,
+    status,
+    watched_page,
+)
+from harness import ROOT, shared
+from playwright.sync_api import expect
+from processes import wait_until
+
+from studio import ENDLESS, SHORT, lines_of
+
+RECIPE = "model: models/letters\ndata: {train: data/questions.csv}\ntrain: {steps: 6, batch: 4}\nlora: {rank: 2}\n"
+
+
+@pytest.fixture
+def page(served, stand_in):
+    stand_in.publish(SUGGESTED_MODEL, served.workspace / "models/letters")
+    with watched_page(served) as opened:
+        yield opened
+
+
+def test_an_imported_recipe_becomes_a_grid_that_is_compared(page, tmp_path):
+    (tmp_path / "mine.yaml").write_text(RECIPE)
+    page.goto("/#/new")
+    give_file(page, "Import a recipe", tmp_path / "mine.yaml")
+    expect(field(page, "LoRA rank")).to_have_value("2")
+    enter(page, "Name", "grid")
+    enter(page, "Learning rate", "1e-3")
+    button(page, "Try another value of Learning rate").click()
+    enter(page, "Learning rate, value 2", "3e-2")
+    expect(region(page, "the command")).to_contain_text(re.compile("optimizer.lr=1e-3.*optimizer.lr=3e-2", re.S))
+    button(page, "Start 2 runs").click()
+
+    for name in ("grid lr=1e-3", "grid lr=3e-2"):
+        expect(status(row_of(page, name))).to_have_text("Finished")
+        field(page, f"Select {name}").check()
+    button(page, "Compare 2 selected").click()
+    expect(chart(page, "Training loss").locator(".line")).to_have_count(2)
+    cells = region(page, "Settings of each run").get_by_role("cell")
+    expect(cells).to_have_text(["optimizer.lr", "0.03", "0.001"])
+    field(page, "Differences only").uncheck()
+    expect(cells.filter(has_text="models/letters")).to_have_count(2)
+    button(page, "Remove grid lr=3e-2").click()
+    expect(chart(page, "Training loss").locator(".line")).to_have_count(1)
+
+
+def test_a_foreign_recipe_shows_where_it_differs(served):
+    # The stand-in Hub lacks the recipe's model, so the planner refuses.
+    with watched_page(served, allowed=["/api/plan"]) as page:
+        page.goto("/#/new")
+        give_file(page, "Import a recipe", shared("data/recipes/h2o-llama31-70b.yaml"))
+        expect(field(page, "LoRA rank")).to_have_value("512")
+        expect(page.locator(".notice.warning").filter(has_text="environment.seed=2 differs")).to_be_visible()
+        expect(region(page, "Memory").locator(".notice.bad")).to_contain_text("Meta-Llama-3.1-70B")
+
+
+def test_a_failed_run_says_why_and_is_tried_again(page, served):
+    page.goto(page_of(served.submit("early", SHORT | {"data.train": "data/later.csv"})))
+    expect(page.locator(".notice")).to_contain_text(re.compile("The run failed.*data/later.csv"))
+    shutil.copy(served.workspace / "data/questions.csv", served.workspace / "data/later.csv")
+    button(page, "Try again").click()
+    expect(status(page)).to_have_text("Finished")
+    expect(page.locator(".notice")).to_have_count(0)
+
+
+def test_the_timeline_shows_a_kill_and_the_heal(page, served):
+    page.goto(page_of(served.submit("pair", ENDLESS, replicas=2), "replicas"))
+    tracks = [page.get_by_role("img", name=f"replica-{index} took steps") for index in range(2)]
+    for track in tracks:
+        expect(track).to_be_visible()
+    button(page, "Kill replica-1").click()
+
+    def newest(event):
+        rows = region(page, "Events").last.get_by_role("row", name=f"replica-1 {event}")
+        return int(rows.first.get_by_role("cell").first.text_content().replace(",", ""))
+
+    # One that joins late heals before the kill too.
+    wait_until(lambda: newest("Was lost") <= newest("Healed from replica-0"))
+    expect(tracks[1].locator(".marker.failure")).not_to_have_count(0)
+    expect(tracks[1].locator(".marker.heal")).not_to_have_count(0)
+    expect(tracks[0].locator(".span")).to_have_count(1)
+    expect(status(page)).to_have_text("Running")
+
+
+def test_the_page_waits_for_a_killed_studio(served):
+    with watched_page(served, allowed=["net::ERR_"]) as page:
+        page.goto(page_of(served.submit("long", ENDLESS)))
+        expect(status(page)).to_have_text("Running")
+        served.kill()
+        expect(page.get_by_text("The studio cannot be reached")).to_be_visible()
+        served.start()
+        expect(page.get_by_text("The studio cannot be reached")).to_be_hidden()
+        button(page, "Stop").click()
+        expect(status(page)).to_have_text("Stopped")
+
+
+def test_200_runs_and_100000_steps_are_shown(page, served):
+    runs = served.workspace / "runs"
+    for name in ["long", *(f"run-{index}" for index in range(199))]:
+        shutil.copytree(ROOT / "tests/fixtures/run-v1/run", runs / name)
+    line = lines_of(runs / "long/metrics.jsonl")[0]
+    with (runs / "long/metrics.jsonl").open("w") as log:
+        log.writelines(json.dumps(line | {"step": n, "loss": 3 / n**0.2}) + "\n" for n in range(1, 100_001))
+
+    page.goto("/")
+    expect(status(page)).to_have_count(200)
+    field(page, "Search runs").fill("long")
+    expect(status(page)).to_have_count(1)
+    link(page, "long").click()
+    loss = chart(page, "Training loss")
+    expect(loss).to_have_attribute("aria-valuetext", "Step 100000: Training loss 0.3000")
+    assert 100 < len(loss.locator(".line").get_attribute("points").split()) <= 500
