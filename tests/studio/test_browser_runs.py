@@ -9,14 +9,19 @@ from browser import (
     SUGGESTED_MODEL,
     button,
     chart,
+    choose,
+    downloaded,
     enter,
     field,
     give_file,
     link,
+    open_page,
     page_of,
     region,
     row_of,
     status,
+    title,
+    unzipped,
     watched_page,
 )
 from harness import ROOT, shared
@@ -68,6 +73,43 @@ def test_a_foreign_recipe_shows_where_it_differs(served):
         expect(field(page, "LoRA rank")).to_have_value("512")
         expect(page.locator(".notice.warning").filter(has_text="environment.seed=2 differs")).to_be_visible()
         expect(region(page, "Memory").locator(".notice.bad")).to_contain_text("Meta-Llama-3.1-70B")
+
+
+def test_a_run_is_copied_renamed_and_deleted(page, served):
+    first = served.submit("first", SHORT | {"lora.rank": "2", "lora.targets": "[q_proj,v_proj]"})
+    page.goto("/#/new")
+    button(page, "Copy a run").click()
+    button(page, "Copy").click()
+    expect(field(page, "Name")).to_have_value("first copy")
+    button(page, "Start training").click()
+    expect(status(page)).to_have_text("Finished")
+    assert served.get(f"/api/runs/{served.runs()['first copy']['id']}")["settings"] == served.get(first)["settings"]
+    link(page, "Settings").click()
+    assert downloaded(page, link(page, "Recipe")) == (served.workspace / "runs/first-copy/recipe.yaml").read_bytes()
+    link(page, "Export").click()
+    adapter = unzipped(page, link(region(page, "Adapter"), "Download"))
+    assert adapter == {
+        file.name: file.read_bytes() for file in (served.workspace / "runs/first-copy/adapter").iterdir()
+    }
+
+    open_page(page, "Runs")
+    choose(page, "More actions for first copy", "Rename")
+    enter(page, "Name", "second")
+    button(page, "Rename").click()
+    expect(link(page, "second")).to_be_visible()
+    choose(page, "More actions for first", "Delete")
+    button(page, "Cancel").click()
+    assert set(served.runs()) == {"first", "second"}
+    choose(page, "More actions for first", "Delete")
+    button(page, "Delete").click()
+    expect(link(page, "first")).to_have_count(0)
+
+    link(page, "second").click()
+    expect(title(page)).to_have_text("second")
+    choose(page, "More actions for second", "Delete")
+    button(page, "Delete").click()
+    expect(link(page, "Add your data")).to_be_visible()
+    assert list((served.workspace / "runs").iterdir()) == []
 
 
 def test_a_failed_run_says_why_and_is_tried_again(page, served):
