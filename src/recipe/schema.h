@@ -45,12 +45,12 @@ struct Key {
   Type type = Type::kText;
   std::string help;
   Limits limits;
-  std::string unset_word;                // The word for "not set", such as auto or none, if there is one.
-  std::vector<std::string> choices;      // The values of a kChoice, or the texts that mean something special.
-  std::vector<std::string> known_as;     // Other tools' names, which are refused with this key as the suggestion.
-  int64_t bytes_per_count = 1;           // What a kSize without a unit counts.
-  bool takes_several = false;            // A key for a text also takes a list of them.
-  bool may_change = false;               // A run may continue with another value.
+  std::string unset_word;             // The word for "not set", such as auto or none, if there is one.
+  std::vector<std::string> choices;   // The values of a kChoice, or the texts that mean something special.
+  std::vector<std::string> known_as;  // Other tools' names, which are refused with this key as the suggestion.
+  int64_t bytes_per_count = 1;        // What a kSize without a unit counts.
+  bool takes_several = false;         // A key for a text also takes a list of them.
+  bool may_change = false;            // A run may continue with another value.
 
   // The key's place in a Recipe. Its default is what a new Recipe has there.
   std::function<Setting(const Recipe&)> get;

@@ -89,9 +89,7 @@ struct YamlText {
   bool quotes = true;
 };
 
-std::string value_text(const Key& key, const Recipe& recipe) {
-  return std::visit(YamlText{key}, key.get(recipe));
-}
+std::string value_text(const Key& key, const Recipe& recipe) { return std::visit(YamlText{key}, key.get(recipe)); }
 
 }  // namespace
 
@@ -105,9 +103,7 @@ std::string on_one_line(std::string_view text) {
   return line;
 }
 
-std::string default_text(const Key& key) {
-  return key.derive != nullptr ? key.unset_word : value_text(key, Recipe());
-}
+std::string default_text(const Key& key) { return key.derive != nullptr ? key.unset_word : value_text(key, Recipe()); }
 
 std::vector<KeyValue> key_values(const Recipe& recipe) {
   std::vector<KeyValue> all;

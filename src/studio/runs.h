@@ -45,7 +45,7 @@ class Runs {
   const Workspace& workspace_;
   const Program& program_;
   std::recursive_mutex changing_;
-  std::shared_ptr<Run> awaited_;  // By the queue. Guarded by `changing_`.
+  std::shared_ptr<Run> awaited_;        // By the queue. Guarded by `changing_`.
   std::atomic<bool> has_queue_ = true;  // Set by every look that finds one.
   std::mutex mutex_;
   std::map<fs::path, std::shared_ptr<Run>> known_;
