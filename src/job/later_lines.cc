@@ -1,7 +1,9 @@
 #include "job/later_lines.h"
 
 #include <algorithm>
+#include <sstream>
 
+#include "base/json.h"
 #include "job/run_folder.h"
 
 namespace shardtune::job {
@@ -25,6 +27,16 @@ void LaterLines::put_back() const {
   insert(RunFolder::kMetricsFile, metrics_, std::string::npos);
   insert(RunFolder::kEvalFile, evaluations_, std::string::npos);
   insert(RunFolder::kEventsFile, events_, bytes_of_earlier_events_);
+}
+
+void LaterLines::add_to(const TensorBoardFile& events) const {
+  for (const auto& [section, log] : {std::pair{"train", &metrics_}, {"eval", &evaluations_}}) {
+    std::istringstream lines(*log);
+    for (std::string text; std::getline(lines, text);) {
+      const Json line = Json::parse(text);
+      events.add(section, line.value("step", int64_t{0}), line);
+    }
+  }
 }
 
 }  // namespace shardtune::job

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/file.h"
+#include "job/tensorboard.h"
 
 namespace shardtune::job {
 
@@ -18,6 +19,7 @@ class LaterLines {
 
   // Before the run has logged another step. The logs must then be opened anew.
   void put_back() const;
+  void add_to(const TensorBoardFile& events) const;
 
  private:
   fs::path output_;

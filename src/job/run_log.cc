@@ -36,6 +36,12 @@ void RunLog::begin_steps(int64_t done) {
   last_line_ = Clock::now();
 }
 
+void RunLog::put_back(const LaterLines& lines) const {
+  if (!tensorboard_) return;
+  lines.put_back();
+  lines.add_to(*tensorboard_);
+}
+
 void RunLog::jump_to(int64_t step) {
   if (metrics_) {
     RunFolder::rewind_logs(output_, step);

@@ -7,6 +7,7 @@
 #include "base/json_fwd.h"
 #include "base/progress.h"
 #include "job/footprint.h"
+#include "job/later_lines.h"
 #include "job/tensorboard.h"
 
 namespace shardtune::job {
@@ -23,6 +24,9 @@ class RunLog {
   void stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
   void validated(int64_t step, const Json& scores, const std::string& summary) const;
   bool has_validated(int64_t step) const;
+
+  // For a replica that heals before its first step; `jump_to` follows.
+  void put_back(const LaterLines& lines) const;
 
   // Goes on after another step than the last, and drops the lines from after it.
   void jump_to(int64_t step);

@@ -106,7 +106,7 @@ class TrainingLoop final : public quorum::Host {
     // A checkpoint of this very step would be of another lineage.
     saved_ = std::min(saved_, std::max<int64_t>(done_ - 1, 0));
     supply_.forget();
-    if (!std::exchange(has_moved_on_, true) && group_.rank() == 0) run_.later_lines.put_back();
+    if (!std::exchange(has_moved_on_, true)) log_.put_back(run_.later_lines);
     log_.jump_to(done_);
   }
 

@@ -137,7 +137,7 @@ def test_after_the_death_of_all_the_newest_checkpoint_wins(cluster):
     cluster.assert_one_result(a.start(), b.start())
     assert [column(replica.events("resume"), "step") for replica in (a, b)] == [[3], [4]]
     assert [(line["step"], line["from"]) for line in a.events("heal")] == [(4, "b")]
-    assert column(a.metrics(), "step") == [1, 2, 3, 5, 6]
+    assert column(a.metrics(), "step") == [1, 2, 3, 4, 5, 6]  # It had taken step 4, which stands.
 
 
 def test_a_vote_that_one_replica_misses_leaves_it_behind_to_heal(cluster):

@@ -77,7 +77,7 @@ def test_the_tensorboard_server_shows_the_run(resumed):
             server.terminate()
 
 
-def test_a_replica_that_goes_back_purges_what_it_loses(cluster):
+def test_a_replica_that_heals_keeps_the_steps_that_it_had_taken(cluster):
     """b has taken steps with a. It is killed, starts without a checkpoint, and heals to a later step."""
     cluster.set("checkpoint.every=0", "data.validation=0.1", "train.eval_every=1")
     a, b = cluster.start("ab", faults={"a": ["hold:update:4"], "b": ["kill:forward:3"]})
@@ -85,5 +85,5 @@ def test_a_replica_that_goes_back_purges_what_it_loses(cluster):
     assert [line["step"] for line in b.metrics()] == [1, 2]
     cluster.let_in(b, a)
     cluster.assert_agree(a, b)
-    assert [line["step"] for line in b.metrics()] == [5, 6]
+    assert [line["step"] for line in b.metrics()] == [1, 2, 5, 6]
     assert_both_readers_agree_with_the_logs(b.output)
