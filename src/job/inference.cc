@@ -17,6 +17,7 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
                                           "device=",          "data.template=", "lora.quantize=",
                                           "train.precision=", "train.kernels=", "train.micro_batch_tokens=",
                                           "parallel.offload="};
+  heeded.insert(heeded.end(), {"data.system_prompt=", "data.date="});
   if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval."});
   for (const std::string& given : overrides) {
     const auto is_heeded = [&](std::string_view start) { return given.starts_with(start); };

@@ -57,7 +57,9 @@ void Speaker::set_decoding(const Decoding& decoding) {
 }
 
 Json Speaker::opening() const {
-  return decoding_.system ? Json::array({data::make_message("system", *decoding_.system)}) : Json::array();
+  const std::string trained_with = data::unescaped(model_.recipe.data.system_prompt);
+  if (!decoding_.system && trained_with.empty()) return Json::array();
+  return Json::array({data::make_message("system", decoding_.system.value_or(trained_with))});
 }
 
 void Speaker::check(const generate::Tokens& prompt) const {

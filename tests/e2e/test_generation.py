@@ -7,21 +7,14 @@ import pytest
 import torch
 import transformers
 from harness import BIN, shardtune
-from letters import make_letters_model
+from letters import make_letters_model, make_talkative_model
 from reference import edit_json, load_model
 from transformers import AutoTokenizer
 
 
 @pytest.fixture(scope="module")
 def letters(tmp_path_factory):
-    """It never writes a special token, so its text shows every token and goes on for as long as it is let."""
-    folder = make_letters_model(tmp_path_factory.mktemp("letters"))
-    model = load_model(folder)
-    with torch.no_grad():
-        model.lm_head.weight[:6] = 0
-        model.lm_head.weight *= 2
-    model.save_pretrained(folder)
-    return folder
+    return make_talkative_model(tmp_path_factory.mktemp("letters"))
 
 
 def greedy(model, tokenizer, ids, count, **settings):
@@ -108,6 +101,17 @@ def converse(model, tokenizer, messages, questions, count):
         answers.append(greedy(model, tokenizer, ids, count))
         messages.append({"role": "assistant", "content": answers[-1]})
     return "".join(answer + "\n" for answer in answers)
+
+
+def test_a_run_speaks_with_the_system_text_that_it_was_trained_with(letters, tmp_path):
+    (tmp_path / "rows.csv").write_text("question,answer\n" + "a,b\n" * 4)
+    run, data = tmp_path / "run", [f"data.train={tmp_path / 'rows.csv'}", r"data.system_prompt=Be\nbrief."]
+    shardtune("train", f"model={letters}", *data, "train.steps=1", "train.batch=4", f"output={run}")
+    model, tokenizer = load_model(run / "model"), AutoTokenizer.from_pretrained(letters)
+    for flags, text in [([], "Be\nbrief."), (["--system", "Shout."], "Shout.")]:
+        want = converse(model, tokenizer, [{"role": "system", "content": text}], ["one"], 20)
+        assert want != converse(model, tokenizer, [], ["one"], 20)
+        assert shardtune("generate", run, "--prompt", "one", "--max-tokens", 20, *flags).stdout == want
 
 
 def test_chat_remembers_until_it_is_cleared(letters):

@@ -5,7 +5,8 @@ import random
 import shutil
 import string
 
-from reference import edit_json, make_model
+import torch
+from reference import edit_json, load_model, make_model
 from tokenizers import Tokenizer, decoders, models, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -26,6 +27,16 @@ def make_letters_model(folder, **config):
     make_model(folder, vocab_size=len(vocabulary), pad_token_id=0, bos_token_id=1, eos_token_id=2, **config)
     names = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **names).save_pretrained(folder)
+    return folder
+
+
+def make_talkative_model(folder, **config):
+    """It never writes a special token, so its text shows every token and goes on for as long as it is let."""
+    model = load_model(make_letters_model(folder, **config))
+    with torch.no_grad():
+        model.lm_head.weight[: len(SPECIAL)] = 0
+        model.lm_head.weight *= 2
+    model.save_pretrained(folder)
     return folder
 
 
