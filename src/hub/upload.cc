@@ -77,6 +77,13 @@ Upload::Upload(Settings settings, UploadOptions options) : client_(std::move(set
     throw RunError("the Hub made {} public though asked for a private one, so nothing was sent; make it private there",
                    options_.repo);
   }
+  if (options_.only_new && !created) {
+    const bool has_files = present_.size() > present_.count(".gitattributes");
+    if (has_files || (listing.is_public && !options_.make_public)) {
+      throw InputError("{} exists{}, so nothing was sent; choose another name, or allow a repository that exists",
+                       options_.repo, listing.is_public ? " and is public" : "");
+    }
+  }
   if (created) {
     log::info("Created the {} repository {}", options_.make_public ? "public" : "private", options_.repo);
   } else if (listing.is_public != options_.make_public) {

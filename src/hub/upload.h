@@ -13,6 +13,7 @@ namespace shardtune::hub {
 struct UploadOptions {
   std::string repo;  // "owner/name", or "name" for one of the token's owner.
   bool make_public = false;
+  bool only_new = false;  // An empty repository counts, since a push that failed leaves one.
   std::string message = "Upload with shardtune";
   int connections = 8;
 };

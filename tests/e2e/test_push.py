@@ -98,6 +98,15 @@ def test_the_real_client_downloads_what_was_pushed(hub, api, folder):
     assert hub.arrivals == {LARGE: 1, SMALL: 1}
 
 
+def test_only_new_spares_a_repository_with_files_or_an_audience(hub, api, folder):
+    api.create_repo("team/open", private=False)
+    assert "exists and is public" in on(hub, "push", folder, "team/open", "--only-new", status=2).stderr
+    api.create_repo(REPO, private=True)
+    on(hub, "push", folder / "large.safetensors", REPO, "--only-new")
+    assert "nothing was sent" in on(hub, "push", folder, REPO, "--only-new", status=2).stderr
+    assert hub.files("team/open") == {} and hub.files(REPO).keys() == {"large.safetensors"}
+
+
 def test_what_the_real_client_pushed_is_downloaded_and_not_sent_again(hub, api, folder):
     api.create_repo(REPO, private=True)
     api.upload_folder(repo_id=REPO, folder_path=folder)
