@@ -33,12 +33,17 @@ def ranks_of(launcher):
     return [int(word) for word in Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()]
 
 
+def heed_hang_ups():
+    """The tests themselves may run under nohup."""
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
 @contextmanager
 def training(*arguments):
     """Yields the process of `shardtune train`, in a group of its own. Nothing of it outlives the block."""
     command = [BIN / "shardtune", "train", *map(str, arguments)]
     with subprocess.Popen(
-        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, process_group=0
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, process_group=0, preexec_fn=heed_hang_ups
     ) as launcher:
         try:
             yield launcher
