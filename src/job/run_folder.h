@@ -41,6 +41,7 @@ class RunFolder {
   // Its model/ or adapter/. A run whose steps were raised keeps its old result until it has a new one.
   std::optional<fs::path> result() const;
   bool is_finished() const { return finished_ && result(); }
+  bool took_last_step() const { return finished_; }  // Even if its result has been moved away.
 
   // "choose a new folder, as in output=..."
   std::string suggest_another() const;

@@ -26,6 +26,8 @@ struct Export {
   fs::path path;
   std::string url;
   int64_t step = 0;  // Of its weights, if they are not the newest.
+  std::string dtype;
+  Words warnings;
 };
 
 fs::path folder_for(const RunState& run, const std::string& kind) { return run.path / "exports" / kind; }
@@ -79,9 +81,15 @@ Export state_of(const RunState& run, const std::string& kind) {
     return {"unavailable", run.is_lora() ? "the adapter is saved when the run finishes"
                                          : "this run trains all weights, so it has no adapter"};
   }
+  if (kind == "gguf" && run.step_of_weights > 0 && !run.can_chat())
+    return {"unavailable", "GGUF is for models that write text, and this one gives a class or a number"};
   const Task task(run.path, kind);
   Export last = outcome_of(task, run, kind);
-  if (const Json note = task.note(); note.is_number_integer()) last.step = note;
+  if (const Json note = task.note(); note.is_object()) {
+    last.step = note.value("step", int64_t{0});
+    last.dtype = note.value("dtype", "");
+    last.warnings = task.warnings();
+  }
   // A run that is under way would overtake each export, but one that has ended should not be taken for an older one.
   const bool stands = last.status == std::string_view("working") || run.is_alive() || last.step == run.step_of_weights;
   if (stands && last.status != std::string_view("absent")) return last;
@@ -99,11 +107,12 @@ void add_type(const Json& body, bool may_quantise, Words& words) {
 }
 
 Words push_arguments(const RunState& run, const Json& body) {
-  refuse_other_fields(body, {"repo", "public", "adapter", "dtype"});
+  refuse_other_fields(body, {"repo", "public", "existing", "adapter", "dtype"});
   const std::string repo = text_field(body, "repo");
   if (!hub::is_repo_id(repo)) refuse_field("repo", "owner/name, in letters, digits, dashes, dots and underscores");
   Words words = {"push", "./" / (flag_field(body, "adapter") ? finished_export(run, "adapter") : run.path), repo};
   if (flag_field(body, "public")) words.emplace_back("--public");
+  if (!flag_field(body, "existing")) words.emplace_back("--only-new");
   add_type(body, /*may_quantise=*/false, words);
   return words;
 }
@@ -117,6 +126,8 @@ Json describe_exports(const RunState& run) {
     const int64_t step = one.step > 0 ? one.step : run.step_of_weights;
     all[kind] = {{"status", one.status},
                  {"message", text_or_null(one.message)},
+                 {"warnings", one.warnings},
+                 {"dtype", text_or_null(one.dtype)},
                  {"progress", one.progress},
                  {"step", step > 0 ? Json(step) : Json()},
                  {"bytes", one.path.empty() ? Json() : Json(bytes_at(one.path))},
@@ -136,9 +147,11 @@ void start_export(const RunState& run, const std::string& kind, const Json& body
   const std::scoped_lock lock(exports_mutex);
   const Export now = state_of(run, kind);
   if (now.status == std::string_view("working")) throw Refusal(Status::kWrongState, "that is under way; wait for it");
-  if (run.step_of_weights == 0) throw Refusal(Status::kWrongState, now.message);
+  if (run.step_of_weights == 0 || now.status == std::string_view("unavailable"))
+    throw Refusal(Status::kWrongState, now.message);
   const Task task(run.path, kind);
-  if (kind == "push") return task.start(program, push_arguments(run, body), run.step_of_weights);
+  const Json note = {{"step", run.step_of_weights}, {"dtype", text_field(body, "dtype")}};
+  if (kind == "push") return task.start(program, push_arguments(run, body), note);
 
   refuse_other_fields(body, {"dtype"});
   Words words = {"export", "./" / run.path, "./" / target_in(staging_for(run, kind), kind)};
@@ -147,7 +160,7 @@ void start_export(const RunState& run, const std::string& kind, const Json& body
   task.forget_result();
   fs::remove_all(staging_for(run, kind));
   create_folder(staging_for(run, kind));
-  task.start(program, words, run.step_of_weights);
+  task.start(program, words, note);
 }
 
 fs::path finished_export(const RunState& run, const std::string& kind) {

@@ -56,7 +56,7 @@ void OutputFolder::read_description() {
   if (!stamp) return;
   // Times are coarse, so a file that is new may be written again and keep its own.
   const bool is_old = std::abs(seconds_now() - *stamp) > 2;
-  is_finished_ = RunFolder(path_).is_finished();
+  is_finished_ = RunFolder(path_).took_last_step();
   fingerprint_ = job::Fingerprint::from_json(read_json_object(file).value("fingerprint", Json()), file);
   is_settled_ = is_old;
 }

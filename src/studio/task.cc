@@ -5,6 +5,7 @@
 #include <sys/file.h>
 
 #include <array>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -68,6 +69,16 @@ std::string Task::messages() const {
 std::string Task::last_message() const { return last_line_of(messages()); }
 
 std::string Task::error() const { return error_in(messages()); }
+
+Words Task::warnings() const {
+  constexpr std::string_view kMark = "warning: ";
+  Words found;
+  std::istringstream lines(messages());
+  for (std::string line; std::getline(lines, line);) {
+    if (line.starts_with(kMark)) found.push_back(line.substr(kMark.size()));
+  }
+  return found;
+}
 
 std::string Task::result() const { return last_line_of(read_tail(folder_ / "result", kTailBytes)); }
 

@@ -27,6 +27,7 @@ class Task {
   Json progress() const;
   std::string last_message() const;
   std::string error() const;
+  Words warnings() const;
   std::string result() const;
 
  private:

@@ -32,3 +32,12 @@ def served(furnished, stand_in):
     """A studio in that workspace, which knows no Hub but the stand-in."""
     with Studio(furnished, env=stand_in.environment(OMP_NUM_THREADS=1)) as studio:
         yield studio
+
+
+@pytest.fixture
+def suggesting(served, stand_in):
+    """That studio, once the Hub has the model that a new form suggests."""
+    from browser import SUGGESTED_MODEL
+
+    stand_in.publish(SUGGESTED_MODEL, served.workspace / "models/letters")
+    return served

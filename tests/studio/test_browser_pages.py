@@ -143,3 +143,13 @@ def test_a_token_is_asked_for_or_taken_from_the_printed_address(furnished, stand
             expect(page).not_to_have_url(re.compile(token))
             page.reload()
             expect(link(page, "private")).to_be_visible()
+
+
+def test_the_theme_follows_the_system_until_it_is_chosen(served):
+    with watched_page(served) as page:
+        page.emulate_media(color_scheme="dark")
+        page.goto("/")
+        expect(page.locator("html")).to_have_css("color-scheme", "dark")
+        page.get_by_title("Switch to the light theme").click()
+        page.reload()
+        expect(page.locator("html")).to_have_css("color-scheme", "light")

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 from browser import (
-    SUGGESTED_MODEL,
     button,
     chart,
     choose,
@@ -34,9 +33,8 @@ RECIPE = "model: models/letters\ndata: {train: data/questions.csv}\ntrain: {step
 
 
 @pytest.fixture
-def page(served, stand_in):
-    stand_in.publish(SUGGESTED_MODEL, served.workspace / "models/letters")
-    with watched_page(served) as opened:
+def page(suggesting):
+    with watched_page(suggesting) as opened:
         yield opened
 
 
@@ -168,3 +166,28 @@ def test_200_runs_and_100000_steps_are_shown(page, served):
     loss = chart(page, "Training loss")
     expect(loss).to_have_attribute("aria-valuetext", "Step 100000: Training loss 0.3000")
     assert 100 < len(loss.locator(".line").get_attribute("points").split()) <= 500
+
+
+def test_a_queue_with_time_left_and_two_ways_to_stop(page, served):
+    served.submit("first", ENDLESS)
+    served.submit("second", ENDLESS)
+    page.goto("/")
+    first, second = row_of(page, "first"), row_of(page, "second")
+    expect(first).to_contain_text(re.compile(r"of 1,000,000 · \d.* left"))
+    expect(second).to_contain_text("Next to start")
+    button(second, "Start now").click()
+    expect(status(second)).to_have_text("Running")
+
+    button(first, "Stop").dblclick(delay=150)
+    expect(status(first)).to_have_text("Stopped")
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    choose(page, "More actions for second", "Force stop")
+    button(page, "Force stop").click()
+    expect(status(second)).to_have_text("Stopped")
+    assert [served.runs()[name]["has_weights"] for name in ("first", "second")] == [True, False]
+
+    link(page, "first").click()
+    expect(title(page)).to_have_text("first")
+    choose(page, "More actions for first", "Delete")
+    page.go_back()
+    expect(page.get_by_role("dialog")).to_have_count(0)

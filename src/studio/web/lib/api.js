@@ -129,3 +129,16 @@ export function upload(file, onProgress, signal) {
     request.send(file);
   });
 }
+
+/**
+ * The first rows of `data.train`.
+ * @param {import("./types.js").Settings} settings Only those that say how to read it are used.
+ * @param {AbortSignal} [signal]
+ * @returns {Promise<import("./types.js").Table>}
+ */
+export function readTable(settings, signal) {
+  const reading = Object.entries(settings).filter(
+    ([key, value]) => value && /^data\.(train|encoding|delimiter)$/.test(key),
+  );
+  return ask("/api/data/columns", { settings: Object.fromEntries(reading) }, signal);
+}

@@ -25,6 +25,15 @@ export function valuesOf(settings) {
 }
 
 /**
+ * The settings of its first run.
+ * @param {Draft} draft
+ * @returns {Settings}
+ */
+export function firstSettingsOf({ values }) {
+  return Object.fromEntries(Object.entries(values).flatMap(([key, [first]]) => (first ? [[key, first]] : [])));
+}
+
+/**
  * @param {Settings} settings
  * @returns {Draft}
  */
@@ -50,7 +59,7 @@ export function saveDraft(draft) {
 export function requestOf(draft) {
   const given = Object.entries(draft.values).map(([key, values]) => ({
     key,
-    values: [...new Set(values.filter((value) => value.trim()))],
+    values: [...new Set(values.filter(Boolean))],
   }));
   const single = given.filter(({ values }) => values.length === 1);
   const several = given.filter(({ values }) => values.length > 1);

@@ -51,7 +51,14 @@ const KINDS = [
     ANSWER,
     SYSTEM,
   ),
-  format("prompt_answer", "A prompt and its answer", optional(role("context", "Context", "")), PROMPT, ANSWER, SYSTEM),
+  format(
+    "prompt_answer",
+    "A prompt and its answer",
+    optional(role("context", "Context", "context")),
+    PROMPT,
+    ANSWER,
+    SYSTEM,
+  ),
   { id: "class", label: "A text and its class", settings: { "objective.name": "classification" }, roles: LABELLED },
   { id: "number", label: "A text and a number", settings: { "objective.name": "regression" }, roles: LABELLED },
   format("text", "A text to learn from", role("text", "Text", "text")),
@@ -59,10 +66,12 @@ const KINDS = [
 
 export const KINDS_BY_LABEL = KINDS.toSorted((a, b) => a.label.localeCompare(b.label));
 
-/** Every key that a mapping may set. */
-export const MAPPING_KEYS = [
-  ...new Set(KINDS.flatMap((kind) => [...Object.keys(kind.settings), ...kind.roles.map(({ key }) => key)])),
-];
+const COLUMN_KEYS = [...new Set(KINDS.flatMap(({ roles }) => roles.map(({ key }) => key)))];
+
+export const CHAIN_KEYS = ["data.parent", "data.id"];
+
+/** The keys that say how one file is read, and mean nothing for another. */
+export const MAPPING_KEYS = [...COLUMN_KEYS, "data.format", ...CHAIN_KEYS];
 
 /** @param {Mapping} mapping */
 export const kindOf = (mapping) => /** @type {Kind} */ (KINDS.find(({ id }) => id === mapping.kind));
@@ -74,12 +83,22 @@ export const kindOf = (mapping) => /** @type {Kind} */ (KINDS.find(({ id }) => i
 export const missingRoles = (mapping) => kindOf(mapping).roles.filter((r) => !r.optional && !mapping.columns[r.id]);
 
 /**
+ * As the engine finds it.
+ * @param {string[]} columns
+ * @param {string} name
+ */
+export function findColumn(columns, name) {
+  const plain = (/** @type {string} */ text) => text.trim().toLowerCase();
+  return columns.find((column) => column === name) ?? columns.find((column) => plain(column) === plain(name));
+}
+
+/**
  * @param {string} kind
  * @param {string[]} columns
  * @returns {Mapping}
  */
 export function guessColumns(kind, columns) {
-  const named = (/** @type {string} */ name) => columns.find((column) => column.toLowerCase() === name);
+  const named = (/** @type {string} */ name) => findColumn(columns, name);
   const { roles } = kindOf({ kind, columns: {} });
   return {
     kind,
@@ -109,4 +128,54 @@ export function settingsOf(mapping) {
   // These formats would otherwise find a column named "system" by themselves.
   const findsSystem = ["alpaca", "sharegpt"].includes(mapping.kind);
   return { ...settings, ...(findsSystem && { "data.system": "none" }), ...Object.fromEntries(keys) };
+}
+
+/**
+ * A column that cannot be joined to another, since a comma parts the items of a setting.
+ * @param {Mapping} mapping
+ */
+export function unjoinableColumn(mapping) {
+  const chosen = kindOf(mapping).roles.filter(({ id }) => mapping.columns[id]);
+  const joined = [...Map.groupBy(chosen, ({ key }) => key).values()].filter((roles) => roles.length > 1).flat();
+  return joined.map(({ id }) => mapping.columns[id]).find((name) => name.includes(","));
+}
+
+/** @param {string | undefined} value */
+function namesIn(value) {
+  if (!value || value === "auto" || value === "none") return [];
+  return (/^\[(.*)\]$/.exec(value)?.[1].split(",") ?? [value]).map((name) => name.trim());
+}
+
+/** @param {Settings} settings */
+export const columnsNamedIn = (settings) => COLUMN_KEYS.flatMap((key) => namesIn(settings[key]));
+
+/**
+ * The mapping that `settings` spell out, with guesses for what they leave open.
+ * @param {Settings} settings
+ * @param {string[]} columns
+ */
+export function mappingIn(settings, columns) {
+  const kindBy = (/** @type {string} */ key) =>
+    KINDS.find((kind) => key in kind.settings && kind.settings[key] === settings[key])?.id;
+  const implied = settings["data.rejected"] ? "preference" : settings["data.answer"] && "prompt_answer";
+  const kind = kindBy("objective.name") ?? kindBy("data.format") ?? implied;
+  const mapping = kind ? guessColumns(kind, columns) : guessMapping(columns);
+  for (const [key, roles] of Map.groupBy(kindOf(mapping).roles, (role) => role.key)) {
+    if (!settings[key] || settings[key] === "auto") continue;
+    const names = namesIn(settings[key]);
+    const filled = names.length < roles.length && roles.length > 1 ? roles.filter((r) => !r.optional) : roles;
+    for (const role of roles) mapping.columns[role.id] = findColumn(columns, names[filled.indexOf(role)] ?? "") ?? "";
+  }
+  return mapping;
+}
+
+/**
+ * Whether rows of this kind can be trained with that objective.
+ * @param {string | undefined} objective
+ * @param {Mapping} mapping
+ */
+export function suits(objective, mapping) {
+  const wantsPairs = ["dpo", "ipo", "hinge", "cpo", "simpo"].includes(objective ?? "");
+  const own = kindOf(mapping).settings["objective.name"] ?? "cross_entropy";
+  return mapping.kind === "preference" ? wantsPairs : objective === own;
 }

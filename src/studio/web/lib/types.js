@@ -128,6 +128,8 @@
  * @typedef {object} Export
  * @property {"unavailable" | "absent" | "working" | "ready" | "failed"} status
  * @property {string | null} message
+ * @property {string[]} warnings
+ * @property {string | null} dtype
  * @property {{label: string, detail: string, fraction: number | null} | null} progress
  * @property {number | null} step
  * @property {number | null} bytes

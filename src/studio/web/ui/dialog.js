@@ -21,9 +21,12 @@ export function confirmAction({ title, body, verb, isDangerous, action }) {
   dialog.append(form({ class: "stack" }, submit, content));
   document.body.append(dialog);
   dialog.showModal();
+  const leave = () => dialog.close();
+  addEventListener("hashchange", leave);
   dialog.querySelector("input")?.select();
   return new Promise((resolve) => {
     dialog.addEventListener("close", () => {
+      removeEventListener("hashchange", leave);
       dialog.remove();
       resolve(dialog.returnValue === "done");
     });

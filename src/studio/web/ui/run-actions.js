@@ -98,6 +98,8 @@ export function runActions({ onChange, onDeleting, onDeleted, look }) {
 
   const press = thenRefresh(() => stateActions(run)[0].action());
   const main = button("", press, look);
+  // By the second click of a double one, the button may stand for something else.
+  main.addEventListener("click", (event) => event.detail > 1 && event.stopImmediatePropagation(), { capture: true });
   const menu = menuButton("more", "More actions", () => [
     ...stateActions(run)
       .slice(1)

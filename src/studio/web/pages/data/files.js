@@ -28,14 +28,20 @@ function acceptDrops(target, signal, onFile) {
     addEventListener(type, follow, { signal });
 }
 
+// An upload goes on while another page is shown, so these outlast the page.
+const error = errorSlot();
+const transfers = h("div", "slot stack");
+/** @type {((file: DataFile) => Promise<void>) | null} */
+let report = null;
+
 /**
  * @param {number} limit In bytes.
- * @param {AbortSignal} signal An upload goes on after it, but is not reported.
+ * @param {AbortSignal} signal
  * @param {(file: DataFile) => Promise<void>} onUploaded
  */
 export function uploadBox(limit, signal, onUploaded) {
-  const error = errorSlot();
-  const transfers = h("div", "slot stack");
+  report = (file) => (signal.aborted ? Promise.resolve() : onUploaded(file));
+  signal.addEventListener("abort", error.clear);
 
   /** @param {File} file */
   async function take(file) {
@@ -54,7 +60,8 @@ export function uploadBox(limit, signal, onUploaded) {
       setText(text, `${bytes(sent)} of ${bytes(file.size)}`);
     }
     try {
-      await onUploaded(await upload(file, onProgress, cancelled.signal));
+      const uploaded = await upload(file, onProgress, cancelled.signal);
+      await report?.(uploaded);
     } catch (failure) {
       if (!isAbort(failure)) error.show(failure);
     } finally {

@@ -1,22 +1,23 @@
 // One file: its rows, the mapping of its columns, and the samples that come of them.
-import { ask, isAbort, messageOf } from "../../lib/api.js";
+import { ask, isAbort, messageOf, readTable } from "../../lib/api.js";
 import { fill, h, set } from "../../lib/dom.js";
-import { FIRST_SETTINGS, loadDraft, saveDraft, valuesOf } from "../../lib/draft.js";
+import { FIRST_SETTINGS, saveDraft } from "../../lib/draft.js";
 import { lastPart, sentence } from "../../lib/format.js";
-import { guessMapping, MAPPING_KEYS, missingRoles, settingsOf } from "../../lib/mapping.js";
-import { oneAtATime } from "../../lib/pacing.js";
+import { oneAtATime, successiveSignals } from "../../lib/pacing.js";
 import { go, href } from "../../lib/router.js";
 import { card, pager, table } from "../../ui/blocks.js";
 import { button, enable, field } from "../../ui/controls.js";
 import { loading, notice } from "../../ui/feedback.js";
 import { icon } from "../../ui/icon.js";
 import { withSuggestions } from "../../ui/menu.js";
+import { choicesFor, draftSettingsFor, samplingSettings } from "./choices.js";
 import { mappingForm } from "./mapping-form.js";
 import { sampleView, summaryView } from "./report.js";
 
-/** @import { Mapping } from "../../lib/mapping.js" */
-/** @import { DataReport, Settings, Table } from "../../lib/types.js" */
+/** @import { DataReport, Table } from "../../lib/types.js" */
 /** @import { Suggestion } from "../../ui/menu.js" */
+
+/** @typedef {{input: HTMLInputElement, element: HTMLElement}} Encoding */
 
 const SAMPLES_A_PAGE = 5;
 const LONGEST_CELL = 400;
@@ -30,40 +31,34 @@ function rowsTable({ columns, rows }) {
 }
 
 /**
- * Puts the choices into the draft, in place of those for an earlier file.
- * @param {Settings} settings
- */
-function trainOn(settings) {
-  const draft = loadDraft();
-  for (const key of MAPPING_KEYS) delete draft.values[key];
-  saveDraft({ ...draft, values: { ...draft.values, ...valuesOf(settings) } });
-  go(href("new"));
-}
-
-/**
  * @param {string} path
  * @param {Table} contents
  * @param {Suggestion[]} models
+ * @param {Encoding} encoding
  * @param {AbortSignal} signal
  */
-function inspection(path, contents, models, signal) {
-  const store = `shardtune.mapping ${JSON.stringify([path, contents.columns])}`;
-  /** @type {Mapping} */
-  const mapping = JSON.parse(sessionStorage.getItem(store) ?? "null") ?? guessMapping(contents.columns);
-  const { values } = loadDraft();
-  const model = h("input", {
-    value: values.model?.[0] || FIRST_SETTINGS.model,
-    spellcheck: "false",
-    onchange: restart,
-  });
-  const longest = values["data.max_length"]?.[0];
+function inspection(path, contents, models, encoding, signal) {
+  const choices = choicesFor(path, contents.columns);
+  const { mapping, first } = choices;
+  const model = h("input", { value: first.model ?? FIRST_SETTINGS.model, spellcheck: "false", onchange: restart });
+  const longest = first["data.max_length"];
   const length = h("input", { inputmode: "numeric", placeholder: "2048", value: longest, onchange: restart });
-  const settings = () => ({
-    model: model.value.trim(),
-    "data.train": path,
-    "data.max_length": length.value.trim(),
-    ...settingsOf(mapping),
-  });
+  const draft = () =>
+    choices.draftWith({
+      model: model.value.trim(),
+      "data.max_length": length.value.trim(),
+      "data.encoding": encoding.input.value.trim(),
+    });
+
+  function remap() {
+    choices.remapped();
+    restart();
+  }
+
+  function trainOnThis() {
+    saveDraft(draft());
+    go(href("new"));
+  }
 
   let offset = 0;
   const pages = pager("samples", SAMPLES_A_PAGE, (to) => {
@@ -89,7 +84,7 @@ function inspection(path, contents, models, signal) {
     h("div", "row spread", key, pages.element),
     samples,
   );
-  const train = button(["Train on this", icon("right")], () => trainOn(settings()), "primary");
+  const train = button(["Train on this", icon("right")], trainOnThis, "primary");
 
   /** @param {Node} reason */
   function showNothing(reason) {
@@ -99,15 +94,13 @@ function inspection(path, contents, models, signal) {
 
   const load = oneAtATime(
     async (isStale) => {
-      const missing = [...missingRoles(mapping).map(({ label }) => `a column for “${label}”`)];
-      if (!model.value.trim()) missing.push("a model");
-      enable(train, missing.length === 0);
-      if (missing.length > 0) return showNothing(notice("info", `Choose ${missing.join(" and ")} to see the samples.`));
+      const obstacle = choices.obstacle() || (model.value.trim() ? "" : "Choose a model to see the samples.");
+      enable(train, !obstacle);
+      if (obstacle) return showNothing(notice("info", obstacle));
       set(report, { "aria-busy": "true" });
       if (report.hidden) fill(state, loading("Splitting the text into tokens…"));
-      const given = Object.fromEntries(Object.entries(settings()).filter(([, value]) => value));
       /** @type {DataReport} */
-      const answer = await ask("/api/data/samples", { settings: given, offset }, signal);
+      const answer = await ask("/api/data/samples", { settings: samplingSettings(draft()), offset }, signal);
       if (isStale()) return;
       fill(state);
       fill(summary, summaryView(answer));
@@ -119,7 +112,6 @@ function inspection(path, contents, models, signal) {
   );
 
   function restart() {
-    sessionStorage.setItem(store, JSON.stringify(mapping));
     offset = 0;
     load();
   }
@@ -137,7 +129,13 @@ function inspection(path, contents, models, signal) {
     field("Longest sample, in tokens", length, "Longer ones are cut."),
   );
   return [
-    card([lastPart(path), train], rowsTable(contents), notes, mappingForm(contents.columns, mapping, restart)),
+    card(
+      [lastPart(path), train],
+      rowsTable(contents),
+      notes,
+      mappingForm(contents.columns, mapping, remap),
+      encoding.element,
+    ),
     card("Samples", tokenising, state, report),
   ];
 }
@@ -149,9 +147,23 @@ function inspection(path, contents, models, signal) {
  */
 export function preview(path, models, signal) {
   const element = h("div", "stack", card(lastPart(path), loading("Reading the file…")));
-  ask("/api/data/columns", { settings: { "data.train": path } }, signal).then(
-    (contents) => fill(element, inspection(path, contents, models, signal)),
-    (error) => isAbort(error) || fill(element, card(lastPart(path), notice("bad", sentence(messageOf(error))))),
-  );
+  const given = draftSettingsFor(path);
+  const nextSignal = successiveSignals(signal);
+  const input = h("input", { value: given["data.encoding"], placeholder: "auto", spellcheck: "false", onchange: read });
+  const help = "If the rows look garbled, name it, as in shift_jis or windows-1251.";
+  const encoding = { input, element: h("div", "fields narrow", field("Encoding", input, help)) };
+
+  async function read() {
+    const [reading, hadFocus] = [nextSignal(), document.activeElement === input];
+    try {
+      const contents = await readTable({ ...given, "data.train": path, "data.encoding": input.value.trim() }, reading);
+      fill(element, inspection(path, contents, models, encoding, reading));
+    } catch (error) {
+      if (isAbort(error)) return;
+      fill(element, card(lastPart(path), notice("bad", sentence(messageOf(error))), encoding.element));
+    }
+    if (hadFocus) input.focus();
+  }
+  read();
   return element;
 }

@@ -1,8 +1,9 @@
 // The form of a draft. Each change is checked, and then planned.
-import { ApiError, ask, messageOf, send } from "../../lib/api.js";
+import { ApiError, ask, messageOf, readTable, send } from "../../lib/api.js";
 import { fill, h, ifChanged, setText } from "../../lib/dom.js";
-import { requestOf, saveDraft } from "../../lib/draft.js";
-import { counted, sentence } from "../../lib/format.js";
+import { firstSettingsOf, requestOf, saveDraft } from "../../lib/draft.js";
+import { counted, lastPart, sentence } from "../../lib/format.js";
+import { columnsNamedIn, findColumn, MAPPING_KEYS } from "../../lib/mapping.js";
 import { debounced, oneAtATime } from "../../lib/pacing.js";
 import { go, href } from "../../lib/router.js";
 import { card, codeBlock } from "../../ui/blocks.js";
@@ -42,14 +43,20 @@ const LAUNCH_KEYS = [
 export function editor(draft, keys, suggestions, signal) {
   let hasTriedToStart = false;
   const dataLink = h("a");
+  const stepsNote = h("strong");
+  const extras = new Map([
+    ["data.train", dataLink],
+    ["train.epochs", stepsNote],
+  ]);
   const recipeFields = keys.map((key) =>
     settingField(key, {
       values: draft.values[key.name] ?? [],
       suggestions: suggestions[key.name],
-      extra: key.name === "data.train" ? dataLink : undefined,
+      extra: extras.get(key.name),
       onChange(values) {
         draft.values[key.name] = values;
         changed();
+        if (key.name === "data.train") dropAbsentColumns();
       },
     }),
   );
@@ -112,8 +119,7 @@ export function editor(draft, keys, suggestions, signal) {
     const faults = Object.keys(errors);
     // The planner needs no data, so it can answer before any is chosen.
     const lacksOnlyData = faults.join() === "data.train" && !draft.values["data.train"]?.length;
-    const firstOfGrid = Object.entries(request.grid ?? {}).map(([key, values]) => [key, values[0]]);
-    const early = { name: "", settings: { ...request.settings, ...Object.fromEntries(firstOfGrid) } };
+    const early = { name: "", settings: firstSettingsOf(draft) };
     plan.update(lacksOnlyData ? [early] : runs, request);
   }, otherErrors.show);
   const reviewSoon = debounced(review);
@@ -125,10 +131,32 @@ export function editor(draft, keys, suggestions, signal) {
     setText(dataLink, isKnown ? "See its columns and samples" : "Upload a file");
   }
 
+  /** The columns of the last file stay if the new one has them too, as when an imported recipe gets a local copy. */
+  const dropAbsentColumns = oneAtATime(
+    async (isStale) => {
+      const settings = firstSettingsOf(draft);
+      const named = columnsNamedIn(settings);
+      const file = settings["data.train"];
+      if (named.length === 0 || !suggestions["data.train"].some(({ value }) => value === file)) return;
+      const { columns } = await readTable(settings, signal);
+      const absent = named.find((name) => !findColumn(columns, name));
+      if (!absent || isStale()) return;
+      for (const field of recipeFields) if (MAPPING_KEYS.includes(field.key.name)) field.reset();
+      toast(`${lastPart(file)} has no column “${absent}”, so the columns were cleared.`);
+    },
+    () => {}, // The planner reads the file too, and tells what is wrong with it.
+  );
+
+  function showHints() {
+    linkToData();
+    const steps = draft.values["train.steps"]?.join(" or ");
+    setText(stepsNote, steps ? `No effect now: train.steps is ${steps}, under More settings.` : "");
+  }
+
   function changed() {
     saveDraft(draft);
     more.countChanges();
-    linkToData();
+    showHints();
     reviewSoon();
   }
 
@@ -153,7 +181,7 @@ export function editor(draft, keys, suggestions, signal) {
     }
   }
 
-  linkToData();
+  showHints();
   showCommand("");
   review();
   const gridHint = h("span", "help", "Press + to try several values: each combination becomes a run.");

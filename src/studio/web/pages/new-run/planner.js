@@ -91,6 +91,8 @@ export function planner(signal) {
   /** @type {Pick<RunRequest, "nproc" | "replicas">} */
   let processes = { nproc: 1, replicas: 1 };
   let planned = "";
+  /** @type {Map<string, Plan>} Of the runs of a grid, by request. */
+  const plans = new Map();
   const verdict = h("span", { role: "status" });
   const brief = h("span", "brief");
   const which = h("select", { "aria-label": "Run of the grid to plan", hidden: true, onchange: () => load() });
@@ -98,32 +100,66 @@ export function planner(signal) {
   const notes = foldedNotes("The planner’s notes");
 
   /**
+   * @param {string} text
+   * @param {string} look
+   * @param {string} detail
+   */
+  function showVerdict(text, look = "", detail = "") {
+    set(verdict, { class: look && `badge ${look}` });
+    setText(verdict, text);
+    setText(brief, text + detail);
+  }
+
+  /** @param {Plan[]} all */
+  function judge(all) {
+    const misfits = all.filter(({ fits }) => !fits).length;
+    const look = misfits > 0 ? "failed" : "finished";
+    if (all.length > 1) return showVerdict(misfits > 0 ? `No room for ${misfits} of ${all.length}` : "All fit", look);
+    const { peak, limit } = memoryOf(all[0]);
+    showVerdict(misfits > 0 ? "Does not fit" : "Fits", look, `: ${bytes(peak)} of ${bytes(limit)}`);
+  }
+
+  /**
    * @param {Plan | null} plan
    * @param {Parameters<typeof fill>[1]} content
    */
   function show(plan, content) {
-    const text = plan ? (plan.fits ? "Fits" : "Does not fit") : "";
-    set(verdict, { class: plan && `badge ${plan.fits ? "finished" : "failed"}` });
-    setText(verdict, text);
-    setText(brief, plan ? `${text}: ${bytes(memoryOf(plan).peak)} of ${bytes(plan.memory_limit_bytes)}` : "");
+    showVerdict("");
     set(body, { "aria-busy": null });
     fill(body, content);
     notes.update(plan?.messages ?? []);
   }
 
+  /** @param {object} request */
+  async function planOf(request) {
+    const key = JSON.stringify(request);
+    /** @type {Plan} */
+    const plan = plans.get(key) ?? (await ask("/api/plan", request, signal));
+    plans.set(key, plan);
+    return plan;
+  }
+
   const load = oneAtATime(
     async (isStale) => {
-      const run = runs[Number(which.value)];
-      const request = run && { settings: run.settings, ...processes };
-      if (JSON.stringify(request) === planned) return;
+      const [requests, chosen] = [runs.map(({ settings }) => ({ settings, ...processes })), Number(which.value)];
+      const wanted = JSON.stringify([requests, chosen]);
+      if (wanted === planned) return;
       planned = "";
+      for (const key of plans.keys()) if (!wanted.includes(key)) plans.delete(key);
+      const request = requests[chosen];
       if (!request)
         return show(null, h("p", "muted", "Once the settings are in order, this shows whether the run fits."));
       set(body, { "aria-busy": "true" });
-      /** @type {Plan} */
-      const plan = await ask("/api/plan", request, signal);
+      const plan = await planOf(request);
       show(plan, planView(plan, Number(request.nproc) * Number(request.replicas) > 1));
-      if (!isStale()) planned = JSON.stringify(request);
+      if (requests.length > 1) showVerdict("Planning the others…", "queued");
+      const all = [];
+      for (const each of requests) {
+        if (isStale()) return;
+        all.push(await planOf(each));
+      }
+      judge(all);
+      planned = wanted;
     },
     (error) => {
       show(null, notice("bad", sentence(messageOf(error))));

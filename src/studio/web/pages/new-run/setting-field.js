@@ -15,18 +15,24 @@ import { withSuggestions } from "../../ui/menu.js";
  * @property {Node} [extra] Follows the help.
  */
 
+/** A field of one line would drop a line break. The keys that can hold one also take it in this form. */
+const onOneLine = (/** @type {string} */ text) => text.replaceAll("\n", "\\n").replaceAll("\r", "\\r");
+
+const isChosen = (/** @type {Key} */ key) => key.type === "choice" || key.type === "boolean";
+
 /**
  * @param {Key} key
  * @param {string} value
+ * @param {string} placeholder
  */
-function controlFor(key, value) {
-  if (key.type === "choice" || key.type === "boolean") {
+function controlFor(key, value, placeholder) {
+  if (isChosen(key)) {
     const choices = key.type === "boolean" ? ["true", "false"] : key.choices;
     return h("select", "", optionsOf([...new Set([...choices, value || key.default])], value || key.default));
   }
   const inputmode = key.type === "integer" && key.choices.length === 0 ? "numeric" : null;
   const spelling = { autocomplete: "off", autocapitalize: "off", spellcheck: "false" };
-  return h("input", { value, placeholder: key.default, inputmode, title: key.accepts, ...spelling });
+  return h("input", { value: onOneLine(value), placeholder, inputmode, title: key.accepts, ...spelling });
 }
 
 /**
@@ -44,8 +50,9 @@ export function settingField(key, { values: given, onChange, suggestions, isSing
 
   function changed() {
     element.classList.toggle("changed", isSet());
-    // In a grid the default is a value like any other.
-    onChange(values.length > 1 ? values.map((value) => value || key.default) : isSet() ? values : []);
+    // In a grid the default is a value like any other, but a field that was added and left empty is none.
+    const meant = values.filter((value, i) => value || i === 0 || isChosen(key));
+    onChange(isSet() ? meant.map((value) => value || key.default) : []);
   }
 
   /**
@@ -53,7 +60,7 @@ export function settingField(key, { values: given, onChange, suggestions, isSing
    * @param {number} i
    */
   function valueRow(value, i) {
-    const control = controlFor(key, value);
+    const control = controlFor(key, value, i === 0 ? key.default : "Another value");
     function take() {
       if (values[i] === control.value) return;
       values[i] = control.value;
@@ -95,7 +102,13 @@ export function settingField(key, { values: given, onChange, suggestions, isSing
     setText(error, message);
     for (const control of controls()) set(control, { "aria-invalid": message ? "true" : null });
   }
-  return { key, element, isSet, showError, focus: () => controls()[0].focus() };
+
+  function reset() {
+    values.splice(0, values.length, "");
+    fill(inputs, values.map(valueRow));
+    changed();
+  }
+  return { key, element, isSet, showError, reset, focus: () => controls()[0].focus() };
 }
 
 /** @param {string} value */

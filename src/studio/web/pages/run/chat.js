@@ -1,11 +1,11 @@
-import { ask, get } from "../../lib/api.js";
-import { arrange, fill, h, ifChanged, set, setText, viewsByKey } from "../../lib/dom.js";
+import { get, readTable } from "../../lib/api.js";
+import { arrange, fill, h, ifChanged, set, setText } from "../../lib/dom.js";
 import { guessMapping } from "../../lib/mapping.js";
 import { button, field, form, submitButton } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
 import { conversation } from "./conversation.js";
 
-/** @import { DataFile, RunDetails, Table } from "../../lib/types.js" */
+/** @import { DataFile, RunDetails } from "../../lib/types.js" */
 /** @import { TabMaker } from "./page.js" */
 
 const EXAMPLES = 3;
@@ -40,25 +40,36 @@ async function examplesOf(run) {
   /** @type {{files: DataFile[]}} */
   const { files } = await get("/api/files");
   if (!files.some(({ path }) => path === run.data)) return [];
-  const reading = Object.entries(run.settings).filter(([key]) => /^data\.(encoding|delimiter)$/.test(key));
-  /** @type {Table} */
-  const { columns, rows } = await ask("/api/data/columns", {
-    settings: { "data.train": run.data, ...Object.fromEntries(reading) },
-  });
+  const { columns, rows } = await readTable({ ...run.settings, "data.train": run.data ?? "" });
   const guess = guessMapping(columns).columns;
   const isPlain = ["prompt_answer", "preference"].includes(run.settings["data.format"]);
   const at = columns.indexOf((isPlain && run.settings["data.prompt"]) || guess.prompt || guess.instruction);
   return at < 0 ? [] : [...new Set(rows.map((row) => row[at]))].filter(Boolean).slice(0, EXAMPLES);
 }
 
-/** @param {string} id */
-function chat(id) {
+const ESCAPES = new Map([
+  ["n", "\n"],
+  ["t", "\t"],
+  ["r", "\r"],
+  ["\\", "\\"],
+]);
+
+/** @param {string} text As in a recipe. */
+const unescaped = (text) => text.replace(/\\(.)/g, (whole, letter) => ESCAPES.get(letter) ?? whole);
+
+/** @param {RunDetails} run */
+function chat({ id, settings: given, resolved }) {
   const talk = conversation(id);
   /** @type {{stopper: AbortController, done: Promise<void>} | null} */
   let answering = null;
 
   const numbers = SAMPLING.map(({ limits }) => h("input", { type: "number", step: "any", ...limits }));
-  const system = h("input", { placeholder: "The model’s own" });
+  const trainedWith = (resolved ?? given)["data.system_prompt"] ?? "none";
+  const system = h(
+    "textarea",
+    { rows: 1, placeholder: "The model’s own" },
+    trainedWith !== "none" && unescaped(trainedWith),
+  );
   const fields = SAMPLING.map(({ label, help }, i) => field(label, numbers[i], help));
   const settings = h(
     "div",
@@ -134,12 +145,23 @@ function chat(id) {
   return { element, tools: h("div", "row", toggle, button("Clear", clear, "small")), offer };
 }
 
-/** A conversation outlasts a visit to another tab or page. */
-const chatOf = viewsByKey(chat);
+/** @type {Map<string, ReturnType<typeof chat>>} */
+const chats = new Map();
+
+/**
+ * A conversation outlasts a visit to another tab or page, but not its run: a later one may take the id.
+ * @param {RunDetails} run
+ */
+function chatOf(run) {
+  const key = `${run.id} ${run.created}`;
+  const view = chats.get(key) ?? chat(run);
+  chats.set(key, view);
+  return view;
+}
 
 /** @type {TabMaker} */
-export function chatTab({ id }) {
-  const view = chatOf(id);
+export function chatTab({ run: opened }) {
+  const view = chatOf(opened);
   const element = h("div");
   const notYet = emptyState(
     "There is nothing to chat with yet",

@@ -7,8 +7,10 @@ import { icon } from "../../ui/icon.js";
 /** @import { Export } from "../../lib/types.js" */
 
 /** @param {Export} state */
-export function downloadView({ url, bytes: size, step }) {
-  const facts = [size !== null && bytes(size), step !== null && `step ${whole(step)}`].filter(Boolean).join(" · ");
+export function downloadView({ url, bytes: size, step, dtype }) {
+  const facts = [dtype, size !== null && bytes(size), step !== null && `step ${whole(step)}`]
+    .filter(Boolean)
+    .join(" · ");
   const link = h("a", { class: "button primary", href: webAddress(url), download: true }, icon("download"), "Download");
   return h("div", "row", link, h("span", "help", facts));
 }
@@ -21,15 +23,16 @@ export function exportState(label, readyView) {
   const progress = progressBar(label);
   const detail = h("p", "help");
   const working = h("div", "transfer", progress.element, detail);
-  const outcome = h("div");
+  const outcome = h("div", "stack");
   const element = h("div", { class: "slot", "aria-live": "polite" });
   working.ariaLive = "off";
 
   const update = ifChanged((/** @type {Export} */ state) => {
-    const { status, message } = state;
+    const { status, message, warnings } = state;
     progress.update(state.progress?.fraction ?? null);
     setText(detail, state.progress ? `${state.progress.label}: ${state.progress.detail}` : "Working…");
-    if (status === "ready") fill(outcome, readyView(state));
+    if (status === "ready")
+      fill(outcome, readyView(state), ...warnings.map((text) => notice("warning", sentence(text))));
     else
       fill(
         outcome,

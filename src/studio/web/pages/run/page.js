@@ -25,7 +25,7 @@ import { settingsTab } from "./settings.js";
  * @property {() => boolean} [isBusy] Whether it wants frequent polls although the run is at rest.
  */
 
-/** @typedef {(context: {id: string, signal: AbortSignal, refresh: () => Promise<void>}) => Tab} TabMaker */
+/** @typedef {(context: {id: string, run: RunDetails, signal: AbortSignal, refresh: () => Promise<void>}) => Tab} TabMaker */
 
 /** @type {Map<string, {label: string, make: TabMaker}>} */
 const TABS = new Map([
@@ -84,7 +84,7 @@ export async function runPage({ route, signal }) {
     show({ path }) {
       const name = TABS.has(path[2]) ? path[2] : "charts";
       for (const link of links) set(link, { "aria-current": link.hash.endsWith(`/${name}`) && "page" });
-      tab = TABS.get(name)?.make({ id, signal: nextSignal(), refresh }) ?? null;
+      tab = TABS.get(name)?.make({ id, run, signal: nextSignal(), refresh }) ?? null;
       fill(tools, tab?.tools);
       fill(panel, tab?.element);
       refresh();

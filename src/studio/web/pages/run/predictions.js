@@ -15,10 +15,17 @@ const FIRST_COLUMNS = ["prompt", "expected", "answer"];
 
 const titleOf = (/** @type {string} */ column) => (column === "answer" ? "The model’s answer" : heading(column));
 
-/** @param {unknown} value */
+/**
+ * @param {unknown} value
+ * @returns {string}
+ */
 function textOf(value) {
   if (typeof value === "number" && !Number.isInteger(value)) return figure(value);
-  return typeof value === "object" && value !== null ? JSON.stringify(value) : String(value ?? "");
+  if (Array.isArray(value)) return value.map(textOf).join(", ");
+  if (typeof value !== "object" || value === null) return String(value ?? "");
+  return Object.entries(value)
+    .map(([name, part]) => `${name}: ${textOf(part)}`)
+    .join("\n");
 }
 
 /** @param {Predictions["rows"]} rows */

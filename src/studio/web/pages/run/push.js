@@ -33,15 +33,16 @@ export function pushCard(start, signal) {
   const token = h("input", { type: "password", autocomplete: "off" });
   const tokenState = h("span");
   const isPublic = checkbox("Make it public");
+  const existing = checkbox("Allow a repository that exists");
   const adapterOnly = checkbox("Send only the adapter");
   const submit = submitButton("Push");
   const state = exportState("Pushing", publishedView);
   const error = errorSlot();
-  let knowsToken = false;
+  let tokenSource = "";
 
   /** @param {Studio} studio */
   function showToken({ hub_token }) {
-    knowsToken = true;
+    tokenSource = hub_token;
     setText(tokenState, TOKEN_STATES[hub_token]);
     set(token, { required: hub_token === "none", placeholder: hub_token === "none" ? "hf_…" : "Already set" });
     forget.hidden = hub_token !== "studio";
@@ -54,7 +55,12 @@ export function pushCard(start, signal) {
     error.clear();
     if (token.value.trim()) await setToken(token.value.trim());
     token.value = "";
-    await start({ repo: repo.value.trim(), public: isPublic.input.checked, adapter: adapterOnly.input.checked });
+    await start({
+      repo: repo.value.trim(),
+      public: isPublic.input.checked,
+      existing: existing.input.checked,
+      adapter: adapterOnly.input.checked,
+    });
   }
 
   const content = form(
@@ -63,21 +69,28 @@ export function pushCard(start, signal) {
     h(
       "div",
       "fields",
-      field("Repository", repo, "It is created if it does not exist, and is private unless you say so."),
+      field(
+        "Repository",
+        repo,
+        "A new one is private unless you say so. One that exists stays as visible as it is, and its model is replaced.",
+      ),
       field("Hub token", token, tokenState),
     ),
     h(
       "div",
       "row spread",
-      h("div", "row wide", isPublic.element, adapterOnly.element),
+      h("div", "row wide", isPublic.element, existing.element, adapterOnly.element),
       h("div", "row", forget, submit),
     ),
   );
 
   /** @param {Exports} exports */
   async function update(exports) {
-    if (!knowsToken) showToken(await get("/api/studio", signal));
-    state.update(exports.push);
+    if (!tokenSource) showToken(await get("/api/studio", signal));
+    // The studio hands the page's token on in that variable.
+    const { message } = exports.push;
+    const reworded = tokenSource === "studio" ? message?.replace("the token in HF_TOKEN", "the Hub token") : message;
+    state.update({ ...exports.push, message: reworded ?? null });
     adapterOnly.element.hidden = exports.adapter.status === "unavailable";
     enable(submit, !["working", "unavailable"].includes(exports.push.status));
   }

@@ -1,0 +1,109 @@
+"""Chatting with a run in Chromium, exporting it and pushing it."""
+
+import re
+import shutil
+from threading import Event
+
+import pytest
+from browser import answers, button, downloaded, enter, field, link, page_of, region, watched_page
+from letters import make_talkative_model
+from mock_hub import TOKEN
+from playwright.sync_api import expect
+
+from studio import SHORT
+
+
+@pytest.fixture
+def page(served):
+    with watched_page(served) as opened:
+        yield opened
+
+
+def finished(served, settings=SHORT):
+    run = served.submit("mine", settings)
+    served.wait_for(run, "finished")
+    return run
+
+
+def say(page, text):
+    field(page, "Message").fill(text)
+    button(page, "Send").click()
+
+
+def test_both_models_get_the_runs_system_text_and_a_later_run_no_old_chat(page, served):
+    run = finished(served, SHORT | {"data.system_prompt": r"Be\nbrief."})
+    page.goto(page_of(run, "chat"))
+    sent = []
+    page.on("request", lambda request: "/v1/chat" in request.url and sent.append(request.post_data_json["messages"]))
+    say(page, "Hi")
+    answers(page)
+    assert sent == [[{"role": "system", "content": "Be\nbrief."}, {"role": "user", "content": "Hi"}]] * 2
+
+    page.goto("/#/runs")
+    served.call("DELETE", run)
+    assert finished(served) == run
+    page.goto(page_of(run, "chat"))
+    expect(page.get_by_text("Ask both models the same thing")).to_be_visible()
+    expect(page.get_by_role("article")).to_have_count(0)
+
+
+def test_an_answer_shows_as_it_is_written_and_can_be_stopped_and_cleared(page, served):
+    make_talkative_model(served.workspace / "models/talkative", max_position_embeddings=200_000)
+    page.goto(page_of(finished(served, SHORT | {"model": "models/talkative"}), "chat"))
+    button(page, "Sampling settings").click()
+    enter(page, "Longest answer", "100000")
+    say(page, "Hi")
+    base = page.get_by_role("article", name="Base model")
+    expect(base.locator(".text")).not_to_be_empty()
+    button(page, "Stop").click()
+    expect(base.locator("header")).to_contain_text("stopped")
+    button(page, "Clear").click()
+    expect(page.get_by_role("article")).to_have_count(0)
+
+
+def test_a_push_replaces_nothing_unless_allowed_and_shows_its_progress(page, served, stand_in):
+    stand_in.publish("me/open", {"README.md": b"Mine"})
+    page.goto(page_of(finished(served), "export"))
+    card = region(page, "Push to the Hugging Face Hub")
+    enter(page, "Repository", "me/open")
+    enter(page, "Hub token", "hf_mistyped")
+    button(page, "Push").click()
+    expect(card).to_contain_text("check that the Hub token is valid")
+    enter(page, "Hub token", TOKEN)
+    button(page, "Push").click()
+    expect(card).to_contain_text("exists and is public, so nothing was sent")
+    assert stand_in.files("me/open") == {"README.md": b"Mine"}
+
+    may_go_on = Event()
+    stand_in.on_put = lambda path: may_go_on.wait(60)
+    field(page, "Allow a repository that exists").check()
+    button(page, "Push").click()
+    expect(card.get_by_role("progressbar")).to_have_attribute("aria-valuenow", re.compile(r"\d"))
+    may_go_on.set()
+    expect(card.locator(".notice.warning")).to_contain_text("exists, and stays public")
+
+    enter(page, "Repository", "me/new")
+    field(page, "Make it public").check()
+    button(page, "Push").click()
+    expect(link(page, f"{stand_in.url}/me/new")).to_be_visible()
+    assert stand_in.access["me/new"] == "public"
+
+
+def test_a_gguf_file_is_downloaded_in_the_chosen_type(page, served, chat_model):
+    shutil.copytree(chat_model, served.workspace / "models/chat")
+    page.goto(page_of(finished(served, SHORT | {"model": "models/chat"}), "export"))
+    card = region(page, "GGUF")
+    field(page, "Precision of the GGUF").select_option("fp16")
+    button(card, "Prepare").click()
+    assert downloaded(page, link(card, "Download")).startswith(b"GGUF")
+    expect(card).to_contain_text("fp16 · ")
+
+
+def test_a_classifier_shows_its_probabilities_and_offers_no_gguf(page, served):
+    (served.workspace / "data/moods.csv").write_text("text,label\n" + "Yes,glad\nNo,sad\n" * 8)
+    head = {"data.train": "data/moods.csv", "objective.name": "classification", "data.validation": "0.25"}
+    page.goto(page_of(finished(served, SHORT | head | {"eval.metrics": "accuracy"}), "predictions"))
+    expect(page.locator("[data-column=probabilities]").first).to_have_text(re.compile(r"^glad: [\d.]{1,7}\s+sad: "))
+    link(page, "Export").click()
+    expect(region(page, "GGUF")).to_contain_text("for models that write text")
+    expect(button(region(page, "GGUF"), "Prepare")).to_be_hidden()
