@@ -9,8 +9,9 @@ import { field, optionsOf } from "../../ui/controls.js";
  * @param {string[]} columns
  * @param {Mapping} mapping
  * @param {() => void} onChange
+ * @param {Node} last Ends the form.
  */
-export function mappingForm(columns, mapping, onChange) {
+export function mappingForm(columns, mapping, onChange, last) {
   /** @param {Role} role */
   function roleField({ id, label, optional }) {
     const options = optionsOf([["", optional ? "None" : "Choose a column"], ...columns], mapping.columns[id]);
@@ -36,5 +37,5 @@ export function mappingForm(columns, mapping, onChange) {
     onChange();
   });
   showRoles();
-  return h("div", "fields narrow", field("Each row holds", kind), roles);
+  return h("div", "fields narrow", field("Each row holds", kind), roles, last);
 }

@@ -133,8 +133,7 @@ function inspection(path, contents, models, encoding, signal) {
       [lastPart(path), train],
       rowsTable(contents),
       notes,
-      mappingForm(contents.columns, mapping, remap),
-      encoding.element,
+      mappingForm(contents.columns, mapping, remap, encoding.element),
     ),
     card("Samples", tokenising, state, report),
   ];
@@ -150,8 +149,8 @@ export function preview(path, models, signal) {
   const given = draftSettingsFor(path);
   const nextSignal = successiveSignals(signal);
   const input = h("input", { value: given["data.encoding"], placeholder: "auto", spellcheck: "false", onchange: read });
-  const help = "If the rows look garbled, name it, as in shift_jis or windows-1251.";
-  const encoding = { input, element: h("div", "fields narrow", field("Encoding", input, help)) };
+  const help = "For garbled rows, as in shift_jis.";
+  const encoding = { input, element: field("Encoding", input, help) };
 
   async function read() {
     const [reading, hadFocus] = [nextSignal(), document.activeElement === input];
