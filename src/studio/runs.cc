@@ -13,6 +13,7 @@ namespace {
 constexpr size_t kLongestFolderName = 80;
 // Scanning a large workspace may take no more than a part in this many of the time.
 constexpr int kScanPause = 20;
+constexpr std::string_view kDeleted = ".deleted-";
 
 std::string folder_name(const std::string& name) {
   std::string plain;
@@ -116,10 +117,18 @@ void Runs::remove(const std::string& id) {
                   fmt::format("{} needs the weights of {}; delete that run first", other.record.name, run.record.name));
   }
   // A kill half way leaves nothing that looks like a run.
-  const fs::path doomed = run.path.parent_path() / fmt::format(".deleted-{}", id);
+  const fs::path doomed = run.path.parent_path() / fmt::format("{}{}", kDeleted, id);
   fs::remove_all(doomed);
   fs::rename(run.path, doomed);
   fs::remove_all(doomed);
+}
+
+void Runs::finish_removals() {
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(Workspace::kRuns, absent)) {
+    const bool is_doomed = entry.path().filename().native().starts_with(kDeleted) && !entry.is_symlink();
+    if (is_doomed && foreign_files_in_run(entry).empty()) fs::remove_all(entry, absent);
+  }
 }
 
 std::vector<fs::path> Runs::place(std::vector<RunRecord>& records) {

@@ -27,6 +27,9 @@ class Runs {
   void rename(const std::string& id, const std::string& name);
   void remove(const std::string& id);
 
+  // Those that a killed studio left half done.
+  static void finish_removals();
+
   // Gives each record a name that no other run has, and returns the folder that it would get.
   std::vector<fs::path> place(std::vector<RunRecord>& records);
   std::vector<RunState> add(std::vector<RunRecord> records);

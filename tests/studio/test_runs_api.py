@@ -262,6 +262,16 @@ def test_a_queued_run_of_format_1_starts(served):
     assert (run["nproc"], run["step"], run["created"]) == (2, 6, 1798000000.5)
 
 
+def test_a_delete_that_a_kill_cut_short_is_finished(served):
+    served.kill()
+    for name in ("a/metrics.jsonl", "b/notes.txt"):
+        file = served.workspace / f"runs/.deleted-{name}"
+        file.parent.mkdir(parents=True)
+        file.write_text("{}")
+    served.start()
+    assert [folder.name for folder in (served.workspace / "runs").iterdir()] == [".deleted-b"]
+
+
 def test_the_base_of_an_adapter_is_not_deleted(served):
     base = served.submit("replica 0", SHORT)
     path = served.wait_for(base, "finished")["path"]

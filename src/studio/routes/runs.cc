@@ -77,6 +77,7 @@ Response kill_replica(Run& run, const std::string& number) {
 
 void add_run_routes(Router& router, Services& services) {
   Runs& runs = services.runs;
+  Runs::finish_removals();
   const auto run_of = [&runs](const Request& request) { return runs.find(request.captures[0]); };
   const auto changing = [&](void (*change)(Services&, Run&, const Json&)) {
     return [&, change, run_of](const Request& request) {
