@@ -44,6 +44,15 @@ void note_raised_steps(const Fingerprint& earlier, const Recipe& recipe, int64_t
                 : ", which changes the schedule: the steps to come get the rates of the longer run");
 }
 
+// A run that an earlier release began without the dropout may go on as it was.
+void check_attention_dropout(const ModelSettings& settings, bool has_begun) {
+  if (settings.config.attention_dropout <= 0) return;
+  if (has_begun) return log::warn("config.json asks for attention dropout, which is not applied");
+  throw InputError("{}: `attention_dropout` is {}, but attention is trained without dropout; set it to 0{}",
+                   (settings.source.folder() / "config.json").string(), settings.config.attention_dropout,
+                   settings.source.commit().empty() ? "" : " in a copy from `shardtune download`");
+}
+
 }  // namespace
 
 PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
@@ -66,6 +75,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const Launch& launch) {
     return folder.is_finished() && predecessors.front().fingerprint.steps == inputs.steps;
   };
   check_predecessors();
+  check_attention_dropout(inputs.settings, /*has_begun=*/!predecessors.empty());
   check_result_can_be_described(inputs);
   check_validation(inputs);
   // A run that cannot fit is refused before its weights are downloaded.

@@ -102,7 +102,6 @@ TrainingInputs::TrainingInputs(recipe::Recipe given, int threads)
   check_eval_settings(recipe, data.train.task());
   settings.check_fits(data.train);
   if (data.validation) settings.check_fits(*data.validation);
-  if (settings.config.attention_dropout > 0) log::warn("config.json asks for attention dropout, which is not applied");
   if (!data.validation && recipe.train.eval_every > 0)
     log::warn("train.eval_every has no effect without data.validation");
   if (recipe.optimizer.min_lr_ratio > 0 && recipe.optimizer.schedule == step::Schedule::kConstant)

@@ -169,6 +169,7 @@ def test_greedy_text_equals_that_of_transformers(tmp_path, family):
         ("mistral", {"partial_rotary_factor": 0.5}, "`partial_rotary_factor`"),
         ("phi3", {"rope_scaling": SU}, "`rope_scaling.long_factor` must be a list of 4"),
         ("phi3", {"resid_pdrop": 0.1}, "`resid_pdrop`"),
+        ("llama", {"attention_dropout": 0.1}, "`attention_dropout` is 0.1"),
         ("llama", {"model_type": "qwen3"}, "no tensor model.layers.0.self_attn.q_norm.weight"),
     ],
 )
