@@ -1,9 +1,9 @@
 #include "recipe/assignment.h"
 
-#include <algorithm>
 #include <map>
 
 #include "base/error.h"
+#include "recipe/list_text.h"
 #include "recipe/setting.h"
 
 namespace shardtune::recipe {
@@ -93,23 +93,6 @@ class FileReader {
   std::vector<Assignment> assignments_;
 };
 
-std::string_view trim(std::string_view text, std::string_view characters) {
-  text.remove_prefix(std::min(text.find_first_not_of(characters), text.size()));
-  return text.substr(0, text.find_last_not_of(characters) + 1);
-}
-
-// The items of "a, 'b'". Quotes protect nothing: only a recipe file can list a text with a comma.
-std::vector<std::string> split_list(std::string_view inside) {
-  std::vector<std::string> items;
-  if (trim(inside, " ").empty()) return items;
-  for (size_t start = 0; start <= inside.size();) {
-    const size_t end = std::min(inside.find(',', start), inside.size());
-    items.emplace_back(trim(inside.substr(start, end - start), " '\""));
-    start = end + 1;
-  }
-  return items;
-}
-
 }  // namespace
 
 std::vector<Assignment> read_assignments(const YamlTree& tree, const OtherKeys& others) {
@@ -132,7 +115,8 @@ Assignment parse_override(std::string_view text) {
   const bool is_list = takes_list && value.starts_with('[') && value.ends_with(']');
   return {.key = &key,
           .place = place,
-          .texts = is_list ? split_list(value.substr(1, value.size() - 2)) : std::vector{std::string(value)},
+          .texts = is_list ? split_list(value.substr(1, value.size() - 2), key.takes_several)
+                           : std::vector{std::string(value)},
           .is_list = is_list,
           .is_override = true};
 }

@@ -9,6 +9,8 @@
 #include <array>
 #include <cctype>
 
+#include "recipe/list_text.h"
+
 namespace shardtune::recipe {
 namespace {
 
@@ -82,7 +84,7 @@ struct YamlText {
   std::string operator()(const std::vector<T>& items) const {
     std::vector<std::string> texts(items.size());
     std::ranges::transform(items, texts.begin(), *this);
-    return fmt::format("[{}]", fmt::join(texts, ", "));
+    return quotes ? fmt::format("[{}]", fmt::join(texts, ", ")) : list_text(texts, ", ");
   }
 
   const Key& key;

@@ -1,13 +1,12 @@
 #include "studio/settings.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 
 #include "base/error.h"
 #include "data/sources.h"
 #include "recipe/assignment.h"
+#include "recipe/list_text.h"
 #include "recipe/setting.h"
 #include "recipe/write.h"
 #include "studio/fields.h"
@@ -109,7 +108,7 @@ std::string setting_text(const std::string& key, const Json& value) {
   Words items;
   items.reserve(value.size());
   for (const Json& item : value) items.push_back(setting_text(key, item));
-  return fmt::format("[{}]", fmt::join(items, ","));
+  return recipe::list_text(items);
 }
 
 Settings settings_in(const Json& body) {
@@ -155,7 +154,10 @@ Settings without_defaults(const recipe::Recipe& recipe) {
   for (const recipe::KeyValue& entry : recipe::key_values(recipe)) {
     const Key& key = *recipe::find_key(entry.key);
     const recipe::Setting fallback = key.derive != nullptr ? recipe::Setting(key.derive(recipe)) : key.get(usual);
-    if (key.get(recipe) != fallback && key.name != "output") settings[key.name] = entry.value;
+    if (key.get(recipe) == fallback || key.name == "output") continue;
+    const Words texts = texts_in(key.get(recipe));
+    const bool looks_like_list = key.takes_several && texts.size() == 1 && entry.value.starts_with('[');
+    settings[key.name] = looks_like_list ? recipe::list_text(texts) : entry.value;
   }
   return settings;
 }

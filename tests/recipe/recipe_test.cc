@@ -159,6 +159,12 @@ TEST(Recipe, SourcesAndPromptColumnsMayBeLists) {
   EXPECT_THAT(to_yaml(recipe), HasSubstr("  prompt: x\n"));
 }
 
+TEST(Recipe, QuotesKeepAnItemOfAListWhole) {
+  const Recipe recipe = from_overrides({R"(data.prompt=["a, ""b""", 'c,d' , e"f, " g"])"});
+  EXPECT_EQ(recipe.data.prompt, (Texts{R"(a, "b")", "c,d", R"(e"f)", " g"}));
+  EXPECT_EQ(from_yaml(to_yaml(recipe)).data.prompt, recipe.data.prompt);
+}
+
 TEST(Recipe, TextIsLiteral) {
   for (const std::string text : {"a=b", "a: b #c", " a b ", "[a,b]", "{a}", "007", "1e3", "null", "~", "Auto", "*a",
                                  "'a'", "\"\\", "a\nb\t", "é\u0085\u2028", "caf\xE9"}) {

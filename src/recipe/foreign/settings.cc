@@ -1,11 +1,10 @@
 #include "recipe/foreign/settings.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/json.h"
+#include "recipe/list_text.h"
 
 namespace shardtune::recipe::foreign {
 namespace {
@@ -67,7 +66,7 @@ std::string text_of(const Json& json) { return json.is_string() ? json.get<std::
 }  // namespace
 
 std::string Entry::text() const {
-  if (is_list) return fmt::format("[{}]", fmt::join(texts, ","));
+  if (is_list) return list_text(texts);
   return texts.empty() ? "null" : texts.front();
 }
 

@@ -8,6 +8,7 @@
 #include "fuzz/target.h"
 #include "recipe/foreign/built_in.h"
 #include "recipe/foreign/import.h"
+#include "recipe/list_text.h"
 
 namespace shardtune::fuzz {
 
@@ -29,6 +30,7 @@ std::vector<std::string> seeds() {
   std::vector<std::string> inputs = {
       "model: 'a: b'\ndata: {train: \"x\\ty.csv\", max_length: &n 512}\ntrain:\n  steps: *n\n  <<: {batch: 4}\n",
       "---\nlora:\n  rank: 8\n  targets:\n    - q_proj\n    - v_proj\noptimizer.lr: 1e-4 # rate\noutput: |\n  runs/é\n",
+      R"(data.prompt=["a, ""b""", 'c,d' , e"f])",
       "parallel: {memory_limit: 1.5GiB, keep_whole: [norm, 4096]}\n",
       "fault_tolerance: {lighthouse: 'host:1', timeout: 2s}\n",
       "problem_type: text_dpo_modeling\ntraining: {lora_r: 8, lora_target_modules: a}\nenvironment: {gpus: [0]}\n",
@@ -54,6 +56,11 @@ void check(std::string_view input) {
     expect(std::ranges::equal(recipe::key_values(again), recipe::key_values(read), {}, &recipe::KeyValue::value,
                               &recipe::KeyValue::value),
            "a written recipe to read back the same");
+    for (const std::vector<std::string>& texts : {read.data.train, read.data.prompt}) {
+      const std::string list = recipe::list_text(texts);
+      expect(recipe::split_list(list.substr(1, list.size() - 2), /*heeds_quotes=*/true) == texts,
+             "a list to read back the same from an override");
+    }
   } catch (const InputError& error) {
     throw std::logic_error(error.what());
   }

@@ -1,5 +1,7 @@
 // What a table's rows can hold, and the recipe keys that say which column is what.
 
+import { itemsIn, listText } from "./lists.js";
+
 /** @import { Settings } from "./types.js" */
 
 /**
@@ -123,27 +125,17 @@ export function settingsOf(mapping) {
   const chosen = roles.filter(({ id }) => mapping.columns[id]);
   const keys = [...Map.groupBy(chosen, ({ key }) => key)].map(([key, sharing]) => {
     const names = sharing.map(({ id }) => mapping.columns[id]);
-    return [key, names.length > 1 || names[0].startsWith("[") ? `[${names.join(",")}]` : names[0]];
+    return [key, names.length > 1 || names[0].startsWith("[") ? listText(names) : names[0]];
   });
   // These formats would otherwise find a column named "system" by themselves.
   const findsSystem = ["alpaca", "sharegpt"].includes(mapping.kind);
   return { ...settings, ...(findsSystem && { "data.system": "none" }), ...Object.fromEntries(keys) };
 }
 
-/**
- * A column that cannot be joined to another, since a comma parts the items of a setting.
- * @param {Mapping} mapping
- */
-export function unjoinableColumn(mapping) {
-  const chosen = kindOf(mapping).roles.filter(({ id }) => mapping.columns[id]);
-  const joined = [...Map.groupBy(chosen, ({ key }) => key).values()].filter((roles) => roles.length > 1).flat();
-  return joined.map(({ id }) => mapping.columns[id]).find((name) => name.includes(","));
-}
-
 /** @param {string | undefined} value */
 function namesIn(value) {
   if (!value || value === "auto" || value === "none") return [];
-  return (/^\[(.*)\]$/.exec(value)?.[1].split(",") ?? [value]).map((name) => name.trim());
+  return itemsIn(value);
 }
 
 /** @param {Settings} settings */

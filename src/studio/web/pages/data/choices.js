@@ -10,7 +10,6 @@ import {
   missingRoles,
   settingsOf,
   suits,
-  unjoinableColumn,
 } from "../../lib/mapping.js";
 
 /** @import { Draft } from "../../lib/draft.js" */
@@ -63,9 +62,7 @@ export function choicesFor(path, columns) {
   function obstacle() {
     if (followsDraft) return "";
     const missing = missingRoles(mapping).map(({ label }) => `a column for “${label}”`);
-    if (missing.length > 0) return `Choose ${missing.join(" and ")} to see the samples.`;
-    const column = unjoinableColumn(mapping);
-    return column ? `“${column}” cannot be joined to another column. Take the comma out of its name.` : "";
+    return missing.length > 0 ? `Choose ${missing.join(" and ")} to see the samples.` : "";
   }
 
   /**
