@@ -63,6 +63,10 @@ void check_needs_no_choice(const std::string& entry, const Source& source) {
 
 std::vector<DataFile> files_on_hub(const HubAddress& address, const Source& source, bool may_download) {
   hub::Settings settings = hub::Settings::from_environment();
+  if (!source.hub_token.empty()) {
+    settings.token = source.hub_token;
+    settings.token_source = "the studio";
+  }
   if (!may_download && settings.offline_because.empty()) settings.offline_because = "this command";
   hub::Repo repo(settings, std::string(hub::kDatasetPrefix) + address.id, address.revision);
   std::vector<std::string> paths;

@@ -232,6 +232,11 @@ void Program::set_hub_token(const std::string& token) {
   if (std::ranges::count(secrets_, token) == 0) secrets_.push_back(token);
 }
 
+std::string Program::hub_token() const {
+  const std::scoped_lock lock(mutex_);
+  return hub_token_;
+}
+
 const char* Program::hub_token_source() const {
   const char* const otherwise = learn_own_token() ? "environment" : "none";
   const std::scoped_lock lock(mutex_);

@@ -63,6 +63,7 @@ class Program {
 
   // It is kept in memory only.
   void set_hub_token(const std::string& token);
+  std::string hub_token() const;
   const char* hub_token_source() const;
   std::string without_secrets(std::string text) const;
 

@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 from browser import button, choose, enter, field, give_file, link, open_page, region, title, watched_page
+from mock_hub import TOKEN
 from playwright.sync_api import expect
 
 BASE = "model: models/letters\ntrain: {steps: 6, batch: 4}\n"
@@ -106,12 +107,32 @@ def test_an_encoding_is_named_and_a_context_found(page, served):
     assert {"data.encoding=shift_jis", "data.prompt=[context,instruction]"} <= set(command(page))
 
 
-def test_a_column_with_a_comma_is_not_joined(page, served):
-    (served.workspace / "data/names.csv").write_text('"Name, first",question,answer\nAda,Who?,Her.\n')
+def test_a_column_with_a_comma_and_quotes_is_joined(page, served):
+    (served.workspace / "data/names.csv").write_text('"Name, ""first""",question,answer\nada,who,her\n')
     page.goto("/#/data?file=data/names.csv")
-    field(page, "Context (optional)").select_option("Name, first")
-    expect(region(page, "Samples")).to_contain_text("cannot be joined")
-    expect(button(page, "Train on this")).to_be_disabled()
+    field(page, "Context (optional)").select_option('Name, "first"')
+    come_back(page)
+    assert 'data.prompt=["Name, ""first""",question]' in command(page)
+    page.goto("/#/data?file=data/names.csv")
+    expect(field(page, "Context (optional)")).to_have_value('Name, "first"')
+
+
+def test_a_token_opens_a_gated_model_and_private_data(page, served, stand_in, tmp_path):
+    stand_in.publish("me/gated", served.workspace / "models/letters", access="gated")
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/train.csv").write_text("question,answer\nwho,her\n")
+    stand_in.publish("datasets/me/set", tmp_path / "set", access="private")
+    asked = {"settings": {"data.train": "me/set"}}
+    served.post("/api/data/columns", asked, status=400)
+    page.goto("/#/new")
+    enter(page, "Model", "me/gated")
+    expect(page.get_by_role("main")).to_contain_text("gated")
+    button(page, "Hub token").click()
+    page.get_by_role("dialog").get_by_label("Token").fill(TOKEN)
+    page.keyboard.press("Enter")
+    expect(region(page, "Memory").locator(".badge")).to_have_text("Fits")
+    assert TOKEN not in page.content()
+    assert served.post("/api/data/columns", asked)["columns"] == ["question", "answer"]
 
 
 def test_an_upload_goes_on_while_another_page_is_shown(page, tmp_path):

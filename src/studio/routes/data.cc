@@ -132,11 +132,13 @@ std::string shown(const Json& cell) {
   return text.size() <= kLongestCell ? text : text.substr(0, data::utf8_length(text.substr(0, kLongestCell))) + "…";
 }
 
-Response columns(const Workspace& workspace, const Json& body) {
+Response columns(const Services& services, const Json& body) {
   refuse_other_fields(body, {"settings"});
-  const data::DataOptions options = checked_recipe(settings_in(body), workspace).data;
+  const data::DataOptions options = checked_recipe(settings_in(body), services.workspace).data;
   if (options.train.empty()) refuse_field("data.train", "a file");
-  const data::DataFile file = data::Source::of_training(options).files().front();
+  data::Source source = data::Source::of_training(options);
+  source.hub_token = services.program.hub_token();
+  const data::DataFile file = source.files().front();
   const std::unique_ptr<data::Table> table = data::open_table(file, options);
   std::vector<Json> objects;
   Words names;
@@ -176,8 +178,7 @@ void add_data_routes(Router& router, Services& services) {
   router.add("PUT", "/api/files/*", [&](const Request& request) { return upload(services, request); });
   router.add("DELETE", "/api/files/*",
              [&](const Request& request) { return remove_upload(services, request.captures[0]); });
-  router.add("POST", "/api/data/columns",
-             [&](const Request& request) { return columns(services.workspace, request.json()); });
+  router.add("POST", "/api/data/columns", [&](const Request& request) { return columns(services, request.json()); });
   router.add("POST", "/api/data/samples", [&](const Request& request) { return samples(services, request); });
 }
 

@@ -6,6 +6,7 @@ import { pageHeader } from "../../ui/blocks.js";
 import { button } from "../../ui/controls.js";
 import { fileSuggestions, modelSuggestions } from "../../ui/suggestions.js";
 import { editor } from "./editor.js";
+import { hubTokenButton } from "./hub-token.js";
 import { copyPicker, importPicker } from "./sources.js";
 
 /** @import { PageMaker } from "../../lib/router.js" */
@@ -38,7 +39,12 @@ export async function newRunPage({ signal }) {
   }
   showDraft();
 
-  const actions = [...importPicker(showDraft), copyPicker(runs, showDraft), button("Reset", reset)];
+  const actions = [
+    ...importPicker(showDraft),
+    copyPicker(runs, showDraft),
+    hubTokenButton(showDraft),
+    button("Reset", reset),
+  ];
   const header = pageHeader("New run", "A model and some data are enough. The rest has good defaults.", actions);
   return { element: h("div", "stack", header, origin, place) };
 }
