@@ -62,11 +62,11 @@ std::unique_ptr<PartFormat> make_part_format(const NamedPartFormat& named, const
   return make_torchtune_format(std::string_view(named.name).substr(kTorchtunePrefix.size()), named.markers, tokenizer);
 }
 
-EncodedChat encode_without_template(const Json& messages, size_t first_trained, const text::Tokenizer& tokenizer) {
+EncodedChat encode_without_template(const Json& messages, const ChatRules& rules, const text::Tokenizer& tokenizer) {
   LabelledTokens tokens;
   if (!messages.empty() && is_answer(messages.front())) tokens.append(tokenizer.start_tokens(), false);
   for (size_t index = 0; const Json& message : messages) {
-    const bool is_trained = index++ >= first_trained;
+    const bool is_trained = index++ >= rules.first_trained && is_trained_answer(message, rules.heeds_weights);
     const auto& content = message.at("content").get_ref<const std::string&>();
     const std::vector<TokenId> ids = tokenizer.encode(content);
     if (is_answer(message)) {
@@ -249,7 +249,7 @@ EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables,
   if (!chat_template) {
     require_only_text(messages);
     if (parts_->part_format) return {parts_->part_format->encode(messages, rules, /*as_prompt=*/false)};
-    EncodedChat chat = encode_without_template(messages, rules.first_trained, tokenizer());
+    EncodedChat chat = encode_without_template(messages, rules, tokenizer());
     if (rules.trains_prompts) chat.tokens.labels = chat.tokens.input_ids;
     return chat;
   }
@@ -260,7 +260,7 @@ EncodedChat ChatFormat::encode_chat(const Json& messages, const Json& variables,
   EncodedChat chat;
   chat.tokens.append(encoding.ids, rules.trains_prompts);
   for (size_t i = rules.first_trained; i < messages.size(); ++i) {
-    if (!is_answer(messages[i])) continue;
+    if (!is_trained_answer(messages[i], rules.heeds_weights)) continue;
     const text::TextSpan answer = locator.locate(messages, variables, rendered, i);
     train_span(answer, encoding, tokenizer(), chat.tokens.labels);
     const std::string_view written = std::string_view(rendered).substr(answer.begin, answer.end - answer.begin);
@@ -310,7 +310,7 @@ std::vector<TokenId> ChatFormat::prompt_after(const Json& messages) const {
   for (const Json& message : messages) check_prompt(message.at("content").get_ref<const std::string&>());
   const text::Tokenizer& encoder = tokenizer();
   if (parts_->part_format) return parts_->part_format->encode(messages, {}, /*as_prompt=*/true).input_ids;
-  if (!has_template()) return encode_without_template(messages, messages.size(), encoder).tokens.input_ids;
+  if (!has_template()) return encode_without_template(messages, {}, encoder).tokens.input_ids;
   return encoder.encode(parts_->required_locator().text_before_answer(messages));
 }
 

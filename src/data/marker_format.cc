@@ -20,7 +20,8 @@ class MarkerFormat final : public PartFormat {
   LabelledTokens encode(const Json& messages, const ChatRules& rules, bool /*as_prompt*/) const override {
     LabelledTokens tokens;
     for (size_t index = 0; const Json& message : messages) {
-      const bool is_trained = index++ >= rules.first_trained && (rules.trains_prompts || is_answer(message));
+      const bool is_trained =
+          index++ >= rules.first_trained && (rules.trains_prompts || is_trained_answer(message, rules.heeds_weights));
       const auto& content = message.at("content").get_ref<const std::string&>();
       if (is_system(message) && content.empty()) continue;
       const Frame& frame = is_answer(message) ? answer_ : is_system(message) ? system_ : prompt_;

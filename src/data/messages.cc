@@ -4,12 +4,10 @@
 
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <string>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/log.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
@@ -65,10 +63,8 @@ void make_content_text(Json& message, size_t number) {
   }
 }
 
-void warn_of_weights() {
-  static std::once_flag warned;
-  std::call_once(warned,
-                 [] { log::warn(R"(a message's "weight": 0 is not read; data.train_on says what is trained)"); });
+Json weight_of(const Json& message) {
+  return message.contains("weight") && !message.at("weight").is_null() ? message.at("weight") : Json(1);
 }
 
 }  // namespace
@@ -81,12 +77,24 @@ bool is_system(const Json& message) { return has_role(message, "system"); }
 
 bool has_tool_calls(const Json& message) { return message.contains("tool_calls") && !message.at("tool_calls").empty(); }
 
+bool is_trained_answer(const Json& message, bool heeds_weight) {
+  return is_answer(message) && (!heeds_weight || weight_of(message) != 0);
+}
+
+void check_weights(const Json& messages) {
+  for (const Json& message : messages) {
+    const Json weight = weight_of(message);
+    if (!is_answer(message) || weight == 0 || weight == 1) continue;
+    throw InputError("an answer has the weight {}; make it 0 or 1, or set data.message_weights=ignore",
+                     excerpt(weight.dump()));
+  }
+}
+
 Json checked_messages(Json messages) {
   size_t number = 0;
   for (Json& message : messages) {
     check_role(message, ++number);
     make_content_text(message, number);
-    if (message.contains("weight") && message.at("weight") == 0) warn_of_weights();
   }
   return messages;
 }

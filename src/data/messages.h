@@ -13,6 +13,12 @@ bool is_answer(const Json& message);
 bool is_system(const Json& message);
 bool has_tool_calls(const Json& message);
 
+// An answer with `"weight": 0` is only context, as in OpenAI's files.
+bool is_trained_answer(const Json& message, bool heeds_weight);
+
+// Throws InputError for an answer whose weight is neither 0 nor 1.
+void check_weights(const Json& messages);
+
 // Checks a chat from a file, and turns contents that are numbers or lists of text parts into text. Other keys stay as
 // they are. Throws InputError naming the message.
 Json checked_messages(Json messages);

@@ -64,6 +64,7 @@ struct DataOptions {
   std::string date;
   Markers markers;
   TrainOn train_on = TrainOn::kAnswers;
+  bool ignores_weights = false;
   int64_t max_length = 2048;
   bool keeps_end = false;
   bool skip_empty = true;

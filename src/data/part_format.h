@@ -18,6 +18,7 @@ struct ChatRules {
   size_t first_trained = 0;  // The first message that is.
   bool trains_prompts = false;
   int64_t longest_part = std::numeric_limits<int64_t>::max();  // Only markers heed it.
+  bool heeds_weights = false;
 };
 
 // Another tool's way to lay out a chat. They tokenise its parts one by one, which no Jinja template can do.

@@ -125,7 +125,7 @@ EncodedRow encode_labelled(const Row& row, const Columns& columns, const DataOpt
 }
 
 ChatRules rules_for(const Json& messages, const DataOptions& options, size_t first_trained) {
-  ChatRules rules{first_trained, options.train_on == TrainOn::kAll, options.max_length};
+  ChatRules rules{first_trained, options.train_on == TrainOn::kAll, options.max_length, !options.ignores_weights};
   if (rules.trains_prompts) rules.first_trained = 0;
   for (size_t i = first_trained; options.train_on == TrainOn::kLastAnswer && i < messages.size(); ++i) {
     if (is_answer(messages[i])) rules.first_trained = i;
@@ -142,7 +142,9 @@ EncodedRow encode_chat(Json messages, const Json& variables, const DataOptions& 
   for (Json& message : messages) {
     if (!options.skip_empty && !has_tool_calls(message) && message.at("content").is_null()) message["content"] = "";
   }
-  EncodedChat chat = format.encode_chat(messages, variables, rules_for(messages, options, first_trained));
+  const ChatRules rules = rules_for(messages, options, first_trained);
+  if (rules.heeds_weights && !rules.trains_prompts) check_weights(messages);
+  EncodedChat chat = format.encode_chat(messages, variables, rules);
   return {.tokens = std::move(chat.tokens),
           .is_chat = true,
           .has_empty_answer = options.skip_empty && chat.has_empty_answer,

@@ -82,6 +82,7 @@ Json from_sharegpt(Json turns, bool as_calls) {
     if (role.empty()) continue;
     if (!turn.contains("value")) throw InputError(R"(message {} has no "value"; add it)", own_number);
     Json message = {{"role", role}, {"content", std::move(turn.at("value"))}};
+    if (turn.contains("weight")) message["weight"] = turn.at("weight");
     Json& content = message.at("content");
     if (role == kCall || role == kResult) {
       message["role"] = role == kCall ? "assistant" : as_calls ? "tool" : "user";

@@ -56,7 +56,8 @@ class TorchtuneFormat final : public PartFormat {
     Texts system;
     for (size_t index = 0; const Json& message : messages) {
       const bool is_trained =
-          index++ >= rules.first_trained && (is_answer(message) || (rules.trains_prompts && !is_system(message)));
+          index++ >= rules.first_trained &&
+          (rules.trains_prompts ? !is_system(message) : is_trained_answer(message, rules.heeds_weights));
       const std::string content = message.at("content");
       if (is_system(message) && family_ == Family::kMistral)
         throw InputError("data.template=torchtune_mistral takes no system text; put it into the prompt");

@@ -51,8 +51,8 @@ recipe::Recipe Fingerprint::fill(const recipe::Recipe& recipe, std::initializer_
 
 std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later, int64_t later_steps,
                                                     std::span<const std::string_view> ignored) const {
-  const std::vector<recipe::KeyValue> defaults =
-      recipe::key_values({.data = {.keeps_line_breaks = true}, .objective = {.name = step::Loss::kCrossEntropy}});
+  const std::vector<recipe::KeyValue> defaults = recipe::key_values(
+      {.data = {.keeps_line_breaks = true, .ignores_weights = true}, .objective = {.name = step::Loss::kCrossEntropy}});
   for (size_t i = 0; const recipe::KeyValue& entry : recipe::key_values(later)) {
     // A key that is newer than this run had its default in it, or what `auto` then came to.
     const std::string& before = settings.contains(entry.key) ? settings.at(entry.key) : defaults[i].value;
@@ -69,8 +69,9 @@ std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later,
                      later.train.steps ? "train.steps" : "train.epochs");
 }
 
-recipe::Recipe with_line_breaks_of(recipe::Recipe recipe, const Fingerprint& earlier) {
+recipe::Recipe with_reading_of(recipe::Recipe recipe, const Fingerprint& earlier) {
   recipe.data.keeps_line_breaks |= !earlier.has("data.line_breaks", "auto");
+  recipe.data.ignores_weights |= !earlier.has("data.message_weights", "auto");
   return recipe;
 }
 

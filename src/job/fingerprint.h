@@ -12,9 +12,10 @@
 
 namespace shardtune::job {
 
-// The keys that say where the contents behind each digest are, and how they are stored.
-inline constexpr std::array<std::string_view, 6> kDataPathKeys = {
-    "data.train", "data.validation", "data.template", "data.encoding", "data.delimiter", "data.line_breaks"};
+// The keys that say where the contents behind each digest are, and how they are read.
+inline constexpr std::array<std::string_view, 7> kDataPathKeys = {
+    "data.train",     "data.validation",  "data.template",       "data.encoding",
+    "data.delimiter", "data.line_breaks", "data.message_weights"};
 inline constexpr std::array<std::string_view, 2> kModelPathKeys = {"model", "lora.init"};
 
 // What tells one run from another. Run folders and checkpoints store it, so its digests must never change.
@@ -49,7 +50,8 @@ std::string digest(const data::LoadedData& data);
 // Of config.json and of evenly spaced windows of each tensor, so that it takes moments for any model.
 std::string digest(const ModelSettings& settings, const ModelFiles& files);
 
-// A run from before data.line_breaks kept every CR, and must get the same samples again.
-recipe::Recipe with_line_breaks_of(recipe::Recipe recipe, const Fingerprint& earlier);
+// A run from before data.line_breaks and data.message_weights kept every CR and trained every answer, and must get the
+// same samples again.
+recipe::Recipe with_reading_of(recipe::Recipe recipe, const Fingerprint& earlier);
 
 }  // namespace shardtune::job

@@ -44,7 +44,7 @@ ModelInUse result_of(const RunFolder& run, const fs::path& result, const Fingerp
       .recipe = {.model = result, .seed = trained.seed, .data = trained.data, .objective = trained.objective},
       .run = run.path(),
       .run_data_digest = fingerprint.data};
-  found.recipe = with_line_breaks_of(found.recipe, fingerprint);
+  found.recipe = with_reading_of(found.recipe, fingerprint);
   // The result carries the template, wherever its file has gone since.
   found.recipe.data.chat_template = "auto";
   return found;
@@ -59,7 +59,7 @@ ModelInUse checkpoint_of(const PastRun& run) {
     if ((key.starts_with("data.") && key != "data.template") || key.starts_with("objective."))
       recipe::assign(found.recipe, fmt::format("{}={}", key, value));
   }
-  found.recipe = with_line_breaks_of(found.recipe, run.fingerprint());
+  found.recipe = with_reading_of(found.recipe, run.fingerprint());
   // As for the adapter that the run ends with.
   found.recipe.lora.quantize = model::LoraOptions::Quantize::kNone;
   return found;

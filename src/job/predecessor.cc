@@ -84,7 +84,7 @@ std::optional<checkpoint::Checkpoint> choose_checkpoint(const std::string& resum
 recipe::Recipe with_earlier_choices(recipe::Recipe recipe, const Fingerprint& earlier) {
   if (earlier.has("model", recipe.model) && recipe.revision == "main")
     recipe.revision = earlier.settings.at("revision");
-  return earlier.fill(with_line_breaks_of(std::move(recipe), earlier),
+  return earlier.fill(with_reading_of(std::move(recipe), earlier),
                       {"data.date", "train.precision", "train.eval_every"});
 }
 

@@ -162,6 +162,8 @@ std::vector<Key> sample_keys() {
       choice("data.train_on", in(&DataOptions::train_on),
              {{"answers", TrainOn::kAnswers}, {"last_answer", TrainOn::kLastAnswer}, {"all", TrainOn::kAll}},
              "What of a chat is trained."),
+      choice("data.message_weights", in(&DataOptions::ignores_weights), {{"auto", false}, {"ignore", true}},
+             "auto leaves an answer untrained if its message has a weight of 0."),
       key("data.max_length", in(&DataOptions::max_length), "The most tokens in a sample.")
           .at_least(2)
           .known_as({"max_seq_len"}),

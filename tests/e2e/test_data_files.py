@@ -9,7 +9,7 @@ import threading
 
 import pyarrow as pa
 import pytest
-from chat_data import run_data, samples, samples_and_log, shared_tokenizer, write, write_jsonl
+from chat_data import chat, run_data, samples, samples_and_log, shared_tokenizer, write, write_jsonl
 from harness import shardtune, shared
 from mock_hub import MockHub
 from reference import train
@@ -108,13 +108,23 @@ def test_other_encodings_and_separators_can_be_named(model, tmp_path):
     assert "klingon" in run_data(model, file, "data.encoding=klingon", status=2).stderr
 
 
-def test_a_run_from_before_line_breaks_were_unified_keeps_its_samples(chat_model, tmp_path):
-    file, output = write(tmp_path / "book.txt", "One line\r\nand another\r\n" * 4), tmp_path / "run"
-    assert samples(chat_model, file) != samples(chat_model, file, "data.line_breaks=keep")
+WEIGHTED = {"messages": [turn | {"weight": int(turn["content"] == "d")} for turn in chat(*"abcd")]}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "key", "before"),
+    [
+        ("book.txt", "One line\r\nand another\r\n" * 4, "data.line_breaks", "keep"),
+        ("chats.jsonl", json.dumps(WEIGHTED), "data.message_weights", "ignore"),
+    ],
+)
+def test_a_run_from_before_a_way_of_reading_keeps_its_samples(chat_model, tmp_path, name, text, key, before):
+    file, output = write(tmp_path / name, text), tmp_path / "run"
+    assert samples(chat_model, file) != samples(chat_model, file, f"{key}={before}")
     settings = [f"model={chat_model}", f"data.train={file}", f"output={output}", "checkpoint.every=0"]
-    shardtune("train", *settings, "data.line_breaks=keep")
-    (stored,) = (file for file in output.glob("*.json") if "data.line_breaks" in file.read_text())
-    stored.write_text(stored.read_text().replace('"data.line_breaks"', '"forgotten"'))
+    shardtune("train", *settings, f"{key}={before}")
+    (stored,) = (file for file in output.glob("*.json") if key in file.read_text())
+    stored.write_text(stored.read_text().replace(f'"{key}"', '"forgotten"'))
     assert "finished" in shardtune("train", *settings).stderr
 
 

@@ -186,13 +186,31 @@ def test_a_validation_file_needs_no_parents_or_system_texts(smol, tmp_path):
     run_data(smol, plain, *links, status=2)
 
 
-def test_a_weight_on_a_message_is_not_passed_over_in_silence(smol, tmp_path):
-    messages = chat(*"abcd")
-    messages[1]["weight"] = 0
-    assert (
-        '"weight": 0 is not read'
-        in run_data(smol, write_jsonl(tmp_path / "rows.jsonl", [{"messages": messages}])).stderr
-    )
+def weighted(*weights):
+    return [message | {"weight": weight} for message, weight in zip(chat(*"abcd"), weights, strict=True)]
+
+
+@pytest.mark.parametrize("template", ["auto", "none", "markers", "torchtune_qwen2"])
+def test_an_answer_of_weight_zero_is_only_context(smol, tmp_path, template):
+    def read(messages, *more):
+        return as_chats(smol, tmp_path, [messages], f"data.template={template}", *more)
+
+    plain, marked = chat(*"abcd"), weighted(0, 0.0, None, 1)
+    assert read(marked) == read(plain, "data.train_on=last_answer") != read(plain)
+    assert read(marked, "data.message_weights=ignore") == read(plain)
+    assert read(marked, "data.train_on=all") == read(plain, "data.train_on=all")
+
+
+def test_sharegpt_turns_have_weights_too(smol, tmp_path):
+    turns = [{"from": "gpt" if i % 2 else "human", "value": "abcd"[i], "weight": int(i == 3)} for i in range(4)]
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"conversations": turns}])
+    assert samples(smol, file) == as_chats(smol, tmp_path, [chat(*"abcd")], "data.train_on=last_answer")
+
+
+@pytest.mark.parametrize("weight", [0.5, "0", False])
+def test_a_weight_with_no_meaning_is_refused(smol, tmp_path, weight):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"messages": weighted(1, weight, 1, 1)}])
+    assert re.search("line 1.*has the weight.*data.message_weights=ignore", run_data(smol, file, status=2).stderr)
 
 
 @pytest.mark.parametrize(
