@@ -54,8 +54,9 @@ void add_export(CLI::App& app, const Shared& given) {
   CLI::App& verb = *app.add_subcommand("export", "Write a run or checkpoint as a Hugging Face folder or a GGUF file");
   verb.add_option("run", given->source, "A run, a checkpoint, an adapter or a model")->required();
   verb.add_option("out", given->out, "A new folder; for GGUF a new file, or a folder to put it in")->required();
-  verb.add_option("--format", options.format, "hf, or gguf for llama.cpp and Ollama (gguf if OUT ends in .gguf)")
-      ->check(CLI::IsMember({"hf", "gguf"}));
+  verb.add_option("--format", options.format,
+                  "hf, peft for the adapter alone, or gguf for llama.cpp and Ollama (gguf if OUT ends in .gguf)")
+      ->check(CLI::IsMember({"hf", "peft", "gguf"}));
   add_model_options(verb, options, "fp32, bf16 or fp16, or for GGUF also q8_0 or q4_0 (the model's own)");
   verb.add_option("--base", options.base, kBaseHelp);
   verb.callback([given] { print_line(job::export_model(given->source, given->out, given->push.model)); });

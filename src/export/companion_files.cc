@@ -110,10 +110,12 @@ fs::path tokenizer_folder(const Source& base, const Source* adapter) {
                                                                                                   : base.folder;
 }
 
+SmallFiles own_companions(const fs::path& folder) { return read_companions(folder, is_not_code); }
+
 SmallFiles companion_files(const Source& base, const Source* adapter, const Json& config) {
   SmallFiles files = read_companions(base.folder, config.contains("auto_map") ? is_companion : is_not_code);
   // Whoever trusts the base's code has not agreed to run that of the adapter's author.
-  if (adapter != nullptr) overlay(files, read_companions(adapter->folder, is_not_code));
+  if (adapter != nullptr) overlay(files, own_companions(adapter->folder));
   files.erase(model::kHeadConfigFile);  // What it says is in `config` by now.
   if (!files.contains(kGenerationConfig)) files[kGenerationConfig] = generation_config_from(config);
   return files;

@@ -20,6 +20,9 @@ SmallFiles licence_files(const fs::path& folder);
 // The adapter's folder if that has a vocabulary, and otherwise the base's.
 fs::path tokenizer_folder(const Source& base, const Source* adapter);
 
+// The companions in this folder, without any code.
+SmallFiles own_companions(const fs::path& folder);
+
 // The base's companions, except where the adapter brings its own, and a generation config even if neither has one.
 SmallFiles companion_files(const Source& base, const Source* adapter, const Json& config);
 

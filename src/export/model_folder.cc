@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/untrusted_json.h"
 #include "hub/sha256.h"
+#include "model/adapter.h"
 #include "weights/model_index.h"
 
 namespace shardtune::exporting {
@@ -72,7 +73,7 @@ File claim(const fs::path& folder, const std::string& digest) {
 
 void write_small_files(const SmallFiles& files, const fs::path& folder) {
   const auto lateness = [](const std::string& name) {
-    return name == kConfig ? 2 : name == weights::kIndexFile ? 1 : 0;
+    return name == kConfig || name == model::kAdapterConfigFile ? 2 : name == weights::kIndexFile ? 1 : 0;
   };
   for (int round = 0; round <= 2; ++round) {
     for (const auto& [name, contents] : files) {

@@ -132,4 +132,19 @@ ModelPlan ModelPlan::of(const ModelInputs& inputs, std::optional<DType> type) {
   return plan;
 }
 
+ModelPlan ModelPlan::of_adapter(const Source& adapter, DType type) {
+  ModelPlan plan{.is_adapter = true,
+                 .files = own_companions(adapter.folder),
+                 .type = type,
+                 .identity = adapter.identity,
+                 .activity = "Exporting"};
+  for (const auto& [name, tensor] : adapter.tensors) {
+    plan.tensors.push_back({tensor.info, tensor});
+    plan.tensors.back().info.type = weights::type_name(type);
+  }
+  plan.files[model::kAdapterConfigFile] = read_file(adapter.folder / model::kAdapterConfigFile);
+  check_for_token(plan.files, adapter.name);
+  return plan;
+}
+
 }  // namespace shardtune::exporting

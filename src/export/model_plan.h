@@ -29,6 +29,10 @@ struct ModelPlan {
   // Without a `type`, each tensor keeps the base's. Throws InputError.
   static ModelPlan of(const ModelInputs& inputs, std::optional<ops::DType> type);
 
+  // The adapter as it is, for PEFT.
+  static ModelPlan of_adapter(const Source& adapter, ops::DType type);
+
+  bool is_adapter = false;
   std::vector<TensorPlan> tensors;     // Layer by layer.
   SmallFiles files;                    // config.json, the companions and README.md.
   ops::DType type = ops::DType::kF32;  // Of most of the weights.

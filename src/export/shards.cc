@@ -1,6 +1,7 @@
 #include "export/shards.h"
 
 #include "export/tile_writer.h"
+#include "model/adapter.h"
 #include "weights/model_index.h"
 
 namespace shardtune::exporting {
@@ -15,7 +16,9 @@ std::vector<weights::TensorInfo> infos_of(std::span<const TensorPlan> tensors) {
 }  // namespace
 
 ShardedModel::ShardedModel(const ModelPlan& plan, int64_t shard_bytes) : files(plan.files) {
-  const std::vector<weights::ModelFile> cut = weights::cut_into_files(infos_of(plan.tensors), shard_bytes);
+  const std::vector<weights::ModelFile> cut =
+      plan.is_adapter ? std::vector<weights::ModelFile>{{model::kAdapterWeightsFile, infos_of(plan.tensors)}}
+                      : weights::cut_into_files(infos_of(plan.tensors), shard_bytes);
   for (size_t first = 0; const weights::ModelFile& file : cut) {
     Shard shard{file.name, std::span(plan.tensors).subspan(first, file.tensors.size()),
                 weights::safetensors_header(file.tensors)};

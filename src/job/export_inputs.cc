@@ -134,12 +134,12 @@ ExportInputs open_run(const PastRun& run, const std::string& name, const std::st
   if (run.trained_adapter()) {
     inputs.model.base = open_model(found);
     run.check_base(found.folder());
-    inputs.model.adapter = result ? Source::open_adapter(*result) : run.open_checkpoint(found.folder());
+    inputs.model.adapter = result ? Source::open_adapter(*result) : run.open_checkpoint(found);
     return inputs;
   }
   fetch_model(found, /*with_weights=*/!recipe.train.from_scratch);
   run.check_base(found.folder());
-  inputs.model.base = run.open_checkpoint(found.folder());
+  inputs.model.base = run.open_checkpoint(found);
   inputs.model.origin = {found.name(), !found.commit().empty(), found.folder()};
   inputs.type = saved_type(recipe);
   return inputs;
@@ -164,6 +164,18 @@ ExportInputs open_for_merge(const std::string& adapter, const std::string& base)
     throw InputError("{} trained all weights, so there is nothing to merge; use `shardtune export`", adapter);
   }
   return open_run(run, adapter, base);
+}
+
+Source open_adapter_of_run(const std::string& name, const std::string& base) {
+  const fs::path folder = furthest_local_replica(name);
+  if (!PastRun::is_at(folder)) throw InputError("{} is no run or checkpoint, which --format peft takes", name);
+  const PastRun run(folder);
+  if (!run.trained_adapter()) {
+    throw InputError("{} trained all weights, so it has no adapter; leave out --format peft", name);
+  }
+  if (!run.result()) return open_run(run, name, base).model.adapter.value_or(Source());
+  if (!base.empty()) throw InputError("the adapter of {} is saved, and needs no base; leave out --base", name);
+  return Source::open_adapter(run.result().value_or(""));
 }
 
 }  // namespace shardtune::job

@@ -19,4 +19,7 @@ ExportInputs open_for_export(const std::string& name, const std::string& base);
 // The same, for something that must be an adapter.
 ExportInputs open_for_merge(const std::string& adapter, const std::string& base);
 
+// The adapter alone, of a run or checkpoint.
+exporting::Source open_adapter_of_run(const std::string& name, const std::string& base);
+
 }  // namespace shardtune::job

@@ -128,14 +128,14 @@ void PastRun::check_base(const fs::path& base) const {
       result_ ? fmt::format(", or to merge onto this one anyway, name the adapter {}", result_->string()) : "");
 }
 
-exporting::Source PastRun::open_checkpoint(const fs::path& base) const {
+exporting::Source PastRun::open_checkpoint(const hub::ModelSource& base) const {
   if (!checkpoint_) report_bug("a checkpoint", std::source_location::current());
-  const recipe::Recipe recipe = recipe_on(base);
+  const recipe::Recipe recipe = recipe_on(base.folder());
   const ModelSettings settings(recipe);
   ModelFiles files = ModelFiles::open(settings, recipe, /*training=*/true);
   const model::Architecture& model = files.architecture;
   const auto opened = std::make_shared<const OpenCheckpoint>(checkpoint_->folder);
-  write_result_settings({recipe, settings.source, load_format(settings.source, recipe)}, model, ops::DType::kF32,
+  write_result_settings({recipe, base, load_format(settings.source, recipe)}, model, ops::DType::kF32,
                         opened->settings);
 
   exporting::Source source{.folder = opened->settings, .name = checkpoint_->folder};
@@ -148,7 +148,13 @@ exporting::Source PastRun::open_checkpoint(const fs::path& base) const {
     };
     source.tensors[info.name] = {info, read};
   }
+  const std::string embedding = model.units[model.embedding.front().unit].parameters.front().name;
+  const std::string head = second_name(model, embedding);
   add_frozen_tensors(std::move(files), source.tensors);
+  if (!head.empty()) {
+    source.tensors[head] = source.tensors.at(embedding);
+    source.tensors[head].info.name = head;
+  }
   return source;
 }
 

@@ -6,6 +6,7 @@
 
 #include "checkpoint/shelf.h"
 #include "export/stored_tensor.h"
+#include "hub/hub.h"
 #include "job/fingerprint.h"
 
 namespace shardtune::job {
@@ -31,7 +32,7 @@ class PastRun {
   void check_base(const fs::path& base) const;
 
   // The checkpoint as the model or adapter that the run would have saved at that step, with its weights in fp32.
-  exporting::Source open_checkpoint(const fs::path& base) const;
+  exporting::Source open_checkpoint(const hub::ModelSource& base) const;
 
  private:
   void read_recipe(const fs::path& run_folder);

@@ -72,6 +72,18 @@ fs::path write_folder(const Open& open, const std::string& source, const fs::pat
   return out;
 }
 
+fs::path write_adapter(const std::string& source, const fs::path& out, const ExportOptions& options) {
+  if (options.shard_bytes || !options.device.empty()) {
+    throw InputError("an adapter is written as it is, in one file; leave out --max-shard-size and --device");
+  }
+  const DType type = folder_type(options.type).value_or(DType::kF32);
+  exporting::check_is_free(out);
+  const ModelPlan plan = ModelPlan::of_adapter(open_adapter_of_run(source, options.base), type);
+  exporting::write_model_folder(plan, out, shard_options(options));
+  log::info("Wrote {} in {}", format_bytes(bytes_of(plan.tensors)), ops::name_of(plan.type));
+  return out;
+}
+
 fs::path write_gguf(const std::string& source, fs::path out, const ExportOptions& options) {
   if (options.shard_bytes) throw InputError("GGUF is written as one file; leave out --max-shard-size");
   std::string type = type_named(options.type);
@@ -96,6 +108,7 @@ fs::path merge(const std::string& adapter, const fs::path& out, const ExportOpti
 }
 
 fs::path export_model(const std::string& source, const fs::path& out, const ExportOptions& options) {
+  if (options.format == "peft") return write_adapter(source, out, options);
   const bool gguf = options.format.empty() ? out.extension() == ".gguf" : options.format == "gguf";
   return gguf ? write_gguf(source, out, options) : write_folder(open_for_export, source, out, options);
 }

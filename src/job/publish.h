@@ -13,7 +13,7 @@ namespace shardtune::job {
 // An empty value leaves the choice to the inputs.
 struct ExportOptions {
   std::string base;
-  std::string format;  // hf or gguf.
+  std::string format;  // hf, peft or gguf.
   std::string type;
   std::string device;  // cpu or cuda.
   std::optional<int64_t> shard_bytes;

@@ -12,12 +12,6 @@ namespace {
 
 using ops::DType;
 
-// Where an adapter's embedding is its head too, PEFT wants to read it under both names. Otherwise this is empty.
-std::string second_name(const model::Architecture& model, const std::string& name) {
-  const std::string prefix = model::kPeftPrefix;
-  return model.has_tied_head() && name == prefix + model::kEmbeddingName ? prefix + model::kHeadName : "";
-}
-
 weights::TensorFiles start_folder(const PreparedRun& run, DType type, const fs::path& folder) {
   const model::Architecture& model = run.files.architecture;
   fs::remove_all(folder);

@@ -53,6 +53,11 @@ std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& mode
   return tensors;
 }
 
+std::string second_name(const model::Architecture& model, const std::string& name) {
+  const std::string prefix = model::kPeftPrefix;
+  return model.has_tied_head() && name == prefix + model::kEmbeddingName ? prefix + model::kHeadName : "";
+}
+
 std::vector<const unit::Parameter*> frozen_in_result(const model::Architecture& model) {
   std::vector<const unit::Parameter*> frozen;
   for (const unit::Unit& unit : model.units) {

@@ -24,6 +24,9 @@ void write_result_settings(const TrainedFrom& start, const model::Architecture& 
 
 std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, ops::DType type);
 
+// Where an adapter's embedding is its head too, PEFT wants to read it under both names. Otherwise this is empty.
+std::string second_name(const model::Architecture& model, const std::string& name);
+
 // What a result holds besides: a model's frozen parameters, or those of an adapter itself. One for each tensor.
 std::vector<const unit::Parameter*> frozen_in_result(const model::Architecture& model);
 

@@ -14,7 +14,7 @@
 namespace shardtune::studio {
 namespace {
 
-constexpr std::array kTasks = {"model", "gguf", "push"};
+constexpr std::array kTasks = {"adapter", "model", "gguf", "push"};
 
 // A look may put an export in its place, while another request starts the next.
 std::recursive_mutex exports_mutex;
@@ -78,8 +78,7 @@ Export outcome_of(const Task& task, const RunState& run, const std::string& kind
 Export state_of(const RunState& run, const std::string& kind) {
   if (kind == "adapter") {
     if (run.result && has_adapter(run)) return ready_at(run, kind, *run.result);
-    return {"unavailable", run.is_lora() ? "the adapter is saved when the run finishes"
-                                         : "this run trains all weights, so it has no adapter"};
+    if (!run.is_lora()) return {"unavailable", "this run trains all weights, so it has no adapter"};
   }
   if (kind == "gguf" && run.step_of_weights > 0 && !run.can_chat())
     return {"unavailable", "GGUF is for models that write text, and this one gives a class or a number"};
@@ -121,7 +120,7 @@ Words push_arguments(const RunState& run, const Json& body) {
 
 Json describe_exports(const RunState& run) {
   Json all;
-  for (const char* kind : {"adapter", "model", "gguf", "push"}) {
+  for (const char* kind : kTasks) {
     const Export one = state_of(run, kind);
     const int64_t step = one.step > 0 ? one.step : run.step_of_weights;
     all[kind] = {{"status", one.status},
@@ -149,6 +148,8 @@ void start_export(const RunState& run, const std::string& kind, const Json& body
   if (now.status == std::string_view("working")) throw Refusal(Status::kWrongState, "that is under way; wait for it");
   if (run.step_of_weights == 0 || now.status == std::string_view("unavailable"))
     throw Refusal(Status::kWrongState, now.message);
+  if (kind == "adapter") refuse_other_fields(body, {});
+  if (kind == "adapter" && has_adapter(run)) return;
   const Task task(run.path, kind);
   const Json note = {{"step", run.step_of_weights}, {"dtype", text_field(body, "dtype")}};
   if (kind == "push") return task.start(program, push_arguments(run, body), note);
@@ -156,6 +157,7 @@ void start_export(const RunState& run, const std::string& kind, const Json& body
   refuse_other_fields(body, {"dtype"});
   Words words = {"export", "./" / run.path, "./" / target_in(staging_for(run, kind), kind)};
   add_type(body, kind == "gguf", words);
+  if (kind == "adapter") words.insert(words.end(), {"--format", "peft"});
   // First, so that no look takes the new folder for the finished work of the last task.
   task.forget_result();
   fs::remove_all(staging_for(run, kind));

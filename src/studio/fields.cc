@@ -15,8 +15,8 @@ void refuse_field(const std::string& name, std::string_view wanted) {
 void refuse_other_fields(const Json& body, std::initializer_list<std::string_view> known) {
   for (const auto& [name, value] : body.items()) {
     if (value.is_null() || std::ranges::find(known, name) != known.end()) continue;
-    throw Refusal(Status::kBadInput, fmt::format("{} is not supported here; use {}", name, fmt::join(known, ", ")),
-                  name);
+    const std::string fix = known.size() == 0 ? "leave it out" : fmt::format("use {}", fmt::join(known, ", "));
+    throw Refusal(Status::kBadInput, fmt::format("{} is not supported here; {}", name, fix), name);
   }
 }
 

@@ -41,7 +41,7 @@ Kind kind_of(const std::string& name, Kind parent) {
     case Kind::kRun:
       return kind_in_run(name);
     case Kind::kExports:
-      return name == "model" || name == "gguf" ? Kind::kExport : Kind::kForeign;
+      return is_one_of(name, {"adapter", "model", "gguf"}) ? Kind::kExport : Kind::kForeign;
     case Kind::kExport:
       return own_if(is_of_model(name) || is_one_of(name, {"README.md", "model.gguf", "shardtune-unfinished.json"}));
     case Kind::kCheckpoints:

@@ -7,6 +7,7 @@ import pytest
 import torch
 from adapters import assert_matches, config_of, contents_of, edit_tensors, merged_by_peft, stored_tensors
 from harness import ROOT, shardtune, shared
+from mock_hub import MockHub
 from reference import evaluate, load_model, make_adapter, make_model, train, write_lines
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, GenerationConfig
@@ -39,6 +40,41 @@ def test_a_checkpoint_exports_as_the_result_of_its_step(token_file, tmp_path, ki
         file.seek(-3, 2)
         file.write(b"bad")
     assert "does not match its checksum" in shardtune("export", moved, tmp_path / "damaged", status=2).stderr
+
+
+def files_in(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir() if file.suffix != ".safetensors"}
+
+
+@pytest.mark.parametrize("more", [[], ["lora.dora=true", "lora.modules_to_save=[embed_tokens,lm_head]"]])
+def test_a_checkpoint_exports_as_the_adapter_of_its_step(token_file, tmp_path, more):
+    base = make_model(tmp_path / "base", tie_word_embeddings=True)
+    with MockHub(tmp_path / "hub-home") as hub:
+        hub.publish("me/base", base)
+        settings = ["model=me/base", f"data.train={token_file}", f"output={tmp_path}/run", "lora.rank=4", *STEPS, *more]
+        shardtune("train", *settings, "train.steps=2", env=hub.environment())
+        saved = shutil.copytree(tmp_path / "run/adapter", tmp_path / "saved")
+        shardtune("export", tmp_path / "run", tmp_path / "finished", "--format", "peft", "--dtype", "bf16")
+        shardtune("train", *settings, "train.steps=4", env=hub.environment())
+        checkpoint = tmp_path / "run/checkpoints/step-2"
+        shardtune("export", checkpoint, tmp_path / "early", "--format", "peft", env=hub.environment())
+    expected = load_file(saved / "adapter_model.safetensors")
+    for name, dtype in (("early", torch.float32), ("finished", torch.bfloat16)):
+        assert files_in(tmp_path / name) == files_in(saved)
+        rounded = {key: tensor.to(dtype) for key, tensor in expected.items()}
+        torch.testing.assert_close(load_file(tmp_path / name / "adapter_model.safetensors"), rounded, atol=0, rtol=0)
+
+
+def test_what_has_no_adapter_gives_none(token_file, tmp_path):
+    base = make_model(tmp_path / "base")
+    train(base, token_file, tmp_path / "run", *STEPS, "train.steps=1")
+    for source, more, message in [
+        (base, [], "is no run or checkpoint"),
+        (tmp_path / "run", [], "has no adapter"),
+        (tmp_path / "run", ["--max-shard-size", "1MB"], "leave out --max-shard-size"),
+    ]:
+        assert message in shardtune("export", source, tmp_path / "out", "--format", "peft", *more, status=2).stderr
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_run_of_format_version_1_exports_from_anywhere(tmp_path):

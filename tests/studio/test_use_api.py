@@ -167,9 +167,27 @@ def test_an_export_is_of_the_newest_weights(served):
         served.wait_for(run, lambda now, before=before: now["step"] > before)
         served.post(f"{run}/stop")
         step = served.wait_for(run, "stopped")["step"]
-        assert served.get(f"{run}/exports")["model"]["status"] == "absent"
-        assert served.export(run, "model")["step"] == step
+        for kind in ("model", "adapter"):
+            assert served.get(f"{run}/exports")[kind]["status"] == "absent"
+            assert served.export(run, kind)["step"] == step
         served.post(f"{run}/resume")
+
+
+def test_the_adapter_of_a_stopped_run_is_downloaded_and_pushed(served, stand_in, tmp_path):
+    run = served.submit("long", ENDLESS | {"lora.rank": 2})
+    served.wait_for(run, lambda now: now["step"] > 1)
+    served.post(f"{run}/stop")
+    served.wait_for(run, "stopped")
+    served.get(f"{run}/download/adapter.zip", status=409)
+    assert served.post(f"{run}/exports/adapter", {"dtype": "bf16"}, status=400)["param"] == "dtype"
+    adapter = unzipped(served, served.export(run, "adapter")["url"], tmp_path / "adapter")
+    expected = PeftModel.from_pretrained(load_model(served.workspace / "models/letters"), adapter).merge_and_unload()
+    merged = load_model(served.workspace / served.export(run, "model")["path"])
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict())
+    served.call("PUT", "/api/hub-token", {"token": TOKEN})
+    assert served.export(run, "push", repo="me/adapter", adapter=True)["status"] == "ready"
+    assert "adapter_model.safetensors" in stand_in.files("me/adapter")
+    served.call("DELETE", run)
 
 
 def test_a_push_shows_progress_and_outlives_the_studio(served, run, stand_in):

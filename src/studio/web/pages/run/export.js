@@ -46,11 +46,14 @@ function downloadCard({ name, title, text, types }, start) {
   const state = exportState(`Writing the ${title}`, downloadView);
   const type = h("select", { "aria-label": `Precision of the ${title}` }, optionsOf(types ?? []));
   const prepare = button("Prepare", () => start(name, type.value ? { dtype: type.value } : {}));
-  const controls = h("div", "adder", type, prepare);
-  /** @param {Export} now */
-  function update(now) {
+  const controls = h("div", "adder", types && type, prepare);
+  /**
+   * @param {Export} now
+   * @param {boolean} isFinished
+   */
+  function update(now, isFinished) {
     state.update(now);
-    controls.hidden = !types || now.status === "unavailable";
+    controls.hidden = (!types && isFinished) || now.status === "unavailable";
     setText(prepare, now.status === "ready" ? "Prepare again" : "Prepare");
     enable(prepare, now.status !== "working");
   }
@@ -84,7 +87,7 @@ export function exportTab({ id, signal, refresh }) {
       /** @type {Exports} */
       const exports = await get(runUrl(id, "/exports"), signal);
       isWorking = Object.values(exports).some(({ status }) => status === "working");
-      for (const { name, update } of downloads) update(exports[name]);
+      for (const { name, update } of downloads) update(exports[name], run.status === "finished");
       await push.update(exports);
       arrange(element, cards);
     },
