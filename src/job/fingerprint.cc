@@ -1,10 +1,13 @@
 #include "job/fingerprint.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/json.h"
 #include "base/quantity.h"
 #include "hub/sha256.h"
+#include "recipe/list_text.h"
 
 namespace shardtune::job {
 namespace {
@@ -12,6 +15,14 @@ namespace {
 template <typename T>
 void add(hub::Sha256& hash, std::span<T> values) {
   hash.add({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+}
+
+// Older runs recorded a list's items without quotes.
+bool is_recorded_as(std::string_view value, std::string_view record) {
+  if (value == record) return true;
+  if (!value.starts_with('[') || !value.ends_with(']')) return false;
+  const std::vector<std::string> items = recipe::split_list(value.substr(1, value.size() - 2), /*heeds_quotes=*/true);
+  return fmt::format("[{}]", fmt::join(items, ", ")) == record;
 }
 
 }  // namespace
@@ -61,7 +72,8 @@ std::optional<std::string> Fingerprint::obstacle_to(const recipe::Recipe& later,
     const bool is_from_adapter =
         !later.lora.init.empty() && (entry.key == "lora.rslora" || entry.key == "lora.dropout");
     const bool unknown = !settings.contains(entry.key) && (entry.key == "data.date" || is_from_adapter);
-    if (unknown || entry.may_change || std::ranges::count(ignored, entry.key) > 0 || entry.value == before) continue;
+    if (unknown || entry.may_change || std::ranges::count(ignored, entry.key) > 0) continue;
+    if (is_recorded_as(entry.value, before)) continue;
     return fmt::format("has {} {}, not {}", entry.key, before, entry.value);
   }
   if (later_steps >= steps) return std::nullopt;

@@ -72,6 +72,7 @@ data::DataOptions without_columns(const recipe::Recipe& trained, std::span<const
                .system_prompt = data.system_prompt,
                .date = data.date,
                .train_on = data.train_on,
+               .ignores_weights = data.ignores_weights,
                .max_length = data.max_length,
                .keeps_end = data.keeps_end,
                .skip_empty = data.skip_empty}};

@@ -58,6 +58,8 @@ model::Architecture describe_model(const ModelSettings& settings, const recipe::
 Plan make_plan(recipe::Recipe recipe, int ranks_per_host, int hosts) {
   const int ranks = ranks_per_host * hosts;
   const ModelSettings settings(recipe);
+  if (settings.config.attention_dropout > 0)
+    log::warn("a new run refuses `attention_dropout`; set it to 0 in config.json");
   const Machine machine{ranks, ranks_per_host, resolve_device(recipe.device) == recipe::Device::kCuda,
                         /*forked=*/ranks_per_host > 1};
   if (can_read_data(recipe, settings)) {

@@ -84,7 +84,7 @@ struct YamlText {
   std::string operator()(const std::vector<T>& items) const {
     std::vector<std::string> texts(items.size());
     std::ranges::transform(items, texts.begin(), *this);
-    return quotes ? fmt::format("[{}]", fmt::join(texts, ", ")) : list_text(texts, ", ");
+    return quotes || !key.takes_several ? fmt::format("[{}]", fmt::join(texts, ", ")) : list_text(texts, ", ");
   }
 
   const Key& key;

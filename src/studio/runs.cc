@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "studio/exports.h"
 #include "studio/own_files.h"
 
@@ -127,7 +128,11 @@ void Runs::finish_removals() {
   std::error_code absent;
   for (const fs::directory_entry& entry : fs::directory_iterator(Workspace::kRuns, absent)) {
     const bool is_doomed = entry.path().filename().native().starts_with(kDeleted) && !entry.is_symlink();
-    if (is_doomed && foreign_files_in_run(entry).empty()) fs::remove_all(entry, absent);
+    try {
+      if (is_doomed && foreign_files_in_run(entry).empty()) fs::remove_all(entry);
+    } catch (const fs::filesystem_error& error) {
+      log::warn("cannot remove {}: {}; delete it by hand", entry.path().string(), error.code().message());
+    }
   }
 }
 

@@ -128,6 +128,29 @@ def test_a_run_from_before_a_way_of_reading_keeps_its_samples(chat_model, tmp_pa
     assert "finished" in shardtune("train", *settings).stderr
 
 
+def test_a_run_that_recorded_a_list_without_quotes_is_still_the_same_run(chat_model, tmp_path):
+    file = write_jsonl(tmp_path / "rows.jsonl", [{"Name, first": "Ada", "q": "Who?", "a": "Her."}])
+    settings = [f"model={chat_model}", f"data.train={file}", f"output={tmp_path / 'run'}", "data.answer=a"]
+    shardtune("train", *settings, 'data.prompt=["Name, first",q]')
+    quoted = json.dumps('["Name, first", q]')
+    (stored,) = (file for file in (tmp_path / "run").glob("*.json") if quoted in file.read_text())
+    stored.write_text(stored.read_text().replace(quoted, '"[Name, first, q]"'))
+    assert "finished" in shardtune("train", *settings, 'data.prompt=["Name, first",q]').stderr
+    shardtune("train", *settings, 'data.prompt=[q,"Name, first"]', status=2)
+
+
+def test_eval_on_other_columns_ignores_weights_as_the_run_did(chat_model, tmp_path):
+    rows, output = write_jsonl(tmp_path / "rows.jsonl", [{"q": "Who?", "a": "Her."}]), tmp_path / "run"
+    reading = [f"data.train={rows}", "data.prompt=q", "data.answer=a", "data.message_weights=ignore"]
+    shardtune("train", f"model={chat_model}", f"output={output}", *reading)
+
+    def loss(row):
+        file = write_jsonl(tmp_path / "chats.jsonl", [row])
+        return json.loads(shardtune("eval", output, f"data.validation={file}", "--json").stdout)["loss"]
+
+    assert loss(WEIGHTED) == loss({"messages": chat(*"abcd")})
+
+
 def test_a_long_text_has_the_tokens_of_the_whole(tmp_path):
     from tokenizers import Tokenizer
 

@@ -181,6 +181,12 @@ def test_what_is_not_supported_is_refused_by_name(base_of, data, tmp_path, famil
     assert not (tmp_path / "run").exists()
 
 
+def test_a_plan_warns_of_attention_dropout(base_of, data, tmp_path):
+    base = shutil.copytree(base_of("llama"), tmp_path / "base")
+    edit_json(base / "config.json", attention_dropout=0.1)
+    assert "refuses `attention_dropout`" in shardtune("plan", f"model={base}", f"data.train={data}").stderr
+
+
 def test_phi3_ignores_layer_types_as_transformers_does(base_of, data, tmp_path):
     base = shutil.copytree(base_of("phi3"), tmp_path / "base")
     edit_json(base / "config.json", layer_types=["full_attention"] * 2)

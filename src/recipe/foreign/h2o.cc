@@ -44,7 +44,7 @@ void translate_lora(Translation& keys, Value& lora, Problem problem) {
   Texts targets = {""};
   for (const char c : modules.is_set() ? modules.entry().text() : "all-linear") {
     if (c == ',') targets.emplace_back();
-    if (std::string_view(", []").find(c) == std::string_view::npos) targets.back() += c;
+    if (std::string_view(", []\"").find(c) == std::string_view::npos) targets.back() += c;
   }
   std::erase(targets, "");
   modules.to("lora.targets", targets);

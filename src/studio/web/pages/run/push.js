@@ -59,7 +59,7 @@ export function pushCard(start, signal) {
       repo: repo.value.trim(),
       public: isPublic.input.checked,
       existing: existing.input.checked,
-      adapter: adapterOnly.input.checked,
+      adapter: adapterOnly.input.checked && !adapterOnly.element.hidden,
     });
   }
 
@@ -91,7 +91,7 @@ export function pushCard(start, signal) {
     const { message } = exports.push;
     const reworded = tokenSource === "studio" ? message?.replace("the token in HF_TOKEN", "the Hub token") : message;
     state.update({ ...exports.push, message: reworded ?? null });
-    adapterOnly.element.hidden = exports.adapter.status === "unavailable";
+    adapterOnly.element.hidden = exports.adapter.status !== "ready";
     enable(submit, !["working", "unavailable"].includes(exports.push.status));
   }
   return { element: card("Push to the Hugging Face Hub", content, error.element, state.element), update };
