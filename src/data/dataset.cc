@@ -13,16 +13,19 @@ namespace {
 
 constexpr int64_t kEntryBytes = sizeof(Dataset::Entry);
 constexpr int64_t kTokenBytes = 2 * sizeof(TokenId);
+constexpr int64_t kTokenWindowBytes = int64_t{16} << 20;
+// Smaller, since every part of a split has an index of its own.
+constexpr int64_t kIndexWindowBytes = int64_t{4} << 20;
 
 }  // namespace
 
 Dataset::Dataset(Facts facts, const File& file, int64_t index_begin, int64_t index_end)
-    : facts_(std::move(facts)), storage_(std::make_shared<MappedFile>(file)) {
+    : facts_(std::move(facts)), storage_(std::make_shared<MappedFile>(file, kTokenWindowBytes)) {
   use_index(file, index_begin, index_end);
 }
 
 void Dataset::use_index(const File& file, int64_t begin, int64_t end) {
-  index_ = std::make_shared<MappedFile>(file);
+  index_ = std::make_shared<MappedFile>(file, kIndexWindowBytes);
   index_begin_ = begin;
   sequences_ = (end - begin) / kEntryBytes;
   for (int64_t index = 0; index < size(); ++index) {
@@ -56,8 +59,7 @@ float Dataset::label(int64_t index) const {
 }
 
 int64_t Dataset::resident_bytes() const {
-  return std::min(tokens_ * kTokenBytes, MappedFile::kResidentBytes) +
-         std::min(sequences_ * kEntryBytes, MappedFile::kResidentBytes);
+  return std::min(tokens_ * kTokenBytes, kTokenWindowBytes) + std::min(sequences_ * kEntryBytes, kIndexWindowBytes);
 }
 
 int64_t Dataset::stored_bytes() const { return tokens_ * kTokenBytes + sequences_ * kEntryBytes; }
@@ -70,6 +72,7 @@ Dataset Dataset::select(const std::function<bool(int64_t)>& is_wanted) const {
     for (int64_t which = 0; which < sequences_per_sample(); ++which) entries.add(std::span(&entry(index, which), 1));
   }
   entries.flush();
+  if (index_) index_->release();
   Dataset part;
   part.facts_ = facts_;
   part.storage_ = storage_;

@@ -15,7 +15,7 @@ constexpr int64_t kRegionBytes = int64_t{2} << 20;
 
 }  // namespace
 
-MappedFile::MappedFile(const File& file) : size_(file.size()) {
+MappedFile::MappedFile(const File& file, int64_t window_bytes) : size_(file.size()), window_bytes_(window_bytes) {
   if (size_ == 0) return;
   void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, file.descriptor(), 0);
   if (address == MAP_FAILED) throw RunError("cannot map {}: {}", file.path().string(), std::strerror(errno));
@@ -36,8 +36,7 @@ const void* MappedFile::use(int64_t offset, int64_t bytes) const {
   const int64_t first = offset / kRegionBytes;
   const int64_t last = (offset + bytes) / kRegionBytes;
   const int64_t entered = last - first + (last_region_.exchange(last) == first ? 0 : 1);
-  if (size_ > kResidentBytes && (regions_used_.fetch_add(entered) + entered) * kRegionBytes >= kResidentBytes)
-    release();
+  if (size_ > window_bytes_ && (regions_used_.fetch_add(entered) + entered) * kRegionBytes >= window_bytes_) release();
   return bytes_ + offset;
 }
 

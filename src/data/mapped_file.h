@@ -11,10 +11,8 @@ namespace shardtune::data {
 // A file in memory, of which only the parts used lately stay resident. Safe to use from several threads.
 class MappedFile {
  public:
-  // What a reader who goes from one view to the next keeps resident at most.
-  static constexpr int64_t kResidentBytes = int64_t{16} << 20;
-
-  explicit MappedFile(const File& file);
+  // A reader who goes from one view to the next keeps at most `window_bytes` resident.
+  MappedFile(const File& file, int64_t window_bytes);
   MappedFile(const MappedFile&) = delete;
   MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile();
@@ -34,6 +32,7 @@ class MappedFile {
 
   char* bytes_ = nullptr;
   int64_t size_;
+  int64_t window_bytes_;
   mutable std::atomic<int64_t> last_region_ = -1;
   mutable std::atomic<int64_t> regions_used_ = 0;
 };
