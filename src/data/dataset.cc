@@ -80,6 +80,26 @@ Dataset Dataset::select(const std::function<bool(int64_t)>& is_wanted) const {
   return part;
 }
 
+Dataset Dataset::compacted() const {
+  const File file = scratch_file();
+  Appender copy(file);
+  const int64_t per_sample = sequences_per_sample();
+  for (int64_t i = 0; i < sequences_; ++i) {
+    const Sample sample = sequence(i / per_sample, i % per_sample);
+    copy.add(sample.input_ids);
+    copy.add(sample.labels);
+  }
+  const int64_t index_begin = copy.size();
+  for (int64_t i = 0, offset = 0; i < sequences_; ++i) {
+    const Entry& old = entry(i / per_sample, i % per_sample);
+    const Entry moved{offset, old.length, old.trained, old.label};
+    copy.add(std::span(&moved, 1));
+    offset += old.length * kTokenBytes;
+  }
+  copy.flush();
+  return {facts_, file, index_begin, copy.size()};
+}
+
 void Dataset::adopt_classes(const std::vector<std::string>& known) {
   std::vector<int64_t> indices;
   for (const std::string& name : facts_.classes) {

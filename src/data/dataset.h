@@ -88,6 +88,10 @@ class Dataset {
   // The samples whose index passes the test.
   Dataset select(const std::function<bool(int64_t)>& is_wanted) const;
 
+  // A copy with a file of its own. The kernel maps far more than a sample around each one that is touched, so samples
+  // that are used all at once must lie together.
+  Dataset compacted() const;
+
  private:
   const Entry& entry(int64_t index, int64_t which) const;
   void use_index(const File& file, int64_t begin, int64_t end);

@@ -109,7 +109,7 @@ Dataset hold_out(Dataset& train, const DataOptions& options, uint64_t seed) {
   const int64_t held_count = std::clamp<int64_t>(share, 1, count - 1);
   const RandomStream random = RandomStream(seed).at("validation split");
   const auto is_held = [&](int64_t index) { return permuted_index(index, count, random) < held_count; };
-  Dataset validation = train.select(is_held);
+  Dataset validation = train.select(is_held).compacted();
   train = train.select(std::not_fn(is_held));
   return validation;
 }

@@ -118,10 +118,10 @@ def test_a_bad_row_leaves_nothing_and_a_cache_that_cannot_be_written_is_done_wit
 
 
 def test_memory_does_not_grow_with_the_data(tiny, large, tmp_path):
-    """The larger set has 180 MB more of ids and labels."""
+    """The larger set has 180 MB more of ids and labels, and its 330 validation samples are scattered over them."""
     peaks = []
     for file in (large, write_ids(tmp_path / "larger.jsonl", 64)):
-        settings = [f"model={tiny}", f"data.train={file}", "data.validation=0.0001"]
+        settings = [f"model={tiny}", f"data.train={file}", "data.validation=0.001"]
         output = f"output={tmp_path / f'run-{len(peaks)}'}"
         peaks.append([measured("data", *settings)[1], measured("train", *settings, output, "train.steps=30")[1]])
     assert peaks[1] == pytest.approx(peaks[0], abs=16)
