@@ -1,5 +1,6 @@
 """Chatting with a run in Chromium, exporting it and pushing it."""
 
+import json
 import re
 import shutil
 from threading import Event
@@ -59,6 +60,22 @@ def test_an_answer_shows_as_it_is_written_and_can_be_stopped_and_cleared(page, s
     expect(base.locator("header")).to_contain_text("stopped")
     button(page, "Clear").click()
     expect(page.get_by_role("article")).to_have_count(0)
+
+
+def test_tokens_that_arrive_together_are_laid_out_together(page, served):
+    """Or a page that has fallen behind its model never catches up, and Stop cannot be pressed."""
+    words = [f"word{index} " for index in range(2000)]
+    events = [{"choices": [{"delta": {"content": word}}]} for word in words]
+    events.append({"choices": [], "usage": {"completion_tokens": len(words)}})
+    burst = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    page.route("**/v1/chat/completions", lambda route: route.fulfill(content_type="text/event-stream", body=burst))
+    page.goto(page_of(finished(served), "chat"))
+    devtools = page.context.new_cdp_session(page)
+    devtools.send("Performance.enable")
+    say(page, "Hi")
+    assert answers(page) == ["".join(words)] * 2
+    counts = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
+    assert counts["LayoutCount"] < len(words) / 10
 
 
 def test_a_push_replaces_nothing_unless_allowed_and_shows_its_progress(page, served, stand_in):

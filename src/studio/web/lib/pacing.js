@@ -1,4 +1,4 @@
-// When requests are sent: never two of a kind at once, and none from a hidden tab.
+// When work is done: never two requests of a kind at once, none from a hidden tab, and one drawing a frame.
 import { isAbort } from "./api.js";
 
 /**
@@ -35,6 +35,22 @@ export function debounced(action, quietMs = 250) {
   return () => {
     clearTimeout(timer);
     timer = setTimeout(action, quietMs);
+  };
+}
+
+/**
+ * Gives a function that asks for `action` to run before the next frame: once, however often it is asked.
+ * @param {() => unknown} action
+ */
+export function oncePerFrame(action) {
+  let isAsked = false;
+  return () => {
+    if (isAsked) return;
+    isAsked = true;
+    requestAnimationFrame(() => {
+      isAsked = false;
+      action();
+    });
   };
 }
 

@@ -3,6 +3,7 @@ import { isAbort, messageOf } from "../../lib/api.js";
 import { complete } from "../../lib/completion.js";
 import { fill, h, set, setText } from "../../lib/dom.js";
 import { counted, sentence } from "../../lib/format.js";
+import { oncePerFrame } from "../../lib/pacing.js";
 import { copyButton } from "../../ui/controls.js";
 import { notice } from "../../ui/feedback.js";
 
@@ -30,9 +31,21 @@ function speaker(model, label) {
     const question = { role: "user", content: prompt };
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...history, question];
 
+    // Growing lays out the whole answer, which can take longer than the model needs for a token.
+    let unshown = "";
+    function show() {
+      grow(() => text.appendData(unshown));
+      unshown = "";
+    }
+    const showSoon = oncePerFrame(show);
+    /** @param {string} piece */
+    function append(piece) {
+      unshown += piece;
+      showSoon();
+    }
+
     async function write() {
       try {
-        const append = (/** @type {string} */ piece) => grow(() => text.appendData(piece));
         const { reason, tokens } = await complete({ model, messages, ...sampling }, append, signal);
         setText(
           ending,
@@ -42,6 +55,7 @@ function speaker(model, label) {
         if (isAbort(error)) setText(ending, "stopped");
         else grow(() => element.append(notice("bad", sentence(messageOf(error)))));
       }
+      show();
       if (text.data) history.push(question, { role: "assistant", content: text.data });
       set(element, { "aria-busy": null });
     }
