@@ -36,6 +36,8 @@ set_target_properties(shardtune PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;${CMAKE
 if(NOT CMAKE_BUILD_RPATH OR SHARDTUNE_CUDA)
   set_target_properties(shardtune PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
+# Or CMake ends the built program's search path with an empty entry, which the loader takes for the current folder.
+set_target_properties(shardtune PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 
 install(TARGETS shardtune library RUNTIME DESTINATION bin ARCHIVE DESTINATION lib)
 install(DIRECTORY include/shardtune DESTINATION include)

@@ -34,6 +34,15 @@ def as_user(home, *command):
     return call(*command, cwd=home, env={"HOME": home, "PATH": "/usr/bin:/bin"})
 
 
+def version_among_stray_libraries(program, home):
+    """A downloaded model's folder could hold files of these names. Loading one fails."""
+    folder = home / "download"
+    folder.mkdir()
+    for name in ("libc.so.6", "libm.so.6", "librt.so.1"):
+        (folder / name).write_text("not a library")
+    return as_user(folder, program, "--version")
+
+
 def configured(name):
     return Path(re.search(rf"^{name}:\w+=(.*)", (BUILD / "CMakeCache.txt").read_text(), re.MULTILINE)[1])
 
@@ -70,7 +79,7 @@ class Task:
         assert (loss, answer) == (f"{self.loss:.6g}", self.answer)
 
     def check_installation(self, prefix, home, compiler):
-        assert as_user(home, prefix / "bin/shardtune", "--version") == f"shardtune {VERSION}\n"
+        assert version_among_stray_libraries(prefix / "bin/shardtune", home) == f"shardtune {VERSION}\n"
         assert self.train(prefix / "bin/shardtune", home) == self.adapter
         for shell, path in COMPLETIONS.items():
             assert (prefix / path).read_text() == shardtune("completion", shell).stdout
@@ -81,6 +90,10 @@ class Task:
 @pytest.fixture(scope="module")
 def task(tmp_path_factory):
     return Task(tmp_path_factory.mktemp("task"))
+
+
+def test_the_built_program_loads_no_library_from_the_current_folder(tmp_path):
+    assert version_among_stray_libraries(BIN / "shardtune", tmp_path) == f"shardtune {VERSION}\n"
 
 
 def test_an_installation_trains_by_program_and_by_library_after_it_is_moved(task, tmp_path):
