@@ -88,6 +88,8 @@ def stop(page, served):
     expect(status(page)).to_have_text("Stopped")
     step = served.runs()["sums"]["step"]
     expect(chart(page, "Training loss")).to_have_attribute("aria-valuemax", str(step))
+    # It was the Stop button, and takes no click until the page has caught up with that one.
+    expect(button(page, "Resume")).not_to_have_attribute("aria-busy", "true")
     return step
 
 

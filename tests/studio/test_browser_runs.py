@@ -63,6 +63,14 @@ def test_an_imported_recipe_becomes_a_grid_that_is_compared(page, tmp_path):
     expect(chart(page, "Training loss").locator(".line")).to_have_count(1)
 
 
+def test_the_results_of_a_run_that_trains_keep_the_focus(page, served):
+    page.goto(f"/#/compare?runs={served.submit('long', ENDLESS).rpartition('/')[2]}")
+    results = region(page, "Results of each run")
+    results.focus()
+    expect(results).not_to_have_text(results.text_content())
+    expect(results).to_be_focused()
+
+
 def test_a_foreign_recipe_shows_where_it_differs(served):
     # The stand-in Hub lacks the recipe's model, so the planner refuses.
     with watched_page(served, allowed=["/api/plan"]) as page:
@@ -124,10 +132,13 @@ def test_the_timeline_shows_a_kill_and_the_heal(page, served):
     tracks = [page.get_by_role("img", name=f"replica-{index} took steps") for index in range(2)]
     for track in tracks:
         expect(track).to_be_visible()
+    events = region(page, "Events").last
+    expect(events.get_by_role("cell", name="replica-1").first).to_be_visible()
     button(page, "Kill replica-1").click()
+    events.focus()
 
     def newest(event):
-        rows = region(page, "Events").last.get_by_role("row", name=f"replica-1 {event}")
+        rows = events.get_by_role("row", name=f"replica-1 {event}")
         return int(rows.first.get_by_role("cell").first.text_content().replace(",", ""))
 
     # One that joins late heals before the kill too.
@@ -135,6 +146,7 @@ def test_the_timeline_shows_a_kill_and_the_heal(page, served):
     expect(tracks[1].locator(".marker.failure")).not_to_have_count(0)
     expect(tracks[1].locator(".marker.heal")).not_to_have_count(0)
     expect(tracks[0].locator(".span")).to_have_count(1)
+    expect(events).to_be_focused()
     expect(status(page)).to_have_text("Running")
 
 

@@ -6,12 +6,14 @@ import shutil
 from threading import Event
 
 import pytest
-from browser import answers, button, downloaded, enter, field, link, page_of, region, watched_page
+from browser import answers, button, downloaded, enter, field, link, open_page, page_of, region, watched_page
 from letters import make_talkative_model
 from mock_hub import TOKEN
 from playwright.sync_api import expect
 
 from studio import SHORT
+
+WORDS = [f"word{index} " for index in range(2000)]
 
 
 @pytest.fixture
@@ -40,7 +42,7 @@ def test_both_models_get_the_runs_system_text_and_a_later_run_no_old_chat(page, 
     answers(page)
     assert sent == [[{"role": "system", "content": "Be\nbrief."}, {"role": "user", "content": "Hi"}]] * 2
 
-    page.goto("/#/runs")
+    open_page(page, "Runs")
     served.call("DELETE", run)
     assert finished(served) == run
     page.goto(page_of(run, "chat"))
@@ -62,20 +64,44 @@ def test_an_answer_shows_as_it_is_written_and_can_be_stopped_and_cleared(page, s
     expect(page.get_by_role("article")).to_have_count(0)
 
 
+def answer_at_once(page):
+    """From now on both models answer WORDS, all in one packet. Returns the list of the chats that they are sent."""
+    events = [{"choices": [{"delta": {"content": word}}]} for word in WORDS]
+    events.append({"choices": [], "usage": {"completion_tokens": len(WORDS)}})
+    sent = []
+
+    def answer(route):
+        sent.append(route.request.post_data_json["messages"])
+        route.fulfill(content_type="text/event-stream", body="".join(f"data: {json.dumps(one)}\n\n" for one in events))
+
+    page.route("**/v1/chat/completions", answer)
+    return sent
+
+
 def test_tokens_that_arrive_together_are_laid_out_together(page, served):
     """Or a page that has fallen behind its model never catches up, and Stop cannot be pressed."""
-    words = [f"word{index} " for index in range(2000)]
-    events = [{"choices": [{"delta": {"content": word}}]} for word in words]
-    events.append({"choices": [], "usage": {"completion_tokens": len(words)}})
-    burst = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
-    page.route("**/v1/chat/completions", lambda route: route.fulfill(content_type="text/event-stream", body=burst))
+    answer_at_once(page)
     page.goto(page_of(finished(served), "chat"))
     devtools = page.context.new_cdp_session(page)
     devtools.send("Performance.enable")
     say(page, "Hi")
-    assert answers(page) == ["".join(words)] * 2
+    assert answers(page) == ["".join(WORDS)] * 2
     counts = {metric["name"]: metric["value"] for metric in devtools.send("Performance.getMetrics")["metrics"]}
-    assert counts["LayoutCount"] < len(words) / 10
+    assert counts["LayoutCount"] < len(WORDS) / 10
+
+
+def test_a_second_turn_carries_the_first_and_is_in_sight_after_another_tab(page, served):
+    sent = answer_at_once(page)
+    page.goto(page_of(finished(served), "chat"))
+    for prompt in ("First", "Second"):
+        say(page, prompt)
+        answers(page)
+    assert [[message["content"] for message in chat] for chat in sent[2:]] == [["First", "".join(WORDS), "Second"]] * 2
+
+    link(page, "Log").click()
+    expect(page.get_by_role("article")).to_have_count(0)
+    link(page, "Chat").click()
+    expect(page.get_by_text("Second", exact=True)).to_be_in_viewport()
 
 
 def test_a_push_replaces_nothing_unless_allowed_and_shows_its_progress(page, served, stand_in):

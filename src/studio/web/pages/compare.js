@@ -3,7 +3,7 @@ import { fill, h, ifChanged } from "../lib/dom.js";
 import { duration, figure, heading, whole } from "../lib/format.js";
 import { poll } from "../lib/pacing.js";
 import { go, href } from "../lib/router.js";
-import { card, pageHeader, table } from "../ui/blocks.js";
+import { card, liveTable, pageHeader, table } from "../ui/blocks.js";
 import { button, checkbox, enable, iconButton, optionsOf } from "../ui/controls.js";
 import { emptyState, errorSlot } from "../ui/feedback.js";
 import { swatch } from "../ui/line-chart.js";
@@ -78,7 +78,7 @@ export async function comparePage({ route, signal }) {
   const others = h("select", { "aria-label": "Run to add" });
   const add = button("Add", () => choose([...ids, others.value]));
   const differences = checkbox("Differences only", { checked: true, onchange: () => refresh() });
-  const [results, settings] = [h("div"), h("div")];
+  const [results, settings] = [liveTable("Results of each run"), h("div")];
   const empty = emptyState("Choose the runs to compare", [
     "Add them above, or tick them on the ",
     h("a", { href: href("runs") }, "Runs"),
@@ -89,7 +89,7 @@ export async function comparePage({ route, signal }) {
     { class: "stack", hidden: true },
     h("div", "row spread", chips, charts.smoothing),
     charts.element,
-    h("div", "compared", card("Results", results), card(["Settings", differences.element], settings)),
+    h("div", "compared", card("Results", results.element), card(["Settings", differences.element], settings)),
   );
 
   const showOthers = ifChanged((/** @type {[string, string][]} */ options) => {
@@ -107,7 +107,7 @@ export async function comparePage({ route, signal }) {
     fill(chips, all);
   });
   const showResults = ifChanged((/** @type {string[]} */ names, /** @type {string[][]} */ rows) =>
-    fill(results, table("Results of each run", ["Result", ...headingsOf(names)], rows)),
+    results.update(["Result", ...headingsOf(names)], rows),
   );
   const showSettings = ifChanged((/** @type {Parameters<typeof settingsTable>} */ ...given) =>
     fill(settings, settingsTable(...given)),

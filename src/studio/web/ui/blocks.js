@@ -1,5 +1,5 @@
 // The building blocks of pages.
-import { h, setText } from "../lib/dom.js";
+import { fill, h, setText } from "../lib/dom.js";
 import { whole } from "../lib/format.js";
 import { copyButton, enable, iconButton } from "./controls.js";
 
@@ -26,16 +26,32 @@ export function card(head, ...children) {
 }
 
 /**
- * A table that scrolls within itself, by keyboard too.
+ * A table that scrolls within itself, by keyboard too. It keeps the focus and its position when it is updated.
+ * @param {string} label
+ */
+export function liveTable(label) {
+  const element = h("div", { class: "table-frame", role: "region", "aria-label": label, tabindex: 0 });
+  /**
+   * @param {Child[]} headings
+   * @param {(Child | Child[])[][]} rows
+   */
+  function update(headings, rows) {
+    const head = headings.map((text) => h("th", { scope: "col" }, text));
+    const body = rows.map((cells) => h("tr", "", ...cells.map((cell) => h("td", "", cell))));
+    fill(element, h("table", "", h("thead", "", h("tr", "", head)), h("tbody", "", body)));
+  }
+  return { element, update };
+}
+
+/**
  * @param {string} label
  * @param {Child[]} headings
  * @param {(Child | Child[])[][]} rows
  */
 export function table(label, headings, rows) {
-  const head = headings.map((text) => h("th", { scope: "col" }, text));
-  const body = rows.map((cells) => h("tr", "", ...cells.map((cell) => h("td", "", cell))));
-  const element = h("table", "", h("thead", "", h("tr", "", head)), h("tbody", "", body));
-  return h("div", { class: "table-frame", role: "region", "aria-label": label, tabindex: 0 }, element);
+  const { element, update } = liveTable(label);
+  update(headings, rows);
+  return element;
 }
 
 /**

@@ -72,7 +72,7 @@ function stateActions(run) {
 
 /**
  * A button for the likeliest action, and a menu with the others.
- * @param {{onChange: () => unknown, onDeleting?: () => void, onDeleted: () => unknown, look?: string}} options
+ * @param {{onChange: () => unknown, onDeleting?: () => unknown, onDeleted: () => unknown, look?: string}} options
  */
 export function runActions({ onChange, onDeleting, onDeleted, look }) {
   /** @type {Run} */
@@ -86,8 +86,8 @@ export function runActions({ onChange, onDeleting, onDeleted, look }) {
   async function remove() {
     const { id, name, path } = run;
     const text = ["This deletes ", h("code", "", path), " with its checkpoints and results. It cannot be undone."];
-    function action() {
-      onDeleting?.();
+    async function action() {
+      await onDeleting?.();
       return send("DELETE", runUrl(id));
     }
     const question = { title: `Delete “${name}”?`, body: [h("p", "", text)], verb: "Delete", isDangerous: true };

@@ -133,16 +133,15 @@ function chat({ id, settings: given, resolved }) {
     if (!answering) element.requestSubmit(submit);
   });
 
-  /** @param {string[]} prompts */
-  function offer(prompts) {
+  const offer = ifChanged((/** @type {string[]} */ prompts) => {
     const use = (/** @type {string} */ prompt) => () => {
       message.value = prompt;
       message.focus();
       element.requestSubmit(submit);
     };
     fill(examples, ...prompts.map((prompt) => button(h("span", "", prompt), use(prompt), "small")));
-  }
-  return { element, tools: h("div", "row", toggle, button("Clear", clear, "small")), offer };
+  });
+  return { element, tools: h("div", "row", toggle, button("Clear", clear, "small")), offer, follow: talk.follow };
 }
 
 /** @type {Map<string, ReturnType<typeof chat>>} */
@@ -178,7 +177,10 @@ export function chatTab({ run: opened }) {
     update(run) {
       newest = run;
       view.tools.hidden = !run.can_chat;
+      const wasAway = !view.element.isConnected;
       arrange(element, [run.can_chat ? view.element : run.has_weights ? never : notYet]);
+      // An element forgets how far it was scrolled when it leaves the page.
+      if (wasAway) view.follow();
       if (run.can_chat) offerExamples();
     },
   };

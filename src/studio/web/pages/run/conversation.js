@@ -75,6 +75,10 @@ export function conversation(id) {
     return Math.min(turn?.offsetTop ?? 0, element.scrollHeight - element.clientHeight);
   }
 
+  function follow() {
+    element.scrollTop = followingTop();
+  }
+
   /**
    * Follows the text as it grows, unless the reader has scrolled elsewhere.
    * @param {() => void} change
@@ -82,7 +86,7 @@ export function conversation(id) {
   function grow(change) {
     const isFollowing = Math.abs(element.scrollTop - followingTop()) < 24;
     change();
-    if (isFollowing) element.scrollTop = followingTop();
+    if (isFollowing) follow();
   }
 
   /**
@@ -92,7 +96,7 @@ export function conversation(id) {
   async function say(prompt, options) {
     const answers = speakers.map(({ answer }) => answer(prompt, { ...options, grow }));
     element.append(h("div", "turn", h("p", "prompt", prompt), ...answers.map((answer) => answer.element)));
-    element.scrollTop = followingTop();
+    follow();
     await Promise.all(answers.map(({ done }) => done));
   }
 
@@ -100,5 +104,5 @@ export function conversation(id) {
     for (const { forget } of speakers) forget();
     fill(element);
   }
-  return { element, say, clear };
+  return { element, say, clear, follow };
 }

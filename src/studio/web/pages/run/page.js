@@ -56,6 +56,8 @@ export async function runPage({ route, signal }) {
     },
     onDeleting() {
       isBeingDeleted = true;
+      // Waits for a poll under way, which would ask for a run that is gone.
+      return refresh();
     },
     onDeleted: () => go(href("runs")),
   });

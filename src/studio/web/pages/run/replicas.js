@@ -3,7 +3,7 @@ import { get, runUrl, send } from "../../lib/api.js";
 import { arrange, fill, h, ifChanged, set, setText, viewsByKey } from "../../lib/dom.js";
 import { whole } from "../../lib/format.js";
 import { axisOver } from "../../ui/axis.js";
-import { card, table } from "../../ui/blocks.js";
+import { card, liveTable } from "../../ui/blocks.js";
 import { button, enable } from "../../ui/controls.js";
 import { emptyState, notice, toast } from "../../ui/feedback.js";
 import { isActive } from "../../ui/run-status.js";
@@ -59,15 +59,18 @@ function lane(name, onKill) {
   return { element, state, kill, draw };
 }
 
-/** @param {Incident[]} incidents */
-function history(incidents) {
-  if (incidents.length === 0) return h("p", "muted", "Nothing has happened yet.");
-  const rows = incidents.map(({ kind, replica, step, text }) => [
-    whole(step),
-    replica,
-    h("span", "named", marker(kind), text),
-  ]);
-  return table("Events", ["After step", "Replica", "What happened"], rows.slice(-MOST_LISTED).reverse());
+function history() {
+  const element = h("div", "incidents");
+  const listed = liveTable("Events");
+  const nothing = h("p", "muted", "Nothing has happened yet.");
+  const update = ifChanged((/** @type {Incident[]} */ incidents) => {
+    const rows = incidents
+      .slice(-MOST_LISTED)
+      .map(({ kind, replica, step, text }) => [whole(step), replica, h("span", "named", marker(kind), text)]);
+    listed.update(["After step", "Replica", "What happened"], rows.reverse());
+    arrange(element, [rows.length > 0 ? listed.element : nothing]);
+  });
+  return { element, update };
 }
 
 /** @type {TabMaker} */
@@ -82,13 +85,7 @@ export function replicasTab({ id, signal, refresh }) {
       await refresh();
     }),
   );
-  const [element, lanes, ticks, events, hint] = [
-    h("div", "stack"),
-    h("div"),
-    h("div", "ticks"),
-    h("div", "incidents"),
-    h("p", "muted"),
-  ];
+  const [element, lanes, ticks, hint] = [h("div", "stack"), h("div"), h("div", "ticks"), h("p", "muted")];
   const legend = h(
     "div",
     "legend",
@@ -102,14 +99,14 @@ export function replicasTab({ id, signal, refresh }) {
     hint,
     h("div", "", lanes, h("div", "lane", h("span", "help", "Step"), ticks)),
   );
-  const eventsCard = card("Events", events);
+  const events = history();
+  const eventsCard = card("Events", events.element);
   const alone = notice(
     "info",
     "This run has one replica. With two or more, set under New run, it goes on when one fails.",
   );
   const notYet = emptyState("No replica has started yet", "Their steps, failures and heals appear here on a timeline.");
 
-  const showHistory = ifChanged((/** @type {Incident[]} */ incidents) => fill(events, history(incidents)));
   const showTicks = ifChanged((/** @type {number} */ end) => {
     const steps = axisOver(0, end, 6, 1).ticks.filter((step) => step <= end);
     fill(ticks, ...steps.map((step) => placed(h("span", "", whole(step)), step / end)));
@@ -134,7 +131,7 @@ export function replicasTab({ id, signal, refresh }) {
       });
       arrange(lanes, shown);
       showTicks(end);
-      showHistory(incidents);
+      events.update(incidents);
       timeline.classList.toggle("killable", canKill);
       hint.hidden = !canKill;
       setText(hint, "Kill a replica to see the others go on. It comes back and catches up, and no sample is lost.");
