@@ -1,7 +1,7 @@
 import { get, runUrl } from "../../lib/api.js";
 import { arrange, fill, h, ifChanged } from "../../lib/dom.js";
 import { figure, heading, whole } from "../../lib/format.js";
-import { pager, table } from "../../ui/blocks.js";
+import { liveTable, pager } from "../../ui/blocks.js";
 import { button, downloadLink, optionsOf } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
 import { icon } from "../../ui/icon.js";
@@ -28,8 +28,11 @@ function textOf(value) {
     .join("\n");
 }
 
-/** @param {Predictions["rows"]} rows */
-function predictionsTable(rows) {
+/**
+ * @param {ReturnType<typeof liveTable>} table
+ * @param {Predictions["rows"]} rows
+ */
+function listIn(table, rows) {
   const present = new Set(rows.flatMap(Object.keys));
   const columns = [...new Set([...FIRST_COLUMNS, ...present])].filter((name) => present.has(name) && name !== "sample");
   const cells = rows.map((row) => [
@@ -46,7 +49,7 @@ function predictionsTable(rows) {
       );
     }),
   ]);
-  return table("Predictions", ["Sample", ...columns.map(titleOf)], cells);
+  table.update(["Sample", ...columns.map(titleOf)], cells);
 }
 
 /**
@@ -76,7 +79,8 @@ export function predictionsTab({ id, signal, refresh }) {
   const step = h("select", { "aria-label": "Step", onchange: () => turnTo(0) });
   const pages = pager("predictions", ROWS_A_PAGE, turnTo);
   const csv = downloadLink("", "CSV");
-  const [element, rows, none] = [h("div"), h("div", "predictions"), h("div")];
+  const table = liveTable("Predictions");
+  const [element, rows, none] = [h("div"), h("div", "predictions", table.element), h("div")];
   const content = h("div", "card", h("div", "row spread", h("div", "row", step, csv), pages.element), rows);
 
   const showSteps = ifChanged((/** @type {number[]} */ steps) => {
@@ -84,7 +88,7 @@ export function predictionsTab({ id, signal, refresh }) {
     const options = steps.toReversed().map((at) => /** @type {[string, string]} */ ([String(at), describe(at)]));
     fill(step, optionsOf([["", "The newest"], ...options], step.value));
   });
-  const showRows = ifChanged((/** @type {Predictions["rows"]} */ all) => fill(rows, predictionsTable(all)));
+  const showRows = ifChanged((/** @type {Predictions["rows"]} */ all) => listIn(table, all));
   const explain = ifChanged((/** @type {Settings} */ settings) => fill(none, explanation(id, settings)));
 
   return {
