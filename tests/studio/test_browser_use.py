@@ -147,6 +147,12 @@ def test_a_classifier_shows_its_probabilities_and_offers_no_gguf(page, served):
     head = {"data.train": "data/moods.csv", "objective.name": "classification", "data.validation": "0.25"}
     page.goto(page_of(finished(served, SHORT | head | {"eval.metrics": "accuracy"}), "predictions"))
     expect(page.locator("[data-column=probabilities]").first).to_have_text(re.compile(r"^glad: [\d.]{1,7}\s+sad: "))
+    table = region(page, "Predictions")
+    table.focus()
+    newest = table.text_content()
+    field(page, "Step").select_option(label="Before training")
+    expect(table).not_to_have_text(newest)
+    expect(table).to_be_focused()
     link(page, "Export").click()
     expect(region(page, "GGUF")).to_contain_text("for models that write text")
     expect(button(region(page, "GGUF"), "Prepare")).to_be_hidden()

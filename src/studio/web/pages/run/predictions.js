@@ -28,11 +28,8 @@ function textOf(value) {
     .join("\n");
 }
 
-/**
- * @param {ReturnType<typeof liveTable>} table
- * @param {Predictions["rows"]} rows
- */
-function listIn(table, rows) {
+/** @param {Predictions["rows"]} rows */
+function layOut(rows) {
   const present = new Set(rows.flatMap(Object.keys));
   const columns = [...new Set([...FIRST_COLUMNS, ...present])].filter((name) => present.has(name) && name !== "sample");
   const cells = rows.map((row) => [
@@ -49,7 +46,7 @@ function listIn(table, rows) {
       );
     }),
   ]);
-  table.update(["Sample", ...columns.map(titleOf)], cells);
+  return { headings: ["Sample", ...columns.map(titleOf)], cells };
 }
 
 /**
@@ -88,7 +85,10 @@ export function predictionsTab({ id, signal, refresh }) {
     const options = steps.toReversed().map((at) => /** @type {[string, string]} */ ([String(at), describe(at)]));
     fill(step, optionsOf([["", "The newest"], ...options], step.value));
   });
-  const showRows = ifChanged((/** @type {Predictions["rows"]} */ all) => listIn(table, all));
+  const showRows = ifChanged((/** @type {Predictions["rows"]} */ all) => {
+    const { headings, cells } = layOut(all);
+    table.update(headings, cells);
+  });
   const explain = ifChanged((/** @type {Settings} */ settings) => fill(none, explanation(id, settings)));
 
   return {
