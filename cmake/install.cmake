@@ -36,6 +36,8 @@ set_target_properties(shardtune PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;${CMAKE
 if(NOT CMAKE_BUILD_RPATH OR SHARDTUNE_CUDA)
   set_target_properties(shardtune PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
+# The link path leaves out whatever lies in the checkout, as a virtual environment may.
+set_property(TARGET shardtune APPEND PROPERTY INSTALL_RPATH ${nvidia_library_folders})
 # Or CMake ends the built program's search path with an empty entry, which the loader takes for the current folder.
 set_target_properties(shardtune PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 

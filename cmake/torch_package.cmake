@@ -30,6 +30,8 @@ file(GLOB nccl ${torch_folder}/../nvidia/*/lib/libnccl.so.*)
 if(NOT cudart OR NOT nccl)
   message(FATAL_ERROR "${torch_folder} has no nvidia folder beside it with cudart and NCCL; install PyTorch with pip")
 endif()
+set(nvidia_library_folders ${cudart} ${nccl})
+list(TRANSFORM nvidia_library_folders REPLACE "/[^/]+$" "")
 # The runtime's headers include these, which come with nvcc or in the packages that envs/cuda.yml names.
 find_program(NVCC nvcc)
 file(REAL_PATH ${NVCC}/../../include toolkit_include)
