@@ -162,6 +162,47 @@ def test_the_page_waits_for_a_killed_studio(served):
         expect(status(page)).to_have_text("Stopped")
 
 
+def test_an_outage_fails_a_deletion_and_a_copy_at_once(served):
+    run = served.submit("kept", SHORT)
+    served.wait_for(run, "finished")
+    with watched_page(served, allowed=["net::ERR_"]) as page:
+        page.goto(page_of(run))
+        expect(status(page)).to_have_text("Finished")
+        served.kill()
+        expect(page.get_by_text("The studio cannot be reached")).to_be_visible()
+        choose(page, "More actions for kept", "Copy")
+        expect(page.get_by_text("Try again when it is back")).to_be_visible()
+        choose(page, "More actions for kept", "Delete")
+        button(page, "Delete").click()
+        expect(page.get_by_role("dialog")).to_contain_text("Try again when it is back")
+
+
+def test_a_deletion_that_is_cancelled_during_a_slow_poll_is_never_sent(page, served):
+    run = served.submit("kept", SHORT)
+    served.wait_for(run, "finished")
+    page.goto(page_of(run))
+    expect(status(page)).to_have_text("Finished")
+    held = []
+    page.route(f"**{run}", lambda route: held.append(route))
+
+    def next_request():
+        # Playwright calls the route's handler only while it is called itself.
+        wait_until(lambda: page.title() and held)
+        return held.pop(0)
+
+    slow_poll = next_request()
+    choose(page, "More actions for kept", "Delete")
+    button(page, "Delete").click()
+    button(page, "Cancel").click()
+    expect(page.locator("dialog")).to_have_count(0)
+    slow_poll.continue_()
+    for _ in range(2):
+        route = next_request()
+        assert route.request.method == "GET"
+        route.continue_()
+    assert set(served.runs()) == {"kept"}
+
+
 def test_200_runs_and_100000_steps_are_shown(page, served):
     runs = served.workspace / "runs"
     for name in ["long", *(f"run-{index}" for index in range(199))]:

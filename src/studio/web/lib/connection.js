@@ -29,6 +29,21 @@ class Obstacle extends EventTarget {
 export const outage = new Obstacle();
 export const signedOut = new Obstacle();
 
+/**
+ * Waits for `work`, but not through an outage or a sign-in.
+ * @param {unknown} work
+ */
+export async function unlessHeldBack(work) {
+  const waiting = new AbortController();
+  const heldBack = new Promise((resolve) => {
+    for (const obstacle of [outage, signedOut]) {
+      if (obstacle.isPresent) resolve(null);
+      obstacle.addEventListener("change", resolve, { signal: waiting.signal });
+    }
+  });
+  await Promise.race([work, heldBack]).finally(() => waiting.abort());
+}
+
 export async function tryToReconnect() {
   try {
     // The page itself needs no token.

@@ -1,5 +1,6 @@
 // What can be done to a run, in the table of runs and on its own page.
-import { get, runUrl, send } from "../lib/api.js";
+import { runUrl, send } from "../lib/api.js";
+import { unlessHeldBack } from "../lib/connection.js";
 import { h, set, setText } from "../lib/dom.js";
 import { draftOf, saveDraft } from "../lib/draft.js";
 import { go, href } from "../lib/router.js";
@@ -13,13 +14,14 @@ import { isActive } from "./run-status.js";
 /** @import { MenuItem } from "./menu.js" */
 
 /**
- * Opens New run with this run's settings.
+ * Opens New run with this run's settings. It does not wait out an outage, since it replaces the draft.
  * @param {string} id
  * @param {Record<string, string>} changes
+ * @param {AbortSignal} [signal]
  */
-export async function copyRun(id, changes = {}) {
+export async function copyRun(id, changes = {}, signal = undefined) {
   /** @type {RunDetails} */
-  const run = await get(runUrl(id));
+  const run = await send("GET", runUrl(id), undefined, signal);
   const processes = { nproc: String(run.nproc ?? 1), replicas: String(run.replicas ?? 1) };
   saveDraft({ ...draftOf({ ...run.settings, ...changes }), ...processes, name: `${run.name} copy` });
   go(href("new"));
@@ -86,8 +88,10 @@ export function runActions({ onChange, onDeleting, onDeleted, look }) {
   async function remove() {
     const { id, name, path } = run;
     const text = ["This deletes ", h("code", "", path), " with its checkpoints and results. It cannot be undone."];
-    async function action() {
-      await onDeleting?.();
+    /** @param {AbortSignal} closed */
+    async function action(closed) {
+      await unlessHeldBack(onDeleting?.());
+      closed.throwIfAborted();
       return send("DELETE", runUrl(id));
     }
     const question = { title: `Delete “${name}”?`, body: [h("p", "", text)], verb: "Delete", isDangerous: true };

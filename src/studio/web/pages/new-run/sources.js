@@ -42,7 +42,8 @@ export function copyPicker(runs, showDraft) {
   async function choose() {
     const select = h("select", "", optionsOf(runs.map(({ id, name }) => [id, name])));
     const body = [field("Run", select, "Its settings replace those in the form.")];
-    if (await confirmAction({ title: "Copy a run", body, verb: "Copy", action: () => copyRun(select.value) })) {
+    const action = (/** @type {AbortSignal} */ closed) => copyRun(select.value, {}, closed);
+    if (await confirmAction({ title: "Copy a run", body, verb: "Copy", action })) {
       showDraft(notice("good", `Copied the settings of “${select.selectedOptions[0].text}”.`));
     }
   }
