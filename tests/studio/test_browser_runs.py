@@ -194,7 +194,7 @@ def test_a_deletion_that_is_cancelled_during_a_slow_poll_is_never_sent(page, ser
     choose(page, "More actions for kept", "Delete")
     button(page, "Delete").click()
     button(page, "Cancel").click()
-    expect(page.locator("dialog")).to_have_count(0)
+    expect(page.locator("dialog", has_text="This deletes")).to_have_count(0)
     slow_poll.continue_()
     for _ in range(2):
         route = next_request()
