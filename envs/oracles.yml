@@ -9,7 +9,7 @@ dependencies:
   - openmpi=5.0
   - pip
   - pip:
-      - transformers==5.17.*
+      - transformers==5.27.*
       - tokenizers==0.23.*
       - peft==0.22.*
       - trl==1.20.*
