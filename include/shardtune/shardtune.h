@@ -96,7 +96,8 @@ struct GenerateOptions {
 std::string generate_text(const std::string& model, const std::string& prompt, const GenerateOptions& options = {});
 
 struct ExportOptions {
-  std::string dtype;  // fp32, bf16 or fp16, or for GGUF also q8_0 or q4_0; empty for the model's own.
+  // fp32, bf16 or fp16, or for GGUF also q8_0, q6_k, q5_k_m, q4_k_m or q4_0; empty for the model's own.
+  std::string dtype;
   std::string base;   // Where the base model is, if not where the run or adapter says.
 };
 

@@ -56,7 +56,8 @@ void add_export(CLI::App& app, const SharedArguments& given) {
   verb.add_option("--format", options.format,
                   "hf, peft for the adapter alone, or gguf for llama.cpp and Ollama (gguf if OUT ends in .gguf)")
       ->check(CLI::IsMember({"hf", "peft", "gguf"}));
-  add_model_options(verb, options, "fp32, bf16 or fp16, or for GGUF also q8_0 or q4_0 (the model's own)");
+  add_model_options(verb, options,
+                    "fp32, bf16 or fp16, or for GGUF also q8_0, q6_k, q5_k_m, q4_k_m or q4_0 (the model's own)");
   verb.add_option("--base", options.base, kBaseHelp);
   verb.callback([given] { print_line(publish::export_model(given->source, given->out, given->push.model)); });
 }

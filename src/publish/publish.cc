@@ -33,7 +33,8 @@ std::string type_named(std::string name) {
                                                       {"fp16", "f16"}, {"float16", "f16"}, {"bfloat16", "bf16"}};
   if (aliases.contains(name)) return aliases.at(name);
   if (name.empty() || std::ranges::count(exporting::gguf::kTypeNames, name) > 0) return name;
-  throw InputError("--dtype is {:?}; use fp32, bf16 or fp16, or for GGUF also q8_0 or q4_0", name);
+  throw InputError("--dtype is {:?}; use fp32, bf16 or fp16, or for GGUF also q8_0, q6_k, q5_k_m, q4_k_m or q4_0",
+                   name);
 }
 
 std::optional<DType> folder_type(const std::string& given) {

@@ -99,7 +99,7 @@ Export state_of(const RunState& run, const std::string& kind) {
 
 void add_type(const Json& body, bool may_quantise, Words& words) {
   Words types = {"auto", "fp32", "bf16", "fp16"};
-  if (may_quantise) types.insert(types.end(), {"q8_0", "q4_0"});
+  if (may_quantise) types.insert(types.end(), {"q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0"});
   const std::string type = text_field(body, "dtype");
   if (type.empty() || type == "auto") return;
   if (std::ranges::count(types, type) == 0) refuse_field("dtype", fmt::format("one of {}", fmt::join(types, ", ")));

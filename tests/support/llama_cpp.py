@@ -9,6 +9,13 @@ from pathlib import Path
 import httpx
 from harness import BIN
 from processes import wait_until
+from tokenizers import Tokenizer
+
+TEXTS = [
+    "Hello, world! It's 2024; we've paid $1234567.89 (I'M sure).",
+    "  two spaces,   then 3  4\n\n\tdef f(x):\r\n        return x**2  # camelCaseWord a/b\n",
+    "Grüße aus Köln, 你好世界, привет, 🦙🙂",
+]
 
 
 def program(name):
@@ -17,8 +24,26 @@ def program(name):
 
 
 def tensor_hashes(file):
-    listing = subprocess.run([program("llama-gguf-hash"), file], capture_output=True, text=True, check=True).stdout
+    listing = subprocess.run(
+        [program("llama-gguf-hash"), "--xxh64", file], capture_output=True, text=True, check=True
+    ).stdout
     return {name: digest for digest, name in re.findall(r"^\w+ +(\w+) +\S+:(\S+)$", listing, re.MULTILINE)}
+
+
+def assert_quantised_alike(file, exact, dtype):
+    """Every tensor has the bytes that llama-quantize makes of the fp32 file."""
+    theirs = file.with_suffix(".theirs")
+    done = subprocess.run([program("llama-quantize"), exact, theirs, dtype, "1"], capture_output=True, check=False)
+    assert done.returncode == 0, done.stderr.decode(errors="replace")
+    wanted = tensor_hashes(theirs)
+    assert "token_embd.weight" in wanted
+    assert tensor_hashes(file) == wanted
+
+
+def assert_tokenises_alike(llama, tokenizer_file, texts):
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    for text in texts:
+        assert llama("/tokenize", content=text, add_special=True)["tokens"] == tokenizer.encode(text).ids, text
 
 
 @contextlib.contextmanager

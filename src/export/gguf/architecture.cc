@@ -33,28 +33,11 @@ model::Settings settings_for_gguf(const fs::path& file) {
   return settings;
 }
 
-// The plan of a matrix [inputs, outputs] as [outputs, inputs].
-void transpose(TensorPlan& plan) {
-  const StoredTensor stored = plan.start;
-  const int64_t width = stored.info.bytes() / stored.info.elements();
-  plan.start.read = [stored, width](int64_t first_byte, std::span<std::byte> bytes) {
-    const int64_t inputs = stored.rows();
-    const int64_t first = first_byte / width;
-    const int64_t end = first + std::ssize(bytes) / width;
-    const int64_t first_output = first / inputs;
-    const int64_t outputs = (end - 1) / inputs + 1 - first_output;
-    std::vector<std::byte> part(outputs * width);  // Of a stored row.
-    for (int64_t input = 0; input < inputs; ++input) {
-      stored.read((input * stored.cols() + first_output) * width, part);
-      for (int64_t i = 0; i < outputs; ++i) {
-        const int64_t element = (first_output + i) * inputs + input;
-        if (element >= first && element < end) std::memcpy(&bytes[(element - first) * width], &part[i * width], width);
-      }
-    }
-  };
-  std::ranges::reverse(plan.start.info.shape);
-  std::ranges::reverse(plan.info.shape);
-  plan.transposed = false;
+// transformers rotates element j of a head with j + size / 2, and some of llama.cpp's architectures with its neighbour.
+std::vector<int64_t> interleaved(int64_t outputs, int64_t head) {
+  std::vector<int64_t> order;
+  for (int64_t i = 0; i < outputs; ++i) order.push_back(i - i % head + i % 2 * (head / 2) + i % head / 2);
+  return order;
 }
 
 class Describer {
@@ -75,6 +58,7 @@ class Describer {
     for (const auto& [name, value] : gguf_.keys) set(name, value);
     if (!gguf_.frequency_divisors.empty()) add_frequency_divisors();
     take_tensors(config);
+    result_.layers = std::ssize(config.layers);
     set("vocab_size", result_.vocabulary);
     return std::move(result_);
   }
@@ -92,7 +76,8 @@ class Describer {
     const auto read = [divisors = gguf_.frequency_divisors](int64_t first_byte, std::span<std::byte> bytes) {
       std::ranges::copy(std::as_bytes(std::span(divisors)).subspan(first_byte, bytes.size()), bytes.begin());
     };
-    result_.tensors.push_back({{info, {info, read}}, info.name});
+    result_.inputs.push_back({{info, {info, read}}, 1, info.shape[0], {{result_.tensors.size()}}});
+    result_.tensors.push_back({info.name, info.shape});
   }
 
   void take_tensors(const model::Config& config) {
@@ -103,10 +88,9 @@ class Describer {
     take(embedding, "token_embd.weight", {result_.vocabulary, config.hidden});
     // llama.cpp ties the head wherever it is absent.
     const bool tied = !unused_.contains(head) && config.tied;
-    result_.tensors.back().is_head = tied;
     for (const model::Module& module : config.layer_modules()) take_module(module);
     take_module(config.final_norm.as_module());
-    if (!tied) take(head, "output.weight", {result_.vocabulary, config.hidden}).is_head = true;
+    if (!tied) take(head, "output.weight", {result_.vocabulary, config.hidden});
     for (const auto& [name, tensor] : unused_) {
       const auto ends_it = [&](const std::string& end) { return name.ends_with(end); };
       if (std::ranges::any_of(config.ignored_tensors, ends_it)) continue;
@@ -116,16 +100,19 @@ class Describer {
   }
 
   void take_module(const model::Module& module) {
-    const int64_t interleaved_head = gguf_.interleaves_heads ? module.rotated_head : 0;
-    Tensor& weight = take(module.name.path + ".weight", module.name.gguf + ".weight", module.shape);
-    weight.interleaved_head = interleaved_head;
-    if (module.kind == model::Module::Kind::kTransposedLinear) transpose(weight.plan);
+    const bool interleaves = gguf_.interleaves_heads && module.rotated_head > 0;
+    const Shape order = interleaves ? interleaved(module.outputs(), module.rotated_head) : Shape();
+    Share& weight = take(module.name.path + ".weight", module.name.gguf + ".weight", module.shape);
+    weight.rows = order;
+    if (module.kind == model::Module::Kind::kTransposedLinear) {
+      weight.transposes = true;
+      std::ranges::reverse(result_.tensors.back().shape);
+    }
     if (module.has_bias)
-      take(module.name.path + ".bias", module.name.gguf + ".bias", {module.outputs()}).interleaved_head =
-          interleaved_head;
+      take(module.name.path + ".bias", module.name.gguf + ".bias", {module.outputs()}).columns = order;
   }
 
-  Tensor& take(const std::string& name, std::string new_name, const Shape& shape) {
+  Share& take(const std::string& name, std::string new_name, const Shape& shape) {
     const auto found = unused_.find(name_as_stored(unused_, name));
     const bool fits = found != unused_.end() && found->second->info.shape == shape && shape.front() > 0 &&
                       weights::float_type(found->second->info.type);
@@ -137,10 +124,10 @@ class Describer {
     }
     if (shape.back() > kLongestRow)
       throw InputError("{} has the shape {}, which no real model has; use another copy of the model", name, shape);
-    Tensor& tensor = result_.tensors.emplace_back(*found->second);
-    tensor.name = std::move(new_name);
+    const Tensor& tensor = result_.tensors.emplace_back(std::move(new_name), shape);
+    result_.inputs.push_back({*found->second, tensor.rows(), tensor.cols(), {{result_.tensors.size() - 1}}});
     unused_.erase(found);
-    return tensor;
+    return result_.inputs.back().shares.front();
   }
 
   fs::path file_;

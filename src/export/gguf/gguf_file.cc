@@ -9,60 +9,24 @@
 #include "base/spelling.h"
 #include "export/gguf/architecture.h"
 #include "export/gguf/modelfile.h"
+#include "export/gguf/tensor_types.h"
+#include "export/gguf/tensor_writer.h"
 #include "export/gguf/vocabulary.h"
-#include "export/tile_stream.h"
-#include "export/tile_writer.h"
 
 namespace shardtune::exporting::gguf {
 namespace {
 
-struct FileType {
-  ggml_type weights;
-  int code;  // llama.cpp's llama_ftype.
-};
-constexpr std::array<FileType, kTypeNames.size()> kFileTypes = {
-    {{GGML_TYPE_F32, 0}, {GGML_TYPE_F16, 1}, {GGML_TYPE_BF16, 32}, {GGML_TYPE_Q8_0, 7}, {GGML_TYPE_Q4_0, 2}}};
-
-// As llama-quantize chooses: vectors stay exact, the head gets more bits, and rows must be whole blocks.
-ggml_type type_for(const Tensor& tensor, ggml_type wanted) {
-  if (tensor.plan.info.shape.size() == 1) return GGML_TYPE_F32;
-  const auto fits = [&](ggml_type type) { return tensor.plan.start.cols() % ggml_blck_size(type) == 0; };
-  if (tensor.is_head && wanted == GGML_TYPE_Q4_0) wanted = fits(GGML_TYPE_Q6_K) ? GGML_TYPE_Q6_K : GGML_TYPE_Q8_0;
-  return fits(wanted) ? wanted : GGML_TYPE_F16;
-}
-
-struct Place {
-  ggml_type type;
-  int64_t offset;
-  int64_t interleaved_head;
-};
-
-void write_tile(const Tile& tile, const TensorPlan& tensor, const Place& place, const File& file,
-                const TileWriter& to_disk) {
-  const int64_t cols = tensor.start.cols();
-  const int64_t stored_row = tensor.info.bytes() / tensor.start.rows();
-  const int64_t first_row = tile.first_byte / stored_row;
-  const int64_t rows = std::ssize(tile.bytes) / stored_row;
-  const auto row_bytes = static_cast<int64_t>(ggml_row_size(place.type, cols));
-  std::span<const std::byte> bytes = tile.bytes;
-  std::vector<std::byte> quantised;
-  if (ggml_is_quantized(place.type)) {
-    quantised.resize(rows * row_bytes);
-    ggml_quantize_chunk(place.type, reinterpret_cast<const float*>(bytes.data()), quantised.data(), 0, rows, cols,
-                        nullptr);
-    if (!ggml_validate_row_data(place.type, quantised.data(), quantised.size())) {
-      throw InputError("{} has values too large for {}; use --dtype bf16", tensor.info.name,
-                       ggml_type_name(place.type));
-    }
-    bytes = quantised;
+void report_fallbacks(const Architecture& architecture, const std::vector<ggml_type>& types, std::string_view name) {
+  const ggml_type usual = FileType::named(name).usual;
+  if (!ggml_is_quantized(usual)) return;
+  int64_t narrow = 0;
+  for (size_t i = 0; i < types.size(); ++i) {
+    if (ggml_is_quantized(types[i]) && architecture.tensors[i].cols() % ggml_blck_size(usual) != 0) ++narrow;
   }
-  const int64_t head = place.interleaved_head;
-  if (head == 0) return to_disk.write_at(place.offset + first_row * row_bytes, bytes);
-  for (int64_t row = first_row; row < first_row + rows; ++row) {
-    const int64_t within = row % head;
-    const int64_t moved = row - within + 2 * (within % (head / 2)) + within / (head / 2);
-    file.write_at(place.offset + moved * row_bytes, bytes.subspan((row - first_row) * row_bytes, row_bytes));
-  }
+  if (narrow > 0)
+    log::info("Giving {} more bits, as their rows are no multiple of {}'s block", counted(narrow, "tensor"), name);
+  if (const int64_t wide = std::ranges::count(types, GGML_TYPE_F16); wide > 0)
+    log::warn("keeping {} in f16, as their rows are no multiple of {}'s block", counted(wide, "tensor"), name);
 }
 
 }  // namespace
@@ -74,32 +38,24 @@ void check_is_free(const fs::path& path) {
 
 void write_file(const ModelPlan& model, const fs::path& path, std::string_view type, int threads) {
   check_is_free(path);
-  const FileType& file_type = kFileTypes.at(std::ranges::find(kTypeNames, type) - kTypeNames.begin());
+  const FileType& file_type = FileType::named(type);
   Metadata metadata;
   const Architecture architecture = describe_architecture(model, metadata);
   metadata.set_text("general.type", "model");
-  metadata.set_text("general.name", model.name);
   metadata.set_count("general.file_type", file_type.code);
   metadata.set_count("general.quantization_version", GGML_QNT_VERSION);
   const Prompting prompting(model);
   describe_vocabulary(model, prompting, architecture.vocabulary, metadata);
 
-  std::vector<TensorPlan> plans;
-  std::vector<Place> places;
+  const std::vector<ggml_type> types = choose_types(architecture, file_type);
+  report_fallbacks(architecture, types, type);
+  std::vector<Slot> slots;
   for (const Tensor& tensor : architecture.tensors) {
-    const ggml_type stored = type_for(tensor, file_type.weights);
-    plans.emplace_back(tensor.plan).info.type = stored == GGML_TYPE_F16    ? "F16"
-                                                : stored == GGML_TYPE_BF16 ? "BF16"
-                                                                           : "F32";
-    places.push_back(
-        {stored, metadata.add_tensor(tensor.name, tensor.plan.info.shape, stored), tensor.interleaved_head});
-  }
-  if (const int64_t wide = std::ranges::count(places, GGML_TYPE_F16, &Place::type);
-      wide > 0 && ggml_is_quantized(file_type.weights)) {
-    log::warn("keeping {} in f16, as their rows are no multiple of {}'s block", counted(wide, "tensor"), type);
+    const ggml_type stored = types[slots.size()];
+    slots.push_back({stored, metadata.add_tensor(tensor.name, tensor.shape, stored)});
   }
   const std::string header = metadata.bytes();
-  for (Place& place : places) place.offset += std::ssize(header);
+  for (Slot& slot : slots) slot.offset += std::ssize(header);
   const int64_t bytes = std::ssize(header) + metadata.data_bytes();
 
   const fs::path partial = path.string() + ".partial";
@@ -116,10 +72,9 @@ void write_file(const ModelPlan& model, const fs::path& path, std::string_view t
   try {
     file.resize(0);
     file.reserve(0, bytes);
-    const TileWriter to_disk(file);
-    TileStream(threads, model.activity, bytes_of(plans)).run(plans, [&](const Tile& tile) {
-      write_tile(tile, plans[tile.tensor], places[tile.tensor], file, to_disk);
-    });
+    TensorWriter writer(architecture, std::move(slots), file);
+    TileStream stream(threads, model.activity, bytes_of(writer.plans()));
+    stream.run(writer.plans(), [&](const Tile& tile) { writer.write(tile); });
     // Last, so that what a kill leaves is no GGUF file.
     file.write_at(0, std::as_bytes(std::span(header)));
     file.sync();

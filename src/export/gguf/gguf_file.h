@@ -7,7 +7,8 @@
 
 namespace shardtune::exporting::gguf {
 
-inline constexpr std::array<std::string_view, 5> kTypeNames = {"f32", "f16", "bf16", "q8_0", "q4_0"};
+inline constexpr std::array<std::string_view, 8> kTypeNames = {"f32",  "f16",    "bf16",   "q8_0",
+                                                               "q6_k", "q5_k_m", "q4_k_m", "q4_0"};
 
 // Throws InputError if there is something at `path`. Worth calling before a long download.
 void check_is_free(const fs::path& path);

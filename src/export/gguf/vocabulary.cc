@@ -1,5 +1,8 @@
 #include "export/gguf/vocabulary.h"
 
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
+
 #include <algorithm>
 #include <array>
 #include <cctype>
@@ -19,25 +22,51 @@ using text::tokenizer::Field;
 
 enum TokenType : int32_t { kNormal = 1, kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5, kByte = 6 };
 
-// llama.cpp has each way of splitting text built in under a name, and reads no rules from the file.
+// llama.cpp has each way of splitting text built in under a name, and reads no rules from the file. Models that
+// split alike share a name here: GLM-4 has Llama 3's, OLMo and LFM2 have DBRX's, and Nemotron has Tekken.
 struct Splitter {
   std::string_view name;
-  std::string_view steps;  // As `steps_of` spells them.
+  std::string_view steps;  // As `steps_of` spells them, with … for the rest of a long class of characters.
   bool takes_whole_words;  // A word that is a token is not merged up from its bytes.
 };
-constexpr std::array<Splitter, 5> kSplitters = {{
+constexpr std::array<Splitter, 10> kSplitters = {{
     {"gpt-2", "ByteLevel+regex;", false},
     {"smollm", "Digits+individual;ByteLevel+regex;", false},
     {"llama-bpe",
      R"(Split (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
      true},
+    {"dbrx",
+     R"(Split (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     false},
+    {"qwen35",
+     R"(Split (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     false},
     {"qwen2",
      R"(Split (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
      false},
     {"tekken",
      R"(Split [^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
      true},
+    {"gpt-4o",
+     R"(Split [^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     false},
+    {"deepseek-llm",
+     R"(Split [\r\n];Split \s?[A-Za-zµÀ-ÖØ-öø-ƺ…]+;Split \s?[!-/:-~！-／：-～‘-‟　-。]+;Split \s+$;Split [一-龥ࠀ-一가-퟿]+;Digits+individual;ByteLevel;)",
+     false},
+    {"deepseek-v3",
+     R"(Split \p{N}{1,3};Split [一-龥぀-ゟ゠-ヿ]+;Split [!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+;ByteLevel;)",
+     false},
 }};
+
+bool are_alike(std::string_view known, std::string_view steps) {
+  constexpr std::string_view kRest = "…";
+  for (size_t gap = known.find(kRest); gap != known.npos; gap = known.find(kRest)) {
+    if (!steps.starts_with(known.substr(0, gap))) return false;
+    known.remove_prefix(gap + kRest.size());
+    steps.remove_prefix(std::min(steps.find(']', gap), steps.size()));
+  }
+  return steps == known;
+}
 
 // A normalizer or pre-tokenizer as text, with every setting that changes the tokens.
 std::string steps_of(const Field& stage) {
@@ -51,9 +80,13 @@ std::string steps_of(const Field& stage) {
     return steps;
   }
   if (type == "Split") {
-    // Each known expression matches every character, so keeping only its matches isolates them too.
-    const bool isolates = stage["behavior"].string() == (stage["invert"].boolean_or(false) ? "Removed" : "Isolated");
-    type += (isolates ? " " : "+other ") + stage["pattern"]["Regex"].string_or("");
+    const std::string expression =
+        absl::StrReplaceAll(stage["pattern"]["Regex"].string_or(""), {{"\r", "\\r"}, {"\n", "\\n"}});
+    // An expression that ends so matches every character, so keeping only its matches isolates them too.
+    const bool keeps_matches = stage["invert"].boolean_or(false) && expression.ends_with(R"(|\s+)");
+    const bool isolates = stage["behavior"].string() == (keeps_matches ? "Removed" : "Isolated");
+    type += expression.empty() ? " at " + stage["pattern"]["String"].string_or("")
+                               : (isolates ? " " : "+other ") + expression;
   } else if (type == "ByteLevel") {
     type += stage["use_regex"].boolean_or(true) ? "+regex" : "";
     type += stage["add_prefix_space"].boolean_or(true) ? "+space" : "";
@@ -78,12 +111,14 @@ std::string steps_of(const Field& stage) {
 
 void describe_byte_level(const Document& document, Metadata& metadata) {
   const Field& root = document.root;
-  const auto* splitter = std::ranges::find(kSplitters, steps_of(root["pre_tokenizer"]), &Splitter::steps);
-  if (splitter == kSplitters.end()) refuse(root["pre_tokenizer"]);
+  const std::string splits = steps_of(root["pre_tokenizer"]);
   const bool takes_whole_words = root["model"]["ignore_merges"].boolean_or(false);
-  // OLMo's splits as Llama 3's does, and merges every word up from its bytes.
-  const Splitter dbrx{"dbrx", splitter->steps, false};
-  if (splitter->name == "llama-bpe" && !takes_whole_words) splitter = &dbrx;
+  const Splitter* splitter = nullptr;
+  for (const Splitter& known : kSplitters) {
+    if (are_alike(known.steps, splits) && (splitter == nullptr || known.takes_whole_words == takes_whole_words))
+      splitter = &known;
+  }
+  if (splitter == nullptr) refuse(root["pre_tokenizer"]);
   // Qwen's composes accents, which most text has done already, and which llama.cpp leaves out for it too.
   if (const std::string steps = steps_of(root["normalizer"]); !steps.empty() && steps != "NFC;")
     refuse(root["normalizer"]);
@@ -103,7 +138,8 @@ void describe_byte_level(const Document& document, Metadata& metadata) {
 // llama.cpp joins the pair that makes the token of the highest score, so the scores are the merges' order.
 void describe_sentencepiece(const Document& document, const Prompting& prompting, int64_t rows, Metadata& metadata) {
   constexpr float kNeverMerged = -1e9F;
-  const std::string steps = steps_of(document.root["normalizer"]) + steps_of(document.root["pre_tokenizer"]);
+  std::string steps = steps_of(document.root["normalizer"]) + steps_of(document.root["pre_tokenizer"]);
+  if (steps == "Replace  ▁;Split at  ;") steps = "Replace  ▁;";  // Gemma's splits at spaces when none is left.
   const bool adds_space =
       steps == "Prepend ▁;Replace  ▁;" || steps == "Metaspace always;" || steps == "Metaspace first;";
   if (!adds_space && steps != "Replace  ▁;" && steps != "Metaspace never;") refuse(document.root["pre_tokenizer"]);
@@ -134,12 +170,14 @@ void describe_tokens(const text::Tokenizer& tokenizer, int64_t rows, const Field
     const std::optional<std::string> token = tokenizer.token_text(id);
     const std::string& text = tokens.emplace_back(token.value_or(fmt::format("[PAD{}]", id)));
     const bool is_byte = has_byte_tokens && text.size() == 6 && text.starts_with("<0x") && text.ends_with('>');
-    types.push_back(!token                     ? kUnused
-                    : text == unknown          ? kUnknown
-                    : is_byte                  ? kByte
-                    : tokenizer.is_special(id) ? kControl
-                    : tokenizer.is_added(id)   ? kUserDefined
-                                               : kNormal);
+    // llama.cpp prints an added token as it is spelt, and Gemma has added its runs of spaces.
+    const bool is_spaces = has_byte_tokens && text.starts_with("▁") && absl::StrReplaceAll(text, {{"▁", ""}}).empty();
+    types.push_back(!token                                 ? kUnused
+                    : text == unknown                      ? kUnknown
+                    : is_byte                              ? kByte
+                    : tokenizer.is_special(id)             ? kControl
+                    : tokenizer.is_added(id) && !is_spaces ? kUserDefined
+                                                           : kNormal);
   }
   metadata.set_list("tokenizer.ggml.tokens", tokens);
   metadata.set_list("tokenizer.ggml.token_type", types);
@@ -167,6 +205,20 @@ void describe_special_tokens(const Prompting& prompting, Metadata& metadata) {
   constexpr std::array kStops = {"eos", "eot", "eom"};
   for (size_t i = 0; i < std::min(stops.size(), kStops.size()); ++i) set_id(kStops[i], stops[i]);
   if (stops.size() > kStops.size()) log::warn("GGUF holds {} stop tokens, so later ones are left out", kStops.size());
+}
+
+// llama.cpp goes by the model's name here. With Phi-3 in it, added tokens strip the spaces after them, as that model's
+// do, and a vocabulary that lacks its tokens does not load.
+void describe_name(std::string name, const Document& document, const text::Tokenizer& tokenizer, Metadata& metadata) {
+  const Field added = document.root["added_tokens"];
+  const auto strips = [](const Field& token) { return token["rstrip"].boolean_or(false); };
+  const auto is_token = [&](const char* text) { return tokenizer.find_token(text).has_value(); };
+  const bool is_like_phi3 = !added.is_null() && std::ranges::any_of(added.items(), strips) &&
+                            std::ranges::all_of(std::array{"<unk>", "<s>", "</s>", "<|endoftext|>"}, is_token);
+  const bool says_phi3 = absl::StrContainsIgnoreCase(name, "phi-3") || absl::StrContainsIgnoreCase(name, "phi3");
+  if (is_like_phi3 && !says_phi3) name += " (Phi-3)";
+  if (!is_like_phi3 && says_phi3) name = absl::StrReplaceAll(name, {{"-3", " 3"}, {"i3", "i 3"}, {"I3", "I 3"}});
+  metadata.set_text("general.name", name);
 }
 
 // llama.cpp takes the template named tool_use for chats with tools.
@@ -198,6 +250,10 @@ void describe_vocabulary(const ModelPlan& model, const Prompting& prompting, int
   }
   const Document document = text::tokenizer::read_tokenizer(model.tokenizer_folder);
   const Field bpe = document.root["model"];
+  if (const std::string type = bpe["type"].string_or("BPE"); type != "BPE") {
+    throw InputError("{} is {}, but GGUF is written only for BPE; export a Hugging Face folder", bpe["type"].place(),
+                     type);
+  }
   if (bpe["byte_fallback"].boolean_or(false)) {
     describe_sentencepiece(document, prompting, rows, metadata);
   } else {
@@ -205,6 +261,7 @@ void describe_vocabulary(const ModelPlan& model, const Prompting& prompting, int
   }
   describe_tokens(tokenizer, rows, bpe, metadata);
   describe_special_tokens(prompting, metadata);
+  describe_name(model.name, document, tokenizer, metadata);
   describe_templates(model.files, metadata);
 }
 

@@ -34,7 +34,14 @@ const DOWNLOADS = [
     name: "gguf",
     title: "GGUF",
     text: "One file for llama.cpp and LM Studio. Ollama needs the Modelfile beside it.",
-    types: [...FLOATS, ["q8_0", "q8_0: 8 bits a weight"], ["q4_0", "q4_0: 4 bits, smallest"]],
+    types: [
+      ...FLOATS,
+      ["q8_0", "q8_0: 8 bits a weight"],
+      ["q6_k", "q6_k: 6 bits"],
+      ["q5_k_m", "q5_k_m: 5 bits, more where it matters"],
+      ["q4_k_m", "q4_k_m: 4 bits, more where it matters"],
+      ["q4_0", "q4_0: 4 bits, smallest"],
+    ],
   },
 ];
 
