@@ -17,12 +17,12 @@ Source source_of(const fs::path& folder, weights::TensorFiles opened) {
   for (const weights::SafetensorsFile& file : files->files()) {
     source.identity += fmt::format("{} {} {}\n", file.path().filename().string(), file.file().size(),
                                    fs::last_write_time(file.path()).time_since_epoch().count());
-    for (const auto& [name, entry] : file.entries()) {
-      const auto read = [files, &file, offset = entry.offset](int64_t first_byte, std::span<std::byte> bytes) {
-        file.file().read_at(offset + first_byte, bytes);
-      };
-      source.tensors[name] = {entry.info, read};
-    }
+  }
+  for (const std::string& name : files->names()) {
+    const auto read = [files, name](int64_t first_byte, std::span<std::byte> bytes) {
+      files->read_bytes(name, first_byte, bytes);
+    };
+    source.tensors[name] = {*files->find(name), read};
   }
   return source;
 }

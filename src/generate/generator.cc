@@ -43,7 +43,7 @@ Room Room::for_any(std::vector<int64_t> rows, int64_t at_once) {
 
 int64_t Room::bytes(const model::Config& config, ops::DType compute) const {
   // The logits, and their copy on the host.
-  return model::DecodingState::bytes(config, cache_rows, compute) +
+  return model::DecodingState::bytes(config, requests, cache_rows, compute) +
          2 * requests * config.vocabulary * bytes_of(ops::DType::kF32);
 }
 
@@ -54,7 +54,7 @@ Generator::Generator(const model::Config& config, model::Decoder& decoder, ops::
       long_from_(long_rope_from(config)),
       position_limit_(config.position_limit()),
       arena_(kernels),
-      state_(config, arena_, room.cache_rows, decoder.options().compute),
+      state_(config, arena_, room.requests, room.cache_rows, decoder.options().compute),
       logits_(arena_.matrix(room.requests, config.vocabulary, ops::DType::kF32)),
       host_logits_(logits_.size()) {}
 
@@ -115,6 +115,7 @@ std::vector<Generator::Text> Generator::start_round(std::span<const Request> req
   const std::span known = std::span(texts[0].tokens).first(texts[0].tokens.size() - 1);
   if ((std::ssize(cached_) < long_from_) != (std::ssize(texts[0].tokens) < long_from_)) cached_.clear();
   texts[0].cached = std::ranges::mismatch(known, cached_).in1 - known.begin();
+  if (!state_.can_rewind() && texts[0].cached < std::ssize(cached_)) texts[0].cached = 0;
   cached_.clear();
   return texts;
 }
@@ -128,8 +129,8 @@ std::vector<Generator::Text*> Generator::run_pass(std::span<Text> texts) {
     const int64_t count =
         std::min(std::ssize(text.tokens) - text.cached, decoder_.options().micro_batch_tokens - batch_.tokens());
     if (text.done || count == 0) continue;
-    batch_.add_continuation(std::span(text.tokens).subspan(text.cached, count), text.cache_row, text.cached,
-                            std::ssize(text.tokens));
+    batch_.add_continuation(std::span(text.tokens).subspan(text.cached, count), &text - texts.data(), text.cache_row,
+                            text.cached, std::ssize(text.tokens));
     text.cached += count;
     members.push_back(&text);
   }

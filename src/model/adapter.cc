@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <ranges>
 
+#include "base/log.h"
 #include "base/spelling.h"
 #include "model/adapter_method.h"
+#include "model/adapter_targets.h"
 #include "model/heads/head_settings.h"
 #include "model/modules.h"
 #include "weights/pickle.h"
@@ -16,29 +19,7 @@
 namespace shardtune::model {
 namespace {
 
-std::vector<std::string> linear_paths(const Config& config) {
-  std::vector<std::string> paths;
-  for (const Module& module : config.layer_modules()) {
-    if (module.is_linear()) paths.push_back(module.name.path);
-  }
-  return paths;
-}
-
-// As in q_proj, each once.
-std::vector<std::string> linear_names(const Config& config) {
-  std::vector<std::string> names;
-  for (const std::string& path : linear_paths(config)) {
-    if (std::ranges::count(names, last_part(path)) == 0) names.push_back(last_part(path));
-  }
-  return names;
-}
-
-// PEFT's rule: the whole path, or its end from after a dot.
-std::vector<std::string> matching_modules(const Config& config, const std::string& target) {
-  std::vector<std::string> paths = linear_paths(config);
-  std::erase_if(paths, [&](const std::string& path) { return path != target && !path.ends_with("." + target); });
-  return paths;
-}
+constexpr const char* kGateUpPattern = R"(.*\.gate_up_proj)";
 
 Settings read_adapter_config(const fs::path& folder) {
   if (!fs::exists(folder / kAdapterConfigFile)) {
@@ -48,9 +29,21 @@ Settings read_adapter_config(const fs::path& folder) {
   return Settings(folder / kAdapterConfigFile);
 }
 
+// The patterns are then these and no others.
+bool has_doubled_gate_up(const Settings& settings) {
+  const auto doubles = [&](const char* key, double usual) {
+    const Json pattern = settings.json().value(key, Json());
+    return pattern.is_object() && pattern.size() == 1 && pattern.value(kGateUpPattern, Json()) == 2 * usual;
+  };
+  return doubles("rank_pattern", settings.number("r", 8)) && doubles("alpha_pattern", settings.number("lora_alpha", 8));
+}
+
 void check_can_be_trained(const Settings& settings) {
   check_lora_on_unchanged_base(settings);
+  if (settings.json().value("init_lora_weights", Json()) == "mica")
+    settings.fail("init_lora_weights", "is \"mica\", which keeps one factor frozen; `shardtune merge` this adapter");
   for (const auto& [key, value] : settings.json().items()) {
+    if ((key == "rank_pattern" || key == "alpha_pattern") && has_doubled_gate_up(settings)) continue;
     const bool only_merges = key == "rank_pattern" || key == "alpha_pattern" || key == "lora_bias";
     if (is_set(value) && (only_merges || names_other_method(key))) {
       settings.fail(key, fmt::format("is set, which shardtune does not support; use a plain LoRA or DoRA adapter{}",
@@ -89,16 +82,26 @@ void add_token_rows(const std::vector<std::string>& given, const Config& config,
 class TensorSorter {
  public:
   TensorSorter(const fs::path& folder, const Settings& settings, const Config& config)
-      : folder_(folder), settings_(settings), embedding_(config.embedding_module()), file_(open(folder)) {
+      : folder_(folder),
+        settings_(settings),
+        embedding_(config.embedding_module()),
+        file_(open(folder)),
+        config_(config) {
     for (std::string& name : file_.names()) unused_.insert(std::move(name));
   }
 
   void sort_into(Adapter& adapter, Config& config) {
-    for (const std::string& path : linear_paths(config)) {
-      if (take(path, kFactorA) + take(path, kFactorB) == 0) continue;
+    // Backwards, since the name of a stack's factors depends on whether the next one is adapted.
+    const std::vector<Module> modules = config.layer_modules();
+    for (const Module& module : modules | std::views::reverse) {
+      const std::string& path = module.name.path;
+      if (!module.is_linear() || (module.is_stack() && !is_listed_parameter(path))) continue;
+      const std::string owner = adapter.owner_of_factors(path);
+      if (take(owner, kFactorA) + take(owner, kFactorB) == 0) continue;
       adapter.modules.insert(path);
       if (adapter.dora) take(path, kMagnitude);
     }
+    if (config.has_experts()) refuse_a_module_for_each_expert();
     const int64_t outputs = rows_of(kScoreModule);
     if (outputs > 0 && (outputs != config.head.outputs || fs::exists(folder_ / kHeadConfigFile))) {
       config.head = read_adapter_head(folder_, outputs);
@@ -123,9 +126,30 @@ class TensorSorter {
     return weights::TensorFiles::open_file(folder / kAdapterWeightsFile);
   }
 
-  static std::string weight_of(const std::string& module) { return kPeftPrefix + module + ".weight"; }
+  std::string spelled(const std::string& name) const { return name_in_adapter(config_, file_, kPeftPrefix + name); }
+  std::string weight_of(const std::string& module) const { return spelled(module + ".weight"); }
 
-  size_t take(const std::string& module, const char* suffix) { return unused_.erase(kPeftPrefix + module + suffix); }
+  size_t take(const std::string& module, const char* suffix) { return unused_.erase(spelled(module + suffix)); }
+
+  // The names of the factors do not tell an adapter of one stack from that of the other.
+  bool is_listed_parameter(const std::string& path) const {
+    const auto names_it = [&](const Json& entry) {
+      return entry.is_string() && std::ranges::any_of(config_.spellings(path), [&](const std::string& own) {
+               return ("." + own).ends_with("." + entry.get<std::string>());
+             });
+    };
+    return std::ranges::any_of(settings_.json().value("target_parameters", Json()), names_it);
+  }
+
+  void refuse_a_module_for_each_expert() const {
+    for (const std::string& name : unused_) {
+      if (name.find(".experts.0.") == name.npos) continue;
+      throw InputError(
+          "{}: {} is of a module for one expert, as transformers 4 had them; load and save the adapter with "
+          "transformers 5 and PEFT, or `shardtune merge` it",
+          (folder_ / kAdapterWeightsFile).string(), name);
+    }
+  }
 
   int64_t rows_of(const std::string& module) const {
     const weights::TensorInfo* info = file_.find(weight_of(module));
@@ -202,6 +226,7 @@ class TensorSorter {
   const Settings& settings_;
   std::string embedding_;
   weights::TensorFiles file_;
+  const Config& config_;
   std::set<std::string> unused_;
 };
 
@@ -218,16 +243,17 @@ Adapter Adapter::from_options(const LoraOptions& options, const Config& config) 
                   .rank_stabilised = options.rslora,
                   .dropout = options.dropout,
                   .dora = options.dora};
-  const std::vector<std::string> names = linear_names(config);
-  for (const std::string& target : options.targets.empty() ? names : options.targets) {
-    const std::vector<std::string> paths = matching_modules(config, target);
-    if (paths.empty()) {
-      throw InputError("lora.targets: \"{}\" matches no module that can be adapted (the nearest is {}); choose from {}",
-                       target, nearest_word(target, names), fmt::join(names, ", "));
-    }
-    adapter.modules.insert(paths.begin(), paths.end());
+  adapter.modules = choose_targets(config, options.targets, options.dora);
+  const std::vector<std::string> whole =
+      choose_modules(config, options.modules_to_save, ends_as, "lora.modules_to_save");
+  for (const Module& module : whole.empty() ? std::vector<Module>() : config.layer_modules()) {
+    if (!module.is_lone_tensor() || std::ranges::count(whole, module.name.path) == 0) continue;
+    throw InputError(
+        "lora.modules_to_save reaches {}, which is no module that PEFT can copy; name the modules beside it, or "
+        "use lora.rank=0 with train.freeze",
+        module.name.path);
   }
-  for (const std::string& path : choose_modules(config, options.modules_to_save, ends_as, "lora.modules_to_save")) {
+  for (const std::string& path : whole) {
     adapter.whole[path] = true;
     adapter.modules.erase(path);
   }
@@ -245,6 +271,7 @@ Adapter Adapter::read(const fs::path& folder, Config& config) {
   Adapter adapter{.rank = settings.size("r", 8),
                   .alpha = settings.number("lora_alpha", 8),
                   .rank_stabilised = settings.flag("use_rslora", false),
+                  .doubles_gate_up = has_doubled_gate_up(settings),
                   .dropout = settings.number("lora_dropout", 0),
                   .dora = settings.flag("use_dora", false)};
   TensorSorter(folder, settings, config).sort_into(adapter, config);
@@ -253,6 +280,10 @@ Adapter Adapter::read(const fs::path& folder, Config& config) {
 
 void Adapter::write_config(const fs::path& folder, const AdapterBase& base, const Config& config) const {
   const bool scores = config.head.outputs > 0;
+  const PeftTargets peft = peft_targets(config, modules);
+  const auto as_written = [](double value) {
+    return value == std::floor(value) ? Json(std::llround(value)) : Json(value);
+  };
   Json json = {
       {"peft_type", "LORA"},
       {"task_type", scores ? "SEQ_CLS" : "CAUSAL_LM"},
@@ -260,15 +291,25 @@ void Adapter::write_config(const fs::path& folder, const AdapterBase& base, cons
       {"revision", base.revision.empty() ? Json() : Json(base.revision)},
       {"r", rank},
       // Other readers expect an integer where it is one.
-      {"lora_alpha", alpha == std::floor(alpha) ? Json(std::llround(alpha)) : Json(alpha)},
+      {"lora_alpha", as_written(alpha)},
       {"use_rslora", rank_stabilised},
       {"use_dora", dora},
-      {"lora_dropout", dropout},
-      {"target_modules", targets(config)},
+      // PEFT has no dropout for parameters, and would refuse to load the adapter.
+      {"lora_dropout", peft.parameters.empty() ? dropout : 0},
+      {"target_modules", peft.modules},
       {"bias", "none"},
       {"inference_mode", true},
   };
-  const auto is_transposed = [](const Module& module) { return module.kind == Module::Kind::kTransposedLinear; };
+  if (!peft.parameters.empty()) json["target_parameters"] = peft.parameters;
+  // The other parts have modules of the same names.
+  if (config.is_wrapped()) json["exclude_modules"] = R"((?!model\.(language_model|layers)\.).*)";
+  if (doubles_gate_up) {
+    json["rank_pattern"][kGateUpPattern] = 2 * rank;
+    json["alpha_pattern"][kGateUpPattern] = as_written(2 * alpha);
+  }
+  const auto is_transposed = [](const Module& module) {
+    return module.kind == Module::Kind::kTransposedLinear && !module.is_stack();
+  };
   if (std::ranges::any_of(config.layer_modules(), is_transposed)) json["fan_in_fan_out"] = true;
   const auto short_name = [&](const std::string& path) {
     return path == config.embedding_module() ? last_part(path) : path;
@@ -285,18 +326,26 @@ void Adapter::write_config(const fs::path& folder, const AdapterBase& base, cons
   if (scores) write_adapter_head(config.head, folder);
 }
 
-float Adapter::scale() const {
-  return static_cast<float>(alpha / (rank_stabilised ? std::sqrt(rank) : static_cast<double>(rank)));
+int64_t Adapter::rank_of(const std::string& module) const {
+  return doubles_gate_up && last_part(module) == kGateUpStack ? 2 * rank : rank;
+}
+
+float Adapter::scale_of(const std::string& module) const {
+  const auto own = static_cast<double>(rank_of(module));
+  return static_cast<float>(alpha * (own / static_cast<double>(rank)) / (rank_stabilised ? std::sqrt(own) : own));
+}
+
+std::string Adapter::owner_of_factors(const std::string& module) const {
+  const std::string parent = module.substr(0, module.rfind('.'));
+  if (last_part(parent) != "experts") return module;
+  const bool is_inner = last_part(module) != kDownStack && modules.contains(parent + "." + kDownStack);
+  return is_inner ? parent + ".base_layer" : parent;
 }
 
 std::vector<std::string> Adapter::targets(const Config& config) const {
-  std::vector<std::string> targets;
-  for (const std::string& name : linear_names(config)) {
-    std::vector<std::string> paths = matching_modules(config, name);
-    if (std::erase_if(paths, [&](const std::string& path) { return !modules.contains(path); }) == 0) paths = {name};
-    targets.insert(targets.end(), paths.begin(), paths.end());
-  }
-  return targets;
+  PeftTargets peft = peft_targets(config, modules);
+  for (const std::string& name : peft.parameters) peft.modules.push_back(name);
+  return peft.modules;
 }
 
 }  // namespace shardtune::model

@@ -21,6 +21,9 @@ inline constexpr const char* kFactorB = ".lora_B.weight";
 inline constexpr const char* kMagnitude = ".lora_magnitude_vector";
 inline constexpr const char* kTokenRows = ".token_adapter.trainable_tokens_delta";  // Despite its name, the whole rows.
 
+inline constexpr const char* kGateUpStack = "gate_up_proj";
+inline constexpr const char* kDownStack = "down_proj";
+
 // Says which base an adapter of ours was trained on. PEFT's own file has only a name for that.
 inline constexpr const char* kBaseDigestFile = "shardtune_base.json";
 
@@ -44,14 +47,20 @@ struct Adapter {
   // `config` is the one of the Architecture that has this adapter.
   void write_config(const fs::path& folder, const AdapterBase& base, const Config& config) const;
 
-  float scale() const;
+  int64_t rank_of(const std::string& module) const;
+  float scale_of(const std::string& module) const;
 
-  // The shortest list in PEFT's `target_modules` form that names exactly `modules`.
+  // The path under which PEFT saves a module's factors. It wraps the experts once for each of their adapted stacks.
+  std::string owner_of_factors(const std::string& module) const;
+
+  // The shortest list that names exactly `modules`, as lora.targets takes it.
   std::vector<std::string> targets(const Config& config) const;
 
   int64_t rank = 0;
   double alpha = 0;
   bool rank_stabilised = false;
+  // PEFT gives the experts' joint gate and up projection twice the rank and alpha, if the two were named apart.
+  bool doubles_gate_up = false;
   double dropout = 0;
   bool dora = false;
   bool quantised_base = false;

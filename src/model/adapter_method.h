@@ -13,7 +13,7 @@ inline bool is_set(const Json& value) { return !value.empty() && value != false;
 inline bool names_other_method(const std::string& key) {
   constexpr std::array kHarmless = {"use_rslora",   "use_dora",       "eva_config",    "corda_config",
                                     "loftq_config", "lora_ga_config", "runtime_config"};
-  constexpr std::array kOthers = {"layer_replication", "target_parameters", "alora_invocation_tokens"};
+  constexpr std::array kOthers = {"layer_replication", "alora_invocation_tokens"};
   if (std::ranges::count(kHarmless, key) > 0) return false;
   return key.starts_with("use_") || key.ends_with("_config") || std::ranges::count(kOthers, key) > 0;
 }
@@ -22,7 +22,7 @@ inline bool names_other_method(const std::string& key) {
 inline void check_lora_on_unchanged_base(const Settings& settings) {
   if (settings.text("peft_type") != "LORA") settings.fail("peft_type", "is not LORA; use a LoRA adapter");
   const Json start = settings.json().value("init_lora_weights", Json(true));
-  if (start.is_string() && start != "gaussian" && start != "eva" && start != "orthogonal") {
+  if (start.is_string() && start != "gaussian" && start != "eva" && start != "mica" && start != "orthogonal") {
     settings.fail("init_lora_weights",
                   fmt::format("is {}, which also changes the base weights; convert the adapter to plain LoRA in PEFT",
                               start.dump()));

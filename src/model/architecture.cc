@@ -21,7 +21,7 @@ int64_t default_block_rows(const Config& config) {
     int64_t elements = 0;
     for (const auto& block : layer.blocks) {
       for (const Module& module : block->modules())
-        elements += module.is_linear() ? module.inputs() * module.outputs() : 0;
+        elements += module.is_linear() ? module.inputs() * module.outputs() * std::max<int64_t>(module.slices, 1) : 0;
     }
     layer_elements = std::max(layer_elements, elements);
   }
@@ -34,7 +34,7 @@ int64_t count_elements(const std::vector<unit::Unit>& units, bool only_trained) 
   int64_t count = 0;
   for (const unit::Unit& unit : units) {
     for (const unit::Parameter& parameter : unit.parameters) {
-      if (parameter.trained || !only_trained) count += parameter.size();
+      if (only_trained ? parameter.trained : !parameter.is_buffer) count += parameter.size();
     }
   }
   return count;
@@ -58,7 +58,7 @@ class Builder {
         adapter && adapter->token_rows.contains(module) ? adapter->token_rows.at(module) : std::vector<int64_t>();
     std::vector<VocabularyBlock> blocks;
     for (int64_t first = 0; first < config_.vocabulary; first += blocks.back().ids) {
-      unit::Parameter rows = of_module(module, ".weight", {config_.vocabulary, config_.hidden});
+      unit::Parameter rows = of_module({.name = {module}}, module + ".weight", {config_.vocabulary, config_.hidden});
       rows.first_row = first;
       rows.rows = std::min(block_rows - first % block_rows, config_.vocabulary - first);
       for (const int64_t id : replaced) {
@@ -105,21 +105,25 @@ class Builder {
 
  private:
   ModuleSlots add_module(const Module& module) {
-    const Slot weight = add(of_module(module.name.path, ".weight", module.shape));
+    const Slot weight = add(of_module(module, module.weight_name(), module.shape));
     return {weight, add_bias(module)};
   }
 
   Slot add_bias(const Module& module) {
-    return module.has_bias ? add(of_module(module.name.path, ".bias", {module.outputs()})) : kAbsent;
+    return module.has_bias ? add(of_module(module, module.bias_name(), module.bias_shape())) : kAbsent;
   }
 
   // Like parameters are neighbours in the unit, so that one matmul can serve the whole group.
   LinearPlan add_linear_group(std::span<const Module> modules) {
-    LinearPlan plan{.inputs = modules.front().inputs()};
+    LinearPlan plan{
+        .inputs = modules.front().inputs(), .is_router = modules.front().is_router, .experts = modules.front().slices};
     for (const Module& module : modules) {
       expect(module.is_linear() && module.inputs() == plan.inputs, "a group of linear modules with one input");
-      unit::Parameter weight = of_module(module.name.path, ".weight", module.shape);
-      weight.quantised = model_.adapter && model_.adapter->quantised_base && !is_of_adapter(weight);
+      unit::Parameter weight = of_module(module, module.weight_name(), module.shape);
+      if (!module.is_router && !is_of_adapter(weight))
+        weight.code = model_.code_for(config_.published && config_.published->covers(module)
+                                          ? std::optional(config_.published->code)
+                                          : std::nullopt);
       const bool trained = weight.trained;
       plan.projections.push_back({.first_output = plan.outputs,
                                   .outputs = module.outputs(),
@@ -136,36 +140,53 @@ class Builder {
   }
 
   void add_adapters(const Adapter& adapter, std::span<const Module> modules, LinearPlan& plan) {
+    using Shape = std::vector<int64_t>;
     const auto add_to_each = [&](Slot Projection::* slot, const char* suffix, const auto& shape_of) {
       for (size_t i = 0; i < modules.size(); ++i) {
         const std::string& path = modules[i].name.path;
         if (!adapter.modules.contains(path)) continue;
-        plan.projections[i].*slot = add(parameter(kPeftPrefix + path + suffix, shape_of(modules[i]), may_train(path)));
+        Shape shape = shape_of(modules[i]);
+        if (modules[i].is_stack()) shape.insert(shape.begin(), modules[i].shape.front());
+        plan.projections[i].*slot = add(sliced(
+            modules[i], parameter(kPeftPrefix + adapter.owner_of_factors(path) + suffix, shape, may_train(path))));
       }
     };
-    using Shape = std::vector<int64_t>;
-    add_to_each(&Projection::lora_a, kFactorA, [&](const Module& of) { return Shape{adapter.rank, of.inputs()}; });
-    add_to_each(&Projection::lora_b, kFactorB, [&](const Module& of) { return Shape{of.outputs(), adapter.rank}; });
+    const int64_t rank = adapter.rank_of(modules.front().name.path);
+    add_to_each(&Projection::lora_a, kFactorA, [&](const Module& of) { return Shape{rank, of.inputs()}; });
+    add_to_each(&Projection::lora_b, kFactorB, [&](const Module& of) { return Shape{of.outputs(), rank}; });
     if (adapter.dora)
       add_to_each(&Projection::magnitude, kMagnitude, [](const Module& of) { return Shape{of.outputs()}; });
     for (size_t i = 0; i < modules.size(); ++i) {
       if (plan.projections[i].lora_a == kAbsent) continue;
-      plan.projections[i].first_rank = std::exchange(plan.ranks, plan.ranks + adapter.rank);
+      plan.projections[i].first_rank = std::exchange(plan.ranks, plan.ranks + rank);
       plan.trained |= may_train(modules[i].name.path);
     }
     if (plan.ranks == 0) return;
-    plan.lora_scale = adapter.scale();
+    plan.lora_scale = adapter.scale_of(modules.front().name.path);
     plan.dropout = training_ ? static_cast<float>(adapter.dropout) : 0;
     plan.dora = adapter.dora;
   }
 
   bool may_train(const std::string& module) const { return training_ && !frozen_.contains(module); }
 
-  unit::Parameter of_module(const std::string& module, const char* suffix, std::vector<int64_t> shape) const {
+  unit::Parameter of_module(const Module& module, const std::string& name, std::vector<int64_t> shape) const {
     const std::optional<Adapter>& adapter = model_.adapter;
-    const bool is_whole = adapter && adapter->whole.contains(module);
-    const bool trained = may_train(module) && (!adapter || (is_whole && adapter->whole.at(module)));
-    return parameter((is_whole ? kPeftPrefix : "") + module + suffix, std::move(shape), trained);
+    const std::string& path = module.name.path;
+    const bool is_buffer = module.holder == Module::Holder::kBuffer;
+    const bool is_whole = adapter && adapter->whole.contains(path);
+    const bool trained = !is_buffer && may_train(path) && (!adapter || (is_whole && adapter->whole.at(path)));
+    unit::Parameter result = parameter((is_whole ? kPeftPrefix : "") + name, std::move(shape), trained);
+    result.keeps_fp32 = module.keeps_fp32;
+    result.is_buffer = is_buffer;
+    return sliced(module, std::move(result));
+  }
+
+  static unit::Parameter sliced(const Module& module, unit::Parameter whole) {
+    if (module.slices == 0) return whole;
+    const int64_t height = whole.rows / whole.shape.front();
+    whole.first_row = module.first_slice * height;
+    whole.rows = module.slices * height;
+    return whole;
   }
 
   unit::Parameter parameter(std::string name, std::vector<int64_t> shape, bool trained) const {
@@ -196,6 +217,7 @@ Architecture::Architecture(Config model_config, std::optional<Adapter> model_ada
     : config(std::move(model_config)),
       adapter(std::move(model_adapter)),
       trains_base(training && !adapter),
+      is_training(training),
       neftune(training ? static_cast<float>(tuning.neftune) : 0) {
   if (adapter && config.head.outputs > 0) {
     adapter->whole.erase(kHeadModule);
@@ -253,16 +275,26 @@ Cost Architecture::cost(int64_t tokens) const {
       most.cpu_scratch_per_thread = std::max(most.cpu_scratch_per_thread, own.cpu_scratch_per_thread);
       most.autograd = std::max(most.autograd, own.autograd);
       on_gpu += own.gpu_scratch;
+      // Attention with dropout is the portable kernel's, which draws in int64.
+      if (is_training && config.attention_dropout > 0 && own.cpu_scratch > 0)
+        most.autograd = std::max(most.autograd, 3 * own.gpu_scratch);
     }
     most.gpu_scratch = std::max(most.gpu_scratch, on_gpu);
   }
   return most;
 }
 
+// NF4 would only lose from MXFP4, which is smaller. A weight that is trained, or saved beside those, is decoded.
+std::optional<ops::Code> Architecture::code_for(std::optional<ops::Code> published) const {
+  if (adapter && adapter->quantised_base && published != ops::Code::kMxfp4) return ops::Code::kNf4;
+  return trains_base ? std::nullopt : published;
+}
+
 ops::DType Architecture::stored_type() const {
+  if (config.published) return config.stored;
   for (const LayerPlan& layer : layers) {
     for (const BlockPlan& block : layer.blocks | std::views::reverse) {
-      if (!block.linears.empty())
+      if (!block.linears.empty() && !block.linears.front().is_router)
         return units[layer.unit].parameters[block.linears.front().projections.front().weight].stored;
     }
   }
@@ -270,6 +302,13 @@ ops::DType Architecture::stored_type() const {
 }
 
 int64_t Architecture::parameter_count() const { return count_elements(units, /*only_trained=*/false); }
+double Architecture::active_parameter_count() const {
+  int64_t routed = 0;
+  for (const LinearPlan* linear : linears())
+    routed += linear->experts * (linear->inputs * linear->outputs + linear->ranks * (linear->inputs + linear->outputs));
+  return static_cast<double>(parameter_count()) - (1 - config.routed_share) * static_cast<double>(routed);
+}
+
 int64_t Architecture::trained_parameter_count() const { return count_elements(units, /*only_trained=*/true); }
 
 }  // namespace shardtune::model

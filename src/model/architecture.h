@@ -47,6 +47,8 @@ struct LinearPlan {
   float lora_scale = 0;
   float dropout = 0;
   bool dora = false;
+  bool is_router = false;
+  int64_t experts = 0;   // If it is a part of a stack, how many it has.
   bool trained = false;  // Whether any gradient needs the group's input.
 };
 
@@ -86,14 +88,20 @@ struct Architecture {
   int64_t parameter_count() const;
   int64_t trained_parameter_count() const;
 
+  // The weights that a token is multiplied by: of the experts, only those that it takes.
+  double active_parameter_count() const;
+
   // Of all the layers.
   std::vector<const LinearPlan*> linears() const;
 
   // The most that any block takes of each kind, and for a GPU, whose allocator keeps what it once gave, any layer.
   Cost cost(int64_t tokens) const;
 
-  // The type in which the layers' matrices come. Norms are often stored wider.
+  // The type in which the layers' matrices come, or for a quantised release its others. Norms are often stored wider.
   ops::DType stored_type() const;
+
+  // The code in which a linear weight of the base is kept, if its files have it in `published`.
+  std::optional<ops::Code> code_for(std::optional<ops::Code> published) const;
 
   // Whether the model with its adapters off is the base, now and after any step.
   bool keeps_base() const { return adapter && adapter->whole.empty() && adapter->token_rows.empty(); }
@@ -105,6 +113,7 @@ struct Architecture {
   bool trains_base = false;       // All that is not frozen, with no adapter.
   bool trains_embedding = false;  // Or some rows of it.
   bool trains_head = false;       // Likewise, of the one over the vocabulary.
+  bool is_training = false;
   float neftune = 0;
   std::vector<unit::Unit> units;
   std::vector<VocabularyBlock> embedding;

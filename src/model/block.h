@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "model/module.h"
 #include "ops/kernels.h"
 
 // A model is a list of layers, and a layer a list of blocks, each of which maps the residual stream to its next value.
@@ -15,70 +17,29 @@ namespace shardtune::model {
 class BlockCall;
 struct Rope;
 
-// What a module is called, from its layer on: {"self_attn.q_proj", "attn_q"}.
-struct Name {
-  std::string path;  // In transformers.
-  std::string gguf;  // In llama.cpp, if the family is written as GGUF.
-};
-
-// A torch.nn.Module that has a `weight`, and perhaps a `bias` with an element for each output.
-struct Module {
-  enum class Kind : uint8_t {
-    kOther,
-    kLinear,           // [outputs, inputs]. Only linear modules are adapted and quantised.
-    kTransposedLinear  // [inputs, outputs], as transformers' Conv1D stores it.
-  };
-
-  static Module linear(Name name, int64_t inputs, int64_t outputs, bool has_bias = false) {
-    return {std::move(name), {outputs, inputs}, has_bias, Kind::kLinear};
-  }
-
-  bool is_linear() const { return kind != Kind::kOther; }
-  int64_t outputs() const { return kind == Kind::kTransposedLinear ? shape.back() : shape.front(); }
-  int64_t inputs() const { return kind == Kind::kTransposedLinear ? shape.front() : shape.back(); }
-
-  Name name;
-  std::vector<int64_t> shape;  // Of the weight as it is stored, with any number of dimensions.
-  bool has_bias = false;
-  Kind kind = Kind::kOther;
-  // From scratch, a weight is start_mean + start_spread * initializer_range * a normal number.
-  float start_mean = 0;
-  float start_spread = 1;
-  int64_t rotated_head = 0;  // If its outputs are heads that RoPE rotates, their size.
-};
-
-struct NormModule {
-  enum class Kind : uint8_t {
-    kRms,
-    kRmsFromOne,  // With the gains 1 + weight.
-    kLayerNorm,   // With a bias.
-  };
-
-  Module as_module() const {
-    return {name, {width}, kind == Kind::kLayerNorm, Module::Kind::kOther, kind == Kind::kRmsFromOne ? 0.0F : 1.0F, 0};
-  }
-
-  Name name;
-  int64_t width = 0;
-  float eps = 0;
-  Kind kind = Kind::kRms;
-};
-
 // What a block holds in place of its modules and its memory, and exchanges for them in a BlockCall.
 struct LinearId {
   int index = -1;
 };
 struct WeightId {
+  explicit operator bool() const { return module >= 0; }
+
   int module = -1;
 };
 struct NormId {
-  explicit operator bool() const { return weight.module >= 0; }
+  explicit operator bool() const { return width > 0; }
 
   WeightId weight;
+  int64_t width = 0;
   float eps = 0;
   NormModule::Kind kind = NormModule::Kind::kRms;
 };
 struct BufferId {
+  explicit operator bool() const { return index >= 0; }
+
+  int index = -1;
+};
+struct SideId {
   explicit operator bool() const { return index >= 0; }
 
   int index = -1;
@@ -90,25 +51,54 @@ struct Buffer {
     kSaved,            // From the forward pass for the backward pass.
     kScratch,          // Within one call. All blocks share the memory.
     kBackwardScratch,  // Likewise, and absent from a model that is not trained.
-    kDecodingState,    // Between the passes that generate a text, with a row for each of its tokens so far.
+    kDecodingState,    // Between the passes that generate a text, with a row for each of its tokens so far,
+    kTextState,        // or with one row for the whole text.
   };
   enum class Type : uint8_t {
     kCompute,  // That of the matmuls.
     kFp32,
     kRounded,  // For an fp32 value in the compute type, and so absent if that is fp32.
+    kInt32,
   };
+
+  bool is_state() const { return use == Use::kDecodingState || use == Use::kTextState; }
 
   Use use;
   int64_t width;
   Type type;
 };
 
+constexpr ops::DType type_of(Buffer::Type type, ops::DType compute) {
+  return type == Buffer::Type::kFp32 ? ops::DType::kF32 : type == Buffer::Type::kInt32 ? ops::DType::kI32 : compute;
+}
+
+// A matrix [tokens, width] that passes between blocks beside the residual stream, within a layer or across layers. The
+// blocks that declare the same one share it, and the first of them writes it.
+struct SideValue {
+  enum class Kind : uint8_t {
+    kDifferentiable,  // It has an fp32 gradient, which starts as zeros and which those that read the value add to.
+    kCached,          // Likewise, and decoding state as well.
+    kOnHost,          // With no gradient.
+    kSaved,           // For the backward pass of those that write it, and so absent if that recomputes.
+  };
+
+  static std::shared_ptr<const SideValue> make(Kind kind, int64_t width, Buffer::Type type = Buffer::Type::kCompute) {
+    return std::make_shared<const SideValue>(kind, width, type);
+  }
+
+  Kind kind;
+  int64_t width;
+  Buffer::Type type;
+};
+using Side = std::shared_ptr<const SideValue>;
+
 // What a call takes beyond the block's buffers, in bytes.
 struct Cost {
   int64_t cpu_scratch = 0;  // Inside the tuned kernels, which keep the most that any call has needed.
   int64_t cpu_scratch_per_thread = 0;
   int64_t gpu_scratch = 0;  // ATen's temporaries inside the GPU's kernels.
-  int64_t autograd = 0;     // Those of the block's own calls of ATen, on either.
+  int64_t autograd =
+      0;  // Those of calls of ATen that a CPU makes too: autograd's, or a kernel's that is only portable.
 };
 
 // The gradient of the residual stream, in fp32. Both are one matrix unless the call narrows the stream.
@@ -131,8 +121,8 @@ class Block {
 
   virtual ~Block() = default;
 
-  // From `call.in` to `out` [output rows, hidden] in fp32, which may be the same matrix. Without `out` the call is a
-  // recomputation, and need only fill the saved buffers.
+  // From `call.in` to `out` [output rows, hidden] in fp32, which may be the same matrix. Without `out` the call need
+  // only fill the saved buffers.
   virtual void forward(const BlockCall& call, const ops::Matrix& out) const = 0;
 
   // Also writes the gradient of each trained parameter, as `call.grad_write` says.
@@ -144,6 +134,13 @@ class Block {
   // its output: see BlockCall::wanted.
   virtual bool mixes_tokens() const { return false; }
 
+  // A block that does not has no `call.in`. It finds the stream in `out`, may add to it, and leaves its gradient as it
+  // is.
+  virtual bool reads_stream() const { return true; }
+
+  // How many experts it chooses among, if it is a router.
+  virtual int64_t routed_experts() const { return 0; }
+
   // For `call.angles`.
   virtual const Rope* rope() const { return nullptr; }
 
@@ -153,15 +150,27 @@ class Block {
   std::span<const Module> modules() const { return modules_; }
   std::span<const LinearGroup> linear_groups() const { return groups_; }
   std::span<const Buffer> buffers() const { return buffers_; }
+  std::span<const Side> sides() const { return sides_; }
+  int64_t widest_norm() const { return widest_norm_; }
 
- protected:
-  WeightId declare_weight(Module module) {
-    modules_.push_back(std::move(module));
+  // The rest are for the constructor, and for those of the parts that blocks have in common.
+  WeightId declare_weight(std::optional<Module> module) {
+    if (!module) return {};
+    modules_.push_back(std::move(*module));
     return {static_cast<int>(modules_.size()) - 1};
   }
 
   NormId declare_norm(const std::optional<NormModule>& norm) {
-    return norm ? NormId{declare_weight(norm->as_module()), norm->eps, norm->kind} : NormId();
+    if (!norm) return {};
+    widest_norm_ = std::max(widest_norm_, norm->width);
+    const bool has_gains = norm->kind != NormModule::Kind::kRmsWithoutGains;
+    return {has_gains ? declare_weight(norm->as_module()) : WeightId(), norm->width, norm->eps, norm->kind};
+  }
+
+  SideId declare_side(Side side) {
+    if (!side) return {};
+    sides_.push_back(std::move(side));
+    return {static_cast<int>(sides_.size()) - 1};
   }
 
   virtual LinearId declare_linear(const std::vector<Module>& group) {
@@ -179,9 +188,12 @@ class Block {
   std::vector<Module> modules_;
   std::vector<LinearGroup> groups_;
   std::vector<Buffer> buffers_;
+  std::vector<Side> sides_;
+  int64_t widest_norm_ = 0;
 };
 
-// Blocks whose parameters are gathered, offloaded and reduced together, as one unit.
+// Blocks whose parameters are gathered, offloaded and reduced together, as one unit. Most often that is one of
+// transformers' layers, but each group of its experts is another, with the same name.
 struct Layer {
   Name name;  // As in {"model.layers.3", "blk.3"}.
   std::vector<std::shared_ptr<const Block>> blocks;

@@ -1,38 +1,68 @@
 #include "model/block_call.h"
 
+#include "model/decoding_state.h"
+#include "model/side_values.h"
+
 namespace shardtune::model {
+namespace {
+
+const unit::ParameterView kNoParameter;
+
+}  // namespace
 
 Linear BlockCall::linear(LinearId id) const {
   const LinearPlan& group = plan->linears[id.index];
+  const ops::Matrix& low_rank = memory->low_rank[id.index];
   return {.kernels = kernels(),
           .plan = group,
           .view = *view,
           .memory = shared->linear_memory,
-          .int8 = shared->int8,
+          .int8 = shared->int8 && !group.is_router,
           .adapters = adapters,
           .noise_keys = noise_keys,
-          .dora = dora.columns(group.first_output, group.outputs),
-          .low_rank = memory->low_rank[id.index].row_range(first_saved_row, tokens),
+          .dora = group.experts > 0 ? DoraScales() : dora.columns(group.first_output, group.outputs),
+          .low_rank = group.experts > 0 ? low_rank : low_rank.row_range(first_saved_row, tokens),
           .unscaled = memory->unscaled[id.index].row_range(first_saved_row, tokens)};
 }
 
 Norm BlockCall::norm(const NormId& id) const {
-  return {kernels(), shared->norm_memory, id.kind, id.eps, weight(id.weight), bias(id.weight)};
+  const NormMemory& room = shared->norm_memory;
+  return {kernels(), room, id.kind, id.eps, id.weight ? weight(id.weight) : room.no_gains(id.width), bias(id.weight)};
 }
 
 const unit::ParameterView& BlockCall::weight(WeightId id) const {
-  return view->parameters[plan->modules[id.module].weight];
+  return id ? view->parameters[plan->modules[id.module].weight] : kNoParameter;
 }
 
-const unit::ParameterView* BlockCall::bias(WeightId id) const {
-  const Slot slot = plan->modules[id.module].bias;
-  return slot == kAbsent ? nullptr : &view->parameters[slot];
+const unit::ParameterView& BlockCall::bias(WeightId id) const {
+  const Slot slot = id ? plan->modules[id.module].bias : kAbsent;
+  return slot == kAbsent ? kNoParameter : view->parameters[slot];
+}
+
+ops::Matrix BlockCall::gradient_to_add_to(const unit::ParameterView& parameter) const {
+  if (parameter.grad && grad_write == ops::Write::kOverwrite) kernels().zero(parameter.grad);
+  return parameter.grad;
 }
 
 ops::Matrix BlockCall::buffer(BufferId id) const {
-  const Buffer::Use use = plan->block->buffers()[id.index].use;
-  if (use == Buffer::Use::kDecodingState) return decoding_state.empty() ? ops::Matrix() : decoding_state[id.index];
-  return memory->buffers[id.index].row_range(use == Buffer::Use::kSaved ? first_saved_row : 0, tokens);
+  const Buffer& declared = plan->block->buffers()[id.index];
+  if (declared.is_state()) return state == nullptr ? ops::Matrix() : state->of(layer, block)[id.index];
+  return memory->buffers[id.index].row_range(declared.use == Buffer::Use::kSaved ? first_saved_row : 0, tokens);
+}
+
+ops::Matrix BlockCall::side(SideId id) const {
+  if (!id) return {};
+  const SideValue& declared = *plan->block->sides()[id.index];
+  if (declared.kind == SideValue::Kind::kSaved && !is_kept) return {};
+  return shared->sides.value(declared).row_range(first_side_row, tokens);
+}
+
+ops::Matrix BlockCall::side_gradient(SideId id) const {
+  return id ? shared->sides.gradient(*plan->block->sides()[id.index]).row_range(first_side_row, tokens) : ops::Matrix();
+}
+
+ops::Matrix BlockCall::side_cache(SideId id) const {
+  return id && state != nullptr ? state->of(*plan->block->sides()[id.index]) : ops::Matrix();
 }
 
 BlockCall BlockCall::narrowed() const {
@@ -40,7 +70,8 @@ BlockCall BlockCall::narrowed() const {
   if (!wanted.rows) return call;
   call.tokens = wanted.rows.rows;
   call.noise_keys = wanted.noise_keys;
-  call.in = call.positions = call.angles = {};
+  call.first_side_row = wanted.first_wanted;
+  call.in = call.ids = call.positions = call.angles = call.query_scales = {};
   call.segments = {};
   call.wanted = {};
   return call;

@@ -9,16 +9,21 @@
 
 namespace shardtune::model {
 
-// The rows of a micro-batch whose output is wanted. Only the last layer has any: nothing reads its other rows.
+class DecodingState;
+class ExpertLoad;
+class SideValues;
+
+// The rows of a micro-batch whose output is wanted: after the last mixing of tokens, nothing reads the others.
 struct WantedRows {
   ops::Matrix rows;   // [count, 1] in int32, rising,
   int64_t first = 0;  // and counted so that this is the micro-batch's first.
   ops::Matrix noise_keys;
+  int64_t first_wanted = 0;  // How many the pass's earlier micro-batches want.
 };
 
 // Where one block's buffers are.
 struct BlockMemory {
-  ops::Matrix in;                     // [tokens, hidden], saved, unless the block reads its layer's own input.
+  ops::Matrix in;                     // [tokens, hidden], saved, unless the block reads its layer's own input or none.
   std::vector<ops::Matrix> buffers;   // By BufferId. Decoding state is elsewhere.
   std::vector<ops::Matrix> low_rank;  // By LinearId, as Linear takes them.
   std::vector<ops::Matrix> unscaled;
@@ -32,17 +37,30 @@ class BlockCall {
     ops::Kernels& kernels;
     LinearMemory linear_memory;
     NormMemory norm_memory;
+    const SideValues& sides;
     bool int8;
+    float attention_dropout;
   };
 
   ops::Kernels& kernels() const { return shared->kernels; }
   Linear linear(LinearId id) const;
   Norm norm(const NormId& id) const;
-  const unit::ParameterView& weight(WeightId id) const;
-  const unit::ParameterView* bias(WeightId id) const;  // Null if the module has none.
+  const unit::ParameterView& weight(WeightId id) const;  // With nothing in it if the id stands for none.
+  const unit::ParameterView& bias(WeightId id) const;    // Likewise.
+
+  // For a kernel that adds to it: zeroed first if `grad_write` says so. Absent if the parameter is not trained.
+  ops::Matrix gradient_to_add_to(const unit::ParameterView& parameter) const;
 
   // [tokens, width]. Decoding state has all its rows, and is absent unless the model is generating.
   ops::Matrix buffer(BufferId id) const;
+
+  // Scratch memory with a row for each token of the largest micro-batch.
+  ops::Matrix whole_buffer(BufferId id) const { return memory->buffers[id.index]; }
+
+  // [tokens, width], or absent if the id stands for none. The last is decoding state.
+  ops::Matrix side(SideId id) const;
+  ops::Matrix side_gradient(SideId id) const;
+  ops::Matrix side_cache(SideId id) const;
 
   // The same call with only the rows that are wanted, for the work that follows the mixing of tokens.
   BlockCall narrowed() const;
@@ -53,21 +71,29 @@ class BlockCall {
   int64_t tokens = 0;
   ops::Matrix in;                          // [tokens, hidden]: the residual stream, in fp32.
   std::span<const ops::Segment> segments;  // The samples, which lie end to end.
-  ops::Matrix positions;                   // [tokens, 1] in int32: each token's place in its text.
-  ops::Matrix angles;                      // [tokens, rotated width], if the block has a `rope`.
+  ops::Matrix ids;                         // [tokens, 1] in int32.
+  ops::Matrix positions;                   // Likewise: each token's place in its text.
+  ops::Matrix angles;                      // [tokens, rotated width], if the block has a `rope`,
+  ops::Matrix query_scales;                // and [tokens, 1], if that scales the queries.
   WantedRows wanted;                       // If it has rows, the block's output has only these.
   ops::Write grad_write = ops::Write::kOverwrite;
+  bool is_recomputation = false;  // The side values are there already, and must not be added to again.
+  ops::Matrix noise_keys;         // Only when training.
+  ExpertLoad* load = nullptr;     // Likewise.
+  int64_t layer = 0;
 
   // Blocks reach the rest through the functions above.
   const Shared* shared = nullptr;
   const BlockPlan* plan = nullptr;
   const unit::UnitView* view = nullptr;
   const BlockMemory* memory = nullptr;
+  size_t block = 0;
+  bool is_kept = false;  // What it saves lasts until the backward pass.
   int64_t first_saved_row = 0;
-  std::span<const ops::Matrix> decoding_state;  // By BufferId.
+  int64_t first_side_row = 0;
+  const DecodingState* state = nullptr;
   bool adapters = true;
-  ops::Matrix noise_keys;  // Only when training.
-  DoraScales dora;         // Of the whole layer.
+  DoraScales dora;  // Of the whole layer.
 };
 
 }  // namespace shardtune::model

@@ -46,34 +46,60 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
                .pass_tokens = options.pass_tokens,
                .training = options.training(),
                .recompute = options.recompute,
-               .int8 = options.int8},
+               .int8 = options.int8,
+               .routes_every_token = options.router_weight > 0},
               kernels, arena),
+      expert_load_(model.config, kernels, arena),
       embedding_(model, kernels, arena, options.pass_tokens, options.compute),
       score_layer_(model.config, kernels, arena, options.pass_tokens, model.score_unit ? options.trained_tokens : 0,
                    options.compute),
       head_(model, kernels, arena, head_options(model, options)) {
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
-  const int64_t backward_layers = options.training() ? std::ssize(model.layers) - model.lowest_trained_layer : 0;
-  if (backward_layers == 0) options_.recompute = true;
-  arena.use_for(ops::Purpose::kActivations);
-  for (int64_t i = 0; i <= backward_layers; ++i) streams_.push_back(arena.matrix(tokens, config.hidden, DType::kF32));
-  arena.use_for(ops::Purpose::kWorkspace);
-  const bool draws_noise = model.neftune > 0 || (model.adapter && model.adapter->dropout > 0);
-  if (options.training() && draws_noise) {
+  if (!options.training() || model.lowest_trained_layer == std::ssize(model.layers)) options_.recompute = true;
+  plan_streams(arena);
+  const bool has_dropout = config.attention_dropout > 0 || (model.adapter && model.adapter->dropout > 0);
+  if (options.training() && (has_dropout || model.neftune > 0)) {
     noise_keys_ = arena.matrix(tokens, 1, DType::kI32);
     scored_noise_keys_ = arena.matrix(tokens, 1, DType::kI32);
   }
   scored_rows_ = arena.matrix(tokens, 1, DType::kI32);
-  scored_stream_ = arena.matrix(tokens, config.hidden, DType::kF32);
   scored_normed_ = arena.matrix(tokens, config.hidden, options.compute);
   grad_scored_ = arena.matrix(options.trained_tokens, config.hidden, DType::kF32);
   plan_visits();
 }
 
+void Decoder::plan_streams(ops::Arena& arena) {
+  const auto new_stream = [&](ops::Purpose purpose) {
+    return arena.use_for(purpose).matrix(options_.pass_tokens, model_.config.hidden, DType::kF32);
+  };
+  const int64_t layers = std::ssize(model_.layers);
+  const Matrix first = new_stream(ops::Purpose::kActivations);
+  const Matrix second = new_stream(ops::Purpose::kWorkspace);
+  bool is_second_free = true;
+  training_streams_ = scoring_streams_ = {first};
+  for (int64_t layer = 0; layer <= layers; ++layer) {
+    scoring_streams_.push_back(layer < layers_.narrowing_layer() ? first : second);
+    if (!options_.training()) continue;
+    const bool keeps_input = layer >= model_.lowest_trained_layer && layer < layers &&
+                             model_.layers[layer].blocks.front().block->reads_stream();
+    Matrix next = training_streams_.back();
+    if (keeps_input || layer == layers_.narrowing_layer())
+      next = std::exchange(is_second_free, false) ? second : new_stream(ops::Purpose::kActivations);
+    training_streams_.push_back(next);
+  }
+  if (options_.training()) grad_stream_ = new_stream(ops::Purpose::kActivations);
+  arena.use_for(ops::Purpose::kWorkspace);
+}
+
+const Matrix& Decoder::stream_before(int64_t layer) const {
+  return (pass_ == Pass::kTraining ? training_streams_ : scoring_streams_)[layer];
+}
+
 void Decoder::plan_visits() {
   for (const VocabularyBlock& block : model_.embedding) forward_visits_.push_back({block.unit});
   for (const LayerPlan& layer : model_.layers) forward_visits_.push_back({layer.unit});
+  routing_visits_ = forward_visits_;
   forward_visits_.push_back({model_.final_norm_unit});
   for (const VocabularyBlock& block : model_.head) forward_visits_.push_back({block.unit});
   if (model_.score_unit) forward_visits_.push_back({*model_.score_unit});
@@ -96,26 +122,29 @@ void Decoder::plan_visits() {
 // Calls body(call, its rows) for each micro-batch.
 template <typename Body>
 void Decoder::for_each_call(int64_t layer, const unit::UnitView& view, const Body& body) {
-  const bool training = pass_ == Pass::kTraining;
-  const bool goes_backward = training && layer >= model_.lowest_trained_layer;
-  const Matrix& stream = streams_[goes_backward ? layer - model_.lowest_trained_layer : 0];
   BatchRows rows;
   for (const unit::PackedBatch& batch : batches_) {
     rows = {rows.first_token + rows.tokens, batch.tokens(), rows.first_scored + rows.scored,
             std::ssize(batch.scored_rows)};
+    const Matrix scored_keys = draws_noise() ? rows.scored_of(scored_noise_keys_) : Matrix();
     LayerCall call{.layer = layer,
                    .view = view,
-                   .segments = batch.segments,
-                   .first_token = rows.first_token,
-                   .in = rows.tokens_of(stream),
-                   .goes_backward = goes_backward,
+                   .goes_backward = pass_ == Pass::kTraining && layer >= model_.lowest_trained_layer,
                    .adapters = pass_ != Pass::kScoringBase,
-                   .noise_keys = training ? rows.tokens_of(noise_keys_) : Matrix()};
-    // Nothing reads the last layer's other rows.
-    if (layer + 1 == std::ssize(model_.layers)) {
-      call.wanted = {rows.scored_of(scored_rows_), rows.first_token,
-                     training ? rows.scored_of(scored_noise_keys_) : Matrix()};
+                   .load = draws_noise() ? &expert_load_ : nullptr};
+    if (layer > layers_.narrowing_layer()) {
+      call.first_token = rows.first_scored;
+      call.in = rows.scored_of(stream_before(layer));
+      call.noise_keys = scored_keys;
+    } else {
+      call.segments = batch.segments;
+      call.first_token = rows.first_token;
+      call.in = rows.tokens_of(stream_before(layer));
+      call.ids = rows.tokens_of(embedding_.ids());
+      call.noise_keys = draws_noise() ? rows.tokens_of(noise_keys_) : Matrix();
     }
+    if (layer == layers_.narrowing_layer())
+      call.wanted = {rows.scored_of(scored_rows_), rows.first_token, scored_keys, rows.first_scored};
     body(call, rows);
   }
 }
@@ -123,7 +152,7 @@ void Decoder::for_each_call(int64_t layer, const unit::UnitView& view, const Bod
 std::span<const float> Decoder::score(Batches batches, bool adapters) {
   expect(adapters || model_.keeps_base(), "a base under the adapters");
   begin_pass(adapters ? Pass::kScoring : Pass::kScoringBase, batches);
-  const Matrix values = run_head(run_layers());
+  const Matrix values = run_head(run_to_head());
   store_.end_pass();
   return on_host(values);
 }
@@ -139,7 +168,13 @@ std::span<const float> Decoder::on_host(const Matrix& values) {
 Matrix Decoder::start_forward(Batches batches) {
   expect(options_.training(), "a decoder made for training");
   begin_pass(Pass::kTraining, batches);
-  return run_head(run_layers());
+  return run_head(run_to_head());
+}
+
+void Decoder::route(Batches batches) {
+  begin_pass(Pass::kRouting, batches);
+  run_layers();
+  store_.end_pass();
 }
 
 void Decoder::backward(std::span<const float> token_weights) {
@@ -147,10 +182,14 @@ void Decoder::backward(std::span<const float> token_weights) {
   const Matrix grad_scored = grad_scored_.top(grad_normed.rows);
   const unit::UnitView& norm = store_.acquire(model_.final_norm_unit);
   kernels_.zero(grad_scored);
-  final_norm(norm).backward(scored_stream_.top(grad_scored.rows), grad_normed, grad_scored, norm.grad_write);
+  final_norm(norm).backward(scored_stream().top(grad_scored.rows), grad_normed, grad_scored, norm.grad_write);
   store_.release();
 
-  const Matrix grad = streams_.back().top(tokens_);
+  const Matrix grad = grad_stream_.top(tokens_);
+  if (layers_.narrowing_layer() == std::ssize(model_.layers)) {
+    kernels_.zero(grad);
+    kernels_.scatter_add_rows(grad_scored, scored_rows_.top(grad_scored.rows), 0, grad);
+  }
   layers_backward(grad);
   vocabulary_backward(grad);
   store_.end_pass();
@@ -159,7 +198,7 @@ void Decoder::backward(std::span<const float> token_weights) {
 void Decoder::predict(const unit::PackedBatch& batch, const DecodingState& state, const Matrix& logits) {
   expect(!model_.head.empty(), "a language model");
   begin_pass(Pass::kScoring, std::span(&batch, 1));
-  const Matrix hidden = run_layers(&state);
+  const Matrix hidden = run_to_head(&state);
   for (const VocabularyBlock& block : model_.head) {
     const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
     kernels_.multiply_by_weight({hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids),
@@ -172,7 +211,9 @@ void Decoder::predict(const unit::PackedBatch& batch, const DecodingState& state
 
 void Decoder::begin_pass(Pass pass, Batches batches) {
   expect(!batches.empty(), "a micro-batch, if only an empty one");
-  store_.begin_pass(pass == Pass::kTraining ? training_visits_ : forward_visits_);
+  store_.begin_pass(pass == Pass::kTraining  ? training_visits_
+                    : pass == Pass::kRouting ? routing_visits_
+                                             : forward_visits_);
   pass_ = pass;
   batches_ = batches;
   tokens_ = 0;
@@ -184,13 +225,13 @@ void Decoder::begin_pass(Pass pass, Batches batches) {
            "a pass within the planned size");
     for (const int32_t row : batch.scored_rows) host_scored_rows_.push_back(tokens_ + row);
     targets_.insert(targets_.end(), batch.targets.begin(), batch.targets.end());
-    for (const ops::Segment& segment : batch.segments) begins_a_text_ |= segment.queries == segment.keys;
+    for (const ops::Segment& segment : batch.segments) begins_a_text_ |= segment.begins_text();
     tokens_ += batch.tokens();
   }
   kernels_.copy(ops::host_matrix(std::span(host_scored_rows_)), scored_rows_.top(std::ssize(host_scored_rows_)).flat());
   embedding_.load(batches);
   layers_.load_positions(batches);
-  if (pass == Pass::kTraining && noise_keys_) load_noise_keys();
+  if (draws_noise() && noise_keys_) load_noise_keys();
 }
 
 void Decoder::load_noise_keys() {
@@ -207,38 +248,44 @@ void Decoder::load_noise_keys() {
 
 Norm Decoder::final_norm(const unit::UnitView& view) const {
   const NormModule& norm = model_.config.final_norm;
-  const unit::ParameterView* const bias = view.parameters.size() > 1 ? &view.parameters[1] : nullptr;
+  const unit::ParameterView bias = view.parameters.size() > 1 ? view.parameters[1] : unit::ParameterView();
   return {kernels_, layers_.norm_memory(), norm.kind, norm.eps, view.parameters[0], bias};
 }
 
-// Returns the head's input, [scored rows, hidden]. A training pass leaves what its backward pass needs.
-Matrix Decoder::run_layers(const DecodingState* state) {
-  const bool training = pass_ == Pass::kTraining;
-  Matrix out = streams_[0].top(tokens_);
+// A training pass leaves what its backward pass needs.
+void Decoder::run_layers(const DecodingState* state) {
+  const Matrix embedded = stream_before(0).top(tokens_);
   for (const VocabularyBlock& block : model_.embedding) {
-    embedding_.look_up(block, store_.acquire(block.unit).parameters[0].weight, out);
+    embedding_.look_up(block, store_.acquire(block.unit).parameters[0].weight, embedded);
     store_.release();
   }
-  embedding_.finish(out);
-  if (training) embedding_.add_noise(batches_, noise_keys_.top(tokens_), out);
+  embedding_.finish(embedded);
+  if (draws_noise()) embedding_.add_noise(batches_, noise_keys_.top(tokens_), embedded);
 
   for (int64_t layer = 0; layer < std::ssize(model_.layers); ++layer) {
-    if (training && layer >= model_.lowest_trained_layer) out = streams_[layer - model_.lowest_trained_layer + 1];
     const unit::UnitView& view = store_.acquire(model_.layers[layer].unit);
     // A pass that only continues texts has the weights of the one that began them.
     if (begins_a_text_ && pass_ != Pass::kScoringBase) layers_.refresh_dora(layer, view);
     for_each_call(layer, view, [&](LayerCall& call, const BatchRows& rows) {
       call.state = state;
-      if (rows.tokens > 0)
-        layers_.forward(call, call.wanted.rows ? rows.scored_of(scored_stream_) : rows.tokens_of(out));
+      const Matrix& out = stream_before(layer + 1);
+      if (call.in.rows > 0)
+        layers_.forward(call, layer >= layers_.narrowing_layer() ? rows.scored_of(out) : rows.tokens_of(out));
     });
     store_.release();
   }
+}
 
+// Returns the head's input, [scored rows, hidden].
+Matrix Decoder::run_to_head(const DecodingState* state) {
+  run_layers(state);
+  const int64_t layers = std::ssize(model_.layers);
   const int64_t scored = std::ssize(host_scored_rows_);
+  if (layers_.narrowing_layer() == layers && scored > 0)
+    kernels_.gather_rows(stream_before(layers).top(tokens_), 0, scored_rows_.top(scored), scored_stream().top(scored));
   const Matrix hidden = scored_normed_.top(scored);
   const unit::UnitView& norm = store_.acquire(model_.final_norm_unit);
-  if (scored > 0) final_norm(norm).forward(scored_stream_.top(scored), hidden);
+  if (scored > 0) final_norm(norm).forward(scored_stream().top(scored), hidden);
   store_.release();
   // Scaling the head's input scales its logits.
   if (!model_.score_unit) scale_values(kernels_, hidden, model_.config.logit_scale, hidden);
@@ -284,10 +331,11 @@ void Decoder::layers_backward(const Matrix& grad) {
         }
         return;
       }
-      const Matrix grad_in = rows.tokens_of(grad);
+      const Matrix wide = rows.tokens_of(grad);
+      const Matrix narrow = rows.scored_of(grad_scored_);
       layers_.backward(call,
-                       {.out = call.wanted.rows ? rows.scored_of(grad_scored_) : grad_in,
-                        .in = grad_in,
+                       {.out = layer >= layers_.narrowing_layer() ? narrow : wide,
+                        .in = layer > layers_.narrowing_layer() ? narrow : wide,
                         .is_wanted = model_.trains_embedding || layer > model_.lowest_trained_layer},
                        write);
     });

@@ -4,6 +4,8 @@
 #include <vector>
 
 #include "model/blocks/embedding.h"
+#include "model/decoding_state.h"
+#include "model/expert_load.h"
 #include "model/heads/score_layer.h"
 #include "model/heads/tiled_head.h"
 #include "model/layer_runner.h"
@@ -22,6 +24,7 @@ struct DecoderOptions {
   int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
   bool int8 = false;           // For the matmuls with the base's frozen matrices.
   HeadTile head_tile;
+  double router_weight = 0;  // Of the experts' balancing loss, for which every token must reach every router.
 
   bool training() const { return trained_tokens > 0; }
 };
@@ -45,23 +48,32 @@ class Decoder {
   // `forward` without waiting for the device, on which it leaves the values.
   ops::Matrix start_forward(Batches batches);
 
+  // The layers alone, as `forward` runs them, for what that adds to `expert_load`.
+  void route(Batches batches);
+
   // Gives the store the gradient of the sum of -token_weights * those values.
   void backward(std::span<const float> token_weights);
 
   // Runs a batch of continuations, adding them to the state, and writes fp32 `logits` [scored rows, vocabulary].
   void predict(const unit::PackedBatch& batch, const DecodingState& state, const ops::Matrix& logits);
 
+  ExpertLoad& expert_load() { return expert_load_; }
   const DecoderOptions& options() const { return options_; }
   std::span<const unit::Visit> training_visits() const { return training_visits_; }
 
  private:
-  enum class Pass : uint8_t { kTraining, kScoring, kScoringBase };
+  enum class Pass : uint8_t { kTraining, kRouting, kScoring, kScoringBase };
   struct BatchRows;
 
+  bool draws_noise() const { return pass_ == Pass::kTraining || pass_ == Pass::kRouting; }
+  void plan_streams(ops::Arena& arena);
   void plan_visits();
+  const ops::Matrix& stream_before(int64_t layer) const;
   void begin_pass(Pass pass, Batches batches);
   void load_noise_keys();
-  ops::Matrix run_layers(const DecodingState* state = nullptr);
+  void run_layers(const DecodingState* state = nullptr);
+  ops::Matrix run_to_head(const DecodingState* state = nullptr);
+  const ops::Matrix& scored_stream() const { return stream_before(std::ssize(model_.layers) + 1); }
   ops::Matrix run_head(const ops::Matrix& hidden);
   std::span<const float> on_host(const ops::Matrix& values);
   ops::Matrix head_backward(std::span<const float> token_weights);
@@ -76,22 +88,26 @@ class Decoder {
   ops::Kernels& kernels_;
   unit::UnitStore& store_;
   LayerRunner layers_;
+  ExpertLoad expert_load_;
   Embedding embedding_;
   ScoreLayer score_layer_;  // Of these two, the one that the model lacks has no room.
   TiledHead head_;
 
+  std::vector<unit::Visit> routing_visits_;
   std::vector<unit::Visit> forward_visits_;
   std::vector<unit::Visit> training_visits_;
 
-  // [pass tokens, hidden]: the residual stream before each layer whose backward pass will run, and then its gradient.
-  std::vector<ops::Matrix> streams_;
+  // All [pass tokens, hidden]. The residual stream before each layer, after the last, and then its scored rows. It
+  // stays where it is unless it is narrowed, or must be kept for the backward pass.
+  std::vector<ops::Matrix> training_streams_;
+  std::vector<ops::Matrix> scoring_streams_;
+  ops::Matrix grad_stream_;
   ops::Matrix noise_keys_;  // [pass tokens, 1], only if training draws anything.
   // The rest have a row for each token that is scored.
   ops::Matrix scored_noise_keys_;
   ops::Matrix scored_rows_;    // Which token of the pass each is.
-  ops::Matrix scored_stream_;  // The last layer's output,
-  ops::Matrix scored_normed_;  // the final norm's,
-  ops::Matrix grad_scored_;    // and the gradient of the first.
+  ops::Matrix scored_normed_;  // The final norm's output,
+  ops::Matrix grad_scored_;    // and the gradient of its input.
 
   // The pass under way.
   Pass pass_ = Pass::kScoring;

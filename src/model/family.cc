@@ -36,8 +36,14 @@ int64_t read_depth(const Settings& settings, const std::string& key) {
 bool add_family(const Family& family) {
   const std::scoped_lock lock(registry().mutex);
   const bool is_new = registry().families.emplace(family.model_type, family).second;
-  expect(is_new && family.build != nullptr, "one family for each model type, with a `build`");
+  expect(is_new && (family.build != nullptr || !family.text_types.empty()),
+         "one family for each model type, with a `build`");
   return true;
+}
+
+Family wrapper_family(Family family) {
+  family.embedding = "model.language_model.embed_tokens";
+  return family;
 }
 
 const Family* find_family(std::string_view model_type) {
@@ -50,7 +56,9 @@ std::vector<std::string_view> model_types() {
   torch_library::load();
   const std::scoped_lock lock(registry().mutex);
   std::vector<std::string_view> types;
-  for (const auto& [type, family] : registry().families) types.push_back(type);
+  for (const auto& [type, family] : registry().families) {
+    if (!family.language_model_class.empty()) types.push_back(type);
+  }
   return types;
 }
 

@@ -9,27 +9,6 @@ namespace shardtune::model {
 using ops::DType;
 using ops::Matrix;
 
-DecodingState::DecodingState(const Config& config, ops::Arena& arena, int64_t rows, DType compute) {
-  for (const Layer& layer : config.layers) {
-    auto& of_layer = buffers_.emplace_back();
-    for (const auto& block : layer.blocks) {
-      auto& of_block = of_layer.emplace_back();
-      for (const Buffer& buffer : block->buffers()) {
-        const DType type = buffer.type == Buffer::Type::kFp32 ? DType::kF32 : compute;
-        of_block.push_back(buffer.use == Buffer::Use::kDecodingState ? arena.matrix(rows, buffer.width, type)
-                                                                     : Matrix());
-      }
-    }
-  }
-}
-
-int64_t DecodingState::bytes(const Config& config, int64_t rows, DType compute) {
-  if (rows == 0) return 0;
-  ops::Arena counter = ops::Arena::imaginary();
-  const DecodingState state(config, counter, rows, compute);
-  return counter.bytes(ops::Purpose::kWorkspace, ops::Place::kDevice);
-}
-
 // Cuts matrices from one piece of memory, from its start. Without memory it only counts.
 class LayerRunner::Pool {
  public:
@@ -58,20 +37,32 @@ LayerRunner::LayerRunner(const Architecture& model, const LayerRunnerOptions& op
                          ops::Arena& arena)
     : model_(model),
       options_(options),
+      sides_(model, arena, options.pass_tokens, options.compute,
+             options.training ? model.lowest_trained_layer : std::ssize(model.layers), options.recompute),
       shared_{kernels,
               {model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
                options.training},
               {model.config, kernels, arena},
-              options.int8},
+              sides_,
+              options.int8,
+              static_cast<float>(model.config.attention_dropout)},
       dora_(model, kernels, arena),
       positions_(arena.matrix(options.pass_tokens, 1, DType::kI32)) {
   for (const Rope* rope : model.config.ropes())
     ropes_.emplace_back(*rope, kernels, arena, options.micro_batch_tokens, options.pass_tokens);
-  for (int64_t index = 0; const BlockPlan& plan : model.layers.back().blocks) {
-    if (plan.block->mixes_tokens()) narrowing_block_ = index;
-    ++index;
-  }
+  find_narrowing();
   allocate(arena);
+}
+
+void LayerRunner::find_narrowing() {
+  narrowing_layer_ = std::ssize(model_.layers);
+  for (int64_t layer = 0; layer < std::ssize(model_.layers); ++layer) {
+    for (int64_t block = 0; const BlockPlan& plan : model_.layers[layer].blocks) {
+      if (plan.block->mixes_tokens()) std::tie(narrowing_layer_, narrowing_block_) = std::pair(layer, block);
+      if (plan.block->routed_experts() > 0 && options_.routes_every_token) narrowing_layer_ = std::ssize(model_.layers);
+      ++block;
+    }
+  }
 }
 
 void LayerRunner::allocate(ops::Arena& arena) {
@@ -104,25 +95,25 @@ void LayerRunner::allocate(ops::Arena& arena) {
 LayerRunner::LayerMemory LayerRunner::lay_out(int64_t layer, int64_t saved_rows, Pool& saved, Pool& scratch) const {
   const DType compute = options_.compute;
   const auto place = [&](const Buffer& buffer) {
-    const DType type = buffer.type == Buffer::Type::kFp32 ? DType::kF32 : compute;
-    const bool is_absent = buffer.use == Buffer::Use::kDecodingState ||
-                           (buffer.use == Buffer::Use::kBackwardScratch && !options_.training) ||
+    const DType type = type_of(buffer.type, compute);
+    const bool is_absent = buffer.is_state() || (buffer.use == Buffer::Use::kBackwardScratch && !options_.training) ||
                            (buffer.type == Buffer::Type::kRounded && compute == DType::kF32);
     if (is_absent) return Matrix();
     return buffer.use == Buffer::Use::kSaved ? saved.take(saved_rows, buffer.width, type)
                                              : scratch.take(options_.micro_batch_tokens, buffer.width, type);
   };
-  const bool narrows_its_input = layer + 1 == std::ssize(model_.layers) && narrowing_block_ < 0;
   LayerMemory memory;
   saved.start_again();
   for (const BlockPlan& plan : model_.layers[layer].blocks) {
-    const bool reads_layer_input = memory.empty() && !narrows_its_input;
+    const bool has_own_input = !memory.empty() && plan.block->reads_stream();
     BlockMemory& own = memory.emplace_back();
-    if (!reads_layer_input) own.in = saved.take(saved_rows, model_.config.hidden, DType::kF32);
+    if (has_own_input) own.in = saved.take(saved_rows, model_.config.hidden, DType::kF32);
     scratch.start_again();
     for (const Buffer& buffer : plan.block->buffers()) own.buffers.push_back(place(buffer));
     for (const LinearPlan& linear : plan.linears) {
-      own.low_rank.push_back(saved.take(saved_rows, linear.ranks, compute));
+      // A token has several experts, whose low-rank values would take much room to save.
+      own.low_rank.push_back(linear.experts > 0 ? scratch.take(options_.micro_batch_tokens, linear.ranks, compute)
+                                                : saved.take(saved_rows, linear.ranks, compute));
       own.unscaled.push_back(linear.dora ? saved.take(saved_rows, linear.outputs, compute) : Matrix());
     }
   }
@@ -145,54 +136,66 @@ BlockCall LayerRunner::call_for(const LayerCall& call, size_t block) const {
   BlockCall own{.tokens = tokens,
                 .in = call.in,
                 .segments = call.segments,
+                .ids = call.ids,
                 .positions = positions_.row_range(call.first_token, tokens),
                 .wanted = call.wanted,
+                .noise_keys = call.noise_keys,
+                .load = call.load,
+                .layer = call.layer,
                 .shared = &shared_,
                 .plan = &plan,
                 .view = &call.view,
                 .memory = &(is_kept ? kept_ : transient_)[call.layer][block],
+                .block = block,
+                .is_kept = is_kept,
                 .first_saved_row = is_kept ? call.first_token : 0,
+                .first_side_row = call.first_token,
+                .state = call.state,
                 .adapters = call.adapters,
-                .noise_keys = call.noise_keys,
                 .dora = dora_.of(call.layer)};
-  if (call.state != nullptr) own.decoding_state = call.state->of(call.layer, block);
   for (const RopeTable& table : ropes_) {
-    if (&table.rope() == plan.block->rope()) own.angles = table.angles().row_range(call.first_token, tokens);
+    if (&table.rope() != plan.block->rope()) continue;
+    own.angles = table.angles().row_range(call.first_token, tokens);
+    own.query_scales = table.query_scales().row_range(call.first_token, tokens);
   }
   if (std::cmp_less(block, narrowing_block_)) own.wanted = {};
   if (std::cmp_greater(block, narrowing_block_)) own = own.narrowed();
   if (own.memory->in) own.in = own.memory->in.row_range(own.first_saved_row, own.tokens);
+  if (!plan.block->reads_stream()) own.in = {};
   return own;
 }
 
-void LayerRunner::forward(const LayerCall& call, const Matrix& out) const {
-  const size_t blocks = model_.layers[call.layer].blocks.size();
-  BlockCall current = call_for(call, 0);
-  if (call.wanted.rows && narrowing_block_ < 0)
-    shared_.kernels.gather_rows(call.in, call.wanted.first, call.wanted.rows, current.in);
-  for (size_t block = 1; block < blocks; ++block) {
-    const BlockCall next = call_for(call, block);
-    current.plan->block->forward(current, next.in);
-    current = next;
+void LayerRunner::run(const LayerCall& call, const Matrix& out, bool is_recomputation) const {
+  const std::vector<BlockPlan>& blocks = model_.layers[call.layer].blocks;
+  for (size_t block = 0; block < blocks.size(); ++block) {
+    // The stream goes to where the next block that reads it will find it.
+    size_t reader = block + 1;
+    while (reader < blocks.size() && !blocks[reader].block->reads_stream()) ++reader;
+    const Matrix next = reader < blocks.size() ? call_for(call, reader).in : out;
+    BlockCall own = call_for(call, block);
+    own.is_recomputation = is_recomputation;
+    if (block == 0 && !own.in && next && next.data != call.in.data) shared_.kernels.copy(call.in, next);
+    blocks[block].block->forward(own, next);
   }
-  current.plan->block->forward(current, out);
 }
 
 void LayerRunner::backward(const LayerCall& call, const StreamGradients& grads, ops::Write grad_write) const {
-  if (options_.recompute) forward(call, {});
+  if (options_.recompute) run(call, {}, /*is_recomputation=*/true);
   const std::vector<BlockPlan>& blocks = model_.layers[call.layer].blocks;
   // Nothing below this one needs a gradient.
   const int64_t lowest = grads.is_wanted ? 0 : std::ranges::find_if(blocks, &BlockPlan::trained) - blocks.begin();
   for (int64_t block = std::ssize(blocks) - 1; block >= lowest; --block) {
     BlockCall own = call_for(call, block);
     own.grad_write = grad_write;
-    blocks[block].block->backward(own, {.out = block >= narrowing_block_ ? grads.out : grads.in,
-                                        .in = block > narrowing_block_ ? grads.out : grads.in,
-                                        .is_wanted = grads.is_wanted || block > lowest});
-  }
-  if (call.wanted.rows && narrowing_block_ < 0 && grads.is_wanted) {
-    shared_.kernels.zero(grads.in);
-    shared_.kernels.scatter_add_rows(grads.out, call.wanted.rows, call.wanted.first, grads.in);
+    for (SideId id{0}; const Side& side : own.plan->block->sides()) {
+      if (const Matrix grad = own.side_gradient(id); grad && sides_.ends_at(*side, *own.plan))
+        shared_.kernels.zero(grad);
+      ++id.index;
+    }
+    // Outside the narrowing layer, the two gradients are one.
+    own.plan->block->backward(own, {.out = block >= narrowing_block_ ? grads.out : grads.in,
+                                    .in = block > narrowing_block_ ? grads.out : grads.in,
+                                    .is_wanted = grads.is_wanted || block > lowest});
   }
 }
 

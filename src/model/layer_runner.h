@@ -6,23 +6,9 @@
 
 #include "model/block_call.h"
 #include "model/blocks/rope_table.h"
+#include "model/side_values.h"
 
 namespace shardtune::model {
-
-// What the blocks keep between the passes that generate a text, such as attention's keys and values.
-class DecodingState {
- public:
-  // `rows` has room for all the tokens of all the texts.
-  DecodingState(const Config& config, ops::Arena& arena, int64_t rows, ops::DType compute);
-
-  static int64_t bytes(const Config& config, int64_t rows, ops::DType compute);
-
-  // By BufferId.
-  std::span<const ops::Matrix> of(int64_t layer, size_t block) const { return buffers_[layer][block]; }
-
- private:
-  std::vector<std::vector<std::vector<ops::Matrix>>> buffers_;
-};
 
 struct LayerRunnerOptions {
   ops::DType compute = ops::DType::kF32;
@@ -31,6 +17,7 @@ struct LayerRunnerOptions {
   bool training = false;
   bool recompute = false;
   bool int8 = false;
+  bool routes_every_token = false;
 };
 
 // One micro-batch in one layer.
@@ -38,13 +25,15 @@ struct LayerCall {
   int64_t layer = 0;
   const unit::UnitView& view;
   std::span<const ops::Segment> segments;
-  int64_t first_token = 0;  // In the pass.
+  int64_t first_token = 0;  // In the pass. After the narrowing layer, the tokens are the wanted ones alone.
   ops::Matrix in;           // [tokens, hidden] in fp32.
-  WantedRows wanted;
+  ops::Matrix ids;
+  WantedRows wanted;           // In the narrowing layer.
   bool goes_backward = false;  // Whether this pass will come back to this layer.
   bool adapters = true;
   ops::Matrix noise_keys;
   const DecodingState* state = nullptr;
+  ExpertLoad* load = nullptr;
 };
 
 // Runs the blocks of any of a model's layers, and owns the memory that they reserved.
@@ -52,14 +41,17 @@ class LayerRunner {
  public:
   LayerRunner(const Architecture& model, const LayerRunnerOptions& options, ops::Kernels& kernels, ops::Arena& arena);
 
+  // The last layer that mixes tokens, whose output has only the wanted rows. Past the last layer, if there is none.
+  int64_t narrowing_layer() const { return narrowing_layer_; }
+
   // Before each pass.
   void load_positions(std::span<const unit::PackedBatch> batches);
 
   // Before a layer's first call with these weights.
   void refresh_dora(int64_t layer, const unit::UnitView& view) const { dora_.refresh(layer, view); }
 
-  // `out` has the wanted rows, and may be `call.in`.
-  void forward(const LayerCall& call, const ops::Matrix& out) const;
+  // `out` may be `call.in`, unless the layer narrows.
+  void forward(const LayerCall& call, const ops::Matrix& out) const { run(call, out, /*is_recomputation=*/false); }
 
   // With recomputation, runs the forward pass again first.
   void backward(const LayerCall& call, const StreamGradients& grads, ops::Write grad_write) const;
@@ -71,18 +63,21 @@ class LayerRunner {
   class Pool;
 
   LayerMemory lay_out(int64_t layer, int64_t saved_rows, Pool& saved, Pool& scratch) const;
+  void find_narrowing();
+  void run(const LayerCall& call, const ops::Matrix& out, bool is_recomputation) const;
   void allocate(ops::Arena& arena);
   BlockCall call_for(const LayerCall& call, size_t block) const;
 
   const Architecture& model_;
   LayerRunnerOptions options_;
+  SideValues sides_;
   BlockCall::Shared shared_;
   DoraTable dora_;
   std::list<RopeTable> ropes_;
   ops::Matrix positions_;  // [pass tokens, 1]
   std::vector<int32_t> host_positions_;
-  // The last layer's last block that mixes tokens, after which only the wanted rows go on; or -1.
-  int64_t narrowing_block_ = -1;
+  int64_t narrowing_layer_ = 0;
+  int64_t narrowing_block_ = 0;
 
   // By layer. All the transient ones are the same memory, for a micro-batch. A kept one is for a whole pass, and only a
   // layer that goes backward without recomputation has it.

@@ -18,10 +18,10 @@ std::vector<std::string> example_names(const Config& config) {
   const auto add = [&](const std::string& name) {
     if (std::ranges::count(names, name) == 0) names.push_back(name);
   };
-  for (const auto& block : layer.blocks) {
-    for (const Module& module : block->modules()) {
-      if (module.is_linear()) add(module.name.path.substr(0, module.name.path.find('.')));
-    }
+  for (const Module& module : config.layer_modules()) {
+    if (!module.is_linear() || !module.name.path.starts_with(layer.name.path + ".")) continue;
+    const std::string own = module.name.path.substr(layer.name.path.size() + 1);
+    add(own.substr(0, own.find('.')));
   }
   for (const std::string& path : module_paths(config)) add(last_part(path));
   return names;
@@ -53,10 +53,8 @@ std::vector<std::string> choose_modules(const Config& config, const std::vector<
     if (!name.empty() && std::ranges::any_of(paths, [&](const std::string& path) { return rule(path, name); }))
       continue;
     const std::vector<std::string> known = example_names(config);
-    const auto is_numbered = [](const Layer& layer) { return std::isdigit(layer.name.path.back()) != 0; };
     throw InputError("{}: \"{}\" matches no module of this model's {} layers (the nearest is {}); use names such as {}",
-                     key, name, std::ranges::count_if(config.layers, is_numbered), nearest_word(name, known),
-                     fmt::join(known, ", "));
+                     key, name, config.depth, nearest_word(name, known), fmt::join(known, ", "));
   }
   std::erase_if(paths, [&](const std::string& path) {
     return std::ranges::none_of(names, [&](const std::string& name) { return rule(path, name); });

@@ -52,6 +52,13 @@ class Settings {
     return value;
   }
 
+  int64_t count(const std::string& key, int64_t fallback) const {  // As `size`, but it may be 0.
+    return has(key) && json_[key] != 0 ? size(key) : has(key) ? 0 : fallback;
+  }
+
+  // transformers takes some settings under two keys.
+  const char* either(const char* key, const char* other) const { return has(key) || !has(other) ? key : other; }
+
   [[noreturn]] void fail(const std::string& key, std::string_view problem) const {
     throw InputError("{}: `{}{}` {}", file_, prefix_, key, problem);
   }

@@ -26,6 +26,7 @@ struct ObjectiveOptions {
   double gamma = 0.5;
   double label_smoothing = 0;
   std::optional<double> nll_weight;
+  double router_weight = 0;  // Of the experts' balancing loss.
   Reference reference = Reference::kAuto;
   Error error = Error::kSquared;
   bool is_multi_label = false;        // Follows the data: each output of a classification is a class of its own.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <vector>
 
 namespace shardtune::ops {
@@ -28,6 +29,27 @@ std::vector<float> dynamic_levels(bool is_signed) {
   return levels;
 }
 
+// A small float without infinities: a sign, an exponent and a mantissa, from the highest bit down.
+std::vector<float> float_levels(int exponent_bits, int mantissa_bits) {
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  std::vector<float> levels;
+  for (const float sign : {1.0F, -1.0F}) {
+    for (int exponent = 0; exponent < 1 << exponent_bits; ++exponent) {
+      for (int mantissa = 0; mantissa < 1 << mantissa_bits; ++mantissa) {
+        const int whole = mantissa + (exponent > 0 ? 1 << mantissa_bits : 0);
+        levels.push_back(sign * std::ldexp(static_cast<float>(whole), std::max(exponent, 1) - bias - mantissa_bits));
+      }
+    }
+  }
+  return levels;
+}
+
+std::vector<float> fp8_levels() {
+  std::vector<float> levels = float_levels(4, 3);
+  levels[0x7f] = levels[0xff] = NAN;
+  return levels;
+}
+
 struct Table {
   explicit Table(std::vector<float> rising) : levels(std::move(rising)) {
     for (size_t i = 1; i < levels.size(); ++i) boundaries.push_back((levels[i - 1] + levels[i]) / 2);
@@ -46,7 +68,21 @@ const Table& table_of(Code code) {
 
 }  // namespace
 
-std::span<const float> levels_of(Code code) { return table_of(code).levels; }
+std::span<const float> levels_of(Code code) {
+  static const std::vector<float> fp8 = fp8_levels();
+  static const std::vector<float> fp4 = float_levels(2, 1);
+  return code == Code::kFp8 ? fp8 : code == Code::kMxfp4 ? fp4 : table_of(code).levels;
+}
+
+std::span<const float> powers_of_two() {
+  static const std::array<float, 256> powers = [] {
+    std::array<float, 256> all{};
+    for (int biased = 0; float& power : all) power = std::ldexp(1.0F, biased++ - 127);
+    return all;
+  }();
+  return powers;
+}
+
 std::span<const float> boundaries_of(Code code) { return table_of(code).boundaries; }
 
 }  // namespace shardtune::ops

@@ -6,28 +6,17 @@
 
 #include "ops/codes.h"
 #include "ops/exact_sum.h"
-#include "ops/matrix.h"
+#include "ops/experts.h"
 #include "ops/memory.h"
+#include "ops/operands.h"
 #include "ops/queue.h"
+#include "ops/recurrence.h"
 
 // The kernels: all the arithmetic of training, in a portable form (ATen), a tuned one for CPUs, and one for GPUs.
 namespace shardtune::ops {
 
 // A block in scaled fp8, as 32-bit words: its E4M3 codes, and then the fp32 power of two that they are multiplied by.
 constexpr int64_t kFp8BlockWords = kBlockElements / 4 + 1;
-
-enum class Write : uint8_t { kOverwrite, kAdd };
-
-// A factor of a matmul.
-struct Operand {
-  Operand(const Matrix& source, bool is_transposed = false) : matrix(source), transposed(is_transposed) {}
-  int64_t rows() const { return transposed ? matrix.cols : matrix.rows; }
-  int64_t cols() const { return transposed ? matrix.rows : matrix.cols; }
-
-  Matrix matrix;
-  bool transposed;
-};
-inline Operand transposed(const Matrix& matrix) { return {matrix, true}; }
 
 // scale * a b, for the columns of a larger matmul from `first_column` on.
 struct ThinMatmul {
@@ -49,14 +38,6 @@ struct WeightMatmul {
   std::span<const ThinMatmul> additions;
 };
 
-// One sequence. Its queries are its last `queries` positions, and each sees the keys up to its own.
-struct Segment {
-  int64_t first_query = 0;
-  int64_t queries = 0;
-  int64_t first_key = 0;
-  int64_t keys = 0;
-};
-
 // Heads lie side by side in a row. Query head h uses key and value head h / (query heads / key heads).
 struct Attention {
   Matrix query;
@@ -69,6 +50,8 @@ struct Attention {
   float scale = 0;
   int64_t window = 0;   // Unless 0, a query sees only this many keys, the last of which is its own.
   float score_cap = 0;  // Unless 0, a scaled score x becomes cap tanh(x / cap).
+  float dropout = 0;    // Of the probabilities. A query draws in the column (key's position) * heads + head.
+  Draw draw;
 };
 
 struct AttentionGradients {
@@ -78,12 +61,16 @@ struct AttentionGradients {
   Matrix value;
 };
 
-enum class Gate : uint8_t { kSilu, kTanhGelu };
+// out = kind(gate) * value, all of one type and shape. Without `value`, that is 1.
+enum class Gate : uint8_t { kSilu, kTanhGelu, kSigmoid, kIdentity, kSquaredRelu };
+struct Gating {
+  // With gate and value side by side in a row, or only the gate if the row is no wider than `width`.
+  static Gating of_halves(const Matrix& both, int64_t width) {
+    return {both.col_range(0, width), both.cols > width ? both.col_range(width, width) : Matrix()};
+  }
 
-// Draws ops/noise.h's number for each element of a matrix that has a row for each token.
-struct Draw {
-  Matrix keys;        // [tokens, 1] in int32.
-  uint32_t site = 0;  // Tells apart the places in a model that draw.
+  Matrix gate;
+  Matrix value;
 };
 
 // The columns of a softmax's running state, which has one fp32 row per token.
@@ -174,6 +161,11 @@ class Kernels : public Queue {
   // From [rows, columns] to [columns, rows], in any type.
   virtual void transpose(Matrix in, Matrix out) { portable().transpose(in, out); }
 
+  // Copies `width` elements of each of `heads`. Heads that share their part of `out` are summed there, in fp32.
+  virtual void copy_heads(const HeadParts& in, const HeadParts& out, int64_t heads, int64_t width) {
+    portable().copy_heads(in, out, heads, width);
+  }
+
   // out = scale * (the vectors' sum, taken in order in fp32). `out` may be one of them.
   virtual void sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) = 0;
 
@@ -181,7 +173,8 @@ class Kernels : public Queue {
   virtual void encode_fp8(Matrix blocks, Matrix packed) = 0;
   virtual void decode_fp8(Matrix packed, Matrix blocks) = 0;
 
-  // Between [blocks, kBlockElements], fp32 when read, and words [blocks, block_words(code)].
+  // Between [blocks, kBlockElements], fp32 when read, and words [blocks, block_words(code)]. The codes of published
+  // weights are only read.
   virtual void quantise(Code code, Matrix blocks, Matrix packed) = 0;
   virtual void dequantise(Code code, Matrix packed, Matrix blocks) = 0;
 
@@ -191,6 +184,9 @@ class Kernels : public Queue {
 
   // The length of each row of an fp32 matrix, as fp32 [rows, 1].
   virtual void row_norms(Matrix in, Matrix out) = 0;
+
+  // The sum of a * b along each row, as fp32 [rows, 1].
+  virtual void row_dots(Matrix a, Matrix b, Matrix out) { portable().row_dots(a, b, out); }
 
   // The sum of a * b down each column, as fp32 [1, columns].
   virtual void column_dots(Matrix a, Matrix b, Matrix out, Write write) = 0;
@@ -216,6 +212,18 @@ class Kernels : public Queue {
   virtual void matmul(Operand a, Operand b, Matrix out, Write write = Write::kOverwrite, float scale = 1) = 0;
   virtual void multiply_by_weight(const WeightMatmul& call) = 0;
 
+  // The second writes scale * a^T b, over each group's rows, to that group's matrix in the fp32 stack `out`.
+  virtual void grouped_matmul(const GroupedMatmul& call) { portable().grouped_matmul(call); }
+  virtual void grouped_outer_product(RowGroups groups, Matrix a, Matrix b, Matrix out, Write write, float scale) {
+    portable().grouped_outer_product(groups, a, b, out, write, scale);
+  }
+
+  // Chooses each token's experts. Whatever the logits are, it chooses k different ones.
+  virtual void route(const Routing& call) { portable().route(call); }
+  virtual void route_backward(const Routing& call, const RoutingGradients& grads) {
+    portable().route_backward(call, grads);
+  }
+
   // `in` and all gradients are fp32. Backward adds to `grad_in` and, if it is wanted, to `grad_weight`.
   virtual void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) = 0;
   virtual void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
@@ -234,13 +242,37 @@ class Kernels : public Queue {
   // sines, and element j is paired with j + n. A `head_dim` of 0 means 2 n. The backward pass is the inverse rotation.
   virtual void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim = 0) = 0;
 
-  // out = kind(gate) * up, with gate and up side by side in `gate_up`.
-  virtual void swiglu(Matrix gate_up, Matrix out, Gate kind = Gate::kSilu) = 0;
-  virtual void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind = Gate::kSilu) = 0;
+  // `out` may be the value, and the value's gradient may be `grad_out`.
+  virtual void gate(const Gating& in, Matrix out, Gate kind) = 0;
+  virtual void gate_backward(const Gating& in, Matrix grad_out, const Gating& grads, Gate kind) = 0;
+
+  // From [rows, 2 n] to [rows, n].
+  virtual void clamped_gate(Matrix pairs, Matrix out, ClampedGate kind) { portable().clamped_gate(pairs, out, kind); }
+  virtual void clamped_gate_backward(Matrix pairs, Matrix grad_out, Matrix grad_pairs, ClampedGate kind) {
+    portable().clamped_gate_backward(pairs, grad_out, grad_pairs, kind);
+  }
 
   // Causal, in blocks: memory is linear in the length. Backward needs queries and keys to be the same rows.
   virtual void attention(const Attention& call) = 0;
   virtual void attention_backward(const Attention& call, const AttentionGradients& grads) = 0;
+
+  // Follows `attention`, and changes its results into those with one more key for each head, whose score is in `sinks`
+  // [1, heads] and whose value is 0. `attention_backward` is then right as it is. The second adds to `grad_sinks`.
+  virtual void attention_sinks(const Attention& call, Matrix sinks) { portable().attention_sinks(call, sinks); }
+  virtual void attention_sinks_backward(const Attention& call, Matrix sinks, Matrix grad_out, Matrix grad_sinks) {
+    portable().attention_sinks_backward(call, sinks, grad_out, grad_sinks);
+  }
+
+  virtual void convolution(const Convolution& call) { portable().convolution(call); }
+  virtual void convolution_backward(const Convolution& call, const ConvolutionGradients& grads) {
+    portable().convolution_backward(call, grads);
+  }
+
+  // In chunks of tokens, with memory linear in the length.
+  virtual void recurrence(const Recurrence& call) { portable().recurrence(call); }
+  virtual void recurrence_backward(const Recurrence& call, const RecurrenceGradients& grads) {
+    portable().recurrence_backward(call, grads);
+  }
 
   // Folds the fp32 `logits` of the ids from `first_id` on into `state`. If wanted, `others` receives
   // exp(logit - new max) with zero at the target, and `running`, a sum weighted by earlier tiles' `others`, is

@@ -16,6 +16,11 @@ std::string_view name_matmul(const WeightMatmul& call) {
   return call.weight.transposed ? "product, forward" : "product, backward";
 }
 
+std::string_view name_matmul(const GroupedMatmul& call) {
+  constexpr int64_t kWidestThin = 64;
+  return std::min(call.in.cols, call.out.cols) <= kWidestThin ? "grouped product, LoRA or bias" : "grouped product";
+}
+
 double operations_of(const Operand& a, const Matrix& out) { return 2 * static_cast<double>(out.size() * a.cols()); }
 
 // Of one of attention's matmuls, over the pairs of a query and a key that it sees.
@@ -132,11 +137,57 @@ class ProfiledKernels final : public Kernels {
   void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim) override {
     timed("rope", [&] { inner_->rope(heads, angles, inverse, head_dim); });
   }
-  void swiglu(Matrix gate_up, Matrix out, Gate kind) override {
-    timed("swiglu", [&] { inner_->swiglu(gate_up, out, kind); });
+  void gate(const Gating& in, Matrix out, Gate kind) override {
+    timed("gate", [&] { inner_->gate(in, out, kind); });
   }
-  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) override {
-    timed("swiglu_backward", [&] { inner_->swiglu_backward(gate_up, grad_out, grad_gate_up, kind); });
+  void gate_backward(const Gating& in, Matrix grad_out, const Gating& grads, Gate kind) override {
+    timed("gate_backward", [&] { inner_->gate_backward(in, grad_out, grads, kind); });
+  }
+  void clamped_gate(Matrix pairs, Matrix out, ClampedGate kind) override {
+    timed("clamped_gate", [&] { inner_->clamped_gate(pairs, out, kind); });
+  }
+  void clamped_gate_backward(Matrix pairs, Matrix grad_out, Matrix grad_pairs, ClampedGate kind) override {
+    timed("clamped_gate_backward", [&] { inner_->clamped_gate_backward(pairs, grad_out, grad_pairs, kind); });
+  }
+  void copy_heads(const HeadParts& in, const HeadParts& out, int64_t heads, int64_t width) override {
+    timed("copy_heads", [&] { inner_->copy_heads(in, out, heads, width); });
+  }
+  void row_dots(Matrix a, Matrix b, Matrix out) override {
+    timed("row_dots", [&] { inner_->row_dots(a, b, out); });
+  }
+  void grouped_matmul(const GroupedMatmul& call) override {
+    timed(
+        name_matmul(call), [&] { inner_->grouped_matmul(call); },
+        operations_of(call.in, call.out) + operations_of(call.thin, call.out));
+  }
+  void grouped_outer_product(RowGroups groups, Matrix a, Matrix b, Matrix out, Write write, float scale) override {
+    timed(
+        "grouped product, weight gradient", [&] { inner_->grouped_outer_product(groups, a, b, out, write, scale); },
+        operations_of(a, b));
+  }
+  void route(const Routing& call) override {
+    timed("route", [&] { inner_->route(call); });
+  }
+  void route_backward(const Routing& call, const RoutingGradients& grads) override {
+    timed("route_backward", [&] { inner_->route_backward(call, grads); });
+  }
+  void convolution(const Convolution& call) override {
+    timed("convolution", [&] { inner_->convolution(call); });
+  }
+  void convolution_backward(const Convolution& call, const ConvolutionGradients& grads) override {
+    timed("convolution_backward", [&] { inner_->convolution_backward(call, grads); });
+  }
+  void recurrence(const Recurrence& call) override {
+    timed("recurrence", [&] { inner_->recurrence(call); });
+  }
+  void recurrence_backward(const Recurrence& call, const RecurrenceGradients& grads) override {
+    timed("recurrence_backward", [&] { inner_->recurrence_backward(call, grads); });
+  }
+  void attention_sinks(const Attention& call, Matrix sinks) override {
+    timed("attention_sinks", [&] { inner_->attention_sinks(call, sinks); });
+  }
+  void attention_sinks_backward(const Attention& call, Matrix sinks, Matrix grad_out, Matrix grad_sinks) override {
+    timed("attention_sinks_backward", [&] { inner_->attention_sinks_backward(call, sinks, grad_out, grad_sinks); });
   }
   void attention(const Attention& call) override {
     timed("attention", [&] { inner_->attention(call); }, 2 * operations_of(call));

@@ -29,11 +29,12 @@ constexpr int64_t kPanelBytes = kMiB;  // For each thread.
 constexpr int64_t kGpuProgramBytes = 2048 * kMiB;
 constexpr int64_t kGpuHostProgramBytes = 2048 * kMiB;  // Likewise, for their libraries.
 
-int64_t program_bytes(const EngineOptions& options, [[maybe_unused]] const Demand& demand, const Machine& machine) {
+int64_t program_bytes(const model::Architecture& model, const EngineOptions& options,
+                      [[maybe_unused]] const Demand& demand, const Machine& machine) {
   if (machine.gpu) return kGpuHostProgramBytes;
   // A family or a replica that needs libtorch has loaded it by now. Gloo and the portable kernels will.
-  const bool has_libtorch =
-      torch_library::is_loaded() || machine.ranks > 1 || options.kernels != recipe::KernelChoice::kTuned;
+  const bool has_libtorch = torch_library::is_loaded() || machine.ranks > 1 ||
+                            options.kernels != recipe::KernelChoice::kTuned || model.cost(1).autograd > 0;
   int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
   if (has_libtorch) bytes += machine.forked ? kForkedLibtorchBytes : kLibtorchBytes;
 #ifdef SHARDTUNE_TUNED_KERNELS
@@ -66,7 +67,8 @@ int64_t gpu_scratch_bytes(const model::Architecture& model, const model::Decoder
       std::min(decoder.pass_tokens, decoder.head_tile.tokens) * std::min(config.vocabulary, decoder.head_tile.ids);
   int64_t weight = 0;
   for (const model::LinearPlan* linear : model.linears()) {
-    if (model.trains_base) weight = std::max(weight, linear->inputs * linear->outputs);
+    if (model.trains_base)
+      weight = std::max(weight, linear->inputs * linear->outputs * std::max<int64_t>(linear->experts, 1));
   }
   return kFloat * (head + weight + 3 * decoder.pass_tokens * config.hidden) + blocks.gpu_scratch + blocks.autograd;
 }
@@ -87,19 +89,22 @@ double micro_batch_overhead(const EngineOptions& options) {
   return options.decoder.int8 ? 80 : options.decoder.compute == ops::DType::kF32 ? 16 : 32;
 }
 
-// The weights that a token is multiplied by in a step, counted once for each time.
-double multiplied_weights(const model::Architecture& model, const model::DecoderOptions& decoder) {
-  const int64_t matmuls = 2 + (model.trains_base ? 1 : 0) + (decoder.recompute ? 1 : 0);
+// The weights that a token is multiplied by in a step, counted once for each time, if it meets so many `parameters`.
+double multiplied_weights(const model::Architecture& model, const model::DecoderOptions& decoder, double parameters) {
+  const int64_t matmuls =
+      2 + (model.trains_base ? 1 : 0) + (decoder.recompute ? 1 : 0) + (decoder.router_weight > 0 ? 1 : 0);
   const bool repeats_logits = model.trains_base && !decoder.recompute;
   const int64_t repeated_ids = repeats_logits ? std::max<int64_t>(model.config.vocabulary - decoder.kept_ids, 0) : 0;
-  return static_cast<double>(matmuls * model.parameter_count() + repeated_ids * model.config.hidden);
+  return static_cast<double>(matmuls) * parameters + static_cast<double>(repeated_ids * model.config.hidden);
 }
 
 double step_seconds(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
                     const shard::TrafficEstimate& traffic, int64_t owned, const Rates& rates) {
-  const double tokens = demand.tokens + micro_batch_overhead(options) * demand.micro_batches;
-  return 2 * multiplied_weights(model, options.decoder) * tokens / rates.flops +
-         static_cast<double>(owned) / rates.updated_weights +
+  // A token takes only some of the experts, but a micro-batch reads them all.
+  const double of_tokens = multiplied_weights(model, options.decoder, model.active_parameter_count()) * demand.tokens;
+  const double of_batches = multiplied_weights(model, options.decoder, static_cast<double>(model.parameter_count())) *
+                            micro_batch_overhead(options) * demand.micro_batches;
+  return 2 * (of_tokens + of_batches) / rates.flops + static_cast<double>(owned) / rates.updated_weights +
          static_cast<double>(traffic.network_bytes) / rates.network_bytes +
          static_cast<double>(traffic.host_bytes) / kHostLinkBytes +
          static_cast<double>(traffic.disk_bytes) / kDiskBytes;
@@ -113,7 +118,7 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
   const Engine engine(model, options, group, Engine::kImaginary);
   const int threads = launch::threads_per_rank(machine.local_ranks);
   Footprint footprint{
-      .program_on_host = program_bytes(options, demand, machine) + data_bytes,
+      .program_on_host = program_bytes(model, options, demand, machine) + data_bytes,
       .program_on_device = machine.gpu ? kGpuProgramBytes : 0,
       .offloaded_to_disk = engine.store.disk_bytes(),
       .traffic = engine.store.estimate_traffic(engine.decoder.training_visits(), std::llround(demand.passes))};

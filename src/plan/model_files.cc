@@ -144,6 +144,10 @@ ModelSettings::ModelSettings(const recipe::Recipe& recipe)
     check_agrees(lora, *adapter);
     if (lora.dropout > 0) adapter->dropout = lora.dropout;
   }
+  if (recipe.train.from_scratch && config.is_wrapped())
+    throw InputError(
+        "train.from_scratch would leave {} without its parts for images or sound; use a config of its text model alone",
+        source.name());
   set_head(tuning, recipe.objective.is_multi_label, config.head);
   if (lora.init.empty() && lora.rank > 0) adapter = model::Adapter::from_options(lora, config);
   if (adapter) adapter->quantised_base = lora.quantize == model::LoraOptions::Quantize::kNf4;
@@ -157,6 +161,11 @@ ModelSettings::ModelSettings(const recipe::Recipe& recipe)
   if (tuning.added_tokens.empty()) return;
   const int64_t tokens = text::Tokenizer::load(tokenizer_folder(source, recipe), tuning.added_tokens).size();
   config.added_rows = std::max<int64_t>(tokens - config.vocabulary, 0);
+  if (config.added_rows > 0 && !config.can_add_tokens)
+    throw InputError(
+        "data.added_tokens would grow the vocabulary, but {} has embeddings for each layer, which cannot grow; use "
+        "tokens that it has",
+        source.name());
   config.vocabulary += config.added_rows;
   if (!adapter) return;
   adapter->whole[config.embedding_module()] = adapter->whole[model::kHeadModule] = true;

@@ -71,8 +71,6 @@ Training assume_longest_samples(const recipe::Recipe& request, const ModelSettin
 Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints) {
   const Machine machine{.ranks = ranks_per_host * hosts, .local_ranks = ranks_per_host, .forked = ranks_per_host > 1};
   const ModelSettings settings(request);
-  if (settings.config.attention_dropout > 0)
-    log::warn("training refuses `attention_dropout`; set it to 0 in config.json");
   if (can_read_data(request, settings)) {
     const TrainingInputs inputs = TrainingInputs::read(request, launch::threads_per_rank(1));
     const model::Architecture model = describe_model(inputs.settings, request);

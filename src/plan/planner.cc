@@ -58,7 +58,7 @@ bool is_elsewhere(const Job& job) { return job.machine.gpu && ops::find_gpus().c
 // The controls that were changed from their defaults, but have no meaning in this layout.
 std::vector<std::string> idle_controls(const Layout& layout, const Job& job) {
   const int ranks = job.machine.ranks;
-  const bool is_quantised = any_parameter(job.model, &unit::Parameter::quantised);
+  const bool is_quantised = any_parameter(job.model, [](const unit::Parameter& own) { return own.code.has_value(); });
   const bool is_replica = job.training.fault_tolerance.is_replica();
   const recipe::ParallelOptions usual;
   const bool offloads = layout.offload != Offload::kNone;
@@ -87,6 +87,8 @@ void check_settings(const recipe::ParallelOptions& parallel, const Job& job) {
     throw InputError("parallel.replicas is {}, which does not divide the {}; start a multiple of {} ranks",
                      parallel.replicas, counted(job.machine.ranks, "rank"), parallel.replicas);
   }
+  if (job.training.objective.router_weight > 0 && !job.model.config.has_experts())
+    throw InputError("objective.router_weight is for a model with experts, and this one has none; leave it out");
   for (const std::string& entry : parallel.keep_whole) {
     std::vector<std::string> names;
     bool matched = entry.find_first_not_of("0123456789") == std::string::npos;
@@ -111,6 +113,7 @@ Candidate measure(const Layout& layout, const Job& job) {
   decoder.micro_batch_tokens = demand.micro_batch_tokens;
   decoder.pass_tokens = demand.pass_tokens;
   decoder.trained_tokens = demand.trained_tokens;
+  decoder.router_weight = training.objective.router_weight;
   // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
   const int64_t tokens =
       std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;

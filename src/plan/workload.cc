@@ -30,7 +30,7 @@ Workload::Workload(const TrainingInputs& inputs, int ranks)
       int64_t& length = step.lengths.emplace_back();
       int64_t& trained = step.trained.emplace_back();
       for (const unit::Sequence& sequence : sample_at(inputs.data.train, index)) {
-        length += sequence.useful_length();
+        length += sequence.useful_length(/*whole=*/inputs.training.objective.router_weight > 0);
         trained += sequence.trained_tokens();
       }
     }

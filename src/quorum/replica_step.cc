@@ -55,9 +55,7 @@ void Replica::compute(const Share& share) {
     };
   }
   step::Stepper& stepper = trainee_.stepper;
-  const auto run = [&] {
-    computed_ = {share, stepper.compute_part(share.balanced(samples), stepper.count(samples), between_passes)};
-  };
+  const auto run = [&] { computed_ = {share, stepper.compute_part(share.balanced(samples), samples, between_passes)}; };
   try {
     reduction_.accompany(run, occasion);
   } catch (const Pointless&) {

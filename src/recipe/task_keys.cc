@@ -51,6 +51,9 @@ std::vector<Key> task_keys() {
           "otherwise 0.")
           .unset_by("auto")
           .known_as({"cpo_alpha", "rpo_alpha"}),
+      key("objective.router_weight", in(&ObjectiveOptions::router_weight),
+          "The weight of the experts' balancing loss, which costs one more forward pass. 0 is off.")
+          .known_as({"router_aux_loss_coef"}),
       key("objective.label_smoothing", in(&ObjectiveOptions::label_smoothing),
           "Label smoothing for dpo, cpo, simpo and classification.")
           .below(0.5),

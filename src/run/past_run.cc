@@ -17,6 +17,7 @@
 #include "run/migration.h"
 #include "run/model_digest.h"
 #include "run/result_settings.h"
+#include "run/result_tensors.h"
 #include "run/run_folder.h"
 
 namespace shardtune::run {
@@ -252,18 +253,12 @@ exporting::Source PastRun::open_checkpoint(const hub::ModelSource& base) const {
   exporting::Source source{.folder = described->path, .name = checkpoint_->folder, .keeps_folder = described};
   for (const checkpoint::Manifest::Entry& file : checkpoint_->manifest.files) source.identity += file.sha256;
   const TrainedWeights trained(checkpoint_->folder, recipe.objective);
-  for (const weights::TensorInfo& info : trained_tensors(model, ops::DType::kF32)) {
-    source.tensors[info.name] = trained.tensor(info.name, info.shape);
-    // As in the adapter that the run would have saved.
-    source.tensors[info.name].is_trained = !model.adapter;
-  }
-  const std::string embedding = model.units[model.embedding.front().unit].parameters.front().name;
-  const std::string head = second_name(model, embedding);
-  add_frozen_tensors(std::move(files), source.tensors);
-  if (!head.empty()) {
-    source.tensors[head] = source.tensors.at(embedding);
-    source.tensors[head].info.name = head;
-  }
+  const bool is_adapter = model.adapter.has_value();
+  source.tensors = result_tensors(std::move(files), [&](const unit::Parameter& parameter) {
+    exporting::StoredTensor tensor = trained.tensor(parameter.name, parameter.shape);
+    tensor.is_trained = !is_adapter;  // As in the adapter that the run would have saved.
+    return tensor;
+  });
   return source;
 }
 

@@ -1,6 +1,7 @@
 #include "run/result_settings.h"
 
 #include "base/json.h"
+#include "base/untrusted_json.h"
 #include "data/encode/saved_format.h"
 #include "data/store/token_cache.h"
 #include "export/model_plan.h"
@@ -26,6 +27,16 @@ void make_end_of_turn_eos(const TrainedFrom& start, const fs::path& folder) {
   const bool is_known = end == start.format.tokenizer().eos_id() || std::ranges::count(usual, *end) > 0;
   if (!is_known && !start.format.depends_on_eos())
     data::name_eos_token(folder, start.format.tokenizer().token_text(*end).value_or(""));
+}
+
+// Those that prepare a wrapper's images and sound.
+void copy_processor_files(const fs::path& base, const fs::path& folder) {
+  constexpr int64_t kMostBytes = 16 << 20;
+  for (const fs::directory_entry& entry : fs::directory_iterator(base)) {
+    const std::string name = entry.path().filename();
+    if (name.ends_with("processor_config.json"))
+      write_file_atomically(folder / name, read_bounded_file(entry, kMostBytes));
+  }
 }
 
 }  // namespace
@@ -56,7 +67,13 @@ void write_result_settings(const TrainedFrom& start, const model::Architecture& 
   Json config = read_json_object(source.folder() / "config.json");
   exporting::name_type_in_config(config, type);
   config["tie_word_embeddings"] = model.config.tied;
-  config["vocab_size"] = model.config.vocabulary;
+  Json& text = model.config.is_wrapped() && config.contains("text_config") ? config["text_config"] : config;
+  text["vocab_size"] = model.config.vocabulary;
+  if (text.contains("tie_word_embeddings")) text["tie_word_embeddings"] = model.config.tied;
+  // Every weight is saved in floats.
+  text.erase("quantization_config");
+  config.erase("quantization_config");
+  if (model.config.is_wrapped()) copy_processor_files(source.folder(), folder);
   if (model.score_unit) model::make_classifier(*model.config.family, model.config.head, config);
   write_json_file(folder / "config.json", config);
 }
@@ -86,50 +103,6 @@ void KeptSettings::write(const fs::path& folder) const {
 void to_result_units(const std::string& tensor, const objective::ObjectiveOptions& objective, std::span<float> values) {
   if (objective.name != objective::Loss::kRegression || !tensor.ends_with(model::kScoreName)) return;
   for (float& value : values) value = static_cast<float>(value * objective.label_unit());
-}
-
-std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, ops::DType type) {
-  std::vector<weights::TensorInfo> tensors;
-  for (const unit::Unit& unit : model.units) {
-    for (const unit::Parameter& parameter : unit.parameters) {
-      if (parameter.trained && parameter.first_row == 0) {
-        tensors.push_back({parameter.name, weights::type_name(type), parameter.shape});
-      }
-    }
-  }
-  return tensors;
-}
-
-std::string second_name(const model::Architecture& model, const std::string& name) {
-  const std::string prefix = model::kPeftPrefix;
-  return model.has_tied_head() && name == prefix + model.config.embedding_module() + ".weight"
-             ? prefix + model::kHeadName
-             : "";
-}
-
-std::vector<const unit::Parameter*> frozen_in_result(const model::Architecture& model) {
-  std::vector<const unit::Parameter*> frozen;
-  for (const unit::Unit& unit : model.units) {
-    for (const unit::Parameter& parameter : unit.parameters) {
-      if (!parameter.trained && parameter.first_row == 0 && (!model.adapter || model::is_of_adapter(parameter))) {
-        frozen.push_back(&parameter);
-      }
-    }
-  }
-  return frozen;
-}
-
-void add_frozen_tensors(planning::ModelFiles files, exporting::StoredTensors& tensors) {
-  const auto kept = std::make_shared<const planning::ModelFiles>(std::move(files));
-  for (const unit::Parameter* parameter : frozen_in_result(kept->architecture)) {
-    const auto read = [kept, parameter](int64_t first_byte, std::span<std::byte> bytes) {
-      const int64_t width = bytes_of(parameter->stored);
-      const int64_t count = std::ssize(bytes) / width;
-      kept->weights.read(*parameter, first_byte / width,
-                         {bytes.data(), parameter->stored, ops::Place::kHost, 1, count, count});
-    };
-    tensors[parameter->name] = {{parameter->name, weights::type_name(parameter->stored), parameter->shape}, read};
-  }
 }
 
 }  // namespace shardtune::run

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "base/json_fwd.h"
-#include "export/stored_tensor.h"
 #include "plan/model_files.h"
 
 // All of a result but its weights' values, for the end of a run and for the export of a checkpoint.
@@ -39,16 +38,5 @@ class KeptSettings {
 
 // Brings a trained tensor's values from the units of training into a result's. Only a regression's head differs.
 void to_result_units(const std::string& tensor, const objective::ObjectiveOptions& objective, std::span<float> values);
-
-std::vector<weights::TensorInfo> trained_tensors(const model::Architecture& model, ops::DType type);
-
-// Where an adapter's embedding is its head too, PEFT wants to read it under both names. Otherwise this is empty.
-std::string second_name(const model::Architecture& model, const std::string& name);
-
-// What a result holds besides: a model's frozen parameters, or those of an adapter itself. One for each tensor.
-std::vector<const unit::Parameter*> frozen_in_result(const model::Architecture& model);
-
-// Adds those to the tensors of a checkpoint, as they were at the start.
-void add_frozen_tensors(planning::ModelFiles files, exporting::StoredTensors& tensors);
 
 }  // namespace shardtune::run

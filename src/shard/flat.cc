@@ -11,10 +11,10 @@ Flat::Flat(const unit::Unit& of_unit, FlatLayout flat_layout, int rank, const St
     : unit(&of_unit),
       layout(std::move(flat_layout)),
       owned(layout.owned_by(rank)),
-      streamed(!layout.trained && !layout.nf4 && options.offload == Offload::kDisk) {
+      streamed(!layout.trained && layout.code != ops::Code::kNf4 && options.offload == Offload::kDisk) {
   if (!streamed) {
-    weights = allocator.make(Purpose::kWeights, in_code(weight_code(), kept_weights()).count,
-                             layout.nf4 ? DType::kI32 : layout.type);
+    weights = allocator.make(Purpose::kWeights, in_code(layout.code, kept_weights()).count,
+                             layout.code ? DType::kI32 : layout.type);
   }
   if (!layout.trained) return;
   grads = allocator.make(Purpose::kGradients, kept_grads().count, DType::kF32);
@@ -41,6 +41,24 @@ void Flat::read_parameters(const TileCallback& read, std::optional<DType> type, 
       if (!direct) kernels.copy(staged, destination);
     });
   }
+}
+
+void Flat::read_words(const TileCallback& read, Range range, const Matrix& words, const Matrix& tile,
+                      ops::Kernels& kernels) const {
+  const bool direct = words.place == ops::Place::kHost || kernels.is_on_host();
+  int64_t covered = 0;
+  for (const Piece& piece : layout.pieces_in(range)) {
+    const unit::Parameter& parameter = unit->parameters[piece.parameter];
+    for_each_range(piece.count, kTileElements, [&](Range part) {
+      const Matrix destination = in_code(layout.code, {piece.offset + part.first, part.count}).of(words);
+      const Matrix staged = direct ? destination : as_vector(tile, DType::kI32, destination.cols);
+      read(parameter, parameter.first_element() + piece.first + part.first, staged);
+      if (!direct) kernels.copy(staged, destination);
+    });
+    covered = piece.offset + piece.count;
+  }
+  // Such parameters are whole blocks, so the only gap is at the end.
+  kernels.zero(in_code(layout.code, {covered, range.count - covered}).of(words));
 }
 
 void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::* member, unit::UnitView& view) const {

@@ -8,7 +8,8 @@
 
 namespace shardtune::shard {
 
-// Takes or fills a host vector: the elements of the parameter's tensor from `first_element` on.
+// Takes or fills a host vector: the elements of the parameter's tensor from `first_element` on. If the
+// vector is int32, it is the words of those in the parameter's code.
 using TileCallback = std::function<void(const unit::Parameter&, int64_t first_element, const ops::Matrix& values)>;
 
 // A vector of whole blocks with a row for each, in a code or not.
@@ -28,7 +29,8 @@ struct Flat {
   Storage owned_weights() const { return weights.part({owned.first - kept_weights().first, owned.count}); }
   Storage owned_grads() const { return grads.part({owned.first - kept_grads().first, owned.count}); }
 
-  std::optional<ops::Code> weight_code() const { return layout.nf4 ? std::optional(ops::Code::kNf4) : std::nullopt; }
+  // Whether the weights come as the words in which they are kept.
+  bool comes_in_code() const { return layout.code && is_published(*layout.code); }
 
   // Whether the model's weights are a rounded copy of the master's.
   bool is_rounded() const { return layout.trained && layout.type != ops::DType::kF32; }
@@ -37,6 +39,10 @@ struct Flat {
   // `tile` is host memory for kTileElements floats.
   void read_parameters(const TileCallback& read, std::optional<ops::DType> type, Range range, const ops::Matrix& values,
                        const ops::Matrix& tile, ops::Kernels& kernels) const;
+
+  // Likewise, for weights that come in a code. `range` counts elements, and is whole blocks.
+  void read_words(const TileCallback& read, Range range, const ops::Matrix& words, const ops::Matrix& tile,
+                  ops::Kernels& kernels) const;
 
   // Points one member of each of its parameters' views into `whole`.
   void lend(const ops::Matrix& whole, ops::Matrix unit::ParameterView::* member, unit::UnitView& view) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <numeric>
 
 #include "base/quantity.h"
 #include "unit/name_pattern.h"
@@ -15,12 +16,13 @@ using ops::DType;
 constexpr int64_t kFewestCodedElements = 4096;
 
 int64_t whole_size(const unit::Parameter& parameter) {
-  return parameter.shape.size() == 1 ? parameter.cols() : parameter.shape[0] * parameter.cols();
+  return std::reduce(parameter.shape.begin(), parameter.shape.end(), int64_t{1}, std::multiplies());
 }
 
 // Trained and decoded weights are seen in the compute type. Others keep their own, unless the compute type is narrower.
 DType natural_type(const unit::Parameter& parameter, DType compute) {
-  return parameter.trained || parameter.quantised || compute != DType::kF32 ? compute : parameter.stored;
+  if (parameter.keeps_fp32) return DType::kF32;
+  return parameter.trained || parameter.code || compute != DType::kF32 ? compute : parameter.stored;
 }
 
 Placement place(const unit::Parameter& parameter, const StoreOptions& options, int ranks) {
@@ -32,8 +34,8 @@ Placement place(const unit::Parameter& parameter, const StoreOptions& options, i
                       .type = natural_type(parameter, options.compute),
                       .weights_sharded = strategy == Strategy::kOptimGradsParams,
                       .grads_sharded = parameter.trained && strategy >= Strategy::kOptimGrads,
-                      .nf4 = parameter.quantised};
-  expect(!parameter.trained || !parameter.quantised, "quantised weights to be frozen");
+                      .code = parameter.code};
+  expect(!parameter.trained || !parameter.code, "quantised weights to be frozen");
   if (parameter.trained) {
     // A code's blocks count from the start of the tensor.
     placement.coded_state =
@@ -43,7 +45,7 @@ Placement place(const unit::Parameter& parameter, const StoreOptions& options, i
         options.second_rate, [&](const std::string& pattern) { return unit::name_matches(parameter.name, pattern); });
   }
   if (parameter.trained ? strategy >= Strategy::kOptim : placement.weights_sharded) placement.owners = ranks;
-  if (placement.owners == 1 || placement.nf4 || !options.gather_type) return placement;
+  if (placement.owners == 1 || placement.code || parameter.keeps_fp32 || !options.gather_type) return placement;
 
   placement.type = options.gather_type == GatherType::kFp32 ? natural_type(parameter, DType::kF32) : DType::kBF16;
   // A norm's gains lie close to each other, and three bits would merge them.

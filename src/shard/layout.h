@@ -45,7 +45,7 @@ struct Placement {
   bool weights_sharded = false;        // Otherwise each rank also keeps the weights that it does not own,
   bool grads_sharded = false;          // and likewise their gradients until the step's end.
   bool fp8 = false;                    // The weights are gathered in fp8.
-  bool nf4 = false;                    // They are kept and gathered in NF4, and decoded for each use.
+  std::optional<ops::Code> code;       // They are kept and gathered in this, and decoded for each use.
   bool coded_state = false;            // The optimizer's vectors are kept in their codes.
   bool second_rate = false;
 };

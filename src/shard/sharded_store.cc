@@ -105,10 +105,16 @@ void ShardedStore::load_weights(const Flat& flat, const TileCallback& read, bool
   const bool trained = flat.layout.trained;
   const Range range = trained ? flat.owned : flat.kept_weights();
   for_each_range(range.count, kTileElements, [&](Range part) {
-    const Matrix values = as_vector(tile, trained || flat.layout.nf4 ? DType::kF32 : flat.layout.type, part.count);
+    if (flat.comes_in_code()) {
+      const Range words = in_code(flat.layout.code, part);
+      const Matrix packed = as_vector(tile, DType::kI32, words.count);
+      flat.read_words(read, {range.first + part.first, part.count}, packed, transport_.tile, kernels_);
+      return flat.weights.write(kernels_, words.first, packed);
+    }
+    const Matrix values = as_vector(tile, trained || flat.layout.code ? DType::kF32 : flat.layout.type, part.count);
     flat.read_parameters(read, wide ? std::optional(DType::kF32) : std::nullopt, {range.first + part.first, part.count},
                          values, transport_.tile, kernels_);
-    if (flat.layout.nf4) {
+    if (flat.layout.code) {
       const Range words = in_code(ops::Code::kNf4, part);
       const Matrix packed = as_vector(transport_.tile, DType::kI32, words.count);
       kernels_.quantise(ops::Code::kNf4, by_block(values), by_block(packed, ops::Code::kNf4));

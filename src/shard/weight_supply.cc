@@ -10,14 +10,14 @@ namespace {
 using ops::Matrix;
 
 bool gathered_in_place(const Flat& flat) { return flat.weights.on_device() && !flat.layout.weights_sharded; }
-bool usable_in_place(const Flat& flat) { return gathered_in_place(flat) && !flat.layout.nf4; }
+bool usable_in_place(const Flat& flat) { return gathered_in_place(flat) && !flat.layout.code; }
 
 int64_t used_words(const Flat& flat) {
   return usable_in_place(flat) ? 0 : flat.layout.elements * bytes_of(flat.layout.type) / 4;
 }
 
 int64_t coded_words(const Flat& flat) {
-  return flat.layout.nf4 && !gathered_in_place(flat) ? words_for(ops::Code::kNf4, flat.layout.elements) : 0;
+  return flat.layout.code && !gathered_in_place(flat) ? words_for(*flat.layout.code, flat.layout.elements) : 0;
 }
 
 // Each buffer stays as well aligned as the slot.
@@ -50,7 +50,7 @@ void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) 
     whole.used =
         usable_in_place(flat) ? flat.weights.memory() : as_vector(room, flat.layout.type, flat.layout.elements);
     whole.gathered = gathered_in_place(flat) ? flat.weights.memory()
-                     : flat.layout.nf4       ? room.col_range(used_words(flat), coded_words(flat))
+                     : flat.layout.code      ? room.col_range(used_words(flat), coded_words(flat))
                                              : whole.used;
     body(flat, whole);
     used += room.cols;
@@ -89,24 +89,27 @@ WeightSupply::Slot& WeightSupply::request(int unit, const Slot* in_use) {
 void WeightSupply::fetch(const Flat& flat, bool stale, const Whole& whole) const {
   Lane& lane = transport_.weights;
   const bool gather = stale || flat.layout.weights_sharded;
-  const Range local = in_code(flat.weight_code(), gather ? flat.owned : flat.layout.all());
+  const Range elements = gather ? flat.owned : flat.layout.all();
+  const Range local = in_code(flat.layout.code, elements);
   const auto read_file = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
     source_(parameter, first, values);
     transport_.traffic.disk_read_bytes += std::ssize(values.bytes());
   };
   lane.copy_ahead([&](ops::Kernels& kernels) {
-    if (flat.streamed) {
+    if (flat.streamed && flat.comes_in_code()) {
+      flat.read_words(read_file, elements, local.of(whole.gathered), transport_.tile, kernels);
+    } else if (flat.streamed) {
       flat.read_parameters(read_file, std::nullopt, local, local.of(whole.gathered), transport_.tile, kernels);
     } else if (!gathered_in_place(flat)) {
-      flat.weights.read(kernels, local.first - in_code(flat.weight_code(), flat.kept_weights()).first,
+      flat.weights.read(kernels, local.first - in_code(flat.layout.code, flat.kept_weights()).first,
                         local.of(whole.gathered));
     }
   });
   if (gather) lane.collectives.all_gather(transport_.shard_group, whole.gathered, flat.layout.fp8);
   if (stale && !gathered_in_place(flat))
     lane.copy([&](ops::Kernels& kernels) { flat.weights.write(kernels, 0, whole.gathered); });
-  if (flat.layout.nf4)
-    lane.kernels->dequantise(ops::Code::kNf4, by_block(whole.gathered, ops::Code::kNf4), by_block(whole.used));
+  if (const std::optional<ops::Code>& code = flat.layout.code)
+    lane.kernels->dequantise(*code, by_block(whole.gathered, code), by_block(whole.used));
 }
 
 void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t passes, TrafficEstimate& estimate) const {
@@ -118,7 +121,7 @@ void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t pas
     for (const Flat& flat : flats_[unit]) {
       const FlatLayout& layout = flat.layout;
       const auto bytes_for = [&](int64_t elements) {
-        return layout.nf4 ? words_for(ops::Code::kNf4, elements) * 4 : elements * bytes_of(layout.type);
+        return layout.code ? words_for(*layout.code, elements) * 4 : elements * bytes_of(layout.type);
       };
       const int64_t shard_bytes = layout.fp8 ? layout.shard_elements / ops::kBlockElements * ops::kFp8BlockWords * 4
                                              : bytes_for(layout.shard_elements);

@@ -31,7 +31,8 @@ class WeightSupply {
     Transfer arrival;
   };
 
-  // Where one flat buffer is put together, as it is kept, and where the model then finds it. They differ only for NF4.
+  // Where one flat buffer is put together, as it is kept, and where the model then finds it. They differ only for a
+  // code.
   struct Whole {
     ops::Matrix gathered;
     ops::Matrix used;

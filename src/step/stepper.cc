@@ -20,10 +20,10 @@ Totals sizes_of(std::span<const unit::Sample> samples) {
   return totals;
 }
 
-std::vector<int64_t> lengths_of(std::span<const unit::Sample> samples) {
+std::vector<int64_t> lengths_of(std::span<const unit::Sample> samples, bool whole = false) {
   std::vector<int64_t> lengths(samples.size());
   for (size_t i = 0; i < samples.size(); ++i) {
-    for (const unit::Sequence& sequence : samples[i]) lengths[i] += sequence.useful_length();
+    for (const unit::Sequence& sequence : samples[i]) lengths[i] += sequence.useful_length(whole);
   }
   return lengths;
 }
@@ -52,11 +52,10 @@ Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const obje
       late_loss_(kernels) {}
 
 Totals Stepper::compute(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  const objective::StepSize size = count(samples);
-  Totals totals = run(samples, size, on_progress);
+  Totals totals = run(samples, samples, on_progress);
   // In this order, one wait for the device serves both.
   totals.grad_norm = store_.gradient_norm();
-  totals.loss = collect_loss(size);
+  totals.loss = collect_loss(samples, samples);
   return totals;
 }
 
@@ -69,10 +68,10 @@ objective::StepSize Stepper::count(std::span<const unit::Sample> samples) const 
   return size;
 }
 
-Totals Stepper::compute_part(std::span<const unit::Sample> samples, const objective::StepSize& size,
+Totals Stepper::compute_part(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
                              const PassListener& on_progress) {
-  Totals totals = run(samples, size, on_progress);
-  totals.loss = collect_loss(size);
+  Totals totals = run(samples, whole, on_progress);
+  totals.loss = collect_loss(samples, whole);
   return totals;
 }
 
@@ -144,15 +143,25 @@ Evaluation Stepper::evaluate(std::span<const unit::Sample> samples, const PassLi
   return evaluation;
 }
 
-Totals Stepper::run(std::span<const unit::Sample> samples, const objective::StepSize& size,
+Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
                     const PassListener& on_progress) {
-  const std::vector<Pass> passes = std::move(partition(lengths_of(samples), group_.size(), batching_)[group_.rank()]);
+  const objective::StepSize size = count(whole);
+  const std::vector<Pass> passes =
+      std::move(partition(lengths_of(samples, balances()), group_.size(), batching_)[group_.rank()]);
   const double loss_scale = store_.begin_step(size.count);
+  if (balances()) {
+    measure_balance(whole, on_progress);
+    std::vector<float> slopes;
+    for (const double slope : balance_.slopes)
+      slopes.push_back(static_cast<float>(slope * decoder_.options().router_weight * loss_scale * size.count));
+    decoder_.expert_load().set_slopes(slopes);
+  }
+  decoder_.expert_load().clear(/*with_shares=*/false);
   const bool asks_base = lacks_references(samples);
   loss_sum_ = 0;
   late_loss_.clear();
   for (int64_t done = 0; const Pass& pass : passes) {
-    const model::Decoder::Batches batches = pack(samples, pass);
+    const model::Decoder::Batches batches = pack(samples, pass, balances());
     references_.clear();
     if (asks_base) {
       sum_by_sequence(decoder_.score(batches, /*adapters=*/false), references_);
@@ -163,7 +172,34 @@ Totals Stepper::run(std::span<const unit::Sample> samples, const objective::Step
     run_pass(batches, size, loss_scale);
     if (on_progress) on_progress(++done, std::ssize(passes));
   }
+  if (const model::ExpertLoad& load = decoder_.expert_load(); load.experts() > 0)
+    expert_load_ = LoadSummary::of(sum_over_ranks(load.counts()), load.experts());
   return sizes_of(samples);
+}
+
+// A replica that computes only a part of the step still routes all of it, and so needs no word from the others.
+void Stepper::measure_balance(std::span<const unit::Sample> samples, const PassListener& on_progress) {
+  const std::vector<Pass> passes =
+      std::move(partition(lengths_of(samples, /*whole=*/true), group_.size(), batching_)[group_.rank()]);
+  model::ExpertLoad& load = decoder_.expert_load();
+  load.clear(/*with_shares=*/true);
+  for (const Pass& pass : passes) {
+    decoder_.route(pack(samples, pass, /*whole=*/true));
+    if (on_progress) on_progress(0, std::ssize(passes));
+  }
+  const std::vector<double> counts = sum_over_ranks(load.counts());
+  balance_ = Balance::of(counts, sum_over_ranks(load.shares()), sizes_of(samples).tokens);
+}
+
+std::vector<double> Stepper::sum_over_ranks(std::span<const double> values) {
+  std::vector parts(group_.size(), std::vector(values.begin(), values.end()));
+  const auto with = [&](int peer) {
+    return comm::Exchange{std::as_bytes(values), std::as_writable_bytes(std::span(parts[peer]))};
+  };
+  group_.exchange(with).wait();
+  std::vector<double> sums(values.size());
+  for (const std::vector<double>& part : parts) std::ranges::transform(sums, part, sums.begin(), std::plus());
+  return sums;
 }
 
 void Stepper::run_pass(model::Decoder::Batches batches, const objective::StepSize& size, double loss_scale) {
@@ -201,24 +237,26 @@ double Stepper::weigh(const objective::StepSize& size) {
   return sum;
 }
 
-double Stepper::collect_loss(const objective::StepSize& size) {
+double Stepper::collect_loss(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole) {
+  const objective::StepSize size = count(whole);
   double loss = 0;
   for (const double part : group_.gather(loss_sum_ - late_loss_.value())) loss += part;
-  return loss / size.count;
+  if (!balances()) return loss / size.count;
+  return loss / size.count + decoder_.options().router_weight * balance_.loss * (count(samples) / size);
 }
 
 bool Stepper::lacks_references(std::span<const unit::Sample> samples) const {
   return objective_.needs_reference() && !samples.empty() && !samples.front().front().reference;
 }
 
-model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, const Pass& pass) {
+model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, const Pass& pass, bool whole) {
   if (batches_.size() < pass.size()) batches_.resize(pass.size());
   pass_samples_.clear();
   for (size_t i = 0; i < pass.size(); ++i) {
     batches_[i].clear();
     for (const int64_t sample : pass[i]) {
       pass_samples_.push_back(&samples[sample]);
-      for (const unit::Sequence& sequence : samples[sample]) batches_[i].add(sequence);
+      for (const unit::Sequence& sequence : samples[sample]) batches_[i].add(sequence, whole);
     }
   }
   return std::span(batches_).first(pass.size());

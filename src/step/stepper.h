@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,7 @@
 #include "objective/objective.h"
 #include "optim/options.h"
 #include "shard/sharded_store.h"
+#include "step/balancing.h"
 #include "step/late_sum.h"
 #include "step/partition.h"
 
@@ -49,10 +51,15 @@ class Stepper {
   // With what the objective divides the sum over these samples by.
   objective::StepSize count(std::span<const unit::Sample> samples) const;
 
-  // Like `compute` for some of a step's samples, or none, where the whole step has `size`. The losses and
-  // gradients of all its parts add up to the step's. Takes no norm.
-  Totals compute_part(std::span<const unit::Sample> samples, const objective::StepSize& size,
+  // Like `compute` for some of the samples of the `whole` step, or none. The losses and gradients of all its parts add
+  // up to the step's. Takes no norm.
+  Totals compute_part(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
                       const PassListener& on_progress = {});
+
+  // Of the samples that were last computed, if the model has experts; and if its weight is above 0, the balancing loss
+  // of their step, before that weight.
+  const std::optional<LoadSummary>& expert_load() const { return expert_load_; }
+  std::optional<double> balancing_loss() const { return balances() ? std::optional(balance_.loss) : std::nullopt; }
 
   // Applies the gradients of the last `compute`. If they or its loss are not finite, throws and changes nothing.
   void commit(const Totals& computed, const optim::OptimizerOptions& optimizer, int64_t step, double rate);
@@ -64,13 +71,17 @@ class Stepper {
 
  private:
   // The loss in what it returns is left for `collect_loss`.
-  Totals run(std::span<const unit::Sample> samples, const objective::StepSize& size, const PassListener& on_progress);
+  Totals run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
+             const PassListener& on_progress);
+  bool balances() const { return decoder_.options().router_weight > 0; }
+  void measure_balance(std::span<const unit::Sample> samples, const PassListener& on_progress);
+  std::vector<double> sum_over_ranks(std::span<const double> values);
   void run_pass(model::Decoder::Batches batches, const objective::StepSize& size, double loss_scale);
   double weigh(const objective::StepSize& size);
-  double collect_loss(const objective::StepSize& size);
+  double collect_loss(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole);
 
   bool lacks_references(std::span<const unit::Sample> samples) const;
-  model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Pass& pass);
+  model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Pass& pass, bool whole = false);
   void sum_by_sequence(std::span<const float> values, std::vector<double>& sums) const;
 
   model::Decoder& decoder_;
@@ -88,6 +99,8 @@ class Stepper {
   std::vector<float> token_weights_;
   double loss_sum_ = 0;
   LateSum late_loss_;
+  Balance balance_;
+  std::optional<LoadSummary> expert_load_;
 };
 
 }  // namespace shardtune::step

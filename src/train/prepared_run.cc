@@ -42,14 +42,10 @@ planning::Forecast plan_layout(const Recipe& request, const planning::TrainingIn
   return forecast;
 }
 
-void check_dropout(const planning::ModelSettings& settings, const run::Fingerprint& run) {
-  if (!settings.config.unapplied_keys.empty())
-    log::info("training without the dropout that config.json gives ({})",
-              fmt::join(settings.config.unapplied_keys, ", "));
-  if (settings.config.attention_dropout <= 0 || run.ignores_attention_dropout) return;
-  throw InputError("{}: `attention_dropout` is {}, but attention is trained without dropout; set it to 0{}",
-                   (settings.source.folder() / "config.json").string(), settings.config.attention_dropout,
-                   settings.source.commit().empty() ? "" : " in a copy from `shardtune download`");
+void settle_dropout(model::Config& config, const run::Fingerprint& run) {
+  if (!config.unapplied_keys.empty())
+    log::info("training without the dropout that config.json gives ({})", fmt::join(config.unapplied_keys, ", "));
+  if (run.ignores_attention_dropout) config.attention_dropout = 0;
 }
 
 // What would otherwise fail only once the folder has been changed.
@@ -151,7 +147,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch)
     fingerprint.ignores_attention_dropout = predecessors.front().fingerprint.ignores_attention_dropout;
   for (const run::Predecessor& earlier : predecessors)
     earlier.check_continued_by(read.training, fingerprint, nullptr, folder);
-  check_dropout(read.settings, fingerprint);
+  settle_dropout(read.settings.config, fingerprint);
   check_can_finish(read);
   const bool is_finished = folder.is_finished() && predecessors.front().fingerprint.steps == fingerprint.steps;
   const bool is_on_hub = !read.settings.source.commit().empty();
@@ -229,8 +225,9 @@ PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing
   const Recipe request = run::with_earlier_choices(planning::request_from(told.at("plan"), given), leader);
   hub::vouch_for_cached(hub::Vouched::kModelsAndData);
   // One rank of a host tokenises, while the others wait for the cache.
-  planning::InputsAndWeights opened =
-      planning::open_weights(request, planning::TrainingInputs::read(request, launch::threads_per_rank(1)));
+  planning::TrainingInputs read = planning::TrainingInputs::read(request, launch::threads_per_rank(1));
+  settle_dropout(read.settings.config, leader);
+  planning::InputsAndWeights opened = planning::open_weights(request, std::move(read));
   if (const std::optional<std::string> obstacle = obstacle_to_following(leader, opened))
     throw InputError("rank 0 {}; start every rank with the same recipe and files", *obstacle);
   opened.prepare_for_chats();

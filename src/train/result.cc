@@ -12,28 +12,12 @@
 #include "plan/engine.h"
 #include "plan/objective_settings.h"
 #include "run/result_settings.h"
+#include "run/result_tensors.h"
 
 namespace shardtune::training {
 namespace {
 
 using ops::DType;
-
-weights::TensorFiles start_folder(const PreparedRun& run, DType type, const fs::path& folder) {
-  const model::Architecture& model = run.files.architecture;
-  fs::remove_all(folder);
-  create_folder(folder);
-  run.result_settings.write(folder);
-  std::vector<weights::TensorInfo> tensors = run::trained_tensors(model, type);
-  for (const unit::Parameter* frozen : run::frozen_in_result(model)) {
-    tensors.push_back({frozen->name, weights::type_name(type), frozen->shape});
-  }
-  const unit::Parameter& embedding = model.units[model.embedding.front().unit].parameters.front();
-  if (const std::string name = run::second_name(model, embedding.name); !name.empty()) {
-    tensors.push_back({name, weights::type_name(type), embedding.shape});
-  }
-  return model.adapter ? weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, tensors)
-                       : weights::TensorFiles::create_model(folder, tensors);
-}
 
 constexpr int64_t kTile = 1 << 20;
 
@@ -41,9 +25,9 @@ constexpr int64_t kTile = 1 << 20;
 void stream_checkpoint(const fs::path& folder, const model::Architecture& model, const shard::TileCallback& write) {
   const checkpoint::SavedState state(checkpoint::Checkpoint::open(folder, /*threads=*/1).folder);
   std::vector<float> values;
-  for (const weights::TensorInfo& tensor : run::trained_tensors(model, DType::kF32)) {
-    const unit::Parameter parameter{.name = tensor.name, .trained = true};
-    shard::for_each_range(tensor.elements(), kTile, [&](shard::Range tile) {
+  for (const unit::Parameter* trained : run::trained_in_result(model)) {
+    const unit::Parameter parameter{.name = trained->name, .trained = true};
+    shard::for_each_range(weights::TensorInfo{.shape = trained->shape}.elements(), kTile, [&](shard::Range tile) {
       values.resize(tile.count);
       state.read_weights(parameter, tile.first, ops::host_matrix(std::span(values)));
       write(parameter, tile.first, ops::host_matrix(std::span(values)));
@@ -119,10 +103,10 @@ void check_finite(const unit::Parameter& parameter, std::span<const float> value
 }
 
 // Takes fp32 tiles, which it changes.
-shard::TileCallback writer_to(const weights::TensorFiles& files, const PreparedRun& run, ops::Kernels& kernels) {
-  const DType type = run.plan.save_type;
-  return [&, type, memory = std::vector<std::byte>()](const unit::Parameter& parameter, int64_t first,
-                                                      const ops::Matrix& tile) mutable {
+shard::TileCallback writer_to(run::ResultWriter& files, const PreparedRun& run, ops::Kernels& kernels) {
+  return [&, memory = std::vector<std::byte>()](const unit::Parameter& parameter, int64_t first,
+                                                const ops::Matrix& tile) mutable {
+    const DType type = files.type_of(parameter.name);
     const std::span values(tile.row<float>(0), tile.cols);
     if (parameter.trained) {
       run::to_result_units(parameter.name, run.plan.objective, values);
@@ -133,8 +117,6 @@ shard::TileCallback writer_to(const weights::TensorFiles& files, const PreparedR
     const ops::Matrix rounded{memory.data(), type, ops::Place::kHost, 1, tile.cols, tile.cols};
     kernels.copy(tile, rounded);
     files.write(parameter.name, first, rounded);
-    const std::string also = run::second_name(run.files.architecture, parameter.name);
-    if (!also.empty()) files.write(also, first, rounded);
   };
 }
 
@@ -216,18 +198,24 @@ void save_result(const PreparedRun& run, planning::Engine& engine, comm::Group& 
   const bool leads = group.rank() == 0;
   const auto staged = [&] { return run.result_in(output.path()) += ".partial"; };
   try {
-    std::optional<weights::TensorFiles> files;
+    std::optional<run::ResultWriter> files;
     shard::TileCallback write;
     if (leads) {
-      files = start_folder(run, run.plan.save_type, staged());
-      write = writer_to(*files, run, *engine.kernels);
+      fs::remove_all(staged());
+      create_folder(staged());
+      run.result_settings.write(staged());
+      write = writer_to(files.emplace(run.files, run.plan.save_type, staged()), run, *engine.kernels);
     }
     if (!checkpoint) engine.store.stream_trained(write);
     if (checkpoint && leads) stream_checkpoint(*checkpoint, run.files.architecture, write);
-    const bool has_frozen = !run::frozen_in_result(run.files.architecture).empty();
-    if (leads && !run.files.weights.overwritten()) stream_frozen_from_files(run.files, *engine.kernels, write);
+    const bool has_other_parts = !run.files.architecture.adapter && !run.files.weights.other_parts().empty();
+    const bool has_frozen = has_other_parts || !run::frozen_in_result(run.files.architecture).empty();
+    if (files && !run.files.weights.overwritten()) {
+      stream_frozen_from_files(run.files, *engine.kernels, write);
+      files->copy_other_parts(*engine.kernels);
+    }
     if (has_frozen && group.gather(char{run.files.weights.overwritten().has_value()}).front() == 1) {
-      if (run.plan.engine.store.offload == shard::Offload::kDisk)
+      if (has_other_parts || run.plan.engine.store.offload == shard::Offload::kDisk)
         throw RunError("the base's weights were overwritten, so no result was saved; restore them, and run again");
       stream_frozen_from_memory(run.files.architecture, engine, write);
     }

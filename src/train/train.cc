@@ -45,8 +45,10 @@ void announce_restart(const launch::Launch& launch, const std::string& cause, in
 std::string describe_method(const model::Architecture& model) {
   const int64_t frozen = model.parameter_count() - model.trained_parameter_count();
   if (!model.adapter) return frozen == 0 ? "all weights" : fmt::format("all but {} frozen", format_count(frozen));
-  return fmt::format("{} of rank {} on {} frozen{}", model.adapter->dora ? "DoRA" : "LoRA", model.adapter->rank,
-                     format_count(frozen), model.adapter->quantised_base ? ", with the layers in NF4" : "");
+  const bool skips_experts = model.adapter->dora && model.config.has_experts();
+  return fmt::format("{} of rank {} on {} frozen{}{}", model.adapter->dora ? "DoRA" : "LoRA", model.adapter->rank,
+                     format_count(frozen), model.adapter->quantised_base ? ", with the layers in NF4" : "",
+                     skips_experts ? "; the experts have no adapter, as PEFT has no DoRA for them" : "");
 }
 
 void announce(const PreparedRun& run, const launch::Launch& launch) {

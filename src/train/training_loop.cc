@@ -126,11 +126,18 @@ class TrainingLoop final : public quorum::Host {
   void advance(const quorum::Commit& commit) {
     has_moved_on_ = true;
     lineage_ = commit.lineage;
-    const Json details = replica_ ? Json{{"replicas", commit.replicas}, {"attempts", commit.attempts}} : Json();
+    Json details = replica_ ? Json{{"replicas", commit.replicas}, {"attempts", commit.attempts}} : Json::object();
     for (const step::Totals& totals : commit.steps) {
       ++done_;
+      if (&totals == &commit.steps.back()) add_figures_of_experts(details);
       log_.stepped(done_, totals, rate_of(done_), details);
     }
+  }
+
+  void add_figures_of_experts(Json& details) const {
+    if (const std::optional<step::LoadSummary>& load = engine_.stepper.expert_load())
+      details.update({{"expert_load", load->busiest}, {"idle_experts", load->idle}});
+    if (const std::optional<double> loss = engine_.stepper.balancing_loss()) details["router_loss"] = *loss;
   }
 
   void join_quorum() {

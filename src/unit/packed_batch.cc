@@ -11,8 +11,8 @@ int64_t Sequence::trained_tokens() const {
   return std::ranges::count_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
 }
 
-int64_t Sequence::useful_length() const {
-  if (labels.empty()) return std::ssize(ids);
+int64_t Sequence::useful_length(bool whole) const {
+  if (labels.empty() || whole) return std::ssize(ids);
   int64_t last = std::ssize(labels) - 1;
   while (last > 0 && labels[last] < 0) --last;
   return std::max<int64_t>(last, 0);
@@ -28,11 +28,12 @@ void PackedBatch::clear() {
   targets.clear();
 }
 
-void PackedBatch::add(const Sequence& sequence) {
-  const int64_t length = sequence.useful_length();
+void PackedBatch::add(const Sequence& sequence, bool whole) {
+  const int64_t length = sequence.useful_length(whole);
   if (length == 0) return;
   for (int64_t position = 0; position < length; ++position) {
-    const int32_t next = !sequence.labels.empty() ? sequence.labels[position + 1] : position + 1 == length ? 0 : -1;
+    int32_t next = position + 1 < std::ssize(sequence.labels) ? sequence.labels[position + 1] : -1;
+    if (sequence.labels.empty() && position + 1 == length) next = 0;
     if (next < 0) continue;
     scored_rows.push_back(tokens() + position);
     targets.push_back(next);
@@ -44,9 +45,10 @@ void PackedBatch::add(const Sequence& sequence) {
   append(sequence.ids.first(length), tokens(), 0);
 }
 
-void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached,
+void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t text, int64_t cache_row, int64_t cached,
                                    int64_t whole_length) {
   append(new_ids, cache_row, cached);
+  segments.back().text = text;
   noise_keys.resize(ids.size());
   whole_lengths.push_back(whole_length);
   scored_rows.push_back(tokens() - 1);

@@ -21,8 +21,9 @@ struct Sequence {
   // The rows that are scored: one for a head.
   int64_t trained_tokens() const;
 
-  // Under a causal mask, the tokens from the last trained one on affect no loss.
-  int64_t useful_length() const;
+  // Under a causal mask, the tokens from the last trained one on affect no loss, but for the experts' balancing loss,
+  // which takes the `whole` sequence.
+  int64_t useful_length(bool whole = false) const;
 };
 
 // What a step counts, and never splits between micro-batches.
@@ -43,11 +44,12 @@ struct PackedBatch {
   // Keeps the memory.
   void clear();
 
-  void add(const Sequence& sequence);
+  void add(const Sequence& sequence, bool whole = false);
 
-  // Continues a text that has `cached` tokens in a key and value cache, from the row `cache_row` on. It has
-  // `whole_length` so far, which is more than these if a prompt goes in by parts.
-  void add_continuation(std::span<const int32_t> new_ids, int64_t cache_row, int64_t cached, int64_t whole_length);
+  // Continues the text with the number `text`, which has `cached` tokens in a key and value cache, from the row
+  // `cache_row` on. It has `whole_length` so far, which is more than these if a prompt goes in by parts.
+  void add_continuation(std::span<const int32_t> new_ids, int64_t text, int64_t cache_row, int64_t cached,
+                        int64_t whole_length);
 
  private:
   void append(std::span<const int32_t> new_ids, int64_t first_key, int64_t first_position);

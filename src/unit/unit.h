@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -10,7 +11,7 @@
 // What the model and the store share: parameters in units, and the lending of them, as FSDP gathers and reshards one.
 namespace shardtune::unit {
 
-// Some rows of a named tensor: all of them, except in the blocks of an embedding or head.
+// Some rows of a named tensor: all of them, except in the blocks of an embedding or head, and in a group of experts.
 struct Parameter {
   std::string name;
   std::vector<int64_t> shape;  // Of the whole tensor. Its last dimension is the columns, and all the others the rows.
@@ -18,7 +19,10 @@ struct Parameter {
   int64_t rows = 0;
   bool trained = false;
   ops::DType stored = ops::DType::kF32;  // The type in which its starting values come.
-  bool quantised = false;                // Frozen, kept in NF4, and lent as what that decodes to.
+  // Frozen, kept in this code, and lent as what that decodes to. In a published code it also comes as words.
+  std::optional<ops::Code> code;
+  bool keeps_fp32 = false;  // Whatever the matmuls' type is.
+  bool is_buffer = false;   // As PyTorch has them: never trained, and not counted as a parameter.
 
   int64_t cols() const { return shape.back(); }
   int64_t size() const { return rows * cols(); }

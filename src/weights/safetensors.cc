@@ -1,6 +1,7 @@
 #include "weights/safetensors.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/json.h"
 #include "base/quantity.h"
@@ -167,6 +168,18 @@ SafetensorsFile SafetensorsFile::create(File empty, std::vector<TensorInfo> tens
 
 void SafetensorsFile::read(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const {
   file_.read_at(locate(name, first_byte, bytes.size()), bytes);
+}
+
+void SafetensorsFile::read_floats(const std::string& name, int64_t first_element, std::span<float> values) const {
+  const std::optional<ops::DType> type = float_type(entries_.at(name).info.type);
+  if (!type) report_bug("a tensor of floats", std::source_location::current());
+  const int64_t first_byte = first_element * bytes_of(*type);
+  if (type == ops::DType::kF32) return read(name, first_byte, std::as_writable_bytes(values));
+  std::vector<uint16_t> narrow(values.size());
+  read(name, first_byte, std::as_writable_bytes(std::span(narrow)));
+  std::ranges::transform(narrow, values.begin(), [is_bf16 = type == ops::DType::kBF16](uint16_t bits) {
+    return is_bf16 ? std::bit_cast<float>(uint32_t{bits} << 16) : static_cast<float>(std::bit_cast<_Float16>(bits));
+  });
 }
 
 void SafetensorsFile::write(const std::string& name, int64_t first_byte, std::span<const std::byte> bytes) const {

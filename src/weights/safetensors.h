@@ -49,6 +49,9 @@ class SafetensorsFile {
   void read(const std::string& name, int64_t first_byte, std::span<std::byte> bytes) const;
   void write(const std::string& name, int64_t first_byte, std::span<const std::byte> bytes) const;
 
+  // From any float type. Starts no threads, so the ranks can still be forked afterwards.
+  void read_floats(const std::string& name, int64_t first_element, std::span<float> values) const;
+
  private:
   explicit SafetensorsFile(File file) : file_(std::move(file)) {}
   int64_t locate(const std::string& name, int64_t first_byte, size_t count) const;

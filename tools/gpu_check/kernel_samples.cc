@@ -103,8 +103,9 @@ void rope(Case& c) {
 void gate(Case& c, Gate kind) {
   const Matrix in = c.input("in", kTokens, 2 * kWidth, c.type);
   const std::array results = {c.room(kTokens, kWidth, c.type), c.room(kTokens, 2 * kWidth, c.type)};
-  c.kernels.swiglu(in, results[0], kind);
-  c.kernels.swiglu_backward(in, c.input("grad_out", kTokens, kWidth, c.type), results[1], kind);
+  c.kernels.gate(ops::Gating::of_halves(in, kWidth), results[0], kind);
+  c.kernels.gate_backward(ops::Gating::of_halves(in, kWidth), c.input("grad_out", kTokens, kWidth, c.type),
+                          ops::Gating::of_halves(results[1], kWidth), kind);
   c.save("out", results[0]);
   c.save("grad_in", results[1]);
 }

@@ -8,6 +8,7 @@
 #include "export/tile_stream.h"
 #include "model/architecture.h"
 #include "model/family.h"
+#include "model/gguf_model.h"
 
 namespace shardtune::exporting::gguf {
 namespace {

@@ -1,53 +1,75 @@
 #include "model/blocks/attention.h"
 
 namespace shardtune::model {
-namespace {
 
 using ops::Matrix;
 using ops::Write;
+using Projected = AttentionSettings::Projected;
 
-// The columns of a matrix [tokens, queries | keys | values].
-struct Heads {
-  Heads(const Matrix& all, const AttentionSettings& settings)
-      : query(all.col_range(0, settings.query_width())),
-        key(all.col_range(query.cols, settings.key_width())),
-        value(all.col_range(query.cols + key.cols, key.cols)),
-        rotated(all.col_range(0, query.cols + key.cols)),
-        cached(all.col_range(query.cols, 2 * key.cols)) {}
+// The parts of a matrix [tokens, queries | keys | values | gates] that it has.
+struct Attention::Columns {
+  Columns(const Matrix& whole, const AttentionSettings& settings)
+      : all(whole), query(all.col_range(0, settings.query_width())) {
+    const int64_t keys = settings.key_width();
+    if (all.cols == query.cols) return;
+    cached = all.col_range(query.cols, 2 * keys);
+    key = cached.col_range(0, keys);
+    value = cached.col_range(keys, keys);
+    if (all.cols > query.cols + cached.cols) gate = all.col_range(query.cols + cached.cols, query.cols);
+  }
 
+  Matrix all;
   Matrix query;
+  Matrix cached;
   Matrix key;
   Matrix value;
-  Matrix rotated;
-  Matrix cached;
+  Matrix gate;
 };
 
-// [tokens, n * width] as [tokens * n, width].
-Matrix as_rows_of(const Matrix& heads, int64_t width) { return heads.shaped(heads.size() / width, width); }
+Cost attention_cost(int64_t heads, int64_t head_dim, int64_t tokens) {
+  constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
+  constexpr int64_t kBlockedQueries = 128;
+  // The keys' and values' gradients for each query head; one head's operands, packed; four blocks of scores.
+  return {.cpu_scratch = 2 * heads * head_dim * tokens * kFloat,
+          .cpu_scratch_per_thread = 3 * head_dim * tokens * kFloat,
+          .gpu_scratch = 4 * kBlockedQueries * heads * tokens * kFloat};
+}
 
-}  // namespace
+void append_to_cache(const BlockCall& call, const Matrix& keys_and_values, const Matrix& cache) {
+  for (const ops::Segment& segment : call.segments) {
+    const int64_t first_new_key = segment.first_key + segment.keys - segment.queries;
+    call.kernels().copy(keys_and_values.row_range(segment.first_query, segment.queries),
+                        cache.row_range(first_new_key, segment.queries));
+  }
+}
 
 Attention::Attention(const AttentionSettings& settings)
-    : ResidualBlock(settings.out.outputs(), settings.residual),
+    : Mixer(settings.out.outputs(), settings.residual),
       settings_(settings),
-      query_key_value_(declare_linear(settings.query_key_value)),
-      out_(declare_linear({settings.out})),
-      query_norm_(declare_head_norm(settings.query_norm, settings.query_width())),
-      key_norm_(declare_head_norm(settings.key_norm, settings.key_width())) {
+      query_key_value_(declare_linear(settings.query_key_value)) {
   using enum Buffer::Use;
+  declare_output(settings.out);
   const int64_t queries = settings.query_width();
   const int64_t keys_and_values = 2 * settings.key_width();
-  heads_ = reserve(kSaved, queries + keys_and_values);
+  query_norm_ = declare_head_norm(settings.query_norm, queries);
+  key_norm_ = declare_head_norm(settings.key_norm, settings.key_width());
+  value_norm_ = declare_head_norm(settings.value_norm, settings.key_width());
+  sinks_ = declare_weight(settings.sinks);
+  shared_ = declare_side(settings.shared);
+
+  const bool is_gated = has(Projected::kGatesLast) || has(Projected::kGatesByHead);
+  const int64_t width = queries + keys_and_values + (is_gated ? queries : 0);
+  heads_ = reserve(kSaved, has(Projected::kOnlyQueries) ? queries : width);
   attended_ = reserve(kSaved, queries);
   log_sum_exp_ = reserve(kSaved, settings.heads, Buffer::Type::kFp32);
-  cache_ = reserve(kDecodingState, keys_and_values);
-  gathered_ = reserve(kScratch, queries);
-  if (settings.query_norm || settings.key_norm) {
+  if (has(Projected::kGatesByHead)) by_head_ = reserve(kScratch, width);
+  if (is_gated) gated_ = reserve(kScratch, queries);
+  if (!shared_) cache_ = reserve(kDecodingState, keys_and_values);
+  if (query_norm_.norm || key_norm_.norm || value_norm_.norm) {
     after_norm_ = reserve(kScratch, queries, Buffer::Type::kFp32);
     grad_before_norm_ = reserve(kBackwardScratch, queries, Buffer::Type::kFp32);
   }
-  grad_attended_ = reserve(kBackwardScratch, queries);
-  grad_heads_ = reserve(kBackwardScratch, queries + keys_and_values);
+  grad_heads_ = reserve(kBackwardScratch, width);
 }
 
 Attention::HeadNorm Attention::declare_head_norm(const std::optional<NormModule>& norm, int64_t width) {
@@ -56,53 +78,86 @@ Attention::HeadNorm Attention::declare_head_norm(const std::optional<NormModule>
 }
 
 Cost Attention::cost(int64_t tokens) const {
-  constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
-  constexpr int64_t kBlockedQueries = 128;
-  // The keys' and values' gradients for each query head; one head's operands, packed; four blocks of scores.
-  return {.cpu_scratch = 2 * settings_.query_width() * tokens * kFloat,
-          .cpu_scratch_per_thread = 3 * settings_.head_dim * tokens * kFloat,
-          .gpu_scratch = 4 * kBlockedQueries * settings_.heads * tokens * kFloat};
+  Cost own = attention_cost(settings_.heads, settings_.head_dim, tokens);
+  if (sinks_) own.autograd = 2 * settings_.query_width() * tokens * bytes_of(ops::DType::kF32);
+  return own;
 }
 
-void Attention::branch(const BlockCall& call, const Matrix& out, Write write) const {
+void Attention::mix(const BlockCall& call) const {
   ops::Kernels& kernels = call.kernels();
-  const Heads heads(call.buffer(heads_), settings_);
-  call.linear(query_key_value_).forward(branch_input(call), call.buffer(heads_), Write::kOverwrite);
+  const Columns heads(call.buffer(heads_), settings_);
+  project(call, heads);
   norm_heads(call, query_norm_, heads.query);
   norm_heads(call, key_norm_, heads.key);
-  if (settings_.rope) kernels.rope(heads.rotated, call.angles, /*inverse=*/false, settings_.head_dim);
-  if (const Matrix cache = call.buffer(cache_)) {
-    for (const ops::Segment& segment : call.segments) {
-      const int64_t first_new_key = segment.first_key + segment.keys - segment.queries;
-      kernels.copy(heads.cached.row_range(segment.first_query, segment.queries),
-                   cache.row_range(first_new_key, segment.queries));
-    }
-  }
+  norm_heads(call, value_norm_, heads.value);
+  rotate(call, heads, /*inverse=*/false);
+  if (heads.cached && cache_of(call)) append_to_cache(call, heads.cached, cache_of(call));
+  if (heads.cached && shared_ && !call.is_recomputation) kernels.copy(heads.cached, call.side(shared_));
   kernels.attention(kernel_call(call));
-  call.narrowed().linear(out_).forward(wanted_attended(call), out, write);
+  if (sinks_) kernels.attention_sinks(kernel_call(call), call.weight(sinks_).weight);
 }
 
-void Attention::branch_backward(const BlockCall& call, const Matrix& grad_out, const Matrix& grad_in) const {
+Matrix Attention::mixed(const BlockCall& call) const {
+  if (!gated_) return call.buffer(attended_);
+  const Columns heads(call.buffer(heads_), settings_);
+  call.kernels().gate({heads.gate, call.buffer(attended_)}, call.buffer(gated_), ops::Gate::kSigmoid);
+  return call.buffer(gated_);
+}
+
+void Attention::mix_backward(const BlockCall& call, const Matrix& grad_mixed, const Matrix& grad_in) const {
   ops::Kernels& kernels = call.kernels();
-  const Matrix grad_attended = call.buffer(grad_attended_);  // [tokens, queries]
-  const Matrix grad_all_heads = call.buffer(grad_heads_);    // [tokens, queries + keys + values]
-
-  const Linear out = call.narrowed().linear(out_);
-  // Until attention's own backward pass, the heads' gradient is free to hold that of the wanted rows.
-  const Matrix grad_wanted =
-      call.wanted.rows ? grad_all_heads.shaped(grad_out.rows, grad_attended.cols) : grad_attended;
-  out.backward(out.plan.trained ? wanted_attended(call) : Matrix(), grad_out, grad_wanted, call.grad_write);
-  if (call.wanted.rows) call.spread_wanted(grad_wanted, grad_attended);
-
-  const Heads grad(grad_all_heads, settings_);
-  kernels.attention_backward(kernel_call(call), {grad_attended, grad.query, grad.key, grad.value});
-  if (settings_.rope) kernels.rope(grad.rotated, call.angles, /*inverse=*/true, settings_.head_dim);
+  const Columns heads(call.buffer(heads_), settings_);
+  const Columns grad(call.buffer(grad_heads_), settings_);
+  if (gated_)
+    kernels.gate_backward({heads.gate, call.buffer(attended_)}, grad_mixed, {grad.gate, grad_mixed},
+                          ops::Gate::kSigmoid);
+  if (const Matrix grad_sinks = call.gradient_to_add_to(call.weight(sinks_)))
+    kernels.attention_sinks_backward(kernel_call(call), call.weight(sinks_).weight, grad_mixed, grad_sinks);
+  kernels.attention_backward(kernel_call(call), {grad_mixed, grad.query, grad.key, grad.value});
+  if (has(Projected::kOnlyQueries)) {
+    kernels.copy(grad.cached, call.side_gradient(shared_), Write::kAdd);
+  } else if (shared_) {
+    kernels.copy(call.side_gradient(shared_), grad.cached, Write::kAdd);
+  }
+  rotate(call, grad, /*inverse=*/true);
   norm_heads_backward(call, query_norm_, grad.query);
   norm_heads_backward(call, key_norm_, grad.key);
+  norm_heads_backward(call, value_norm_, grad.value);
+  input_backward(call, query_key_value_, projected_gradient(call, grad), grad_in);
+}
 
-  const Linear query_key_value = call.linear(query_key_value_);
-  query_key_value.backward(query_key_value.plan.trained ? branch_input(call) : Matrix(), grad_all_heads, grad_in,
-                           call.grad_write);
+void Attention::project(const BlockCall& call, const Columns& heads) const {
+  const Linear linear = call.linear(query_key_value_);
+  const Matrix projected = by_head_ ? call.buffer(by_head_) : heads.all.col_range(0, linear.plan.outputs);
+  linear.forward(branch_input(call), projected, Write::kOverwrite);
+  if (by_head_) regroup(call, projected, heads, /*backward=*/false);
+  if (has(Projected::kKeysAreValues)) call.kernels().copy(heads.key, heads.value);
+}
+
+Matrix Attention::projected_gradient(const BlockCall& call, const Columns& grad) const {
+  if (has(Projected::kKeysAreValues)) call.kernels().copy(grad.value, grad.key, Write::kAdd);
+  if (!by_head_) return grad.all.col_range(0, outputs_of(settings_.query_key_value));
+  regroup(call, call.buffer(by_head_), grad, /*backward=*/true);
+  return call.buffer(by_head_);
+}
+
+// From the projections with gates by head to `apart`, or back.
+void Attention::regroup(const BlockCall& call, const Matrix& by_head, const Columns& apart, bool backward) const {
+  const auto move = [&](const ops::HeadParts& from, const Matrix& to, int64_t heads) {
+    const ops::HeadParts side_by_side{to, 0, to.cols / heads};
+    call.kernels().copy_heads(backward ? side_by_side : from, backward ? from : side_by_side, heads, to.cols / heads);
+  };
+  const int64_t size = settings_.head_dim;
+  move({by_head, 0, 2 * size}, apart.query, settings_.heads);
+  move({by_head, size, 2 * size}, apart.gate, settings_.heads);
+  move({by_head, 2 * apart.query.cols, apart.cached.cols}, apart.cached, 1);
+}
+
+void Attention::rotate(const BlockCall& call, const Columns& heads, bool inverse) const {
+  if (!settings_.rope) return;
+  const int64_t width = heads.query.cols + (has(Projected::kOnlyQueries) ? 0 : heads.key.cols);
+  call.kernels().rope(heads.all.col_range(0, width), call.angles, inverse, settings_.head_dim);
+  if (call.query_scales) call.kernels().scale_rows(heads.query, call.query_scales, heads.query);
 }
 
 // In place. Once copied out from between the other columns, the heads can be taken as rows.
@@ -128,14 +183,19 @@ void Attention::norm_heads_backward(const BlockCall& call, const HeadNorm& own, 
   call.kernels().copy(grad_before, grad);
 }
 
+Matrix Attention::cache_of(const BlockCall& call) const {
+  return shared_ ? call.side_cache(shared_) : call.buffer(cache_);
+}
+
 ops::Attention Attention::kernel_call(const BlockCall& call) const {
-  const Heads heads(call.buffer(heads_), settings_);
-  const Matrix cache = call.buffer(cache_);
+  const Columns heads(call.buffer(heads_), settings_);
+  const Matrix cache = cache_of(call);
+  const Matrix seen = cache ? cache : heads.cached ? heads.cached : call.side(shared_);
   const int64_t keys = settings_.key_width();
   return {
       .query = heads.query,
-      .key = cache ? cache.col_range(0, keys) : heads.key,
-      .value = cache ? cache.col_range(keys, keys) : heads.value,
+      .key = seen.col_range(0, keys),
+      .value = seen.col_range(keys, keys),
       .out = call.buffer(attended_),
       .log_sum_exp = call.buffer(log_sum_exp_),
       .segments = call.segments,
@@ -143,15 +203,9 @@ ops::Attention Attention::kernel_call(const BlockCall& call) const {
       .scale = settings_.scale,
       .window = settings_.window,
       .score_cap = settings_.score_cap,
+      .dropout = call.noise_keys ? call.shared->attention_dropout : 0,
+      .draw = {call.noise_keys, own_site(call)},
   };
-}
-
-// [output rows, queries]
-Matrix Attention::wanted_attended(const BlockCall& call) const {
-  if (!call.wanted.rows) return call.buffer(attended_);
-  const Matrix gathered = call.narrowed().buffer(gathered_);
-  call.gather_wanted(call.buffer(attended_), gathered);
-  return gathered;
 }
 
 }  // namespace shardtune::model

@@ -100,8 +100,8 @@ class AutogradBlock::LentModules final : public Modules {
   at::Tensor weight(WeightId id) override { return leaf(call_.weight(id), block_.modules()[id.module].shape); }
 
   at::Tensor bias(WeightId id) override {
-    expect(call_.bias(id) != nullptr, "a module with a bias");
-    return leaf(*call_.bias(id), {-1});
+    expect(static_cast<bool>(call_.bias(id).weight), "a module with a bias");
+    return leaf(call_.bias(id), {-1});
   }
 
   void check_outputs() const {
@@ -151,9 +151,7 @@ AutogradBlock::AutogradBlock(int64_t hidden, const Residual& residual)
     : ResidualBlock(hidden, residual), hidden_(hidden), residual_modules_(modules().size()) {}
 
 LinearId AutogradBlock::declare_linear(const std::vector<Module>& group) {
-  int64_t outputs = 0;
-  for (const Module& module : group) outputs += module.outputs();
-  outputs_.push_back(reserve(Buffer::Use::kSaved, outputs));
+  outputs_.push_back(reserve(Buffer::Use::kSaved, outputs_of(group)));
   return Block::declare_linear(group);
 }
 
@@ -175,7 +173,7 @@ void AutogradBlock::branch_backward(const BlockCall& call, const Matrix& grad_ou
       if (modules()[i].is_linear()) continue;
       const WeightId id{static_cast<int>(i)};
       call.kernels().zero(call.weight(id).grad);
-      if (call.bias(id) != nullptr) call.kernels().zero(call.bias(id)->grad);
+      call.kernels().zero(call.bias(id).grad);
     }
   }
   if (call.tokens == 0) return;

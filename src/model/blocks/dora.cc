@@ -23,6 +23,7 @@ DoraTable::DoraTable(const Architecture& model, ops::Kernels& kernels, ops::Aren
   int64_t widest = 0;
   int64_t tile = 0;
   for (const LinearPlan* linear : model.linears()) {
+    if (linear->experts > 0) continue;
     outputs = std::max(outputs, linear->first_output + linear->outputs);
     widest = std::max(widest, linear->outputs);
     tile = std::max({tile, linear->inputs, std::min(kTileElements, linear->inputs * linear->outputs)});

@@ -29,6 +29,10 @@ Embedding::Embedding(const Architecture& model, ops::Kernels& kernels, ops::Aren
       scale_(scale_of(model.config, compute)),
       ids_(arena.matrix(tokens, 1, DType::kI32)) {
   if (model.neftune > 0) noise_bounds_ = arena.matrix(tokens, 1, DType::kF32);
+  if (model.config.embedding_norm_eps == 0) return;
+  ones_ = constant_vector(kernels, arena, model.config.hidden, DType::kF32, 1);
+  looked_up_ = arena.matrix(tokens, model.config.hidden, DType::kF32);
+  if (model.trains_embedding) grad_normed_ = arena.matrix(tokens, model.config.hidden, DType::kF32);
 }
 
 void Embedding::load(std::span<const unit::PackedBatch> batches) {
@@ -41,7 +45,13 @@ void Embedding::look_up(const VocabularyBlock& block, const Matrix& table, const
   if (stream.rows > 0) kernels_.gather_rows(table, block.first_id, ids_.top(stream.rows), stream);
 }
 
-void Embedding::finish(const Matrix& stream) const { scale_values(kernels_, stream, scale_, stream); }
+void Embedding::finish(const Matrix& stream) const {
+  if (looked_up_ && stream.rows > 0) {
+    kernels_.copy(stream, looked_up_.top(stream.rows));
+    kernels_.rms_norm(looked_up_.top(stream.rows), ones_, model_.config.embedding_norm_eps, stream);
+  }
+  scale_values(kernels_, stream, scale_, stream);
+}
 
 void Embedding::add_noise(std::span<const unit::PackedBatch> batches, const Matrix& keys, const Matrix& stream) {
   if (model_.neftune == 0 || stream.rows == 0) return;
@@ -59,6 +69,12 @@ void Embedding::add_noise(std::span<const unit::PackedBatch> batches, const Matr
 
 void Embedding::begin_backward(const Matrix& grad) {
   scale_values(kernels_, grad, scale_, grad);
+  if (looked_up_ && grad.rows > 0) {
+    kernels_.copy(grad, grad_normed_.top(grad.rows));
+    kernels_.zero(grad);
+    kernels_.rms_norm_backward(looked_up_.top(grad.rows), ones_, model_.config.embedding_norm_eps,
+                               grad_normed_.top(grad.rows), grad, {});
+  }
   // No block has the id -1.
   const auto padding = static_cast<int32_t>(model_.config.padding_id);
   if (std::ranges::find(host_ids_, padding) == host_ids_.end()) return;

@@ -19,6 +19,8 @@ class Embedding {
   void look_up(const VocabularyBlock& block, const ops::Matrix& table, const ops::Matrix& stream) const;
   void finish(const ops::Matrix& stream) const;
 
+  const ops::Matrix& ids() const { return ids_; }
+
   // NEFTune's, if the model has it: uniform within alpha / sqrt(the sample's tokens * hidden) either way.
   void add_noise(std::span<const unit::PackedBatch> batches, const ops::Matrix& keys, const ops::Matrix& stream);
 
@@ -33,6 +35,9 @@ class Embedding {
   ops::Kernels& kernels_;
   float scale_;
   ops::Matrix ids_;
+  ops::Matrix ones_;  // These three are for a norm on the rows.
+  ops::Matrix looked_up_;
+  ops::Matrix grad_normed_;
   ops::Matrix noise_bounds_;
   std::vector<int32_t> host_ids_;
   std::vector<float> host_noise_bounds_;

@@ -164,8 +164,7 @@ Matrix gains_backward(const Linear& linear, const Matrix& grad_out, Write grad_w
 
 // Writes W's gradients, and grad_in = grad W + the memory's additions.
 void weights_backward(const Linear& linear, const Matrix& in, const Matrix& grad, const Matrix& grad_in,
-                      Write grad_write) {
-  Write write = Write::kOverwrite;
+                      Write grad_write, Write write) {
   for_each_stack(linear, &Projection::weight, [&](const Stack& w) {
     if (w.grad && w.transposed) linear.kernels.matmul(transposed(in), w.columns_of(grad), w.grad, grad_write);
     if (w.grad && !w.transposed) linear.kernels.matmul(transposed(w.columns_of(grad)), in, w.grad, grad_write);
@@ -240,7 +239,8 @@ void Linear::zero_gradients() const {
   }
 }
 
-void Linear::backward(const Matrix& in, const Matrix& grad_out, const Matrix& grad_in, Write grad_write) const {
+void Linear::backward(const Matrix& in, const Matrix& grad_out, const Matrix& grad_in, Write grad_write,
+                      Write in_write) const {
   for (const Projection& projection : plan.projections) {
     if (projection.bias == kAbsent || !view.parameters[projection.bias].grad) continue;
     kernels.matmul(transposed(memory.ones.top(grad_out.rows)),
@@ -259,7 +259,7 @@ void Linear::backward(const Matrix& in, const Matrix& grad_out, const Matrix& gr
 
   memory.additions.clear();
   if (has_dropout(*this)) {
-    weights_backward(*this, in, grad_out, grad_in, grad_write);
+    weights_backward(*this, in, grad_out, grad_in, grad_write, in_write);
     for_each_adapted(*this, [&](const Adapted& module) {
       dropout_backward(*this, module, in, grad_out, module.ranks_of(grad_low_rank), grad_in, grad_write);
     });
@@ -269,7 +269,7 @@ void Linear::backward(const Matrix& in, const Matrix& grad_out, const Matrix& gr
     if (a.grad) kernels.matmul(transposed(a.columns_of(grad_low_rank)), in, a.grad, grad_write);
     memory.additions.push_back({a.columns_of(grad_low_rank), a.weight});
   });
-  weights_backward(*this, in, grad_unscaled, grad_in, grad_write);
+  weights_backward(*this, in, grad_unscaled, grad_in, grad_write, in_write);
 }
 
 }  // namespace shardtune::model

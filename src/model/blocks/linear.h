@@ -32,10 +32,10 @@ struct Linear {
   // computes only `low_rank` and `unscaled`, which backward needs.
   void forward(const ops::Matrix& in, const ops::Matrix& out, ops::Write write) const;
 
-  // Writes the parameters' gradients as `grad_write` says, and overwrites `grad_in` if it is wanted. `in` is read
-  // only if the plan is trained.
-  void backward(const ops::Matrix& in, const ops::Matrix& grad_out, const ops::Matrix& grad_in,
-                ops::Write grad_write) const;
+  // Writes the parameters' gradients as `grad_write` says, and `grad_in`, if it is wanted, as `in_write` says. `in`
+  // is read only if the plan is trained.
+  void backward(const ops::Matrix& in, const ops::Matrix& grad_out, const ops::Matrix& grad_in, ops::Write grad_write,
+                ops::Write in_write = ops::Write::kOverwrite) const;
 
   void zero_gradients() const;
   bool has_adapter() const { return plan.ranks > 0; }

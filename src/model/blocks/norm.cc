@@ -20,18 +20,14 @@ Matrix gains_of(const Norm& norm) {
 NormMemory::NormMemory(const Config& config, ops::Kernels& kernels, ops::Arena& arena) {
   int64_t widest = config.final_norm.width;
   for (const Layer& layer : config.layers) {
-    for (const auto& block : layer.blocks) {
-      for (const Module& module : block->modules()) {
-        if (module.shape.size() == 1) widest = std::max(widest, module.shape.front());
-      }
-    }
+    for (const auto& block : layer.blocks) widest = std::max(widest, block->widest_norm());
   }
   ones = constant_vector(kernels, arena, widest, ops::DType::kF32, 1);
   gains = arena.matrix(1, widest, ops::DType::kF32);
 }
 
 void Norm::forward(const Matrix& in, const Matrix& out) const {
-  if (kind == NormModule::Kind::kLayerNorm) return kernels.layer_norm(in, weight.weight, bias->weight, eps, out);
+  if (kind == NormModule::Kind::kLayerNorm) return kernels.layer_norm(in, weight.weight, bias.weight, eps, out);
   kernels.rms_norm(in, gains_of(*this), eps, out);
 }
 
@@ -39,10 +35,10 @@ void Norm::backward(const Matrix& in, const Matrix& grad_out, const Matrix& grad
   // The kernels only add.
   if (is_trained() && grad_write == ops::Write::kOverwrite) {
     kernels.zero(weight.grad);
-    if (bias != nullptr) kernels.zero(bias->grad);
+    if (bias.grad) kernels.zero(bias.grad);
   }
   if (kind == NormModule::Kind::kLayerNorm)
-    return kernels.layer_norm_backward(in, weight.weight, eps, grad_out, grad_in, weight.grad, bias->grad);
+    return kernels.layer_norm_backward(in, weight.weight, eps, grad_out, grad_in, weight.grad, bias.grad);
   kernels.rms_norm_backward(in, gains_of(*this), eps, grad_out, grad_in, weight.grad);
 }
 

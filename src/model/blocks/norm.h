@@ -10,6 +10,8 @@ namespace shardtune::model {
 struct NormMemory {
   NormMemory(const Config& config, ops::Kernels& kernels, ops::Arena& arena);
 
+  unit::ParameterView no_gains(int64_t width) const { return {ones.col_range(0, width)}; }
+
   ops::Matrix ones;  // Both [1, the widest norm].
   ops::Matrix gains;
 };
@@ -29,9 +31,14 @@ struct Norm {
   const NormMemory& memory;
   NormModule::Kind kind;
   float eps;
-  const unit::ParameterView& weight;
-  const unit::ParameterView* bias;  // LayerNorm's.
+  unit::ParameterView weight;
+  unit::ParameterView bias;  // LayerNorm's.
 };
+
+// [rows, n * width] as [rows * n, width], for a norm over each head.
+inline ops::Matrix as_rows_of(const ops::Matrix& heads, int64_t width) {
+  return heads.shaped(heads.size() / width, width);
+}
 
 // A vector on the device with `value` throughout.
 ops::Matrix constant_vector(ops::Kernels& kernels, ops::Arena& arena, int64_t count, ops::DType type, float value);

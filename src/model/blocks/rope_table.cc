@@ -15,7 +15,8 @@ RopeTable::RopeTable(const Rope& rope, ops::Kernels& kernels, ops::Arena& arena,
     : rope_(rope),
       kernels_(kernels),
       forms_(rope.long_from > 0 ? 2 : 1),
-      table_(arena.matrix(positions * forms_, 2 * std::ssize(rope.frequencies), ops::DType::kF32)),
+      table_(arena.matrix(positions * forms_, 2 * std::ssize(rope.frequencies) + (rope.query_period > 0 ? 1 : 0),
+                          ops::DType::kF32)),
       angles_(arena.matrix(pass_tokens, table_.cols, ops::DType::kF32)),
       rows_(arena.matrix(pass_tokens, 1, ops::DType::kI32)) {
   if (!arena.is_real()) return;
@@ -58,8 +59,11 @@ void RopeTable::compute(const ops::Matrix& out) {
       for (int64_t j = 0; j < pairs; ++j) {
         sincosf(static_cast<float>(position) * frequencies[j], cosines + pairs + j, cosines + j);
       }
+      for (float& value : std::span(cosines, 2 * pairs)) value *= rope_.gain;
+      if (rope_.query_period == 0) continue;
+      const int64_t periods = position / rope_.query_period;
+      cosines[2 * pairs] = 1 + rope_.query_growth * std::log1p(static_cast<float>(periods));
     }
-    for (float& value : values) value *= rope_.gain;
     kernels_.copy(ops::host_matrix(values, count), out.row_range(first, count));
   }
 }

@@ -14,6 +14,9 @@ struct Rope {
   std::vector<float> long_frequencies;
   int64_t long_from = 0;
   float gain = 1;  // Of the cosines and sines.
+  // Unless the period is 0, a query is multiplied by 1 + query_growth * log(1 + floor(position / query_period)).
+  float query_growth = 0;
+  int64_t query_period = 0;
 };
 
 // RoPE's cosines and sines, computed once for each position and looked up for each token of a pass.
@@ -27,7 +30,10 @@ class RopeTable {
   const Rope& rope() const { return rope_; }
 
   // A row for each token of the loaded pass, as Kernels::rope takes it.
-  const ops::Matrix& angles() const { return angles_; }
+  ops::Matrix angles() const { return angles_.col_range(0, 2 * std::ssize(rope_.frequencies)); }
+  ops::Matrix query_scales() const {
+    return rope_.query_period > 0 ? angles_.col_range(angles_.cols - 1, 1) : ops::Matrix();
+  }
 
  private:
   void compute(const ops::Matrix& out);

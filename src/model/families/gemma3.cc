@@ -1,4 +1,4 @@
-// Gemma 3 without images: Gemma 2 with norms on the heads in place of the score cap, and a RoPE for each type of layer.
+// Gemma 3: Gemma 2 with norms on the heads in place of the score cap, and a RoPE for each type of layer.
 #include "model/families/gemma2.h"
 #include "model/families/rope_settings.h"
 
@@ -25,9 +25,22 @@ const bool kAdded = add_family({
     .classifier_class = "Gemma3TextForSequenceClassification",
     .defaults = R"({"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 131072, "pad_token_id": 0,
                     "tie_word_embeddings": true, "sliding_window": 4096, "sliding_window_pattern": 6,
-                    "rope_theta": 1000000})",
+                    "rope_theta": 1000000, "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
+                    "num_hidden_layers": 26, "num_attention_heads": 8})",
     .build = build,
 });
+
+// Unlike the text model alone, transformers' wrapper never caps the logits.
+void leave_logits_uncapped(const Settings& /*settings*/, Config& config) { config.logit_cap = 0; }
+
+const bool kAddedWrapper = add_family(wrapper_family({
+    .model_type = "gemma3",
+    .language_model_class = "Gemma3ForConditionalGeneration",
+    .classifier_class = "Gemma3ForSequenceClassification",
+    .defaults = R"({"tie_word_embeddings": true})",
+    .build = leave_logits_uncapped,
+    .text_types = {"gemma3_text"},
+}));
 
 }  // namespace
 }  // namespace shardtune::model::gemma3

@@ -5,6 +5,7 @@
 #include "model/blocks/learned_positions.h"
 #include "model/blocks/mlp.h"
 #include "model/family.h"
+#include "model/gguf_model.h"
 
 namespace shardtune::model::gpt2 {
 namespace {
@@ -78,6 +79,7 @@ void build(const Settings& settings, Config& config) {
   const float scale =
       settings.flag("scale_attn_weights", true) ? 1 / std::sqrt(static_cast<float>(attention.head_dim)) : 1;
   const bool scales_by_depth = settings.flag("scale_attn_by_inverse_layer_idx", false);
+  config.depth = sizes.depth;
   for (int64_t index = 0; index < sizes.depth; ++index) {
     attention.scale = scales_by_depth ? scale / static_cast<float>(index + 1) : scale;
     config.layers.push_back({{fmt::format("transformer.h.{}", index), fmt::format("blk.{}", index)},

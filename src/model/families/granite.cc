@@ -1,5 +1,5 @@
-// Granite without experts: Llama with four multipliers.
-#include "model/families/llama.h"
+// Granite: Llama with four multipliers, and in one type with experts.
+#include "model/families/experts.h"
 #include "model/families/rope_settings.h"
 
 namespace shardtune::model::granite {
@@ -7,7 +7,7 @@ namespace {
 
 float read_factor(const Settings& settings, const char* key) { return static_cast<float>(settings.positive(key, 1)); }
 
-void build(const Settings& settings, Config& config) {
+llama::LayerSettings read_layer(const Settings& settings, Config& config) {
   llama::LayerSettings layer = llama::read_layer(settings, config);
   const bool has_biases = settings.flag("attention_bias", false);
   layer.set_attention_biases(has_biases, has_biases);
@@ -17,7 +17,27 @@ void build(const Settings& settings, Config& config) {
   layer.attention.residual.scale = layer.mlp.residual.scale = read_factor(settings, "residual_multiplier");
   config.embedding_scale = read_factor(settings, "embedding_multiplier");
   config.logit_scale = 1 / read_factor(settings, "logits_scaling");
+  return layer;
+}
+
+void build(const Settings& settings, Config& config) {
+  const llama::LayerSettings layer = read_layer(settings, config);
   for (int64_t i = 0; i < layer.depth; ++i) llama::add_layer(layer, config);
+}
+
+void build_with_experts(const Settings& settings, Config& config) {
+  const llama::LayerSettings layer = read_layer(settings, config);
+  MixtureSettings mixture = experts::read_mixture(settings, layer.mlp,
+                                                  {.path = "block_sparse_moe",
+                                                   .router = "router",
+                                                   .count_key = "num_local_experts",
+                                                   .inner_key = "intermediate_size"});
+  mixture.rule.scale = layer.mlp.residual.scale;
+  config.renamings = {{".experts.gate_up_proj", ".input_linear.weight"},
+                      {".experts.down_proj", ".output_linear.weight"},
+                      {".router.weight", ".router.layer.weight"}};
+  const auto attention = std::make_shared<Attention>(layer.attention);
+  for (int64_t i = 0; i < layer.depth; ++i) experts::add_layer(attention, &mixture, layer.mlp, config);
 }
 
 GgufModel describe(const Settings& settings, const Config& config) {
@@ -36,6 +56,13 @@ const bool kAdded = add_family({
     .language_model_class = "GraniteForCausalLM",
     .build = build,
     .describe_gguf = describe,
+});
+
+const bool kAddedWithExperts = add_family({
+    .model_type = "granitemoe",
+    .language_model_class = "GraniteMoeForCausalLM",
+    .defaults = R"({"num_local_experts": 8, "num_experts_per_tok": 2})",
+    .build = build_with_experts,
 });
 
 }  // namespace

@@ -18,15 +18,7 @@ AttentionSettings read_attention(const Settings& settings, int64_t hidden) {
   }
   if (attention.head_dim % 2 != 0)
     settings.fail("head_dim", fmt::format("is {} but RoPE needs it even", attention.head_dim));
-  attention.query_key_value = {
-      Module::linear({"self_attn.q_proj", "attn_q"}, hidden, attention.query_width()),
-      Module::linear({"self_attn.k_proj", "attn_k"}, hidden, attention.key_width()),
-      Module::linear({"self_attn.v_proj", "attn_v"}, hidden, attention.key_width()),
-  };
-  attention.query_key_value[0].rotated_head = attention.query_key_value[1].rotated_head = attention.head_dim;
-  attention.out = Module::linear({"self_attn.o_proj", "attn_output"}, attention.query_width(), hidden);
-  attention.scale = 1 / std::sqrt(static_cast<float>(attention.head_dim));
-  return attention;
+  return make_attention(hidden, attention.heads, attention.key_heads, attention.head_dim);
 }
 
 GatedMlpSettings read_mlp(const Settings& settings, int64_t hidden, const char* activation_key) {
@@ -37,10 +29,7 @@ GatedMlpSettings read_mlp(const Settings& settings, int64_t hidden, const char* 
     settings.fail(activation_key,
                   fmt::format("is \"{}\"; use a model whose activation is silu or gelu_pytorch_tanh", activation));
   }
-  return {.gate_up = {Module::linear({"mlp.gate_proj", "ffn_gate"}, hidden, inner),
-                      Module::linear({"mlp.up_proj", "ffn_up"}, hidden, inner)},
-          .down = Module::linear({"mlp.down_proj", "ffn_down"}, inner, hidden),
-          .gate = is_gelu ? ops::Gate::kTanhGelu : ops::Gate::kSilu};
+  return make_mlp("mlp", "", hidden, inner, is_gelu ? ops::Gate::kTanhGelu : ops::Gate::kSilu);
 }
 
 // As torch.nn.Embedding takes it: a negative id counts from the end.
@@ -85,31 +74,54 @@ void LayerSettings::set_mlp_biases(bool on) {
   mlp.down.has_bias = on;
 }
 
-LayerSettings read_layer(const Settings& settings, Config& config, const LayerOptions& options) {
-  const int64_t hidden = config.hidden = settings.size("hidden_size");
-  LayerSettings layer{.depth = read_depth(settings, "num_hidden_layers"),
-                      .norm_eps = static_cast<float>(settings.number("rms_norm_eps", 1e-6)),
-                      .norm_kind = options.norms,
-                      .attention = read_attention(settings, hidden),
-                      .mlp = read_mlp(settings, hidden, options.activation_key)};
-  layer.attention.residual.before = layer.norm({"input_layernorm", "attn_norm"}, hidden);
-  layer.mlp.residual.before = layer.norm({"post_attention_layernorm", "ffn_norm"}, hidden);
+AttentionSettings make_attention(int64_t hidden, int64_t heads, int64_t key_heads, int64_t head_dim) {
+  AttentionSettings attention{.heads = heads, .key_heads = key_heads, .head_dim = head_dim};
+  attention.query_key_value = {
+      Module::linear({"self_attn.q_proj", "attn_q"}, hidden, attention.query_width()),
+      Module::linear({"self_attn.k_proj", "attn_k"}, hidden, attention.key_width()),
+      Module::linear({"self_attn.v_proj", "attn_v"}, hidden, attention.key_width()),
+  };
+  attention.query_key_value[0].rotated_head = attention.query_key_value[1].rotated_head = head_dim;
+  attention.out = Module::linear({"self_attn.o_proj", "attn_output"}, attention.query_width(), hidden);
+  attention.scale = 1 / std::sqrt(static_cast<float>(head_dim));
+  return attention;
+}
 
+GatedMlpSettings make_mlp(const std::string& path, const std::string& gguf_suffix, int64_t hidden, int64_t inner,
+                          ops::Gate gate) {
+  return {.gate_up = {Module::linear({path + ".gate_proj", "ffn_gate" + gguf_suffix}, hidden, inner),
+                      Module::linear({path + ".up_proj", "ffn_up" + gguf_suffix}, hidden, inner)},
+          .down = Module::linear({path + ".down_proj", "ffn_down" + gguf_suffix}, inner, hidden),
+          .gate = gate};
+}
+
+void read_outline(const Settings& settings, Config& config) {
+  config.hidden = settings.size("hidden_size");
   config.max_positions = settings.size("max_position_embeddings", 2048);
-  config.final_norm = layer.norm({"model.norm", "output_norm"}, hidden);
   config.padding_id = read_padding_id(settings, config.vocabulary);
   config.ignored_tensors = {".inv_freq"};  // RoPE's frequencies, which old checkpoints store.
   config.attention_dropout = settings.number("attention_dropout", 0);
   if (settings.number("resid_pdrop", 0) > 0)
     settings.fail("resid_pdrop", "asks for dropout on the residual stream; set it to 0");
+}
+
+LayerSettings read_layer(const Settings& settings, Config& config, const LayerOptions& options) {
+  read_outline(settings, config);
+  const int64_t hidden = config.hidden;
+  LayerSettings layer{.depth = read_depth(settings, "num_hidden_layers"),
+                      .norm_eps = static_cast<float>(settings.number(options.eps_key, 1e-6)),
+                      .norm_kind = options.norms,
+                      .attention = read_attention(settings, hidden),
+                      .mlp = read_mlp(settings, hidden, options.activation_key)};
+  layer.attention.residual.before = layer.norm({"input_layernorm", "attn_norm"}, hidden);
+  layer.mlp.residual.before = layer.norm({"post_attention_layernorm", "ffn_norm"}, hidden);
+  config.final_norm = layer.norm({config.root() + ".norm", "output_norm"}, hidden);
   return layer;
 }
 
 void add_layer(const LayerSettings& layer, Config& config, std::shared_ptr<const Block> mlp) {
   if (!mlp) mlp = std::make_shared<GatedMlp>(layer.mlp);
-  const size_t index = config.layers.size();
-  config.layers.push_back({{fmt::format("model.layers.{}", index), fmt::format("blk.{}", index)},
-                           {std::make_shared<Attention>(layer.attention), std::move(mlp)}});
+  config.begin_layer().blocks = {std::make_shared<Attention>(layer.attention), std::move(mlp)};
 }
 
 void add_layers(LayerSettings layer, const std::vector<int64_t>& windows, Config& config) {
@@ -119,23 +131,30 @@ void add_layers(LayerSettings layer, const std::vector<int64_t>& windows, Config
   }
 }
 
-std::vector<int64_t> read_windows(const Settings& settings, int64_t depth, int64_t window,
-                                  const std::function<bool(int64_t layer)>& slides) {
-  std::vector<int64_t> windows;
+std::vector<bool> read_layer_types(const Settings& settings, int64_t depth, const std::string& type,
+                                   const std::function<bool(int64_t layer)>& usual) {
+  std::vector<bool> has_type;
   if (!settings.has("layer_types")) {
-    for (int64_t layer = 0; layer < depth; ++layer) windows.push_back(slides(layer) ? window : 0);
-    return windows;
+    for (int64_t layer = 0; layer < depth; ++layer) has_type.push_back(usual(layer));
+    return has_type;
   }
   const Json& types = settings.json()["layer_types"];
   if (!types.is_array() || std::ssize(types) != depth)
     settings.fail("layer_types", fmt::format("must list a type for each of the {} layers", depth));
-  for (const Json& type : types) {
-    const bool is_sliding = type == "sliding_attention";
-    if (!is_sliding && type != "full_attention") {
+  for (const Json& own : types) {
+    if (own != type && own != "full_attention")
       settings.fail("layer_types",
-                    fmt::format("has {}; use a model with only full_attention and sliding_attention", type.dump()));
-    }
-    if (is_sliding && window == 0)
+                    fmt::format("has {}; use a model with only full_attention and {}", own.dump(), type));
+    has_type.push_back(own == type);
+  }
+  return has_type;
+}
+
+std::vector<int64_t> read_windows(const Settings& settings, int64_t depth, int64_t window,
+                                  const std::function<bool(int64_t layer)>& slides) {
+  std::vector<int64_t> windows;
+  for (const bool is_sliding : read_layer_types(settings, depth, "sliding_attention", slides)) {
+    if (is_sliding && window == 0 && settings.has("layer_types"))
       settings.fail("layer_types", "has sliding_attention, but no sliding window is in use");
     windows.push_back(is_sliding ? window : 0);
   }
@@ -163,7 +182,7 @@ GgufModel describe_gguf(const Settings& settings, const Config& config, std::str
   if (settings.text("hidden_act", "silu") != "silu") settings.fail("hidden_act", "is not silu, as llama.cpp needs it");
   const AttentionSettings attention = read_attention(settings, config.hidden);
   return {std::move(architecture),
-          {{"block_count", std::ssize(config.layers)},
+          {{"block_count", config.depth},
            {"context_length", context > 0 ? context : config.max_positions},
            {"embedding_length", config.hidden},
            {"feed_forward_length", settings.size("intermediate_size")},

@@ -6,6 +6,7 @@
 #include "model/blocks/attention.h"
 #include "model/blocks/gated_mlp.h"
 #include "model/family.h"
+#include "model/gguf_model.h"
 
 // Most families are Llama with a few changes. Such a family reads Llama's layer, changes it, and adds it at each depth.
 namespace shardtune::model::llama {
@@ -27,10 +28,26 @@ struct LayerSettings {
 struct LayerOptions {
   NormModule::Kind norms = NormModule::Kind::kRms;
   const char* activation_key = "hidden_act";  // Null for a family with an MLP of its own.
+  const char* eps_key = "rms_norm_eps";
 };
 
 // With no biases, window or RoPE yet. Also sets all of `config` that a family must, but for its layers.
 LayerSettings read_layer(const Settings& settings, Config& config, const LayerOptions& options = {});
+
+// Attention with the modules of Llama's, for a family whose layers differ in these sizes.
+AttentionSettings make_attention(int64_t hidden, int64_t heads, int64_t key_heads, int64_t head_dim);
+
+// The modules gate_proj, up_proj and down_proj of `path`. `gguf_suffix` follows llama.cpp's usual names.
+GatedMlpSettings make_mlp(const std::string& path, const std::string& gguf_suffix, int64_t hidden, int64_t inner,
+                          ops::Gate gate);
+
+// Sets all of `config` that a family must, but for its layers and its final norm.
+void read_outline(const Settings& settings, Config& config);
+
+// For each layer, whether `layer_types` gives it `type` rather than full_attention; or without those, what `usual`
+// says.
+std::vector<bool> read_layer_types(const Settings& settings, int64_t depth, const std::string& type,
+                                   const std::function<bool(int64_t layer)>& usual);
 
 // As model.layers.N, after those that are there. `mlp`, if given, takes the place of the gated one.
 void add_layer(const LayerSettings& layer, Config& config, std::shared_ptr<const Block> mlp = nullptr);

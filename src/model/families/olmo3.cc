@@ -31,8 +31,7 @@ void build(const Settings& settings, Config& config) {
 GgufModel describe(const Settings& settings, const Config& config) {
   if (settings.flag("attention_bias", false)) settings.fail("attention_bias", "is set, which llama.cpp ignores");
   const int64_t window = settings.size("sliding_window");
-  for (int64_t layer = 0;
-       const int64_t own : llama::read_windows(settings, std::ssize(config.layers), window, slides)) {
+  for (int64_t layer = 0; const int64_t own : llama::read_windows(settings, config.depth, window, slides)) {
     if ((own > 0) != slides(layer++))
       settings.fail("layer_types", "must have full_attention in every fourth layer and no other, as llama.cpp does");
   }

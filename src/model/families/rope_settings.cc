@@ -23,7 +23,8 @@ class RopeReader {
         theta_(static_cast<float>(rope.positive("rope_theta", default_theta))) {
     const std::string key = "original_max_position_embeddings";
     original_positions_ = model.size(key, rope.size(key, config.max_positions));
-    const int64_t width = rotated_width(model);
+    const bool is_proportional = rope.text(type_key(rope), "default") == "proportional";
+    const int64_t width = is_proportional ? head_dim : rotated_width(model);
     for (int64_t j = 0; j < width; j += 2) {
       result_.frequencies.push_back(1 / std::pow(theta_, static_cast<float>(j) / static_cast<float>(width)));
     }
@@ -40,9 +41,13 @@ class RopeReader {
       scale_as_longrope();
     } else if (type == "yarn") {
       scale_as_yarn();
-    } else if (type != "default") {
-      rope_.fail(key, fmt::format("is \"{}\"; use a model whose RoPE type is default, linear, llama3, yarn or longrope",
-                                  type));
+    } else if (type == "proportional") {
+      scale_as_proportional();
+    } else if (type != "default" && !(type == "mrope" && variants_.multimodal)) {
+      rope_.fail(
+          key, fmt::format(
+                   "is \"{}\"; use a model whose RoPE type is default, linear, llama3, yarn, longrope or proportional",
+                   type));
     }
     return std::make_shared<const Rope>(std::move(result_));
   }
@@ -100,6 +105,13 @@ class RopeReader {
     const double above = rope_.number("mscale", 0);
     const double below = rope_.number("mscale_all_dim", 0);
     set_gain(above > 0 && below > 0 ? gain(above) / gain(below) : gain(1));
+  }
+
+  // The frequencies are those of a whole head, of which only the highest turn.
+  void scale_as_proportional() {
+    const double turning = std::floor(rope_.number("partial_rotary_factor", 1) * static_cast<double>(head_dim_) / 2);
+    for (double j = 0; float& frequency : result_.frequencies)
+      frequency = j++ < turning ? frequency / static_cast<float>(rope_.positive("factor", 1)) : 0;
   }
 
   void scale_as_longrope() {
@@ -189,6 +201,14 @@ RopeByLayerType read_rope_by_layer_type(const Settings& settings, const Config& 
   const Settings sliding = settings.section("rope_parameters").section("sliding_attention");
   return {RopeReader(settings, full, config, head_dim, theta).read(),
           RopeReader(settings, sliding, config, head_dim, sliding_theta).read()};
+}
+
+Settings rope_section(const Settings& settings) { return main_rope(settings).first; }
+
+std::shared_ptr<const Rope> read_rope_of(const Settings& settings, const Config& config, const std::string& layer_type,
+                                         int64_t head_dim) {
+  const Settings rope = settings.section("rope_parameters").section(layer_type);
+  return RopeReader(settings, rope, config, head_dim, rope.positive("rope_theta")).read();
 }
 
 double describe_rope_in_gguf(const Settings& settings, const Config& config, const GgufScalings& scalings,

@@ -4,6 +4,7 @@
 
 #include "model/blocks/rope_table.h"
 #include "model/family.h"
+#include "model/gguf_model.h"
 
 // RoPE as config.json gives it: transformers 4 writes `rope_theta` and `rope_scaling`, and version 5 puts both in
 // `rope_parameters`. `config` must have its `max_positions`. All throw InputError.
@@ -12,6 +13,7 @@ namespace shardtune::model {
 struct RopeVariants {
   bool partial = false;                // Whether the family heeds `partial_rotary_factor`.
   bool old_names_of_longrope = false;  // "su" and "yarn".
+  bool multimodal = false;             // "mrope", which for text is the default.
 };
 std::shared_ptr<const Rope> read_rope(const Settings& settings, const Config& config, int64_t head_dim,
                                       const RopeVariants& variants = {});
@@ -23,6 +25,13 @@ struct RopeByLayerType {
 // `sliding_theta` serves unless `rope_parameters` has one.
 RopeByLayerType read_rope_by_layer_type(const Settings& settings, const Config& config, int64_t head_dim,
                                         double sliding_theta);
+
+// The object that has the settings of the layers without a window.
+Settings rope_section(const Settings& settings);
+
+// That of one type of layer, from `rope_parameters` alone.
+std::shared_ptr<const Rope> read_rope_of(const Settings& settings, const Config& config, const std::string& layer_type,
+                                         int64_t head_dim);
 
 // The scalings that one of llama.cpp's architectures computes, beside the linear one.
 struct GgufScalings {

@@ -41,7 +41,7 @@ void build(const Settings& settings, Config& config) {
 
 GgufModel describe(const Settings& settings, const Config& config) {
   llama::refuse_windows_in_gguf(settings);
-  for (int64_t index = 0; const bool has_rope : read_rope_layers(settings, std::ssize(config.layers))) {
+  for (int64_t index = 0; const bool has_rope : read_rope_layers(settings, config.depth)) {
     if (has_rope != (++index % 4 != 0))
       settings.fail("no_rope_layers", "must leave RoPE out of every fourth layer, as llama.cpp does");
   }

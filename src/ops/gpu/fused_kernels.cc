@@ -6,6 +6,7 @@
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_rms_norm.h>
 #include <ATen/ops/_fused_rms_norm_backward.h>
+#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/mm.h>
@@ -28,7 +29,7 @@ int64_t longest_of(const Attention& call) {
   return longest;
 }
 
-// Flash attention takes whole sequences that lie end to end. It has no cap, and no fp32.
+// Flash attention takes whole sequences that lie end to end. It has no cap, no fp32, and other dropout than ours.
 bool suits_flash(const Attention& call) {
   constexpr int64_t kWidestHead = 256;
   int64_t end = 0;
@@ -37,13 +38,22 @@ bool suits_flash(const Attention& call) {
     end += segment.keys;
   }
   // With one query to each sequence it lays its results out in another way.
-  return call.query.type == DType::kBF16 && call.score_cap == 0 && call.head_dim % 8 == 0 &&
+  return call.query.type == DType::kBF16 && call.score_cap == 0 && call.dropout == 0 && call.head_dim % 8 == 0 &&
          call.head_dim <= kWidestHead && end == call.query.rows && end == call.key.rows && longest_of(call) > 1;
 }
 
 // The keys before its own that a query sees.
 std::optional<int64_t> window_before(const Attention& call) {
   return call.window > 0 ? std::optional(call.window - 1) : std::nullopt;
+}
+
+// ATen's grouped matmul takes bf16 whose rows start on 16 bytes.
+bool suits_grouping(std::initializer_list<Matrix> matrices) {
+  constexpr int64_t kAligned = 8;
+  return std::ranges::all_of(matrices, [](const Matrix& matrix) {
+    return matrix.type == DType::kBF16 && matrix.rows > 0 && matrix.cols % kAligned == 0 &&
+           matrix.stride % kAligned == 0 && reinterpret_cast<uintptr_t>(matrix.data) % (2 * kAligned) == 0;
+  });
 }
 
 class FusedKernels final : public StreamKernels {
@@ -85,20 +95,34 @@ class FusedKernels final : public StreamKernels {
   }
 
   // In the activations' type, as PyTorch has it, which halves the memory that goes by.
-  void swiglu(Matrix gate_up, Matrix out, Gate kind) override {
+  void gate(const Gating& in, Matrix out, Gate kind) override {
+    if (!in.value) return StreamKernels::gate(in, out, kind);
     at::Tensor result = view_(out);
-    at::mul_out(result, portable::open_gate(view_(gate_up.col_range(0, out.cols)), kind),
-                view_(gate_up.col_range(out.cols, out.cols)));
+    at::mul_out(result, portable::open_gate(view_(in.gate), kind), view_(in.value));
   }
 
-  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) override {
-    const int64_t width = grad_out.cols;
-    const at::Tensor gate = view_(gate_up.col_range(0, width));
+  void gate_backward(const Gating& in, Matrix grad_out, const Gating& grads, Gate kind) override {
+    if (!in.value) return StreamKernels::gate_backward(in, grad_out, grads, kind);
+    const at::Tensor gates = view_(in.gate);
     const at::Tensor grad = view_(grad_out);
-    at::Tensor of_gate = view_(grad_gate_up.col_range(0, width));
-    at::Tensor of_up = view_(grad_gate_up.col_range(width, width));
-    at::mul_out(of_gate, portable::open_gate_backward(grad, gate, kind), view_(gate_up.col_range(width, width)));
-    at::mul_out(of_up, portable::open_gate(gate, kind), grad);
+    at::Tensor of_gate = view_(grads.gate);
+    at::Tensor of_value = view_(grads.value);
+    at::mul_out(of_gate, portable::open_gate_backward(grad, gates, kind), view_(in.value));
+    at::mul_out(of_value, portable::open_gate(gates, kind), grad);
+  }
+
+  void grouped_matmul(const GroupedMatmul& call) override {
+    if (!has_bf16_ || !suits_grouping({call.in, call.weights.matrix})) return StreamKernels::grouped_matmul(call);
+    const at::Tensor stack = view_(call.weights.matrix).unflatten(0, {call.groups.count(), -1});
+    const at::Tensor weights = call.weights.transposed ? stack.mT() : stack;
+    store_scaled(at::_grouped_mm(view_(call.in), weights, ends_of(call.groups)), call.scale, call.out, call.write);
+    if (call.thin) grouped_matmul({call.groups, call.thin, call.thin_weights, call.out, Write::kAdd, call.thin_scale});
+  }
+
+  void grouped_outer_product(RowGroups groups, Matrix a, Matrix b, Matrix out, Write write, float scale) override {
+    if (!has_bf16_ || !suits_grouping({a, b}))
+      return StreamKernels::grouped_outer_product(groups, a, b, out, write, scale);
+    store_scaled(at::_grouped_mm(view_(a).t(), view_(b), ends_of(groups)).flatten(0, 1), scale, out, write);
   }
 
   void attention(const Attention& call) override {
@@ -156,21 +180,45 @@ class FusedKernels final : public StreamKernels {
     return view_(matrix).unflatten(1, {-1, call.head_dim});
   }
 
+  void store_scaled(const at::Tensor& values, float scale, const Matrix& out, Write write) const {
+    const at::Tensor result = view_(out);
+    if (write == Write::kAdd) {
+      result.add_(values, scale);
+      return;
+    }
+    result.copy_(values);
+    if (scale != 1) result.mul_(scale);
+  }
+
+  // Offsets on the device, which are uploaded only when they change.
+  struct Offsets {
+    std::vector<int32_t> on_host;
+    at::Tensor on_gpu;
+  };
+
+  const at::Tensor& refreshed(Offsets& offsets, std::vector<int32_t> values) const {
+    if (values != offsets.on_host) {
+      offsets.on_host = std::move(values);
+      offsets.on_gpu = upload(host_matrix(std::span(offsets.on_host))).flatten();
+    }
+    return offsets.on_gpu;
+  }
+
   // Where each sequence starts, and the last ends. Every layer asks for the same.
   const at::Tensor& starts_of(const Attention& call) {
     std::vector<int32_t> starts = {0};
     for (const Segment& segment : call.segments)
       starts.push_back(static_cast<int32_t>(segment.first_key + segment.keys));
-    if (starts != starts_) {
-      starts_ = std::move(starts);
-      starts_on_gpu_ = upload(host_matrix(std::span(starts_))).flatten();
-    }
-    return starts_on_gpu_;
+    return refreshed(sequence_starts_, std::move(starts));
+  }
+
+  const at::Tensor& ends_of(const RowGroups& groups) {
+    return refreshed(group_ends_, {groups.starts.begin() + 1, groups.starts.end()});
   }
 
   bool has_bf16_;
-  std::vector<int32_t> starts_;
-  at::Tensor starts_on_gpu_;
+  Offsets sequence_starts_;
+  Offsets group_ends_;
 };
 
 }  // namespace

@@ -1,12 +1,8 @@
 // The arithmetic between a layer's matmuls.
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/gelu_backward.h>
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
-#include <ATen/ops/silu.h>
-#include <ATen/ops/silu_backward.h>
 
 #include "ops/noise.h"
 #include "ops/portable/portable_kernels.h"
@@ -27,21 +23,14 @@ at::Tensor mix(const at::Tensor& words) {
   return fold(fold(once, 15).mul_(int64_t{noise::kSecondFactor}).bitwise_and_(kWordMask), 15);
 }
 
-at::Tensor uniform(const at::Tensor& keys, uint32_t site, int64_t cols) {
-  const at::Tensor rows = mix(keys.to(at::kLong).bitwise_and_(kWordMask).bitwise_xor_(int64_t{noise::mix(site)}));
-  const at::Tensor columns =
-      at::arange(cols, rows.options()).mul_(int64_t{noise::kColumnStride}).bitwise_and_(kWordMask);
-  return mix(rows.bitwise_xor(columns)).bitwise_right_shift_(32 - noise::kBits).to(at::kFloat).mul_(0x1p-24);
-}
-
 }  // namespace
 
-at::Tensor open_gate(const at::Tensor& gate, Gate kind) {
-  return kind == Gate::kSilu ? at::silu(gate) : at::gelu(gate, "tanh");
-}
-
-at::Tensor open_gate_backward(const at::Tensor& grad, const at::Tensor& gate, Gate kind) {
-  return kind == Gate::kSilu ? at::silu_backward(grad, gate) : at::gelu_backward(grad, gate, "tanh");
+at::Tensor draw_uniform(const at::Tensor& keys, uint32_t site, int64_t columns, int64_t first_column) {
+  const at::Tensor rows = mix(keys.to(at::kLong).bitwise_and_(kWordMask).bitwise_xor_(int64_t{noise::mix(site)}));
+  const at::Tensor spread = at::arange(first_column, first_column + columns, rows.options())
+                                .mul_(int64_t{noise::kColumnStride})
+                                .bitwise_and_(kWordMask);
+  return mix(rows.bitwise_xor(spread)).bitwise_right_shift_(32 - noise::kBits).to(at::kFloat).mul_(0x1p-24);
 }
 
 void PortableKernels::rms_norm(Matrix in, Matrix weight, float eps, Matrix out) {
@@ -95,18 +84,21 @@ void PortableKernels::rope(Matrix heads, Matrix angles, bool inverse, int64_t he
   y.copy_(y_cos);
 }
 
-void PortableKernels::swiglu(Matrix gate_up, Matrix out, Gate kind) {
-  const at::Tensor gate = view_.fp32(gate_up.col_range(0, out.cols));
-  view_(out).copy_(open_gate(gate, kind).mul_(view_(gate_up.col_range(out.cols, out.cols))));
+void PortableKernels::copy_heads(const HeadParts& in, const HeadParts& out, int64_t heads, int64_t width) {
+  if (out.matrix.rows == 0) return;
+  const auto by_head = [&](const HeadParts& parts, int64_t count) {  // [rows, count, width]
+    return view_(parts.matrix)
+        .as_strided({parts.matrix.rows, count, width}, {parts.matrix.stride, parts.pitch, parts.step}, parts.first);
+  };
+  if (out.pitch == 0) {
+    by_head(out, 1).copy_(by_head(in, heads).sum(1, /*keepdim=*/true, at::kFloat));
+  } else {
+    by_head(out, heads).copy_(by_head(in, heads));
+  }
 }
 
-void PortableKernels::swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) {
-  const int64_t width = grad_out.cols;
-  const at::Tensor gate = view_.fp32(gate_up.col_range(0, width));
-  const at::Tensor grad = view_.fp32(grad_out);
-  view_(grad_gate_up.col_range(0, width))
-      .copy_(open_gate_backward(grad.mul(view_(gate_up.col_range(width, width))), gate, kind));
-  view_(grad_gate_up.col_range(width, width)).copy_(open_gate(gate, kind).mul_(grad));
+void PortableKernels::row_dots(Matrix a, Matrix b, Matrix out) {
+  if (out.size() > 0) view_(out).copy_(view_.fp32(a).mul(view_(b)).sum(1, /*keepdim=*/true));
 }
 
 void PortableKernels::row_norms(Matrix in, Matrix out) { view_(out).copy_(view_(in).norm(2, {1}, /*keepdim=*/true)); }
@@ -121,13 +113,13 @@ void PortableKernels::divide(Matrix a, Matrix b, Matrix out, Write write) {
 
 void PortableKernels::dropout(Matrix in, const Draw& draw, float rate, Matrix out, Write write) {
   if (out.size() == 0) return;
-  const at::Tensor scales = uniform(view_(draw.keys), draw.site, out.cols).ge_(rate).mul_(1 / (1 - rate));
+  const at::Tensor scales = draw_uniform(view_(draw.keys), draw.site, out.cols).ge_(rate).mul_(1 / (1 - rate));
   store(scales.mul_(view_(in)), out, write);
 }
 
 void PortableKernels::add_noise(const Draw& draw, Matrix scales, Matrix out) {
   if (out.size() > 0)
-    view_(out).addcmul_(uniform(view_(draw.keys), draw.site, out.cols).mul_(2).sub_(1), view_(scales));
+    view_(out).addcmul_(draw_uniform(view_(draw.keys), draw.site, out.cols).mul_(2).sub_(1), view_(scales));
 }
 
 }  // namespace shardtune::ops::portable

@@ -10,6 +10,9 @@ namespace shardtune::ops::portable {
 at::Tensor open_gate(const at::Tensor& gate, Gate kind);
 at::Tensor open_gate_backward(const at::Tensor& grad, const at::Tensor& gate, Gate kind);
 
+// ops/noise.h's numbers for the tokens with `keys`, as [tokens, columns].
+at::Tensor draw_uniform(const at::Tensor& keys, uint32_t site, int64_t columns, int64_t first_column = 0);
+
 // The kernels are defined in the files beside this one. All but `sum_squares` run on any device without waiting for it.
 class PortableKernels : public Kernels {
  public:
@@ -47,8 +50,22 @@ class PortableKernels : public Kernels {
   void layer_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in, Matrix grad_weight,
                            Matrix grad_bias) override;
   void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim) override;
-  void swiglu(Matrix gate_up, Matrix out, Gate kind) override;
-  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) override;
+  void copy_heads(const HeadParts& in, const HeadParts& out, int64_t heads, int64_t width) override;
+  void row_dots(Matrix a, Matrix b, Matrix out) override;
+  void grouped_matmul(const GroupedMatmul& call) override;
+  void grouped_outer_product(RowGroups groups, Matrix a, Matrix b, Matrix out, Write write, float scale) override;
+  void route(const Routing& call) override;
+  void route_backward(const Routing& call, const RoutingGradients& grads) override;
+  void convolution(const Convolution& call) override;
+  void convolution_backward(const Convolution& call, const ConvolutionGradients& grads) override;
+  void recurrence(const Recurrence& call) override;
+  void recurrence_backward(const Recurrence& call, const RecurrenceGradients& grads) override;
+  void gate(const Gating& in, Matrix out, Gate kind) override;
+  void gate_backward(const Gating& in, Matrix grad_out, const Gating& grads, Gate kind) override;
+  void clamped_gate(Matrix pairs, Matrix out, ClampedGate kind) override;
+  void clamped_gate_backward(Matrix pairs, Matrix grad_out, Matrix grad_pairs, ClampedGate kind) override;
+  void attention_sinks(const Attention& call, Matrix sinks) override;
+  void attention_sinks_backward(const Attention& call, Matrix sinks, Matrix grad_out, Matrix grad_sinks) override;
   void attention(const Attention& call) override;
   void attention_backward(const Attention& call, const AttentionGradients& grads) override;
   void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,

@@ -52,10 +52,13 @@ void PortableKernels::quantise(Code code, Matrix blocks, Matrix packed) {
 void PortableKernels::dequantise(Code code, Matrix packed, Matrix blocks) {
   const int64_t groups = kBlockElements / group_of(code);
   at::Tensor codes = view_(packed.col_range(0, code_words(code))).view(at::kByte);
-  if (code == Code::kNf4) codes = at::stack({codes.bitwise_and(15), codes.bitwise_right_shift(4)}, 2);
+  if (bits_of(code) == 4) codes = at::stack({codes.bitwise_and(15), codes.bitwise_right_shift(4)}, 2);
   const at::Tensor levels = on_device(levels_of(code)).index_select(0, codes.to(at::kInt).flatten());
-  const at::Tensor magnitudes = view_(packed.col_range(code_words(code), groups)).view(at::kFloat).unsqueeze(2);
-  view_(blocks).copy_(levels.view({blocks.rows, groups, -1}).mul_(magnitudes).flatten(1));
+  const at::Tensor words = view_(packed.col_range(code_words(code), scale_words(code)));
+  const at::Tensor scales =
+      code == Code::kMxfp4 ? on_device(powers_of_two()).index_select(0, words.view(at::kByte).to(at::kInt).flatten())
+                           : words.view(at::kFloat);
+  view_(blocks).copy_(levels.view({blocks.rows, groups, -1}).mul_(scales.reshape({-1, groups, 1})).flatten(1));
 }
 
 void PortableKernels::sum_squares(Matrix values, ExactSum& sum) {

@@ -115,6 +115,7 @@ namespace shardtune::ops::tuned {
 HWY_EXPORT(attend_head);
 
 void TunedKernels::attention(const Attention& call) {
+  if (call.dropout > 0) return portable().attention(call);
   const ScratchPlan plan(call, /*per_key=*/2, /*per_query=*/2, /*scores=*/1);
   float* const scratch = per_thread_.get<float>(thread_count() * plan.floats);
   parallel_tasks(HeadTask::count(call), [&](int64_t task) {

@@ -164,6 +164,7 @@ HWY_EXPORT(attend_head_backward);
 HWY_EXPORT(sum_shares);
 
 void TunedKernels::attention_backward(const Attention& call, const AttentionGradients& grads) {
+  if (call.dropout > 0) return portable().attention_backward(call, grads);
   const ScratchPlan plan(call, /*per_key=*/3, /*per_query=*/5, /*scores=*/4);
   float* const scratch = per_thread_.get<float>(thread_count() * plan.floats);
 

@@ -1,5 +1,5 @@
-// The small matmuls inside attention, whose operands stay in the first-level cache. A library call would cost as
-// much as the matmul. Highway compiles this once per instruction set, so the guard toggles.
+// The small matmuls inside attention and recurrences, whose operands stay in the first-level cache. A library call
+// would cost as much as the matmul. Highway compiles this once per instruction set, so the guard toggles.
 //
 // Operands are arrays of 32-bit words, typed as float. A word is one fp32 value, or two bf16 values that are
 // neighbours along the summed dimension, which is what the bf16 dot instruction multiplies.
@@ -34,18 +34,6 @@ struct Rows {
   Word* words;
   int64_t stride;
 };
-
-template <typename T>
-HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-  if constexpr (std::is_same_v<T, float>) {
-    return hn::MulAdd(a, b, sum);
-  } else {
-    const hn::Repartition<hwy::bfloat16_t, Floats> pairs;
-    Vec odd = splat(0);
-    sum = hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(pairs, a), hn::BitCast(pairs, b), sum, odd);
-    return hn::RearrangeToOddPlusEven(sum, odd);
-  }
-}
 
 // kRowGroup rows by kVectors vectors of the result, held in registers over the whole depth.
 template <typename T, int kVectors>

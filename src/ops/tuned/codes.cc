@@ -66,14 +66,17 @@ void quantise_block(Code code, const CodeFinder& find, const float* values, floa
 void dequantise_block(Code code, const float* levels, const float* words, float* values) {
   const auto* bytes = reinterpret_cast<const uint8_t*>(words);
   const float* magnitudes = words + code_words(code);
-  if (code != Code::kNf4) {
-    for (int64_t i = 0; i < kBlockElements; ++i) values[i] = levels[bytes[i]] * *magnitudes;
-    return;
-  }
-  for (int64_t group = 0; group < kBlockElements / group_of(Code::kNf4); ++group) {
+  const int64_t size = group_of(code);
+  for (int64_t group = 0; group < kBlockElements / size; ++group) {
+    const float scale =
+        code == Code::kMxfp4 ? powers_of_two()[reinterpret_cast<const uint8_t*>(magnitudes)[group]] : magnitudes[group];
+    if (bits_of(code) == 8) {
+      for (int64_t i = 0; i < size; ++i) *values++ = levels[*bytes++] * scale;
+      continue;
+    }
     std::array<float, 16> scaled;
-    for (size_t i = 0; i < scaled.size(); ++i) scaled[i] = levels[i] * magnitudes[group];
-    for (int64_t pair = 0; pair < group_of(Code::kNf4) / 2; ++pair, ++bytes) {
+    for (size_t i = 0; i < scaled.size(); ++i) scaled[i] = levels[i] * scale;
+    for (int64_t pair = 0; pair < size / 2; ++pair, ++bytes) {
       *values++ = scaled[*bytes & 15];
       *values++ = scaled[*bytes >> 4];
     }

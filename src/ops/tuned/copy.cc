@@ -75,6 +75,18 @@ void TunedKernels::copy(Matrix in, Matrix out, Write write) {
   parallel_pieces(out, [&](const auto& part) { copy_piece(part(in), part(out), write); });
 }
 
+void TunedKernels::copy_heads(const HeadParts& in, const HeadParts& out, int64_t heads, int64_t width) {
+  if (in.step != 1 || out.step != 1 || out.pitch == 0) return portable().copy_heads(in, out, heads, width);
+  parallel_rows(out.matrix.rows, heads * width, [&](int64_t begin, int64_t end) {
+    for (int64_t head = 0; head < heads; ++head) {
+      const auto part = [&](const HeadParts& all) {
+        return all.matrix.row_range(begin, end - begin).col_range(all.first + head * all.pitch, width);
+      };
+      copy_piece(part(in), part(out), Write::kOverwrite);
+    }
+  });
+}
+
 void TunedKernels::sum(std::span<const Matrix> vectors, float scale, Matrix out, Write write) {
   // The running sum of a stretch stays in the first-level cache.
   constexpr int64_t kStretch = 2048;

@@ -5,7 +5,7 @@
 #define HWY_TARGET_INCLUDE "ops/tuned/fp32_matmul.cc"
 #include <hwy/foreach_target.h>
 
-#include "ops/tuned/fp32_strip-inl.h"
+#include "ops/tuned/fp32_block-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
@@ -13,66 +13,13 @@ namespace {
 
 #if HWY_TARGET == HWY_AVX2
 
-// Half of the smallest second-level cache holds a block of panels.
-constexpr int64_t kBlockFloats = 64 << 10;
-constexpr int64_t kMostDepth = 384;
-// A transposed left operand is copied this many rows at a time, which is three whole cache lines.
-constexpr int64_t kPackedRows = 8 * kStripRows;
-constexpr int64_t kPackedFloats = kPackedRows * kMostDepth;
-constexpr int64_t kMostCols = 512;
-
-// `source` is [depth, rows].
-void pack_transposed_rows(const Matrix& source, float* tiles) {
-  constexpr int64_t kRowsAhead = 8;
-  const int64_t whole = source.cols / kStripRows * kStripRows;
-  for (int64_t k = 0; k < source.rows; ++k) {
-    const float* from = source.row<float>(k);
-    float* to = tiles + k * kStripRows;
-    prefetch_bytes(source.row<float>(k + kRowsAhead), source.cols * sizeof(float));
-    for (int64_t row = 0; row < whole; row += kStripRows, to += source.rows * kStripRows) {
-      hwy::CopyBytes<kStripRows * sizeof(float)>(from + row, to);
-    }
-    for (int64_t row = whole; row < source.cols; ++row) to[row - whole] = from[row];
-  }
-}
-
-void multiply_block(const MatmulCall& call, Span rows, Span cols, int64_t depth_parts, float* scratch) {
-  const Matrix& a = call.a.matrix;
-  float* const panels = scratch;
-  float* const packed_rows = panels + kBlockFloats;
-  const BlockAdditions additions(call, cols, packed_rows + kPackedFloats);
-  for (int64_t part = 0; part < depth_parts; ++part) {
-    const Span depth = part_of(call.a.cols(), kUnrolled, depth_parts, part);
-    pack_panels(call.b, depth, cols, depth.count, panels);
-    for (int64_t row = rows.first; row < rows.end(); row += kStripRows) {
-      const TileTarget target{call.out.row<float>(row) + cols.first, call.out.stride, rows.end() - row, cols.count,
-                              part == 0 ? call.write : Write::kAdd,  call.scale};
-      if (call.a.transposed) {
-        const int64_t packed = (row - rows.first) % kPackedRows;
-        if (packed == 0) {
-          pack_transposed_rows(a.row_range(depth.first, depth.count).col_range(row, std::min(kPackedRows, target.rows)),
-                               packed_rows);
-        }
-        multiply_strip(PackedRows{packed_rows + packed * depth.count}, panels, depth.count, target);
-      } else {
-        multiply_strip(RowsInPlace{a.row<float>(row) + depth.first, a.stride}, panels, depth.count, target);
-      }
-      if (part + 1 == depth_parts) additions.add_to({row, std::min(kStripRows, target.rows)});
-    }
-  }
-}
-
 bool multiply(const MatmulCall& call, Scratch& per_thread) {
   // Packing a weight costs as much as multiplying it by a few rows.
   if (call.out.rows < kStripRows) return false;
-  const int64_t thread_floats = kBlockFloats + kPackedFloats + BlockAdditions::floats_for(kMostCols);
-  float* const scratch = per_thread.get<float>(thread_count() * thread_floats);
-  const int64_t depth_parts = ceil_div(call.a.cols(), kMostDepth);
-  const int64_t deepest = round_up(ceil_div(call.a.cols(), depth_parts), kUnrolled);
-  parallel_blocks(call.out, kStripRows, kPanelCols, std::min(kBlockFloats / deepest, kMostCols),
-                  [&](Span rows, Span cols) {
-                    multiply_block(call, rows, cols, depth_parts, scratch + thread_index() * thread_floats);
-                  });
+  float* const scratch = per_thread.get<float>(thread_count() * kThreadFloats);
+  parallel_blocks(call.out, kStripRows, kPanelCols, most_block_cols(call.a.cols()), [&](Span rows, Span cols) {
+    multiply_block(call, rows, cols, scratch + thread_index() * kThreadFloats);
+  });
   return true;
 }
 

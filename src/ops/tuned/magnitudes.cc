@@ -32,6 +32,17 @@ void scale_columns_of(const Matrix& in, const float* scales, const Matrix& out, 
   });
 }
 
+void dot_rows(const Matrix& a, const Matrix& b, const Matrix& out) {
+  with_types_of(a, b, [&]<typename A, typename B>(A, B) HWY_ATTR {
+    for (int64_t row = 0; row < a.rows; ++row) {
+      Vec sum = splat(0);
+      each_vector(a.cols,
+                  [&](auto at) HWY_ATTR { sum = hn::MulAdd(at.load(a.row<A>(row)), at.load(b.row<B>(row)), sum); });
+      *out.row<float>(row) = hn::ReduceSum(kFloats, sum);
+    }
+  });
+}
+
 void measure_rows(const Matrix& in, const Matrix& out) {
   for (int64_t row = 0; row < in.rows; ++row) {
     const float* x = in.row<float>(row);
@@ -68,6 +79,7 @@ namespace shardtune::ops::tuned {
 
 HWY_EXPORT(scale_columns_of);
 HWY_EXPORT(measure_rows);
+HWY_EXPORT(dot_rows);
 HWY_EXPORT(add_column_dots);
 HWY_EXPORT(divide_vectors);
 
@@ -81,6 +93,13 @@ void TunedKernels::scale_columns(Matrix in, Matrix scales, Matrix out, Write wri
 void TunedKernels::row_norms(Matrix in, Matrix out) {
   parallel_rows(in.rows, in.cols, [&](int64_t begin, int64_t end) {
     HWY_DYNAMIC_DISPATCH(measure_rows)(in.row_range(begin, end - begin), out.row_range(begin, end - begin));
+  });
+}
+
+void TunedKernels::row_dots(Matrix a, Matrix b, Matrix out) {
+  parallel_rows(a.rows, a.cols, [&](int64_t begin, int64_t end) {
+    const int64_t rows = end - begin;
+    HWY_DYNAMIC_DISPATCH(dot_rows)(a.row_range(begin, rows), b.row_range(begin, rows), out.row_range(begin, rows));
   });
 }
 

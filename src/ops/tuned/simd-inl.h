@@ -113,6 +113,22 @@ HWY_INLINE Vec exp(Vec x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-80)), hn::Mul(series, power));
 }
 
+// A NaN is dropped by the clamp, and must come back by way of a product with x.
+HWY_INLINE Vec sigmoid(Vec x) { return hn::Div(splat(1), hn::Add(splat(1), exp(hn::Min(hn::Neg(x), splat(80))))); }
+
+// sum + a b, for words that are one fp32 value or two bf16 values, whose products are both added.
+template <typename T>
+HWY_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::MulAdd(a, b, sum);
+  } else {
+    const hn::Repartition<hwy::bfloat16_t, Floats> pairs;
+    Vec odd = splat(0);
+    sum = hn::ReorderWidenMulAccumulate(kFloats, hn::BitCast(pairs, a), hn::BitCast(pairs, b), sum, odd);
+    return hn::RearrangeToOddPlusEven(sum, odd);
+  }
+}
+
 // Near 0, where the form with e^x would cancel, it is the Taylor series.
 HWY_INLINE Vec tanh(Vec x) {
   const Vec square = hn::Mul(x, x);

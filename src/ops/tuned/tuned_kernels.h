@@ -34,8 +34,18 @@ class TunedKernels final : public Kernels {
   void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
                          Matrix grad_weight) override;
   void rope(Matrix heads, Matrix angles, bool inverse, int64_t head_dim) override;
-  void swiglu(Matrix gate_up, Matrix out, Gate kind) override;
-  void swiglu_backward(Matrix gate_up, Matrix grad_out, Matrix grad_gate_up, Gate kind) override;
+  void copy_heads(const HeadParts& in, const HeadParts& out, int64_t heads, int64_t width) override;
+  void row_dots(Matrix a, Matrix b, Matrix out) override;
+  void grouped_matmul(const GroupedMatmul& call) override;
+  void grouped_outer_product(RowGroups groups, Matrix a, Matrix b, Matrix out, Write write, float scale) override;
+  void route(const Routing& call) override;
+  void route_backward(const Routing& call, const RoutingGradients& grads) override;
+  void convolution(const Convolution& call) override;
+  void convolution_backward(const Convolution& call, const ConvolutionGradients& grads) override;
+  void recurrence(const Recurrence& call) override;
+  void recurrence_backward(const Recurrence& call, const RecurrenceGradients& grads) override;
+  void gate(const Gating& in, Matrix out, Gate kind) override;
+  void gate_backward(const Gating& in, Matrix grad_out, const Gating& grads, Gate kind) override;
   void attention(const Attention& call) override;
   void attention_backward(const Attention& call, const AttentionGradients& grads) override;
   void softmax_tile(Matrix logits, int64_t first_id, Matrix targets, Matrix state, Matrix others,

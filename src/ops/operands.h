@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+#include "ops/matrix.h"
+
+// What the calls of several kernels are made of.
+namespace shardtune::ops {
+
+enum class Write : uint8_t { kOverwrite, kAdd };
+
+// A factor of a matmul.
+struct Operand {
+  Operand(const Matrix& source = {}, bool is_transposed = false) : matrix(source), transposed(is_transposed) {}
+  int64_t rows() const { return transposed ? matrix.cols : matrix.rows; }
+  int64_t cols() const { return transposed ? matrix.rows : matrix.cols; }
+
+  Matrix matrix;
+  bool transposed;
+};
+inline Operand transposed(const Matrix& matrix) { return {matrix, true}; }
+
+// One sequence. Its queries are its last `queries` positions, and each sees the keys up to its own.
+struct Segment {
+  bool begins_text() const { return queries == keys; }
+
+  int64_t first_query = 0;
+  int64_t queries = 0;
+  int64_t first_key = 0;
+  int64_t keys = 0;
+  int64_t text = 0;  // When generating, its row in any state that has one for each text.
+};
+
+// The same part of each head, in a matrix whose rows hold heads side by side.
+struct HeadParts {
+  Matrix matrix;
+  int64_t first = 0;  // The column at which the first head's part starts,
+  int64_t pitch = 0;  // how far on the next head's does, which is 0 if they share one,
+  int64_t step = 1;   // and the columns from one element to the next.
+};
+
+// Draws ops/noise.h's number for each element of a matrix that has a row for each token.
+struct Draw {
+  Matrix keys;        // [tokens, 1] in int32.
+  uint32_t site = 0;  // Tells apart the places in a model that draw.
+};
+
+}  // namespace shardtune::ops
