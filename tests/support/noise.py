@@ -1,5 +1,8 @@
 """shardtune's random numbers for dropout and NEFTune, in Python: base/random.h and ops/noise.h."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import numpy as np
 import torch
 
@@ -74,3 +77,24 @@ def draw_as_shardtune(model, batch, neftune=0.0, seed=0):
     model.get_input_embeddings().register_forward_hook(add_noise)
     model.train()
     return before
+
+
+@contextmanager
+def attention_dropout_as_shardtune(batch, seed=0):
+    """Gives eager attention shardtune's masks, in layers of seven linear modules. Yields `before` for OneByOne."""
+    keys, layer = None, 0
+
+    def before(step, row, tokens):
+        nonlocal keys, layer
+        keys, layer = token_keys(seed, step + 1, step * batch + row, tokens), 0
+
+    def dropout(probabilities, p, training):
+        nonlocal layer
+        _, heads, tokens, _ = probabilities.shape
+        site_of_o_proj = 7 * layer + 4
+        layer += 1
+        draws = uniform(keys, site_of_o_proj | 1 << 31, tokens * heads).view(tokens, tokens, heads).permute(2, 0, 1)
+        return probabilities * (draws >= p) / (1 - p) if training else probabilities
+
+    with mock.patch("torch.nn.functional.dropout", dropout):
+        yield before
