@@ -9,7 +9,7 @@ class LearnedPositions final : public Block {
  public:
   LearnedPositions(Name name, int64_t positions, int64_t hidden)
       : positions_(positions),
-        table_(declare_weight({std::move(name), {positions, hidden}})),
+        table_(declare_weight(Module{std::move(name), {positions, hidden}})),
         rows_(reserve(Buffer::Use::kScratch, hidden, Buffer::Type::kFp32)) {}
 
   int64_t position_limit() const override { return positions_; }
