@@ -3,12 +3,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/untrusted_json.h"
 
 template class nlohmann::basic_json<nlohmann::ordered_map>;
 
 namespace shardtune {
 
 Json read_json_object(const fs::path& path) {
+  // A model's config may hold numbers that are not JSON.
+  if (path.filename() == "config.json") return read_settings(path);
   try {
     Json value = Json::parse(read_file(path));
     if (value.is_object()) return value;

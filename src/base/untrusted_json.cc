@@ -1,5 +1,8 @@
 #include "base/untrusted_json.h"
 
+#include <algorithm>
+#include <array>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/quantity.h"
@@ -50,6 +53,27 @@ class LimitChecker final : public nlohmann::json_sax<Json> {
   bool is_malformed_ = false;
 };
 
+// Python writes a number that is not finite as a bare word, which is not JSON. transformers 5 writes and reads it as
+// {"__float__": "Infinity"}, so in that form it also survives being written back.
+std::string with_tagged_floats(std::string_view text) {
+  constexpr std::array<std::string_view, 3> kWords = {"Infinity", "-Infinity", "NaN"};
+  std::string tagged;
+  bool in_string = false;
+  while (!text.empty()) {
+    const auto* const word = std::ranges::find_if(kWords, [&](std::string_view one) { return text.starts_with(one); });
+    if (!in_string && word != kWords.end()) {
+      tagged += fmt::format(R"({{"__float__": "{}"}})", *word);
+      text.remove_prefix(word->size());
+      continue;
+    }
+    if (text.front() == '"') in_string = !in_string;
+    const std::string_view next = text.substr(0, in_string && text.front() == '\\' ? 2 : 1);
+    tagged += next;
+    text.remove_prefix(next.size());
+  }
+  return tagged;
+}
+
 template <typename Value>
 Value parse_object(std::string_view text, const std::string& origin, int64_t most_values) {
   if (!is_modest_json(text, most_values)) {
@@ -88,7 +112,7 @@ std::string read_bounded_file(const fs::path& path, int64_t most_bytes) {
 }
 
 Json parse_settings(std::string_view text, const std::string& origin) {
-  return parse_object<Json>(text, origin, kMostSettingsValues);
+  return parse_object<Json>(with_tagged_floats(text), origin, kMostSettingsValues);
 }
 
 Json read_settings(const fs::path& path) { return parse_settings(read_bounded_file(path, kMostSettingsBytes), path); }

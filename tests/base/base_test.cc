@@ -39,6 +39,19 @@ TEST(UntrustedJson, LeavesAFaultToTheParser) {
               AllOf(HasSubstr("config.json"), HasSubstr("line 2")));
 }
 
+TEST(UntrustedJson, TagsPythonsNumbersThatAreNotFinite) {
+  const ScratchFolder folder;
+  const std::string text = R"({"a": [0.0, Infinity,-Infinity], "NaN": NaN, "b\\": "\" Infinity"})";
+  const Json tagged = Json::parse(R"({"a": [0.0, {"__float__": "Infinity"}, {"__float__": "-Infinity"}],
+                                      "NaN": {"__float__": "NaN"}, "b\\": "\" Infinity"})");
+  folder.write("config.json", text);
+  EXPECT_EQ(read_settings(folder.path() / "config.json"), tagged);
+  EXPECT_EQ(read_json_object(folder.path() / "config.json"), tagged);
+  EXPECT_EQ(check_json(text, 1000), JsonCheck::kMalformed);
+  for (const char* broken : {R"({"a": Infinityx})", R"({"a": -NaN})", R"({NaN: 1})", R"({"a": "\)"})
+    EXPECT_THAT(input_error_of([&] { parse_settings(broken, "config.json"); }), HasSubstr("parse error")) << broken;
+}
+
 TEST(Spelling, CountsASwapAsOneEdit) {
   const std::vector<std::string> modules = {"q_proj", "v_proj", "up_proj"};
   EXPECT_EQ(nearest_word("v_porj", modules), "v_proj");
