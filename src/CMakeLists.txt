@@ -59,7 +59,7 @@ include(${PROJECT_SOURCE_DIR}/cmake/protobuf.cmake)
 
 shardtune_layer(crypto USES base LINKS OpenSSL::Crypto)
 shardtune_layer(hub USES crypto LINKS absl::strings CURL::libcurl OpenSSL::Crypto)
-shardtune_layer(text USES base LINKS ${ONIGURUMA_LIBRARY} utf8proc::utf8proc ALONE "/chat_template")
+shardtune_layer(text USES base LINKS absl::strings ${ONIGURUMA_LIBRARY} utf8proc::utf8proc ALONE "/chat_template")
 shardtune_layer(data USES hub text LINKS absl::strings Arrow::arrow_shared Parquet::parquet_shared utf8proc::utf8proc
   LibArchive::LibArchive EXPAT::EXPAT yaml-cpp::yaml-cpp ${ICONV_LIBRARY})
 shardtune_layer(recipe USES comm data LINKS absl::strings yaml-cpp::yaml-cpp)

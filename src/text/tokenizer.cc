@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 #include "base/quantity.h"
-#include "text/tokenizer/bpe.h"
 #include "text/tokenizer/decoder.h"
 #include "text/tokenizer/files.h"
+#include "text/tokenizer/model.h"
 #include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/prefix_space.h"
@@ -36,17 +36,17 @@ void check_text(std::string_view text) {
 struct Tokenizer::Pipeline {
   Pipeline(const fs::path& folder, Document document, std::span<const std::string> added_tokens)
       : origin(folder),
-        model(document),
+        model(read_model(document)),
         normalize(read_normalizer(document.root["normalizer"])),
         pre_tokenizer(read_pre_tokenizer(document.root["pre_tokenizer"])),
         decode(read_decoder(document.root["decoder"])),
-        special(read_special_tokens(folder, document.root, model.vocabulary())) {
+        special(read_special_tokens(folder, document.root, model->vocabulary())) {
     for (const std::string& token : added_tokens) {
       if (token.empty() || valid_utf8_length(token) < token.size()) {
         throw InputError("data.added_tokens: {:?} is empty or not UTF-8; correct it", token);
       }
       if (special.added.find(token)) continue;
-      special.added.add({token}, model.vocabulary());
+      special.added.add({token}, model->vocabulary());
       has_new_tokens = true;
     }
     for (const auto& [id, token] : special.added.by_id()) {
@@ -85,7 +85,7 @@ struct Tokenizer::Pipeline {
     pre_tokenizer.split(words);
     std::vector<Token> tokens;
     for (const TextSpan word : words.spans) {
-      model.encode(slice(words.text.view(), word), tokens);
+      model->encode(slice(words.text.view(), word), tokens);
       for (const Token& token : tokens) {
         emit(token.id, words.text.origin({word.begin + token.begin, word.begin + token.end}));
       }
@@ -95,7 +95,7 @@ struct Tokenizer::Pipeline {
   fs::path origin;
   bool has_new_tokens = false;
   std::optional<bool> prefix_space;
-  Bpe model;
+  std::unique_ptr<const Model> model;
   Normalizer normalize;
   PreTokenizer pre_tokenizer;
   Decoder decode;
@@ -149,7 +149,7 @@ std::string Tokenizer::decode(std::span<const TokenId> ids, bool skip_special) c
   for (const TokenId id : ids) {
     if (const auto added = pipeline_->added_spellings.find(id); added != pipeline_->added_spellings.end()) {
       if (!skip_special || !is_special(id)) pieces.push_back(added->second);
-    } else if (const auto token = pipeline_->model.vocabulary().token(id)) {
+    } else if (const auto token = pipeline_->model->vocabulary().token(id)) {
       pieces.emplace_back(*token);
     }
   }
@@ -170,12 +170,12 @@ std::optional<TokenId> Tokenizer::eos_id() const {
 
 std::optional<TokenId> Tokenizer::find_token(std::string_view token) const {
   const std::optional<TokenId> added = pipeline_->special.added.find(token);
-  return added ? added : pipeline_->model.vocabulary().find(token);
+  return added ? added : pipeline_->model->vocabulary().find(token);
 }
 
 std::optional<std::string> Tokenizer::token_text(TokenId id) const {
   if (const AddedToken* added = pipeline_->special.added.get(id)) return added->content;
-  return std::optional<std::string>(pipeline_->model.vocabulary().token(id));
+  return std::optional<std::string>(pipeline_->model->vocabulary().token(id));
 }
 
 bool Tokenizer::is_added(TokenId id) const { return pipeline_->special.added.get(id) != nullptr; }
@@ -186,7 +186,7 @@ bool Tokenizer::is_special(TokenId id) const {
 }
 
 TokenId Tokenizer::size() const {
-  return std::max(pipeline_->model.vocabulary().id_limit(), pipeline_->special.added.id_limit());
+  return std::max(pipeline_->model->vocabulary().id_limit(), pipeline_->special.added.id_limit());
 }
 
 }  // namespace shardtune::text

@@ -3,8 +3,9 @@
 import json
 import random
 from functools import cache
+from pathlib import Path
 
-from harness import session_folder, shared
+from harness import session_folder, shared, unavailable
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 VOCABULARY = 2048
@@ -92,3 +93,14 @@ def tokenizer_folder(name):
     """One of those above, or a real model's. Copy it before changing it."""
     own = {"byte-level": byte_level_tokenizer, "sentencepiece": sentencepiece_tokenizer}
     return own[name]() if name in own else shared(f"data/tokenizers/{name}")
+
+
+def hub_tokenizer(name):
+    """The folder with a real model's tokenizer and config, fetched without its weights."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["config.json", "tokenizer*.json", "special_tokens_map.json", "added_tokens.json"]
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns))
+    except OSError as error:
+        return unavailable(f"needs {name} from the Hub: {error}")

@@ -11,7 +11,7 @@ import unicodedata
 import pytest
 from harness import run, shared, shared_cases, shared_names
 from tokenizers import Tokenizer, decoders, normalizers, pre_tokenizers
-from vocabularies import OWN_TOKENIZERS, tokenizer_folder
+from vocabularies import OWN_TOKENIZERS, hub_tokenizer, prose, tokenizer_folder
 
 REAL_NAMES = shared_names("data/tokenizers", "*/tokenizer.json")
 NAMES = [*OWN_TOKENIZERS, *REAL_NAMES]
@@ -213,6 +213,7 @@ BYTE_LEVEL_VARIANTS = {
     "punctuation": splitting(part("Punctuation"), byte_level(True)),
     "punctuation_runs": splitting(part("Punctuation", behavior="Contiguous"), byte_level(True)),
     "lowercase": normalizing(part("Lowercase"), part("StripAccents")),
+    "nmt": normalizing(part("Nmt")),
     "strip_right": normalizing(part("Strip", strip_left=False, strip_right=True)),
     "replace": normalizing(replace(r"\s{2,}", "_", "Regex"), replace("th", ""), replace("(?<=.)e*", "é", "Regex")),
     "no_decoder": {"decoder": None},
@@ -312,6 +313,46 @@ def test_random_model(seed, tmp_path):
     check_encoding(folder, Tokenizer.from_file(str(folder / "tokenizer.json")), texts, spans="ordered")
 
 
+# Unigram.
+
+
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"])
+def test_real_unigram(name, data_set_texts):
+    folder, rng = hub_tokenizer(name), random.Random(name)
+    reference = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # Runs of one letter can be cut in several orders of the same tokens, between which only rounding decides.
+    runs = [letter * count for letter in "0a.-ه" for count in range(1, 40)]
+    texts = [*data_set_texts[::10], *runs, "".join(prose(5000).split())]
+    texts += random_texts(rng, 3000, reference, old_characters())
+    # Python's offsets slip when the first character of a text is dropped, or the one after a ligature.
+    dropped = {one for one in set("".join(texts)) if not reference.normalizer.normalize_str(one)}
+    check_encoding(folder, reference, [text for text in texts if dropped.isdisjoint(text)] + ["a\x01b c"])
+    check_encoding(folder, reference, [text for text in texts if not dropped.isdisjoint(text)], spans="ordered")
+    check_decoding(folder, reference, rng, 500)
+
+
+def test_unigram_spans_stay_in_place_after_a_dropped_character():
+    [encoded] = probe(hub_tokenizer("google-t5/t5-small"), ["\x01the cat"])["encoded"]
+    assert (encoded["text"], encoded["bounds"]) == ("the cat", [1, 4, 5, 8])
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_unigram(seed, tmp_path):
+    """Scores that tie or nearly do, repeated tokens, characters that only longer tokens have, and some byte tokens."""
+    rng = random.Random(seed)
+    tokens = ["".join(rng.choices("aabb▁é", k=rng.randint(1, 4))) for _ in range(40)] + ["xa", "üü", ""]
+    tokens += [f"<0x{byte:02X}>" for byte in range(0x80)]
+    scores = [-1, -2.0, -3] if seed % 2 else [-rng.random() * 10 ** rng.randint(-6, 2) for _ in range(3)]
+    vocabulary = [[token, rng.choice(scores)] for token in tokens]
+    vocabulary.insert(seed, ["<unk>", 0.0])
+    spec = json.loads((tokenizer_folder("sentencepiece") / "tokenizer.json").read_text())
+    model = part("Unigram", vocab=vocabulary, unk_id=seed, byte_fallback=seed % 3 > 0)
+    spec |= {"model": model, "added_tokens": [], "post_processor": None}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    texts = ["".join(rng.choices([*"aaabbb   éxü", "<unk>"], k=rng.randrange(30))) for _ in range(300)]
+    check_encoding(tmp_path, Tokenizer.from_file(str(tmp_path / "tokenizer.json")), texts)
+
+
 # The files beside tokenizer.json, as transformers reads them.
 
 
@@ -323,7 +364,8 @@ def auto_tokenizer(folder):
 
 def check_special_tokens(folder):
     ours, theirs = probe(folder), auto_tokenizer(folder)
-    assert ours["start"] + theirs.encode("a", add_special_tokens=False) == theirs.encode("a")
+    whole, bare = theirs.encode("a"), theirs.encode("a", add_special_tokens=False)
+    assert ours["start"] == whole[: whole.index(bare[0])]
     assert ours["roles"] == theirs.special_tokens_map
     assert (ours["eos"], ours["size"]) == (theirs.eos_token_id, len(theirs))
     assert ours["added"] == [[id, t.content, t.special] for id, t in sorted(theirs.added_tokens_decoder.items())]
@@ -345,6 +387,15 @@ CONFIG_VARIANTS = {
     "bos_refused_in_vain": ({}, {"add_bos_token": False}, {}),
     "bos_asked_for_in_vain": ({"post_processor": None}, {"add_bos_token": True}, {}),
     "llama3_processor": ({"post_processor": part("Sequence", processors=[byte_level(), template(2, 1)])}, {}, {}),
+    "roberta_processor": (
+        {
+            "post_processor": part(
+                "RobertaProcessing", cls=["<s>", 1], sep=["</s>", 2], trim_offsets=False, add_prefix_space=False
+            )
+        },
+        {},
+        {},
+    ),
     "map_wins": ({}, {}, {"eos_token": {"content": "<new>", "rstrip": True}, "pad_token": "<unk>"}),
     "config_wins": ({}, {"added_tokens_decoder": {}}, {"eos_token": "<unk>"}),
     "new_roles": ({}, {"pad_token": "<new>", "image_token": "the", "additional_special_tokens": ["<extra>"]}, {}),
@@ -409,6 +460,31 @@ def test_vocab_json_with_merges_txt(name, tmp_path):
     rng = random.Random(name)
     check_encoding(folder, reference, random_texts(rng, 1000, reference, old_characters()), spans="ordered")
     check_decoding(folder, reference, rng, 200)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer_class"),
+    [
+        *((name, None) for name in ["qwen2_5_vl", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe", "phi"]),
+        *((name, "Qwen2Tokenizer") for name in ["qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"]),
+        ("qwen3_5_text", None),
+        ("llama", "Qwen3_5Tokenizer"),
+    ],
+)
+def test_the_models_type_chooses_the_rules_of_the_old_form(model_type, tokenizer_class, tmp_path):
+    old_form(tmp_path, tokenizer_class=tokenizer_class)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    # This merge crosses from a letter to a mark, which only Qwen 3.5 leaves in one word.
+    vocabulary = json.loads((tmp_path / "vocab.json").read_text())
+    (tmp_path / "vocab.json").write_text(json.dumps(vocabulary | {"qÌ": len(vocabulary)}))
+    (tmp_path / "merges.txt").write_text((tmp_path / "merges.txt").read_text() + "q Ì\n")
+    # transformers chooses Qwen 3.5's class, but that takes a vocabulary only as arguments.
+    merges = [tuple(line.split(" ")) for line in (tmp_path / "merges.txt").read_text().splitlines()[1:]]
+    theirs = type(auto_tokenizer(tmp_path))(vocab=json.loads((tmp_path / "vocab.json").read_text()), merges=merges)
+    (tmp_path / "added_tokens.json").unlink()
+    text = "q\u0301 cafe\u0301 31415 I'LL\n\n"
+    ours = probe(tmp_path, [text])
+    assert (ours["encoded"][0]["ids"], ours["roles"]) == (theirs.encode(text), theirs.special_tokens_map)
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,12 @@ TEST(Tokenizer, NamesWhatIsUnsupportedOrMalformed) {
       {"{}", "model: expected an object but found nothing"},
       {std::string(100, '['), "nested more than 64 levels"},
       {model_with(R"("type": "WordPiece", "vocab": {"a": 0})"), R"(model.type: "WordPiece" is not supported)"},
-      {model_with(R"("type": "Unigram", "vocab": [["a", -1.5]])"), R"(model.type: "Unigram" is not supported)"},
-      {model_with(R"("vocab": {"a": 0})"), "a model without merges is not supported"},
+      {model_with(R"("type": "Unigram", "vocab": {"a": 0})"), "model.vocab: expected a list of tokens"},
+      {model_with(R"("vocab": [["a", -1.5], ["b"]])"), "model.vocab[1]: expected a token and its score"},
+      {model_with(R"("vocab": [["a", "b"]])"), "model.vocab[0]: expected a token and its score"},
+      {model_with(R"("vocab": [["a", -1.5]], "unk_id": 1)"), "model.unk_id: no token has id 1"},
+      {model_with(R"("type": "BPE", "vocab": [["a", -1.5]], "merges": [])"), "model.vocab: expected an object"},
+      {model_with(R"("vocab": {"a": 0})"), "a model without merges or scores is not supported"},
       {model_with(R"("dropout": 0.1, "merges": [])"), "model.dropout: BPE dropout is not supported"},
       {model_with(R"("type": "BPE", "vocab": {"a": 0})"), "model.merges: expected an array but found nothing"},
       {model_with(R"("vocab": [], "merges": [])"), "model.vocab: expected an object of tokens"},
@@ -78,8 +82,10 @@ TEST(Tokenizer, NamesWhatIsUnsupportedOrMalformed) {
       {model_with(R"("merges": ["a a"], "vocab": {"a": 0})"), R"(needs "aa", which model.vocab lacks)"},
       {model_with(R"("continuing_subword_prefix": "##", )" + std::string(kModel)),
        "lacks the continuing_subword_prefix"},
-      {file_with(R"("normalizer": {"type": "Sequence", "normalizers": [{"type": "Precompiled"}]})"),
-       R"(normalizer.normalizers[0].type: "Precompiled" is not supported)"},
+      {file_with(R"("normalizer": {"type": "Sequence", "normalizers": [{"type": "BertNormalizer"}]})"),
+       R"(normalizer.normalizers[0].type: "BertNormalizer" is not supported)"},
+      {file_with(R"("normalizer": {"type": "Precompiled", "precompiled_charsmap": "/////w=="})"),
+       "precompiled_charsmap: is not SentencePiece's table"},
       {file_with(R"("normalizer": {"type": "Prepend", "prepend": 1})"), "prepend: expected a string but found 1"},
       {file_with(R"("pre_tokenizer": {"type": "UnicodeScripts"})"), R"("UnicodeScripts" is not supported)"},
       {file_with(R"("pre_tokenizer": {"type": "Punctuation", "behavior": "Odd"})"), R"("Odd" is not supported)"},
@@ -96,6 +102,12 @@ TEST(Tokenizer, NamesWhatIsUnsupportedOrMalformed) {
   for (const auto& [file, message] : cases) {
     EXPECT_THAT(input_error_of([&] { load(file); }), AllOf(HasSubstr("tokenizer.json: "), HasSubstr(message))) << file;
   }
+}
+
+TEST(Tokenizer, NamesACharacterThatUnigramCannotSpell) {
+  const Tokenizer tokenizer = load(model_with(R"("vocab": [["a", -1.5]])"));
+  EXPECT_THAT(tokenizer.encode("aa"), ElementsAre(0, 0));
+  EXPECT_THAT(input_error_of([&] { tokenizer.encode("ab"); }), HasSubstr(R"(model.unk_id: model.vocab lacks "b")"));
 }
 
 TEST(Tokenizer, NamesFaultsInTheConfig) {

@@ -1,6 +1,5 @@
 #include "text/tokenizer/bpe.h"
 
-#include <algorithm>
 #include <atomic>
 #include <unordered_map>
 
@@ -37,11 +36,6 @@ uint64_t next_serial() {
 }  // namespace
 
 Bpe::Options::Options(const Field& model) {
-  // The oldest files do not say their type, and only BPE has merges.
-  if (!model.has("type") && !model.has("merges")) {
-    throw InputError("{}: a model without merges is not supported; use a tokenizer with BPE", model.place());
-  }
-  if (model["type"].string_or("BPE") != "BPE") model["type"].fail_unsupported("BPE");
   model["merges"].items();  // Fails unless it is a list.
   if (const Field dropout = model["dropout"]; !dropout.is_null() && dropout.number() != 0) {
     throw InputError("{}: BPE dropout is not supported; set it to null", dropout.place());
@@ -59,11 +53,9 @@ Bpe::Bpe(Document& document)
     : options_(document.root["model"]),
       vocabulary_(std::move(document.tokens), std::move(document.ids), document.root["model"]["vocab"]),
       merges_(document.merges, options_.prefix, vocabulary_, document.root["model"]["merges"]),
+      bytes_(vocabulary_, options_.byte_fallback),
       can_cut_(options_.prefix.empty() && options_.suffix.empty() && vocabulary_.find(kSpaceMarker)),
       serial_(next_serial()) {
-  for (size_t byte = 0; byte < byte_ids_.size(); ++byte) {
-    byte_ids_[byte] = options_.byte_fallback ? vocabulary_.find(fmt::format("<0x{:02X}>", byte)).value_or(-1) : -1;
-  }
   for (size_t i = 0; can_cut_ && i < document.merges.size(); i += 2) {
     const std::string_view left = document.merges[i];
     if (!left.empty() && document.merges[i + 1].starts_with(kSpaceMarker)) {
@@ -130,11 +122,10 @@ std::vector<Token> Bpe::character_tokens(std::string_view word) const {
     if (const auto id = vocabulary_.find(spelling)) {
       finish_unknown();
       tokens.push_back({*id, begin, end});
-    } else if (has_byte_tokens(spelling)) {
+    } else if (bytes_.can_spell(spelling)) {
       // Python lets these overtake an unfinished unknown token. The spans stay in order by covering both.
       if (unknown) unknown->end = end;
-      for (const unsigned char byte : spelling)
-        tokens.push_back({byte_ids_[byte], unknown ? unknown->begin : begin, end});
+      for (const unsigned char byte : spelling) tokens.push_back({bytes_[byte], unknown ? unknown->begin : begin, end});
     } else if (unknown && options_.fuse_unknown) {
       unknown->end = end;
     } else if (options_.unknown) {
@@ -144,10 +135,6 @@ std::vector<Token> Bpe::character_tokens(std::string_view word) const {
   });
   finish_unknown();
   return tokens;
-}
-
-bool Bpe::has_byte_tokens(std::string_view bytes) const {
-  return std::ranges::all_of(bytes, [&](unsigned char byte) { return byte_ids_[byte] >= 0; });
 }
 
 // Checked only when it is needed, since byte-level files often name an unknown token that they lack.

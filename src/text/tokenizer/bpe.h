@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,20 +8,20 @@
 #include <vector>
 
 #include "text/tokenizer/merges.h"
-#include "text/tokenizer/vocabulary.h"
+#include "text/tokenizer/model.h"
 
 namespace shardtune::text::tokenizer {
 
-// The "model" of a `tokenizer.json`: byte-pair encoding of one word at a time.
-class Bpe {
+// Byte-pair encoding.
+class Bpe final : public Model {
  public:
   // Takes the vocabulary out of `document`.
   explicit Bpe(Document& document);
 
-  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const Vocabulary& vocabulary() const override { return vocabulary_; }
 
-  // Replaces `tokens` with those of `word`. Safe to call from several threads, which each cache their own words.
-  void encode(std::string_view word, std::vector<Token>& tokens) const;
+  // Each thread caches its own words.
+  void encode(std::string_view word, std::vector<Token>& tokens) const override;
 
  private:
   struct Options {
@@ -40,13 +39,12 @@ class Bpe {
   size_t next_cut(std::string_view word, size_t from) const;
   void encode_part(std::string_view part, uint32_t offset, std::vector<Token>& tokens) const;
   std::vector<Token> character_tokens(std::string_view word) const;
-  bool has_byte_tokens(std::string_view bytes) const;
   TokenId unknown_id(std::string_view character) const;
 
   Options options_;
   Vocabulary vocabulary_;
   Merges merges_;
-  std::array<TokenId, 256> byte_ids_{};  // Negative where there is no fallback.
+  ByteTokens bytes_;
   bool can_cut_ = false;
   std::unordered_set<char32_t> merged_with_marker_;  // Characters that a merge can join to a "▁" after them.
   uint64_t serial_;                                  // Tells a thread's cache whose words it holds.

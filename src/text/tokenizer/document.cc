@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <cstdlib>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -21,6 +23,29 @@ constexpr size_t kMaxDepth = 64;
 
 bool is_id(const Value& value) { return value.is_number_unsigned() && value.get<uint64_t>() <= kMaxTokenId; }
 
+// The `tokenizers` library rounds a number's digits to a double and then scales that by a power of ten, which often
+// misses the nearest double by one. That last bit decides between paths whose scores would otherwise tie.
+double as_tokenizers_reads(std::string_view spelling, double nearest) {
+  const size_t mark = std::min(spelling.find_first_of("eE"), spelling.size());
+  int64_t exponent =
+      mark < spelling.size() ? std::strtoll(std::string(spelling.substr(mark + 1)).c_str(), nullptr, 10) : 0;
+  if (exponent < -100 || exponent > 100) return nearest;
+  uint64_t digits = 0;
+  bool in_fraction = false;
+  bool is_full = false;
+  for (const char character : spelling.substr(0, mark)) {
+    in_fraction |= character == '.';
+    if (character == '.' || character == '-') continue;
+    const uint64_t digit = character - '0';
+    is_full |= digits > (UINT64_MAX - digit) / 10;
+    if (!is_full) digits = 10 * digits + digit;
+    exponent += static_cast<int>(is_full) - static_cast<int>(in_fraction);
+  }
+  const double power = std::strtod(fmt::format("1e{}", std::abs(exponent)).c_str(), nullptr);  // pow misrounds 1e23.
+  const auto whole = static_cast<double>(digits);
+  return std::copysign(exponent < 0 ? whole / power : whole * power, nearest);
+}
+
 // Receives the parser's events. As a tree, the vocabulary and the merges would take many times the file's size.
 class DocumentBuilder {
  public:
@@ -31,11 +56,17 @@ class DocumentBuilder {
   bool boolean(bool value) { return scalar(value); }
   bool number_integer(int64_t value) { return scalar(value); }
   bool number_unsigned(uint64_t value) { return scalar(value); }
-  bool number_float(double value, const std::string& /*spelling*/) { return scalar(value); }
+  bool number_float(double value, const std::string& spelling) {
+    return scalar(state_ == State::kPiece ? as_tokenizers_reads(spelling, value) : value);
+  }
   bool binary(Value::binary_t& /*bytes*/) { return scalar(nullptr); }
 
   bool string(std::string& text) {
     if (state_ == State::kMerges) return add_merge_line(text);
+    if (state_ == State::kPiece && pair_size_ == 0) {
+      pair_[pair_size_++] = text;
+      return true;
+    }
     if (state_ != State::kMergePair) return scalar(text);
     if (++pair_size_ > 2) fail_in_table();
     pair_[pair_size_ - 1] = text;
@@ -50,8 +81,11 @@ class DocumentBuilder {
   bool start_object(size_t /*size*/) { return open(Value::object(), "vocab", State::kVocabulary); }
 
   bool start_array(size_t /*size*/) {
-    if (state_ != State::kMerges) return open(Value::array(), "merges", State::kMerges);
-    state_ = State::kMergePair;
+    if (state_ != State::kMerges && state_ != State::kPieces) {
+      return key_ == "vocab" ? open(Value::array(), "vocab", State::kPieces)
+                             : open(Value::array(), "merges", State::kMerges);
+    }
+    state_ = state_ == State::kMerges ? State::kMergePair : State::kPiece;
     pair_size_ = 0;
     return true;
   }
@@ -63,8 +97,9 @@ class DocumentBuilder {
   }
 
   bool end_array() {
-    if (state_ != State::kMergePair) return end_object();
+    if (state_ != State::kMergePair && state_ != State::kPiece) return end_object();
     if (pair_size_ != 2) fail_in_table();
+    if (state_ == State::kPiece) return add_piece();
     state_ = State::kMerges;
     return add_merge(pair_[0], pair_[1]);
   }
@@ -74,12 +109,15 @@ class DocumentBuilder {
   }
 
  private:
-  enum class State { kTree, kVocabulary, kMerges, kMergePair };
+  enum class State { kTree, kVocabulary, kPieces, kPiece, kMerges, kMergePair };
 
   bool scalar(Value value) {
     if (state_ == State::kVocabulary && is_id(value)) {
       document_.tokens.push_back(key_);
       document_.ids.push_back(value.get<TokenId>());
+    } else if (state_ == State::kPiece && pair_size_ == 1 && value.is_number()) {
+      score_ = value.get<double>();
+      ++pair_size_;
     } else {
       add_to_tree(std::move(value));
     }
@@ -102,6 +140,16 @@ class DocumentBuilder {
     return parent.is_object() ? parent[key_] = std::move(value) : parent.emplace_back(std::move(value));
   }
 
+  bool add_piece() {
+    const auto id = static_cast<TokenId>(document_.ids.size());
+    if (id > kMaxTokenId) fail_at(file_ + ": model.vocab", fmt::format("has over {} tokens", id));
+    document_.tokens.push_back(pair_[0]);
+    document_.ids.push_back(id);
+    document_.scores.push_back(score_);
+    state_ = State::kPieces;
+    return true;
+  }
+
   bool add_merge_line(std::string_view line) {
     if (line.starts_with("#version")) return true;
     if (std::ranges::count(line, ' ') != 1) fail_in_table();
@@ -120,6 +168,10 @@ class DocumentBuilder {
       fail_at(file_ + ": model.vocab",
               fmt::format("the id of {:?} is not a whole number from 0 to {}", key_, kMaxTokenId));
     }
+    if (state_ == State::kPieces || state_ == State::kPiece) {
+      fail_at(fmt::format("{}: model.vocab[{}]", file_, document_.scores.size()),
+              R"(expected a token and its score, as ["a", -1.5])");
+    }
     fail_at(fmt::format("{}: model.merges[{}]", file_, document_.merges.size() / 2),
             R"(expected two tokens, as "a b" or ["a", "b"])");
   }
@@ -133,6 +185,7 @@ class DocumentBuilder {
   State state_ = State::kTree;
   std::array<std::string, 2> pair_;
   size_t pair_size_ = 0;
+  double score_ = 0;
 };
 
 }  // namespace
@@ -229,6 +282,8 @@ Document parse_document(const std::string& text, const std::string& origin) {
   Document document{.root = Field(root, origin)};
   DocumentBuilder builder(origin, *root, document);
   Value::sax_parse(text, &builder);
+  // The oldest files do not say their model's type, but only Unigram has scores.
+  if (!document.scores.empty() && root->at("model").is_object()) root->at("model").emplace("type", "Unigram");
   return document;
 }
 

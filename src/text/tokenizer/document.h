@@ -61,9 +61,10 @@ class Field {
 // A JSON file. The two large tables of a `tokenizer.json` are kept apart, and appear empty under `root`.
 struct Document {
   Field root;
-  StringList tokens;         // The keys of model.vocab...
-  std::vector<TokenId> ids;  // ...and its values.
-  StringList merges;         // Left, right, left, right...
+  StringList tokens;           // The keys of model.vocab...
+  std::vector<TokenId> ids;    // ...and its values.
+  std::vector<double> scores;  // Only if model.vocab is Unigram's list, in which a token's id is its place.
+  StringList merges;           // Left, right, left, right...
 };
 
 Document read_document(const fs::path& path);

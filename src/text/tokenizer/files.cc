@@ -1,6 +1,7 @@
 #include "text/tokenizer/files.h"
 
 #include <algorithm>
+#include <array>
 #include <ranges>
 
 #include "base/error.h"
@@ -18,8 +19,44 @@ using Table = nlohmann::json;
 constexpr const char* kWhole = "tokenizer.json";
 constexpr const char* kConfig = "tokenizer_config.json";
 constexpr int64_t kLargestFile = int64_t{128} << 20;
-constexpr const char* kQwenWords =
-    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+
+// A class of transformers that gives vocab.json and merges.txt their rules.
+struct OldClass {
+  std::string_view name;
+  std::string_view words;       // What it splits on after NFC. Empty for ByteLevel's own rule and no NFC.
+  std::string_view third_role;  // Which "<|endoftext|>" has beside those of EOS and the unknown token.
+};
+
+constexpr OldClass kGpt2{"GPT2Tokenizer", "", "bos_token"};
+constexpr OldClass kQwen2{
+    "Qwen2Tokenizer",
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+    "pad_token"};
+// It keeps combining marks in their word.
+constexpr OldClass kQwen35{"Qwen3_5Tokenizer",
+                           R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}|)"
+                           R"( ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)",
+                           "pad_token"};
+
+struct TypeWithClass {
+  std::string_view type;
+  const OldClass* tokenizer;
+  bool overrules_files = false;  // Released models of this type name a wrong class.
+};
+
+constexpr auto kTypes = std::to_array<TypeWithClass>({{"gpt2", &kGpt2},
+                                                      {"phi", &kGpt2},
+                                                      {"qwen2", &kQwen2, true},
+                                                      {"qwen2_5_vl", &kQwen2},
+                                                      {"qwen3", &kQwen2},
+                                                      {"qwen3_moe", &kQwen2},
+                                                      {"qwen3_next", &kQwen2},
+                                                      {"qwen3_vl", &kQwen2},
+                                                      {"qwen3_vl_moe", &kQwen2},
+                                                      {"qwen3_5", &kQwen35, true},
+                                                      {"qwen3_5_text", &kQwen35},
+                                                      {"qwen3_5_moe", &kQwen35, true},
+                                                      {"qwen3_5_moe_text", &kQwen35, true}});
 
 bool has(const fs::path& folder, const char* file) {
   std::error_code unreadable;
@@ -33,20 +70,31 @@ bool has(const fs::path& folder, const char* file) {
       (folder / kWhole).string(), what);
 }
 
-// Otherwise it is GPT-2's.
-bool is_qwen(const fs::path& folder) {
-  std::string name = read_optional_object(folder / kConfig)["tokenizer_class"].string_or("");
-  if (name.empty()) name = read_optional_object(folder / "config.json")["model_type"].string_or("");
-  if (name == "Qwen2Tokenizer" || name == "Qwen2TokenizerFast" || name == "qwen2" || name == "qwen3") return true;
-  if (name == "GPT2Tokenizer" || name == "GPT2TokenizerFast" || name == "gpt2") return false;
-  refuse(folder,
-         fmt::format("vocab.json for {:?}, not with the tokenizer_class Qwen2Tokenizer or GPT2Tokenizer,", name));
+std::string model_type_in(const fs::path& folder) {
+  const Json type = has(folder, "config.json") ? read_settings(folder / "config.json").value("model_type", Json()) : "";
+  return type.is_string() ? type.get<std::string>() : "";
+}
+
+std::string class_named_in(const fs::path& folder) {
+  return read_optional_object(folder / kConfig)["tokenizer_class"].string_or("");
+}
+
+// As AutoTokenizer chooses: by the class that the files name, or else by the model's type.
+const OldClass& old_class_of(const fs::path& folder) {
+  const std::string type = model_type_in(folder);
+  const auto* const known = std::ranges::find(kTypes, type, &TypeWithClass::type);
+  const std::string name = class_named_in(folder);
+  if (known != kTypes.end() && (name.empty() || known->overrules_files)) return *known->tokenizer;
+  for (const OldClass* candidate : {&kGpt2, &kQwen2, &kQwen35}) {
+    if (name == candidate->name || name == std::string(candidate->name) + "Fast") return *candidate;
+  }
+  refuse(folder, fmt::format("vocab.json for {:?}, not with the tokenizer_class {}, {} or {},",
+                             name.empty() ? type : name, kQwen2.name, kQwen35.name, kGpt2.name));
 }
 
 // Its files name neither a class nor a special token, and transformers goes by the model's type.
 bool is_gpt2_itself(const fs::path& folder) {
-  return read_optional_object(folder / "config.json")["model_type"].string_or("") == "gpt2" &&
-         read_optional_object(folder / kConfig)["tokenizer_class"].string_or("").empty();
+  return model_type_in(folder) == "gpt2" && class_named_in(folder).empty();
 }
 
 Table read_merges(const fs::path& file) {
@@ -86,20 +134,22 @@ Table byte_level(bool prefix_space, bool regex) {
 
 Table assemble(const fs::path& folder) {
   if (!has(folder, "vocab.json")) {
-    if (has(folder, "tokenizer.model")) refuse(folder, "tokenizer.model");
+    for (const char* other : {"tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "tekken.json"}) {
+      if (has(folder, other)) refuse(folder, other);
+    }
     throw InputError("{} is missing; copy the model's tokenizer files into that folder", (folder / kWhole).string());
   }
-  const bool qwen = is_qwen(folder);
+  const std::string words(old_class_of(folder).words);
   const Field config = read_optional_object(folder / kConfig);
   if (config["add_bos_token"].boolean_or(false)) refuse(folder, "vocab.json with `add_bos_token`");
   const bool prefix_space = config["add_prefix_space"].boolean_or(false);
   Table whole = {{"version", "1.0"},
                  {"added_tokens", read_old_added_tokens(folder, config)},
-                 {"pre_tokenizer", byte_level(prefix_space, /*regex=*/!qwen)},
+                 {"pre_tokenizer", byte_level(prefix_space, /*regex=*/words.empty())},
                  {"decoder", byte_level(/*prefix_space=*/true, /*regex=*/true)}};
-  if (qwen) {
+  if (!words.empty()) {
     const Table split = {
-        {"type", "Split"}, {"pattern", {{"Regex", kQwenWords}}}, {"behavior", "Isolated"}, {"invert", false}};
+        {"type", "Split"}, {"pattern", {{"Regex", words}}}, {"behavior", "Isolated"}, {"invert", false}};
     whole["normalizer"] = {{"type", "NFC"}};
     whole["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", Table::array({split, whole["pre_tokenizer"]})}};
   }
@@ -124,7 +174,7 @@ Document read_tokenizer(const fs::path& folder) {
 std::map<std::string, std::string> default_roles(const fs::path& folder) {
   if (has(folder, kWhole) && !is_gpt2_itself(folder)) return {};
   const std::string end = "<|endoftext|>";
-  return {{"eos_token", end}, {"unk_token", end}, {is_qwen(folder) ? "pad_token" : "bos_token", end}};
+  return {{"eos_token", end}, {"unk_token", end}, {std::string(old_class_of(folder).third_role), end}};
 }
 
 void write_tokenizer(const fs::path& origin, const SpecialTokens& special, std::optional<bool> prefix_space,

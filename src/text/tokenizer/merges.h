@@ -5,16 +5,9 @@
 #include <string_view>
 #include <vector>
 
-#include "text/tokenizer/vocabulary.h"
+#include "text/tokenizer/model.h"
 
 namespace shardtune::text::tokenizer {
-
-// A token, and the bytes of its word that it covers.
-struct Token {
-  TokenId id = 0;
-  uint32_t begin = 0;
-  uint32_t end = 0;
-};
 
 // The ranked rules of byte-pair encoding.
 class Merges {

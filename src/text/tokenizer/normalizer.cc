@@ -6,6 +6,7 @@
 
 #include "text/tokenizer/normal_form.h"
 #include "text/tokenizer/pattern.h"
+#include "text/tokenizer/precompiled.h"
 
 namespace shardtune::text::tokenizer {
 namespace {
@@ -46,6 +47,14 @@ std::string lowercase(char32_t code) {
 
 std::string unless_mark(char32_t code) { return is_mark(code) ? "" : to_utf8(code); }
 
+// SentencePiece's cleaning for translation: odd spaces become plain ones, and control characters go.
+std::string cleaned_for_translation(char32_t code) {
+  constexpr std::u32string_view kSpaces = U"\t\n\f\r\u1680\u2028\u2029\u2581\uFEFF\uFFFD";
+  if (kSpaces.find(code) != std::u32string_view::npos || (code >= 0x200B && code <= 0x200F)) return " ";
+  const bool is_control = (code > 0 && code < 0x20) || code == 0x7F || code == 0x8F || code == 0x9F;
+  return is_control ? "" : to_utf8(code);
+}
+
 Normalizer::Step read_normalizer_step(const Field& field) {
   const std::string type = field["type"].string();
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
@@ -57,7 +66,10 @@ Normalizer::Step read_normalizer_step(const Field& field) {
   if (type == "Strip") return strip(field["strip_left"].boolean(), field["strip_right"].boolean());
   if (type == "Lowercase") return map_characters(lowercase);
   if (type == "StripAccents") return map_characters(unless_mark);
-  field["type"].fail_unsupported("NFC, NFD, NFKC, NFKD, Prepend, Replace, Strip, Lowercase or StripAccents");
+  if (type == "Nmt") return map_characters(cleaned_for_translation);
+  if (type == "Precompiled") return read_precompiled(field["precompiled_charsmap"]);
+  field["type"].fail_unsupported(
+      "NFC, NFD, NFKC, NFKD, Prepend, Replace, Strip, Lowercase, StripAccents, Nmt or Precompiled");
 }
 
 }  // namespace

@@ -65,7 +65,14 @@ class Reader {
     for (const Field& component : components_of(post_processor, "processors")) {
       const Field type = component["type"];
       if (type.string() == "ByteLevel") continue;  // It only trims spaces off spans.
-      if (type.string() != "TemplateProcessing") type.fail_unsupported("TemplateProcessing or ByteLevel");
+      if (type.string() == "RobertaProcessing") {
+        const std::vector<Field> text_and_id = component["cls"].items();
+        if (text_and_id.size() != 2) component["cls"].fail("expected a token and its id");
+        tokens_.start.insert(tokens_.start.begin(), known_id(text_and_id.back()));
+        continue;
+      }
+      if (type.string() != "TemplateProcessing")
+        type.fail_unsupported("TemplateProcessing, RobertaProcessing or ByteLevel");
       const std::vector<TokenId> ids = ids_before_text(component);
       tokens_.start.insert(tokens_.start.begin(), ids.begin(), ids.end());
     }
@@ -98,15 +105,18 @@ class Reader {
     if (!field.is_null()) tokens_.by_role[std::string(role)] = add_special(field);
   }
 
+  TokenId known_id(const Field& field) const {
+    const TokenId id = field.integer();
+    if (!vocabulary_.token(id) && tokens_.added.get(id) == nullptr) field.fail(fmt::format("no token has id {}", id));
+    return id;
+  }
+
   std::vector<TokenId> ids_before_text(const Field& processor) const {
     std::vector<TokenId> ids;
     for (const Field& item : processor["single"].items()) {
       if (item.has("Sequence")) return ids;
       for (const Field& field : processor["special_tokens"][item["SpecialToken"]["id"].string()]["ids"].items()) {
-        const TokenId id = field.integer();
-        if (!vocabulary_.token(id) && tokens_.added.get(id) == nullptr)
-          field.fail(fmt::format("no token has id {}", id));
-        ids.push_back(id);
+        ids.push_back(known_id(field));
       }
     }
     processor["single"].fail("has no place for the text");

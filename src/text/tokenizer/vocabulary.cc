@@ -6,14 +6,14 @@
 
 namespace shardtune::text::tokenizer {
 
-Vocabulary::Vocabulary(StringList tokens, std::vector<TokenId> ids, const Field& source)
+Vocabulary::Vocabulary(StringList tokens, std::vector<TokenId> ids, const Field& source, bool may_repeat)
     : tokens_(std::move(tokens)), ids_(std::move(ids)), position_of_token_(ids_.size()) {
   if (ids_.empty()) source.fail("expected an object of tokens and their ids, but found no token");
   position_of_id_.resize(std::ranges::max(ids_) + 1, -1);
   for (int32_t position = 0; position < count(); ++position) {
     const std::string_view text = tokens_[position];
     const auto matches = [&](uint32_t other) { return tokens_[other] == text; };
-    if (!position_of_token_.put(std::hash<std::string_view>{}(text), matches, position)) {
+    if (!position_of_token_.put(std::hash<std::string_view>{}(text), matches, position) && !may_repeat) {
       source.fail(fmt::format("{:?} appears twice", text));
     }
     if (const auto other = token(ids_[position])) {

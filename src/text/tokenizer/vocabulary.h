@@ -13,8 +13,8 @@ namespace shardtune::text::tokenizer {
 // The model's tokens and their ids, without the added ones. Ids may have gaps.
 class Vocabulary {
  public:
-  // A token or an id that appears twice is an InputError at `source`.
-  Vocabulary(StringList tokens, std::vector<TokenId> ids, const Field& source);
+  // An id that appears twice is an InputError at `source`. So is a token, unless `may_repeat`: then the last is found.
+  Vocabulary(StringList tokens, std::vector<TokenId> ids, const Field& source, bool may_repeat = false);
 
   std::optional<TokenId> find(std::string_view token) const;
   std::optional<std::string_view> token(TokenId id) const;

@@ -1,7 +1,10 @@
 // The input is three lines: tokenizer.json, tokenizer_config.json and a text.
 #include "text/tokenizer.h"
 
+#include <absl/strings/escaping.h>
+
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "fuzz/target.h"
@@ -15,14 +18,23 @@ std::string_view take_line(std::string_view& text) {
   return line;
 }
 
-std::string seed(std::string_view stages, std::string_view model) {
+std::string seed(std::string_view stages, std::string_view model, std::string_view type = "BPE") {
   return fmt::format(
       R"({{"added_tokens":[{{"id":9,"content":"<s>","special":true,"normalized":false,"lstrip":true}},)"
-      R"({{"id":10,"content":"ba","single_word":true,"rstrip":true,"normalized":true}}],{},"model":{{"type":"BPE",{}}}}})"
+      R"({{"id":10,"content":"ba","single_word":true,"rstrip":true,"normalized":true}}],{},"model":{{"type":"{}",{}}}}})"
       "\n"
       R"({{"eos_token":"<s>","bos_token":{{"content":"<b>"}},"added_tokens_decoder":{{"9":{{"content":"<s>"}}}}}})"
       "\n <s>ab  Ab'll 12, ba é\u0301ﬁ 한😀\t\r\nabab ",
-      stages, model);
+      stages, type, model);
+}
+
+// A table of replacements that turns "A" into "ab": its trie's size, 256 units of trie, and the replacement.
+std::string charsmap() {
+  std::array<uint32_t, 258> words{1024};
+  words[1 + 'A'] = 'A' | 1U << 8 | ('A' ^ 1U) << 10;
+  words[1 + 1] = 1U << 31;
+  words.back() = 'a' | 'b' << 8;
+  return absl::Base64Escape({reinterpret_cast<const char*>(words.data()), sizeof words});
 }
 
 }  // namespace
@@ -48,7 +60,10 @@ std::vector<std::string> seeds() {
                R"({"type":"Punctuation","behavior":"MergedWithNext"},{"type":"Whitespace"},)"
                R"({"type":"CharDelimiterSplit","delimiter":"2"}]},"decoder":{"type":"BPEDecoder","suffix":"</w>"})",
                R"("continuing_subword_prefix":"##","end_of_word_suffix":"</w>",)"
-               R"("vocab":{"a":0,"##b</w>":1,"ab</w>":2,"##b":3,"▁":4},"merges":["a ##b</w>"])")};
+               R"("vocab":{"a":0,"##b</w>":1,"ab</w>":2,"##b":3,"▁":4},"merges":["a ##b</w>"])"),
+          seed(fmt::format(R"("normalizer":{{"type":"Precompiled","precompiled_charsmap":"{}"}})", charsmap()),
+               R"("unk_id":0,"byte_fallback":true,"vocab":[["u",0.0],["a",-1.5],["b",-2],["ab",-3.5e0],["<0x31>",0]])",
+               "Unigram")};
 }
 
 void check(std::string_view input) {
