@@ -135,6 +135,9 @@ class SetReader {
     if (!first.passage) {
       at_place(first.place, [&] { standardise(first, *options_); });
       columns = choose_columns(file.name, first.cells, *options_);
+      const bool is_all_text =
+          file.type != FileType::kJson && file.type != FileType::kParquet && file.type != FileType::kArrow;
+      columns.are_chosen_from_text = is_all_text && !options_->prompt.empty();
     }
     // In a mix, a key of the whole recipe need not concern every entry.
     if (!is_mix_) check_settings_apply(columns, *options_, format_);

@@ -11,6 +11,7 @@
 #include "data/read/cells.h"
 #include "data/schema/conventions.h"
 #include "data/schema/labels.h"
+#include "data/schema/media.h"
 #include "data/schema/messages.h"
 #include "data/schema/unused_columns.h"
 #include "data/text_tools.h"
@@ -161,6 +162,8 @@ EncodedRow encode_chat(Chat chat, const DataOptions& options, const ChatFormat& 
 EncodedRow encode_row(Row& row, const Columns& columns, const DataOptions& options, const ChatFormat& format) {
   if (row.passage) return {format.encode_passage(row.text, *row.passage)};
   standardise(row, options);
+  refuse_media_columns(row.cells, columns, "the row");
+  for (const Json& cells : row.earlier) refuse_media_columns(cells, columns, "a row before it in its chain");
   if (!columns.holds_ids)
     shorten_long_texts(row.cells, options.length_limit(), format.tokenizer(), /*spares_json=*/true);
   check_passed_over_columns(row.cells, columns);

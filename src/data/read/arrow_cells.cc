@@ -178,6 +178,7 @@ class CellReader {
     Json items = Json::array();
     for (int64_t i = 0; i < lists.value_length(index); ++i) {
       Json item = read_member(*lists.values(), lists.value_offset(index) + i);
+      if (item.is_binary() && arrow::is_binary(lists.values()->type_id())) return item;  // A list of files.
       items.push_back(item.is_binary() ? Json() : std::move(item));
     }
     return items;
@@ -197,7 +198,8 @@ class CellReader {
   }
 
   // Arrow gives every struct of a column the same keys, where JSON leaves out those without a value. Templates ask
-  // whether a message has `tool_calls`, so only its content stays as null.
+  // whether a message has `tool_calls`, so only its content stays as null. datasets stores an image as its
+  // `bytes` and `path`, and the first stays even if unreadable, to show that the row has one.
   Json read_struct(const arrow::StructArray& structs, int64_t index) {
     Json object = Json::object();
     const auto has = [&](const char* name) { return structs.struct_type()->GetFieldIndex(name) >= 0; };
@@ -207,7 +209,8 @@ class CellReader {
     for (int i = 0; i < structs.num_fields(); ++i) {
       const std::string& name = structs.type()->field(i)->name();
       Json value = read_member(*structs.field(i), index);
-      if (!value.is_binary() && (!value.is_null() || is_content(name))) object[name] = std::move(value);
+      const bool is_kept = value.is_binary() ? name == "bytes" : !value.is_null() || is_content(name);
+      if (is_kept) object[name] = std::move(value);
     }
     return object;
   }

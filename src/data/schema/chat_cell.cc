@@ -11,6 +11,7 @@
 #include "data/read/json_row.h"
 #include "data/schema/conventions.h"
 #include "data/schema/labels.h"
+#include "data/schema/media.h"
 #include "data/schema/message_marks.h"
 #include "data/schema/messages.h"
 #include "data/schema/reasoning.h"
@@ -177,11 +178,14 @@ Json ChatReader::messages_in(const Json& row, const std::string& column) {
 
 void ChatReader::add(Json message, size_t number, Json& messages) {
   name_keys(message, number, options_);
+  // A prompt may be a bare list of parts.
+  if (!is_message(message)) refuse_media_in_message(message, number, /*is_tool_result=*/false);
   const std::string_view role = role_of(message, number, options_);
   if (role == kCall) return add_call(std::move(message), number, messages);
+  const bool is_result = role == "tool" || role == "ipython";
+  refuse_media_in_message(message, number, is_result);
   message["role"] = role;
   if (message.size() > 2 || !message.contains("content")) settle_calls(message, number);
-  const bool is_result = role == "tool" || role == "ipython";
   if (is_result && (has_calls_as_text_ || options_.tools_as_text)) {
     message["role"] = "user";
     if (Json& content = message["content"]; content.is_structured()) content = content.dump();

@@ -33,9 +33,10 @@ struct Columns {
   bool holds_ids = false;            // And so needs no tokenizer.
   bool input_was_named = false;
   bool answer_was_named = false;
-  bool has_system = false;         // The first row has that column.
-  bool may_be_alpaca = false;      // Though it is read as prompt_answer so far.
-  bool writes_tool_calls = false;  // The template does.
+  bool are_chosen_from_text = false;  // By name, among the cells of a CSV file or a workbook, which are all text.
+  bool has_system = false;            // The first row has that column.
+  bool may_be_alpaca = false;         // Though it is read as prompt_answer so far.
+  bool writes_tool_calls = false;     // The template does.
 };
 
 // Settles whatever `options` leaves to `auto`, from the file's first row. If a column is missing or there is more than

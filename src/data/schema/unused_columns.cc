@@ -4,24 +4,12 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/spelling.h"
 #include "data/column_roles.h"
 #include "data/read/cells.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
 namespace {
-
-void check_media(const Json& row, const Columns& columns) {
-  static const std::vector<std::string> media = {"image", "images", "video", "videos", "audio", "audios"};
-  for (const std::string& name : columns_named(row, media)) {
-    const Json& cell = row.at(name);
-    const bool is_empty = is_empty_cell(cell) || cell == Json::array() || cell == "[]";
-    if (is_empty || name == columns.answer) continue;
-    throw InputError("the row has {}, but only text is trained; to go on without them add {}", excerpt(name),
-                     shell_quote("data.rename=" + name + "=unused"));
-  }
-}
 
 // `chosen` has the role, so no other column with one of its usual names may be filled.
 void check_rivals(const Json& row, const Columns& columns, const ColumnRole& role, const std::string& chosen) {
@@ -40,9 +28,6 @@ void check_rivals(const Json& row, const Columns& columns, const ColumnRole& rol
 
 void check_passed_over_columns(const Json& row, const Columns& columns) {
   // Whoever names a column has chosen to leave out the others.
-  const bool is_plain_text = columns.format == Format::kText && columns.answer.empty();
-  if (!is_plain_text && !columns.input_was_named) check_media(row, columns);
-
   const bool has_prompt = columns.format == Format::kPromptAnswer ||
                           (columns.format == Format::kPreference && !columns.holds_ids && !columns.input.empty());
   if (has_prompt && !columns.input_was_named) check_rivals(row, columns, roles::kPrompt, columns.input);
