@@ -16,7 +16,11 @@ constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 std::vector<int32_t> configured_stop_tokens(const fs::path& folder) {
   for (const char* name : {"generation_config.json", "config.json"}) {
     if (!fs::exists(folder / name)) continue;
-    const Json ids = read_json_object(folder / name).value("eos_token_id", Json());
+    const Json settings = read_json_object(folder / name);
+    Json ids = settings.value("eos_token_id", Json());
+    // A model that also sees or hears may name them only in the settings of its text model.
+    if (const Json text = settings.value("text_config", Json()); ids.is_null() && text.is_object())
+      ids = text.value("eos_token_id", Json());
     if (ids.is_null()) continue;
     // A lone number iterates as a list of one.
     if (!std::ranges::all_of(ids, &Json::is_number_integer)) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/untrusted_json.h"
 #include "hub/names.h"
 #include "hub/repo.h"
@@ -97,14 +98,20 @@ void ModelSource::fetch_settings() const {
   }
   std::vector<std::string> files(kSettingsThatMatter.begin(), kSettingsThatMatter.end());
   files.insert(files.end(), kOlderSettings.begin(), kOlderSettings.end());
-  std::ranges::copy_if(repo_->known_files(), std::back_inserter(files), is_named_template);
+  std::ranges::copy_if(repo_->known_files(), std::back_inserter(files),
+                       [](const std::string& file) { return is_named_template(file) || is_processor_file(file); });
   // Last, so that an interrupted fetch never passes for a whole one offline.
   files.emplace_back(kConfig);
   std::erase_if(files, [&](const std::string& file) { return repo_->is_settled(file); });
 
   for (const std::string& file : files) {
     // Another tool may have filled the cache, with just the files that it needed.
-    if (std::ranges::count(kOlderSettings, file) == 0 || repo_->is_online()) repo_->fetch(file);
+    const bool is_optional = std::ranges::count(kOlderSettings, file) > 0 || is_processor_file(file);
+    if (!is_optional || repo_->is_online()) {
+      repo_->fetch(file);
+    } else if (is_processor_file(file)) {
+      log::warn("{} of {} is not cached, so a result will lack it; run once with the Hub in reach", file, name_);
+    }
   }
   repo_->remember_revision();
 }

@@ -71,4 +71,8 @@ bool is_repo_path(std::string_view text) {
   return is_safe_path(text) && !has(folders, "/.git/") && !has(folders, "/.cache/");
 }
 
+bool is_processor_file(std::string_view name) {
+  return is_safe_name(name) && (name.ends_with("processor_config.json") || name == "tekken.json");
+}
+
 }  // namespace shardtune::hub

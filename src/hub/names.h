@@ -28,4 +28,8 @@ bool is_safe_path(std::string_view text);
 // A safe path that also keeps out of .git and .cache, as every file on the Hub does.
 bool is_repo_path(std::string_view text);
 
+// Whether a model's file of this name belongs to the processor that prepares images, video and audio for it, as
+// preprocessor_config.json does. Mistral's processor reads tekken.json.
+bool is_processor_file(std::string_view name);
+
 }  // namespace shardtune::hub

@@ -2,6 +2,7 @@
 
 #include <fmt/chrono.h>
 
+#include <algorithm>
 #include <mutex>
 
 #include "base/error.h"
@@ -77,6 +78,31 @@ jinja::Value to_value(const Json& json, int depth) {
   return json.is_array() ? jinja::Value(std::move(items)) : jinja::Value(std::move(entries));
 }
 
+// As transformers hands a message on: without its null keys, and with reasoning of any name under both of the names
+// that templates read.
+jinja::Value message_value(const Json& message) {
+  if (!message.is_object()) return to_value(message, 1);
+  const auto filled = [&](const char* key) { return message.contains(key) && !message.at(key).is_null(); };
+  const auto* const reasoning = std::ranges::find_if(kReasoningKeys, filled);
+  jinja::Entries entries;
+  const auto set = [&](std::string_view key, const Json& value) {
+    jinja::set_entry(entries, jinja::Text::borrow(key), to_value(value, 2));
+  };
+  if (reasoning != kReasoningKeys.end()) set("thinking", message.at(*reasoning));
+  for (const auto& [key, value] : message.get_ref<const Json::object_t&>()) {
+    if (!value.is_null()) set(key, value);
+  }
+  if (reasoning != kReasoningKeys.end()) set("reasoning_content", message.at(*reasoning));
+  return jinja::Value(std::move(entries));
+}
+
+jinja::Value messages_value(const Json& messages) {
+  if (!messages.is_array()) return to_value(messages, 0);
+  jinja::Items items;
+  for (const Json& message : messages) items.push_back(message_value(message));
+  return jinja::Value(std::move(items));
+}
+
 [[noreturn]] void report(const std::string& origin, const jinja::Error& error) {
   if (error.line() == 0) throw InputError("{} cannot be given this conversation: {}", origin, error.what());
   throw InputError("{}, line {}: {}", origin, error.line(), error.what());
@@ -91,6 +117,9 @@ jinja::Block compile(const Source& source) {
 }
 
 }  // namespace
+
+// No row has such a value, and `to_value` knows no other for it.
+Json explicit_none() { return Json::binary({}); }
 
 struct ChatTemplate::Compiled {
   Source source;
@@ -115,7 +144,9 @@ ChatTemplate::ChatTemplate(std::string source, std::string origin,
 std::optional<ChatTemplate> ChatTemplate::find(const fs::path& folder,
                                                const std::map<std::string, std::string>& special_tokens) {
   NamedSources sources = sources_in_files(folder);
-  if (sources.empty()) sources = sources_in_config(folder / "tokenizer_config.json");
+  for (const char* config : kTemplateConfigs) {
+    if (sources.empty()) sources = sources_in_config(folder / config);
+  }
   if (sources.empty()) return std::nullopt;
   if (!sources.contains("default")) {
     std::string names;
@@ -142,7 +173,7 @@ std::string ChatTemplate::render(const Json& messages, bool add_generation_promp
     for (auto variable = variables.begin(); variable != variables.end(); ++variable) {
       all.emplace_back(variable.key(), to_value(*variable, 0));
     }
-    all.emplace_back("messages", to_value(messages, 0));
+    all.emplace_back("messages", messages_value(messages));
     all.emplace_back("add_generation_prompt", add_generation_prompt);
     return jinja::render(chosen.root, all);
   } catch (const jinja::Error& error) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <ctime>
 #include <map>
 #include <memory>
@@ -11,6 +12,16 @@
 
 namespace shardtune::text {
 
+// The files that may have a template under the key `chat_template`. The first that does counts. The last two are a
+// processor's, in the order in which transformers prefers them.
+inline constexpr std::array kTemplateConfigs = {"tokenizer_config.json", "processor_config.json", "chat_template.json"};
+
+// The keys under which a message may have its reasoning. The first that it has counts.
+inline constexpr std::array kReasoningKeys = {"reasoning_content", "thinking", "reasoning"};
+
+// A message's null keys are left out, as in transformers. This value reaches the template as `none` all the same.
+Json explicit_none();
+
 // A Jinja chat template, rendered as transformers renders it. Cheap to copy, and safe to use from several threads.
 class ChatTemplate {
  public:
@@ -18,7 +29,7 @@ class ChatTemplate {
   // A syntax error is an InputError with the template's line.
   ChatTemplate(std::string source, std::string origin, const std::map<std::string, std::string>& special_tokens);
 
-  // A model folder's default template, if it has one: from its .jinja files, or else from `tokenizer_config.json`.
+  // A model folder's default template, if it has one: from its .jinja files, or else from `kTemplateConfigs`.
   // If the folder also has one named `tool_use`, that renders whenever `tools` are given.
   static std::optional<ChatTemplate> find(const fs::path& folder,
                                           const std::map<std::string, std::string>& special_tokens);

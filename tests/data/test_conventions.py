@@ -255,6 +255,18 @@ def test_calls_that_a_template_would_drop_are_refused(tmp_path):
     assert "writes only one call" in run_data(folder, write_jsonl(tmp_path / "rows.jsonl", [TOOL_USE]), status=2).stderr
 
 
+def test_a_template_that_writes_calls_only_beside_null_content(model, tmp_path):
+    """As DeepSeek-V3's. transformers leaves a null key out, and with it the call."""
+    template = write(
+        tmp_path / "calls.jinja",
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.tool_calls[0].function | tojson if m.content is none "
+        "else m.content }}<|im_end|>{% endfor %}{{ '<|im_start|>assistant:' if add_generation_prompt }}",
+    )
+    row = {"messages": [*chat("A?"), answer(None, tool_calls=[{"type": "function", "function": CALL}])]}
+    (sample,) = samples(model[0], write_jsonl(tmp_path / "rows.jsonl", [row]), f"data.template={template}")
+    assert [text for _, text in trained_spans(sample, model[1])] == [json.dumps(CALL) + END]
+
+
 def test_auto_uses_system_and_context(model, tmp_path):
     row = {"system": "You run a library.", "context": "Loan 57 ends in May", "question": "Until?", "answer": "May."}
     rows = write_csv(tmp_path / "rows.csv", [row])

@@ -154,6 +154,16 @@ def test_named_templates_are_settings_too(hub, model, python_client):
     assert model.cached() == model.settings | templates
 
 
+def test_a_processors_files_are_settings_too(hub, model, python_client):
+    names = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json", "tekken.json"]
+    files = {name: name.encode() for name in [*names, "chat_template.json"]}
+    model.commit = hub.publish(model.id, model.files | files | {"onnx/preprocessor_config.json": b""})
+    python_download(model, hub.cache, model.settings)
+    assert "tekken.json of acme/tiny is not cached" in model.fetch("settings", HF_HUB_OFFLINE=1).stderr
+    model.fetch("settings")
+    assert model.cached() == model.settings | files
+
+
 def test_a_cached_copy_that_lacks_a_file_gets_every_retry(hub, model):
     model.fetch("settings")
     hub.faults = [Fault("/api/", times=2, status=429, headers={"Retry-After": 0})]

@@ -8,7 +8,7 @@ from chat_templates import OWN_TEMPLATES, template_file
 from harness import shared
 from template_oracle import agree, chat, ours, theirs
 from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, ProcessorMixin
 
 SPECIAL_TOKENS = {"bos_token": "<s>", "eos_token": "</s>"}
 SYSTEM = {"role": "system", "content": " Be brief.\n"}
@@ -75,6 +75,7 @@ def awkward_conversations():
         [user("a"), {"role": "narrator", "content": "b"}],
         [user([{"type": "image"}, {"type": "text", "text": " a "}]), assistant(7)],
         [user("a"), assistant("b", reasoning_content="\nc\n"), user("d"), assistant("e", reasoning_content="f")],
+        [user("a"), assistant("b", reasoning="c", reasoning_content=None), user("d"), assistant("e", thinking="f")],
         [user("a"), assistant(None, tool_calls=[call]), tool_result({"content": [1.5, "it's"]}), assistant("b")],
         [user("a"), assistant("b", tool_calls=[call, search]), tool_result("c"), tool_result("d"), assistant("e")],
         [user("a"), assistant("", tool_calls=[search])],
@@ -183,6 +184,16 @@ def test_a_folder_gives_the_template_that_transformers_picks(tmp_path, key, file
     tokenizer = PreTrainedTokenizerFast.from_pretrained(tmp_path)
     [actual] = ours([{"folder": str(tmp_path)}], chats)
     assert [result.get("text") for result in actual] == [apply(tokenizer, None, one).get("text") for one in chats]
+
+
+@pytest.mark.parametrize(
+    "files", [["chat_template.json"], ["processor_config.json"], ["chat_template.json", "processor_config.json"]]
+)
+def test_a_template_that_only_the_processor_has(tmp_path, files):
+    for name in ["tokenizer_config.json", "processor_config.json", *files]:
+        (tmp_path / name).write_text(json.dumps({"chat_template": name if name in files else None}))
+    expected = ProcessorMixin.get_processor_dict(tmp_path)[0]["chat_template"]
+    assert ours([{"folder": str(tmp_path)}], [chat()]) == [[{"text": expected}]]
 
 
 def test_a_malformed_template_key_names_the_file(tmp_path):

@@ -119,7 +119,7 @@ std::string AnswerWriter::bare_text(Json& before, const Json& answer, std::strin
   for (const char* key : kReasoningKeys) bare.erase(key);
   const bool has_place = !is_blank(content) && (!has_tool_calls(answer) || habits_.writes_text_beside_calls);
   bare["content"] = has_place                                              ? Json(kStandIn)
-                    : has_tool_calls(answer) && habits_.wants_null_content ? Json()
+                    : has_tool_calls(answer) && habits_.wants_null_content ? text::explicit_none()
                                                                            : Json("");
   const std::string body = body_of(before, bare, variables, header).text;
   std::string text(habits_.marks.after_empty_thought(body));

@@ -178,7 +178,7 @@ void ChatLayout::fit(Json& messages, Json& variables) const {
       throw InputError("the chat template {} has no place for tool calls; {}", template_.origin(), kToolsFix);
     if (message.at("tool_calls").size() > 1 && !habits_.writes_parallel_calls)
       throw InputError("the chat template {} writes only one call of an answer; {}", template_.origin(), kToolsFix);
-    if (content_of(message).empty()) message["content"] = habits_.wants_null_content ? Json() : Json("");
+    if (content_of(message).empty()) message["content"] = habits_.wants_null_content ? text::explicit_none() : Json("");
     for (Json& call : message.at("tool_calls")) {
       Json& arguments = call.at("function").at("arguments");
       if (habits_.wants_text_arguments) arguments = spaced_json(arguments);

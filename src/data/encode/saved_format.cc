@@ -6,6 +6,7 @@
 #include "base/untrusted_json.h"
 #include "data/encode/default_system.h"
 #include "hub/names.h"
+#include "text/chat_template.h"
 
 namespace shardtune::data {
 namespace {
@@ -22,8 +23,27 @@ NamedTemplates named_templates_of(const fs::path& base) {
     const fs::path& file = entry.path();
     if (file.extension() == ".jinja") templates[file.stem()] = read_file(file);
   }
-  if (!templates.empty() || fs::exists(base / "chat_template.jinja") || !fs::exists(base / kConfig)) return templates;
-  return named_templates_in(read_file(base / kConfig));
+  if (!templates.empty() || fs::exists(base / "chat_template.jinja")) return templates;
+  for (const char* name : text::kTemplateConfigs) {
+    if (fs::exists(base / name) && !read_large_table(base / name).value("chat_template", nlohmann::json()).is_null())
+      return named_templates_in(read_file(base / name));
+  }
+  return templates;
+}
+
+// A processor would prefer a template in its config, or in chat_template.json, to the one that training used.
+void copy_processor_files(const fs::path& base, const fs::path& folder) {
+  std::error_code absent;
+  for (const fs::directory_entry& entry : fs::directory_iterator(base, absent)) {
+    const std::string name = entry.path().filename();
+    if (!hub::is_processor_file(name) || !entry.is_regular_file()) continue;
+    Json config = name == "processor_config.json" ? read_json_object(entry) : Json::object();
+    if (config.erase("chat_template") > 0) {
+      write_json_file(folder / name, config);
+    } else {
+      write_file_atomically(folder / name, read_file(entry));
+    }
+  }
 }
 
 }  // namespace
@@ -34,6 +54,7 @@ void copy_tokenizer_files(const fs::path& base, const fs::path& folder, bool nam
   for (const char* name : kTokenizerFiles) {
     if (fs::exists(base / name)) write_file_atomically(folder / name, read_file(base / name));
   }
+  copy_processor_files(base, folder);
   if (!chat_template.empty()) write_file_atomically(folder / "chat_template.jinja", chat_template);
   if (!fs::exists(base / kConfig)) return;
   Json config = read_json_object(base / kConfig);

@@ -9,8 +9,8 @@
 // The files by which a result tells other programs, and a later run, how its text was laid out.
 namespace shardtune::data {
 
-// Copies whichever tokenizer files `base` has into `folder`, with `chat_template`, which may be empty, in place of its
-// own.
+// Copies whichever tokenizer and processor files `base` has into `folder`, with `chat_template`, which may be empty, in
+// place of its own.
 //
 // transformers 5's classes for each model replace the rules in tokenizer.json with their own, and so may split a text
 // otherwise than training did. `name_generic_class` makes the copy name the class that follows the file.

@@ -185,7 +185,7 @@ class Prober {
     const Json function = {{"name", "find"},
                            {"arguments", habits_.wants_text_arguments ? Json(arguments.dump()) : arguments}};
     return {{"role", "assistant"},
-            {"content", habits_.wants_null_content ? Json() : Json("")},
+            {"content", habits_.wants_null_content ? text::explicit_none() : Json("")},
             {"tool_calls", Json::array({{{"id", "call00001"}, {"type", "function"}, {"function", function}}})}};
   }
 

@@ -43,7 +43,7 @@ struct TemplateHabits {
   bool writes_parallel_calls = false;
   bool writes_text_beside_calls = false;
   bool wants_text_arguments = false;
-  bool wants_null_content = false;  // Beside calls.
+  bool wants_null_content = false;  // Beside calls, as DeepSeek-V3's does.
   bool wants_short_ids = false;     // Of nine letters and digits.
 };
 

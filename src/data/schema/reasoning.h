@@ -1,15 +1,15 @@
 #pragma once
 
-#include <array>
 #include <string>
 #include <string_view>
 
 #include "base/json_fwd.h"
+#include "text/chat_template.h"
 
 // The reasoning that comes before an answer, in a row and in what a template writes.
 namespace shardtune::data {
 
-inline constexpr std::array kReasoningKeys = {"reasoning_content", "thinking", "reasoning"};
+using text::kReasoningKeys;
 
 // What a template puts around reasoning.
 struct ThoughtMarks {

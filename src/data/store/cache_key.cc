@@ -22,6 +22,8 @@ constexpr std::array kModelFiles = {"tokenizer.json",
                                     "merges.txt",
                                     "config.json",
                                     "chat_template.jinja",
+                                    "chat_template.json",
+                                    "processor_config.json",
                                     "additional_chat_templates/tool_use.jinja"};
 
 void add_file(crypto::Sha256& hash, std::string_view name, const fs::path& path) {

@@ -12,6 +12,10 @@ namespace {
 
 enum class Flow { kOnward, kBreak, kContinue };
 
+void refuse_private_name(std::string_view name) {
+  if (name.starts_with('_')) fail("a namespace cannot have the attribute '", name, "'; name it without the underscore");
+}
+
 void assign(const Expression& target, Value value, Scope& scope) {
   if (target.kind == Expression::Kind::kVariable) {
     scope.set(target.name, std::move(value));
@@ -20,6 +24,7 @@ void assign(const Expression& target, Value value, Scope& scope) {
     const Value* owner = scope.find(name);
     auto* space = dynamic_cast<Namespace*>(owner != nullptr ? owner->object() : nullptr);
     if (space == nullptr) fail("cannot set an attribute of '", name, "', which is not a namespace()");
+    refuse_private_name(target.name);
     set_entry(space->attributes.entries, Text::borrow(target.name), std::move(value));
   } else {
     Items parts = items_of(value);
@@ -54,6 +59,9 @@ class Renderer {
   Value make_namespace(Arguments& arguments) {
     namespaces_.push_back(std::make_shared<Namespace>());
     namespaces_.back()->attributes.entries = entries_from(arguments);
+    for (const auto& [name, value] : namespaces_.back()->attributes.entries) {
+      if (const Text* text = name.text()) refuse_private_name(text->view());
+    }
     return {namespaces_.back()};
   }
 

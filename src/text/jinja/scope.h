@@ -55,8 +55,7 @@ class Namespace : public Object {
   std::string_view type_name() const override { return "namespace"; }
 
   std::optional<Value> attribute(std::string_view name) override {
-    // The sandbox hides every attribute that looks private.
-    const Value* value = name.starts_with('_') ? nullptr : attributes.find_name(name);
+    const Value* value = attributes.find_name(name);
     return value != nullptr ? std::optional(*value) : std::nullopt;
   }
 
