@@ -1,10 +1,15 @@
 #include "export/adapter_tensors.h"
 
+#include <absl/strings/numbers.h>
+#include <absl/strings/str_split.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
-#include <ranges>
+#include <set>
 
 #include "base/log.h"
+#include "model/modules.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -35,9 +40,9 @@ struct Meaning {
 };
 
 bool erase_part(std::string& name, const std::string& part) {
-  const size_t at = name.find("." + part + ".");
-  if (at != std::string::npos) name.erase(at, part.size() + 1);
-  return at != std::string::npos;
+  const size_t size = name.size();
+  for (size_t at = 0; (at = name.find("." + part + ".")) != std::string::npos;) name.erase(at, part.size() + 1);
+  return name.size() < size;
 }
 
 Meaning meaning_of(std::string name, const PeftConfig& config) {
@@ -55,91 +60,174 @@ Meaning meaning_of(std::string name, const PeftConfig& config) {
           copy || (!frozen && config.saves_whole(module)) ? &Changes::whole : &Changes::frozen};
 }
 
-// transformers renames tensors as it loads them, so PEFT's path and the name in the files may start differently.
-struct Respelling {
-  std::string in_peft;
-  std::string in_files;
+// A name as its numbers and the rest, which is alike in every layer.
+struct NumberedName {
+  explicit NumberedName(const std::string& name) : parts(absl::StrSplit(name, '.')) {
+    for (std::string& part : parts) {
+      if (int64_t number = 0; absl::SimpleAtoi(part, &number)) {
+        numbers.push_back(number);
+        part = "#";
+      }
+    }
+  }
+
+  // With the first of another name's numbers in place of its own.
+  std::string like(const NumberedName& other) const {
+    std::vector<std::string> result = parts;
+    for (size_t next = 0; std::string& part : result) {
+      if (part != "#" || next == numbers.size()) continue;
+      part = std::to_string((next < other.numbers.size() ? other.numbers : numbers)[next]);
+      ++next;
+    }
+    return fmt::format("{}", fmt::join(result, "."));
+  }
+
+  std::vector<std::string> parts;
+  std::vector<int64_t> numbers;
 };
-
-std::vector<Respelling> respellings(const std::string& model_type) {
-  std::vector<Respelling> all = {{"", ""},
-                                 {"model.language_model.", "language_model.model."},
-                                 {"model.language_model.", "model."},
-                                 {"lm_head.", "language_model.lm_head."},
-                                 {"lm_head.", "embed_out."}};
-  for (const std::string& prefix : {std::string("model."), std::string("transformer."), model_type + "."}) {
-    all.push_back({prefix, ""});
-    all.push_back({"", prefix});
-  }
-  return all;
-}
-
-std::string without_numbers(const std::string& name) {
-  std::string shape;
-  for (const auto part : std::views::split(name, '.')) {
-    const std::string_view word(part.begin(), part.end());
-    shape.append(word.find_first_not_of("0123456789") == std::string_view::npos ? "#" : word).append(".");
-  }
-  return shape;
-}
 
 class Matcher {
  public:
-  Matcher(const Source& adapter, const PeftConfig& config, const Source& base, const std::string& model_type)
-      : adapter_(adapter), config_(config), base_(base), respellings_(respellings(model_type)) {}
+  Matcher(const Source& adapter, const PeftConfig& config, const Source& base, const BaseNames& names)
+      : adapter_(adapter), config_(config), base_(base), names_(names) {}
 
-  ChangesByTensor match() {
+  AdapterChanges match() {
     if (adapter_.tensors.empty()) throw InputError("{} has no tensors; save the adapter again", adapter_.name);
     for (const auto& [name, tensor] : adapter_.tensors) place(name, tensor);
+    check_every_parameter_is_covered();
     check_every_layer_is_covered();
     check_saved_modules_are_there();
     warn_of_lost_biases();
-    return std::move(changes_);
+    return {std::move(changes_), std::move(stacks_)};
   }
 
  private:
   void place(const std::string& name, const StoredTensor& tensor) {
     const Meaning meaning = meaning_of(name.substr(name.starts_with(kPeftPrefix) ? kPeftPrefix.size() : 0), config_);
-    const std::string wanted = meaning.module + meaning.parameter;
-    for (const Respelling& rule : respellings_) {
-      if (!wanted.starts_with(rule.in_peft)) continue;
-      const std::string target = rule.in_files + wanted.substr(rule.in_peft.size());
-      if (!base_.tensors.contains(target)) continue;
-      Changes& changes = changes_[target];
-      StoredTensor& slot = changes.*meaning.slot;
-      if (!weights::float_type(tensor.info.type) && tensor.info.type != base_.tensors.at(target).info.type) {
-        throw InputError("{}: {} is stored as {}; save the adapter in F32, BF16 or F16", adapter_.name, name,
-                         tensor.info.type);
-      }
-      if (slot && !same_values(slot, tensor)) {
-        throw InputError("{}: {} and {} differ, but both stand for {}; save the adapter again with PEFT", adapter_.name,
-                         slot.info.name, name, target);
-      }
-      slot = tensor;
-      changes.module = meaning.module;
-      changes.is_embedding |= name.ends_with(".lora_embedding_A");
-      if (meaning.slot == &Changes::a) adapted_kinds_[without_numbers(target)] = rule;
-      return;
+    const bool is_factor = meaning.slot == &Changes::a || meaning.slot == &Changes::b;
+    const std::optional<std::string> parameter = is_factor ? parameter_under(meaning.module) : std::nullopt;
+    const std::string wanted = parameter.value_or(meaning.module + meaning.parameter);
+    const std::optional<std::string> found = names_.find(wanted);
+    // A saved stack need not be cut if the files have it in the same form.
+    const bool may_be_stack = parameter || (!is_factor && tensor.info.shape.size() == 3 &&
+                                            (!found || (meaning.parameter.ends_with("_proj") &&
+                                                        base_.tensors.at(*found).info.shape != tensor.info.shape)));
+    const auto put = [&](Changes& changes, const std::vector<std::string>& targets) {
+      changes.module = parameter.value_or(meaning.module);
+      changes.is_parameter = parameter.has_value();
+      if (parameter || name.ends_with(".lora_embedding_A")) changes.transposed = !parameter;
+      fill(changes.*meaning.slot, tensor, targets.front());
+      if (meaning.slot != &Changes::a) return;
+      adapted_.insert(targets.begin(), targets.end());
+      adapted_kinds_[NumberedName(targets.front()).parts] = {changes.module, changes.is_parameter};
+    };
+    if (const std::optional<StoredStack> stack = may_be_stack ? names_.find_stack(wanted) : std::nullopt)
+      return put(stack_for(*stack, model::last_part(wanted), 0, tensor).joint, stack->names);
+    if (found) return put(changes_[*found], {*found});
+    if (const std::optional<PlaceInStack> in = names_.find_in_stack(meaning.module);
+        in && meaning.parameter == ".weight") {
+      StackChanges& stack = stack_for(in->stack, in->parameter, in->modules, tensor);
+      return put(stack.apart[in->expert * in->modules + in->module], in->stack.names);
     }
-    throw InputError("{}: {} would be left unused, as {} has no tensor {}; {}", adapter_.name, name, base_.name, wanted,
-                     meaning.slot == &Changes::bias_of_b ? "`lora_bias` can be merged only into layers that have a bias"
-                                                         : "check that this is the adapter's base model");
+    const bool is_of_stack = is_factor && ("." + meaning.module + ".").find(".experts.") != std::string::npos &&
+                             NumberedName(meaning.module).numbers.size() == 1;
+    throw InputError(
+        "{}: {} would be left unused, as {}", adapter_.name, name,
+        is_of_stack ? fmt::format("`target_parameters` names no experts for it that {} has; check that "
+                                  "this is the adapter's base model, and its adapter_config.json",
+                                  base_.name)
+        : meaning.slot == &Changes::bias_of_b
+            ? fmt::format("{} has no tensor {}; `lora_bias` can be merged only into layers that have a bias",
+                          base_.name, wanted)
+            : fmt::format("{} has no tensor {}; check that this is the adapter's base model", base_.name, wanted));
+  }
+
+  void fill(StoredTensor& slot, const StoredTensor& tensor, const std::string& target) const {
+    if (!weights::float_type(tensor.info.type) && tensor.info.type != base_.tensors.at(target).info.type) {
+      throw InputError("{}: {} is stored as {}; save the adapter in F32, BF16 or F16", adapter_.name, tensor.info.name,
+                       tensor.info.type);
+    }
+    if (slot && !same_values(slot, tensor)) {
+      throw InputError("{}: {} and {} differ, but both stand for {}; save the adapter again with PEFT", adapter_.name,
+                       slot.info.name, tensor.info.name, target);
+    }
+    slot = tensor;
+  }
+
+  StackChanges& stack_for(const StoredStack& stored, const std::string& parameter, int64_t modules,
+                          const StoredTensor& tensor) {
+    StackChanges& stack =
+        stacks_.try_emplace(stored.names.front(), StackChanges{stored, parameter, {}, {}, modules}).first->second;
+    if (stack.modules != modules) {
+      throw InputError("{}: {} is for experts that the adapter also has in another form; save it again with PEFT",
+                       adapter_.name, tensor.info.name);
+    }
+    return stack;
+  }
+
+  // PEFT wraps a module once for each of its parameters that is adapted, in the order in which the module has them, and
+  // names the factors after the wrappers alone. So the last parameter's are under the module's own path, those of the
+  // one before under path.base_layer, and so on.
+  std::optional<std::string> parameter_under(std::string path) {
+    constexpr std::string_view kWrapped = ".base_layer";
+    size_t depth = 0;
+    for (; path.ends_with(kWrapped); ++depth) path.resize(path.size() - kWrapped.size());
+    const std::vector<std::string>& parameters = parameters_of(path);
+    if (depth >= parameters.size()) return std::nullopt;
+    return parameters[parameters.size() - 1 - depth];
+  }
+
+  const std::vector<std::string>& parameters_of(const std::string& module) {
+    constexpr std::array kOrder = {"gate_up_proj", "gate_up_proj_bias", "up_proj",
+                                   "up_proj_bias", "down_proj",         "down_proj_bias"};
+    const auto [entry, is_new] = parameters_.try_emplace(module);
+    std::vector<std::string>& paths = entry->second;
+    if (!is_new) return paths;
+    paths = config_.parameters_of(module);
+    std::erase_if(paths, [&](const std::string& path) { return !names_.find(path) && !names_.find_stack(path); });
+    const auto place_of = [&](const std::string& path) { return std::ranges::find(kOrder, model::last_part(path)); };
+    std::ranges::sort(paths, {}, place_of);
+    if (paths.size() > 1 && place_of(paths.back()) == kOrder.end()) {
+      config_.settings().fail(
+          "target_parameters",
+          fmt::format("names {}, and nothing tells which factors are whose; merge this adapter with "
+                      "PEFT",
+                      fmt::join(paths, " and ")));
+    }
+    return paths;
+  }
+
+  [[noreturn]] void refuse_missing(const std::string& module, const char* key) const {
+    throw InputError(
+        "{} has no lora_A for {}, which {} has and `{}` names; check that this is the adapter's base model, and that "
+        "the adapter is whole",
+        adapter_.name, module, base_.name, key);
+  }
+
+  void check_every_parameter_is_covered() const {
+    for (const auto& [module, paths] : parameters_) {
+      for (const std::string& path : paths) {
+        const std::optional<StoredStack> stack = names_.find_stack(path);
+        if (!adapted_.contains(stack ? stack->names.front() : names_.find(path).value_or("")))
+          refuse_missing(path, "target_parameters");
+      }
+    }
   }
 
   // An adapter for a shallower model of the same width would otherwise fit.
   void check_every_layer_is_covered() const {
     std::string left_alone;
     for (const auto& [name, tensor] : base_.tensors) {
-      const auto kind = adapted_kinds_.find(without_numbers(name));
-      if (kind == adapted_kinds_.end() || (changes_.contains(name) && changes_.at(name).a)) continue;
-      const std::string path = kind->second.in_peft + name.substr(kind->second.in_files.size());
-      const std::string module = path.substr(0, path.rfind('.'));
+      if (adapted_.contains(name)) continue;
+      const NumberedName numbered(name);
+      const auto kind = adapted_kinds_.find(numbered.parts);
+      if (kind == adapted_kinds_.end() || numbered.numbers.empty()) continue;
+      if (names_.is_left_unloaded(name, numbered.numbers.front())) continue;
+      const auto& [example, is_parameter] = kind->second;
+      const std::string module = NumberedName(example).like(numbered);
       if (left_alone.empty()) left_alone = module;
-      if (!config_.targets(module).value_or(false)) continue;
-      throw InputError(
-          "{} has no lora_A for {}, which {} has and `target_modules` names; check that this is the "
-          "adapter's base model, and that the adapter is whole",
-          adapter_.name, module, base_.name);
+      if (is_parameter ? config_.targets_parameter(module) : config_.targets(module).value_or(false))
+        refuse_missing(module, is_parameter ? "target_parameters" : "target_modules");
     }
     if (!left_alone.empty() && !config_.settings().has("layers_to_transform")) {
       log::warn("{} adapts some layers but not {}; if it was made for all, {} is not its base", adapter_.name,
@@ -175,16 +263,20 @@ class Matcher {
   const Source& adapter_;
   const PeftConfig& config_;
   const Source& base_;
-  std::vector<Respelling> respellings_;
+  const BaseNames& names_;
   ChangesByTensor changes_;
-  std::map<std::string, Respelling> adapted_kinds_;  // By a tensor's name without its numbers.
+  std::map<std::string, StackChanges> stacks_;
+  std::map<std::string, std::vector<std::string>> parameters_;  // Those that are adapted, by module.
+  std::set<std::string> adapted_;                               // The base's tensors that have factors.
+  // By the name of such a tensor without its numbers: one's path in PEFT, and whether that is a parameter's.
+  std::map<std::vector<std::string>, std::pair<std::string, bool>> adapted_kinds_;
 };
 
 }  // namespace
 
-ChangesByTensor match_tensors(const Source& adapter, const PeftConfig& config, const Source& base,
-                              const std::string& model_type) {
-  return Matcher(adapter, config, base, model_type).match();
+AdapterChanges match_tensors(const Source& adapter, const PeftConfig& config, const Source& base,
+                             const BaseNames& names) {
+  return Matcher(adapter, config, base, names).match();
 }
 
 }  // namespace shardtune::exporting

@@ -9,6 +9,7 @@
 #include "base/untrusted_json.h"
 #include "data/encode/default_system.h"
 #include "data/text_tools.h"
+#include "export/base_names.h"
 #include "model/adapter.h"
 #include "model/heads/head_settings.h"
 
@@ -83,7 +84,9 @@ void overlay(SmallFiles& files, const SmallFiles& own) {
 std::string generation_config_from(const Json& config) {
   Json generation = Json::object();
   for (const char* key : {"bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"}) {
-    if (!config.value(key, Json()).is_null()) generation[key] = config[key];
+    for (const Json* settings : {&text_settings(config), &config}) {
+      if (!settings->value(key, Json()).is_null()) generation[key] = settings->at(key);
+    }
   }
   // transformers then takes whatever else it finds in config.json, as it does without this file.
   generation["_from_model_config"] = true;
@@ -98,8 +101,9 @@ SmallFiles licence_files(const fs::path& folder) { return read_companions(folder
 
 bool is_companion(const std::string& name) {
   return is_of_tokenizer(name) || is_template(name) || is_licence(name) ||
-         is_one_of(name, {kGenerationConfig, model::kHeadConfigFile, model::kBaseDigestFile, "*processor_config.json",
-                          "configuration*.py", "model*.py", "tokeniz*.py", "*processing*.py"});
+         is_one_of(name,
+                   {kGenerationConfig, model::kHeadConfigFile, model::kBaseDigestFile, "*processor_config.json",
+                    "audio_tokenizer_config.json", "configuration*.py", "model*.py", "tokeniz*.py", "*processing*.py"});
 }
 
 fs::path tokenizer_folder(const Source& base, const Source* adapter) {

@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/quantity.h"
+#include "export/expert_plans.h"
 #include "export/score_head.h"
 #include "export/tile_stream.h"
 #include "export/vocabulary_tensors.h"
@@ -13,9 +14,6 @@
 
 namespace shardtune::exporting {
 namespace {
-
-// One factor of a tensor is held whole. This is twice what rank 1024 takes on Llama-3.1-405B.
-constexpr int64_t kLargestHeldFactor = int64_t{1} << 27;
 
 constexpr int64_t kHighestRank = int64_t{1} << 16;
 
@@ -34,10 +32,7 @@ class Planner {
     const std::array<const StoredTensor*, 6> operands = {&plan.start,        &changes.a,         &changes.b,
                                                          &changes.magnitude, &changes.bias_of_b, &changes.token_rows};
     for (const StoredTensor* tensor : operands) {
-      if (*tensor && !weights::float_type(tensor->info.type)) {
-        throw InputError("{} is stored as {}; merge weights in F32, BF16 or F16, not quantised ones", tensor->info.name,
-                         tensor->info.type);
-      }
+      if (*tensor && !weights::float_type(tensor->info.type)) refuse_type(tensor->info);
     }
     if (plan.start.cols() > kLongestRow || plan.info.elements() == 0) refuse_size(plan.start);
     if (changes.token_rows) return replace_rows(changes, plan);
@@ -79,7 +74,9 @@ class Planner {
   void add_low_rank(const Changes& changes, TensorPlan& plan) const {
     const auto& [a, b, magnitude] = std::tie(changes.a, changes.b, changes.magnitude);
     if (!a || !b) lacks(a ? "lora_B" : "lora_A", changes.module);
-    if (!config_.targets(changes.module).value_or(true)) unused(a, "the config does not target its module");
+    if (!changes.is_parameter && !config_.targets(changes.module).value_or(true))
+      unused(a, "the config does not target its module");
+    if (plan.a) unused(a, fmt::format("{} is for the same weight", plan.a.info.name));
     if (magnitude && !config_.flag("use_dora")) unused(magnitude, "`use_dora` is not true");
     if (!magnitude && config_.flag("use_dora")) lacks("lora_magnitude_vector", changes.module);
     if (config_.flag("lora_bias") &&
@@ -90,9 +87,10 @@ class Planner {
     const int64_t rank = config_.rank(changes.module);
     if (a.rows() != rank || b.cols() != rank) {
       throw InputError(
-          "{}: {} has the shape {}, but `r` and `rank_pattern` give it the rank {}; use the "
+          "{}: {} has the shape {}{}, but `r` and `rank_pattern` give it the rank {}; use the "
           "adapter_config.json that was saved with it",
-          adapter_.name, (a.rows() != rank ? a : b).info.name, (a.rows() != rank ? a : b).info.shape, rank);
+          adapter_.name, (a.rows() != rank ? a : b).info.name, (a.rows() != rank ? a : b).info.shape,
+          changes.is_parameter && !changes.module.ends_with(".weight") ? " for each expert" : "", rank);
     }
     plan.transposed = is_transposed(changes, plan.start);
     const int64_t inputs = plan.transposed ? plan.start.rows() : plan.start.cols();
@@ -111,7 +109,7 @@ class Planner {
   bool is_transposed(const Changes& changes, const StoredTensor& weight) const {
     constexpr std::array kFamilies = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"};
     constexpr std::array kModules = {"c_attn", "q_attn", "c_proj", "c_fc"};
-    if (changes.is_embedding) return true;
+    if (changes.transposed) return *changes.transposed;
     const std::string name = changes.module.substr(changes.module.rfind('.') + 1);
     const bool has_gpt2_name = std::ranges::count(kModules, name) > 0;
     if (std::ranges::count(kFamilies, model_type_) > 0) return has_gpt2_name;
@@ -148,19 +146,20 @@ class Planner {
 
 MergePlan plan_merge(Source base, const Source& adapter, Json& config) {
   const PeftConfig peft(adapter.folder);
-  const Json type = config.value("model_type", Json());
-  const std::string model_type = type.is_string() ? type.get<std::string>() : "";
-  const std::optional<std::string> head_type = take_score_head(adapter, peft, base, config);
+  const BaseNames names(config, base.tensors);
+  const std::optional<std::string> head_type = take_score_head(adapter, peft, names, base, config);
   const VocabularyTensors vocabulary(config, base);
-  ChangesByTensor changes = match_tensors(adapter, peft, base, model_type);
+  auto [changes, stacks] = match_tensors(adapter, peft, base, names);
   vocabulary.share(changes, peft);
 
   std::map<std::string, TensorPlan> plans;
   for (const auto& [name, tensor] : base.tensors) plans[name] = {{name, tensor.info.type, tensor.info.shape}, tensor};
   if (head_type) plans.at(model::kScoreName).info.type = *head_type;
-  const Planner planner(base, adapter, peft, model_type);
+  const Planner planner(base, adapter, peft, names.model_type());
   for (const auto& [name, change] : changes)
     planner.apply(change, vocabulary.has_a_row_per_token(name), plans.at(name));
+  const auto apply = [&](const Changes& own, TensorPlan& plan) { planner.apply(own, /*may_resize=*/false, plan); };
+  plan_experts(stacks, names, adapter.name, apply, plans);
   if (peft.settings().has("trainable_token_indices") &&
       std::ranges::none_of(plans, [](const auto& entry) { return static_cast<bool>(entry.second.replacement); })) {
     peft.settings().fail("trainable_token_indices", "is set, but the adapter has no such rows; save it again");

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/quantity.h"
+#include "export/base_names.h"
 #include "export/merge_plan.h"
 #include "export/model_card.h"
 #include "hub/upload.h"
@@ -19,10 +20,7 @@ namespace {
 
 using ops::DType;
 
-void check_base(const model::Settings& config) {
-  if (config.has("quantization_config")) {
-    config.fail("quantization_config", "marks a quantised model; use the one that it was made from");
-  }
+void check_rope_type(const model::Settings& config) {
   // Other architectures, and models with code of their own, may define more types.
   constexpr std::array kRopeTypes = {"default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional"};
   if (config.text("model_type", "") != "llama" || config.has("auto_map")) return;
@@ -49,7 +47,7 @@ DType commonest_type(const std::vector<TensorPlan>& tensors, const std::string& 
 // Tokens were added for training, but their rows were not saved.
 void warn_of_tokens_without_rows(const Source& base, const Source& adapter, const Json& config) {
   const fs::path own = adapter.folder / "tokenizer.json";
-  const Json rows = config.value("vocab_size", Json());
+  const Json rows = text_settings(config).value("vocab_size", Json());
   std::error_code absent;
   if (!rows.is_number_integer() || !fs::exists(own) ||
       fs::file_size(own) == fs::file_size(base.folder / "tokenizer.json", absent))
@@ -99,7 +97,8 @@ ModelPlan ModelPlan::of(const ModelInputs& inputs, std::optional<DType> type) {
   const Source& base = inputs.base;
   const Source* adapter = inputs.adapter ? &*inputs.adapter : nullptr;
   const model::Settings settings(base.folder / "config.json");
-  check_base(settings);
+  check_can_be_decoded(settings, base);
+  check_rope_type(settings);
   Json config = settings.json();
   ModelPlan plan{.identity = base.identity,
                  .name = short_name(inputs.origin ? inputs.origin->name : base.name),
@@ -117,14 +116,14 @@ ModelPlan ModelPlan::of(const ModelInputs& inputs, std::optional<DType> type) {
   std::ranges::sort(plan.tensors, [](const TensorPlan& first, const TensorPlan& second) {
     return strverscmp(first.info.name.c_str(), second.info.name.c_str()) < 0;
   });
+  settle_decoded_types(base, config, plan.tensors);
   const auto overflows_own_type = [&] {
     return commonest_type(plan.tensors, base.name) == DType::kF16 &&
            !model::suits_fp16(model::read_adapter_head_scale(adapter->folder));
   };
   if (!type && adapter != nullptr && overflows_own_type()) type = DType::kF32;
-  for (TensorPlan& tensor : plan.tensors) {
-    if (type && weights::float_type(tensor.info.type)) tensor.info.type = weights::type_name(*type);
-  }
+  if (type) convert_types(base, config, *type, plan.tensors);
+  if (!type && inputs.saved_types) convert_types(*inputs.saved_types, plan.tensors);
   plan.type = commonest_type(plan.tensors, base.name);
 
   name_type_in_config(config, plan.type);

@@ -7,6 +7,7 @@
 
 #include "export/companion_files.h"
 #include "export/tensor_plan.h"
+#include "export/written_types.h"
 
 // Merging adapters and writing models, to a folder, a GGUF file or the Hub: a plan for each tensor, run tile by tile.
 namespace shardtune::exporting {
@@ -24,11 +25,12 @@ struct ModelInputs {
   std::optional<Origin> origin;
   std::vector<std::pair<std::string, std::string>> facts;  // For the model card.
   std::string default_system;                              // To put into the chat template, unless it is empty.
+  std::optional<SavedTypes> saved_types;  // For a run of all weights, whose checkpoint has them in fp32.
 };
 
 // A Hugging Face model that is ready to be written: all that can be checked without reading its weights has been.
 struct ModelPlan {
-  // Without a `type`, each tensor keeps the base's. Throws InputError.
+  // Without a `type`, each tensor keeps the base's, or gets the one that its run saves. Throws InputError.
   static ModelPlan of(const ModelInputs& inputs, std::optional<ops::DType> type);
 
   // The adapter as it is, for PEFT.

@@ -40,6 +40,7 @@ PeftConfig::PeftConfig(const fs::path& folder) : file_(folder / model::kAdapterC
   alphas_ = read_patterns("alpha_pattern");
   targeted_ = read_selection("target_modules");
   excluded_ = read_selection("exclude_modules");
+  for (std::string& name : read_names("target_parameters")) parameters_.names.insert(std::move(name));
   saved_ = read_names("modules_to_save");
 }
 
@@ -113,6 +114,15 @@ std::optional<bool> PeftConfig::targets(const std::string& module) const {
   const std::vector<std::string> stacks = read_names("layers_pattern");
   const auto holds_layer = [&](const std::string& stack) { return is_inside(stack + "." + numbers.front()); };
   return stacks.empty() || std::ranges::any_of(stacks, holds_layer) ? std::optional(true) : std::nullopt;
+}
+
+std::vector<std::string> PeftConfig::parameters_of(const std::string& module) const {
+  std::set<std::string> paths;
+  for (const std::string& name : parameters_.names) {
+    std::string path = module + "." + name.substr(name.rfind('.') + 1);
+    if (ends_with_part(path, name)) paths.insert(std::move(path));
+  }
+  return {paths.begin(), paths.end()};
 }
 
 bool PeftConfig::saves_whole(const std::string& module) const {

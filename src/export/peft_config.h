@@ -22,6 +22,10 @@ class PeftConfig {
   // Whether the module should have LoRA factors. Empty if the file leaves that to the architecture's defaults.
   std::optional<bool> targets(const std::string& module) const;
 
+  // Whether `target_parameters` names the tensor; and the paths that it would name in a module that had them.
+  bool targets_parameter(const std::string& path) const { return parameters_.contains(path); }
+  std::vector<std::string> parameters_of(const std::string& module) const;
+
   // Whether the module is, or is inside, one of `modules_to_save`.
   bool saves_whole(const std::string& module) const;
 
@@ -55,6 +59,7 @@ class PeftConfig {
   KeyPatterns alphas_;
   Selection targeted_;
   Selection excluded_;
+  Selection parameters_;
   std::vector<std::string> saved_;
 };
 

@@ -7,17 +7,18 @@
 
 namespace shardtune::exporting {
 
-std::optional<std::string> take_score_head(const Source& adapter, const PeftConfig& peft, Source& base, Json& config) {
+std::optional<std::string> take_score_head(const Source& adapter, const PeftConfig& peft, const BaseNames& names,
+                                           Source& base, Json& config) {
   const auto saved = adapter.tensors.find(std::string(model::kPeftPrefix) + model::kScoreName);
   if (peft.settings().text("task_type", "") != "SEQ_CLS" || saved == adapter.tensors.end()) return std::nullopt;
-  const auto type = config.find("model_type");
-  const model::Family* const family =
-      type != config.end() && type->is_string() ? model::find_family(type->get<std::string>()) : nullptr;
+  const model::Family* const family = model::find_family(names.model_type());
   if (family == nullptr || family->classifier_class.empty()) return std::nullopt;
 
   // A tied pair may be stored under the head's name alone.
-  const std::string embedding_name = name_as_stored(base.tensors, fmt::format("{}.weight", family->embedding));
-  if (const auto head = base.tensors.extract(model::kHeadName)) base.tensors.emplace(embedding_name, head.mapped());
+  const std::string loaded_name = fmt::format("{}.weight", family->embedding);
+  const std::string embedding_name = names.find(loaded_name).value_or(loaded_name);
+  if (const auto head = base.tensors.extract(names.find(model::kHeadName).value_or("")))
+    base.tensors.emplace(embedding_name, head.mapped());
   const auto embedding = base.tensors.find(embedding_name);
   const StoredTensor& score = saved->second;
   if (embedding == base.tensors.end() || score.info.shape.size() != 2 || score.cols() != embedding->second.cols()) {

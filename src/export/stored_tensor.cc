@@ -22,7 +22,8 @@ Source source_of(const fs::path& folder, weights::TensorFiles opened) {
     const auto read = [files, name](int64_t first_byte, std::span<std::byte> bytes) {
       files->read_bytes(name, first_byte, bytes);
     };
-    source.tensors[name] = {*files->find(name), read};
+    source.tensors[name] = {
+        .info = *files->find(name), .read = read, .is_decoded = files->find_quantised(name) != nullptr};
   }
   return source;
 }
@@ -43,6 +44,11 @@ bool same_values(const StoredTensor& first, const StoredTensor& second) {
     reader.read_floats(second, start, right);
   }
   return left == right;
+}
+
+void refuse_type(const weights::TensorInfo& info) {
+  throw InputError("{} is stored as {}; merge weights in F32, BF16 or F16, or in FP8 or MXFP4 with their scales",
+                   info.name, info.type);
 }
 
 Source Source::open_model(const fs::path& folder) {

@@ -22,6 +22,7 @@ struct StoredTensor {
   weights::TensorInfo info;
   std::function<void(int64_t first_byte, std::span<std::byte> bytes)> read;  // Safe to call from several threads.
   bool is_trained = false;  // In place, so that its change from the base is in its last bits.
+  bool is_decoded = false;  // From FP8 or MXFP4, so that its F32 says nothing of the model's type.
 };
 
 using StoredTensors = std::map<std::string, StoredTensor>;
@@ -36,6 +37,9 @@ std::string name_as_stored(const Tensors& tensors, const std::string& name) {
 
 // Of the same shape and values, in whatever float types.
 bool same_values(const StoredTensor& first, const StoredTensor& second);
+
+// For a tensor that an adapter changes, but which does not hold floats.
+[[noreturn]] void refuse_type(const weights::TensorInfo& info);
 
 // A model or an adapter to export.
 struct Source {

@@ -12,8 +12,10 @@ namespace shardtune::exporting {
 //   start + scale * (b a, or its transpose)      normalised and multiplied by `magnitude` under DoRA, or
 //   start + scale * addend,                      or
 //   start, with `replaced_rows` taken from `replacement`.
+//
+// A fused stack of experts that an adapter changes is instead its `parts`, end to end: matrices, each made like that.
 struct TensorPlan {
-  bool is_changed() const { return a || addend || replacement; }
+  bool is_changed() const { return a || addend || replacement || !parts.empty(); }
 
   weights::TensorInfo info;  // As written.
   StoredTensor start;
@@ -28,6 +30,8 @@ struct TensorPlan {
 
   StoredTensor replacement;
   std::vector<int64_t> replaced_rows;
+
+  std::vector<TensorPlan> parts;  // They are written in the type of `info`, whatever their own.
 };
 
 }  // namespace shardtune::exporting

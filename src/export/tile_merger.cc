@@ -70,7 +70,8 @@ bool all_finite(const Matrix& values) {
 void check_finite(const TensorPlan& tensor, const Matrix& values) {
   // Other tensors are masks and bounds, which may hold infinities on purpose.
   const std::string& name = tensor.info.name;
-  const bool is_parameter = tensor.is_changed() || name.ends_with("weight") || name.ends_with("bias");
+  const bool is_parameter =
+      tensor.is_changed() || name.ends_with("weight") || name.ends_with("_proj") || name.ends_with("bias");
   if (!is_parameter || all_finite(values)) return;
   throw InputError("{} has values that are not finite in {}{}; {}", name, ops::name_of(values.type),
                    tensor.is_changed() ? " once it is merged" : "",

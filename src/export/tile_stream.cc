@@ -26,6 +26,10 @@ constexpr int64_t kPlainTileElements = int64_t{1} << 20;
 struct Tiling {
   Tiling(const TensorPlan& tensor, int workers) : rows(tensor.start.rows()), cols(tensor.start.cols()) {
     const bool is_float = weights::float_type(tensor.info.type).has_value();
+    if (!tensor.is_changed() && tensor.info.shape.size() > 2 && tensor.info.elements() > 0) {
+      cols = tensor.info.shape.back();
+      rows = tensor.info.elements() / cols;
+    }
     if (!is_float || cols > kLongestRow || cols == 0) {
       rows = is_float ? tensor.info.elements() : tensor.info.bytes();
       cols = 1;
@@ -220,13 +224,24 @@ TileStream::TileStream(int threads, std::string label, int64_t total_bytes)
       progress_(std::move(label), total_bytes) {}
 
 void TileStream::run(std::span<const TensorPlan> tensors, const TileSink& write) {
-  ColumnScales column_scales;
+  std::vector<TensorPlan> matrices;
+  std::vector<Tile> places;  // Where each of those begins.
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].magnitude && tensors[i].transposed) column_scales[i] = dora_column_scales(tensors[i], threads_);
+    const TensorPlan& tensor = tensors[i];
+    int64_t first_byte = 0;
+    for (const TensorPlan& part : tensor.parts.empty() ? std::span(&tensor, 1) : std::span(tensor.parts)) {
+      matrices.emplace_back(part).info.type = tensor.info.type;
+      places.push_back({i, first_byte, {}});
+      first_byte += matrices.back().info.bytes();
+    }
+  }
+  ColumnScales column_scales;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    if (matrices[i].magnitude && matrices[i].transposed) column_scales[i] = dora_column_scales(matrices[i], threads_);
   }
   std::mutex mutex;
-  stream(tensors, column_scales, threads_, [&](const Tile& tile) {
-    write(tile);
+  stream(matrices, column_scales, threads_, [&](const Tile& tile) {
+    write({places[tile.tensor].tensor, places[tile.tensor].first_byte + tile.first_byte, tile.bytes});
     const std::scoped_lock lock(mutex);
     done_bytes_ += std::ssize(tile.bytes);
     progress_.update(done_bytes_, fmt::format("{}%", 100 * done_bytes_ / total_bytes_));

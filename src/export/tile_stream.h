@@ -12,6 +12,9 @@ namespace shardtune::exporting {
 // No adapted tensor may have longer rows, and any tensor with shorter ones comes in tiles of whole rows.
 inline constexpr int64_t kLongestRow = int64_t{1} << 20;
 
+// One factor of a tensor is held whole. This is twice what rank 1024 takes on Llama-3.1-405B.
+inline constexpr int64_t kLargestHeldFactor = int64_t{1} << 27;
+
 struct Tile {
   size_t tensor = 0;  // Its place in the list.
   int64_t first_byte = 0;

@@ -9,21 +9,21 @@ namespace {
 
 constexpr const char* kTieKey = "tie_word_embeddings";
 
-// The shortest name with one of these ends. Towers for images and sound have embeddings too, further down.
+// The shortest name with one of these ends, in the language model if there is one. Towers for images and sound have
+// embeddings too.
 std::string find_weight(const StoredTensors& tensors, std::initializer_list<std::string_view> modules) {
+  const auto remoteness = [](const std::string& name) {
+    return std::pair(name.find("language_model.") == name.npos, name.size());
+  };
   std::string found;
   for (const auto& [name, tensor] : tensors) {
     const auto is_its_end = [&](std::string_view module) {
       return ("." + name).ends_with(fmt::format(".{}.weight", module));
     };
-    if (std::ranges::any_of(modules, is_its_end) && (found.empty() || name.size() < found.size())) found = name;
+    if (std::ranges::any_of(modules, is_its_end) && (found.empty() || remoteness(name) < remoteness(found)))
+      found = name;
   }
   return found;
-}
-
-// Models of several kinds of input keep the language model's settings apart.
-Json& text_settings(Json& config) {
-  return config.contains("text_config") && config["text_config"].is_object() ? config["text_config"] : config;
 }
 
 bool are_alike(const TensorPlan& first, const TensorPlan& second) {
@@ -42,8 +42,14 @@ VocabularyTensors::VocabularyTensors(const Json& config, Source& base)
   for (const std::string& name : {embedding_, head_, head_.substr(0, head_.rfind('.')) + ".bias"}) {
     if (base.tensors.contains(name)) rows_[name] = base.tensors.at(name).rows();
   }
-  Json settings = config;
-  const Json tie = config.value(kTieKey, text_settings(settings).value(kTieKey, Json()));
+  // Gemma 4 looks each token up in a second table.
+  if (const std::string second = find_weight(base.tensors, {"embed_tokens_per_layer"});
+      !second.empty() && rows_.contains(embedding_) && base.tensors.at(second).rows() == rows_.at(embedding_)) {
+    per_layer_ = second;
+    rows_[second] = rows_.at(embedding_);
+  }
+  const Json text_tie = text_settings(config).value(kTieKey, Json());
+  const Json tie = text_tie == true ? text_tie : config.value(kTieKey, text_tie);
   if (!embedding_.empty() && !head_.empty()) {
     // If the files hold two different tensors, transformers keeps them apart.
     tied_ = tie == true && same_values(base.tensors.at(embedding_), base.tensors.at(head_));
@@ -58,10 +64,14 @@ VocabularyTensors::VocabularyTensors(const Json& config, Source& base)
   may_untie_ = generates && config.value("is_encoder_decoder", Json()) != true;
   const Json model_type = config.value("model_type", Json());
   const StoredTensor stored = base.tensors.at(head_.empty() ? embedding_ : head_);
+  // transformers 4 saved a wrapper's text model whole, under this name.
+  const std::string start = stored.info.name.starts_with("language_model.") ? "language_model." : "";
   if (head_.empty()) {
-    added_ = head_ = model_type == "gpt_neox" ? "embed_out.weight" : "lm_head.weight";
+    added_ = head_ = model_type == "gpt_neox" ? "embed_out.weight" : start + "lm_head.weight";
+  } else if (start.empty() && config.contains("text_config")) {
+    added_ = embedding_ = "model.language_model.embed_tokens.weight";
   } else {
-    added_ = embedding_ = model_type == "gpt2" ? "transformer.wte.weight" : "model.embed_tokens.weight";
+    added_ = embedding_ = model_type == "gpt2" ? "transformer.wte.weight" : start + "model.embed_tokens.weight";
   }
   base.tensors[added_] = stored;
   rows_[added_] = stored.rows();
@@ -91,13 +101,14 @@ std::optional<int64_t> VocabularyTensors::settle(std::map<std::string, TensorPla
   const std::optional<int64_t> rows = resized == nullptr ? std::nullopt : std::optional(resized->start.rows());
   for (const auto& [name, plan] : plans) {
     if (resized == nullptr || !has_a_row_per_token(name) || plan.start.rows() == rows) continue;
-    throw InputError(
-        "the adapter gives {} {} rows but leaves {} with {}; save it again with save_embedding_layers=True",
-        resized->info.name, resized->start.rows(), name, plan.start.rows());
+    throw InputError("the adapter gives {} {} rows but leaves {} with {}; save it again with {}", resized->info.name,
+                     resized->start.rows(), name, plan.start.rows(),
+                     name == per_layer_ ? "that in `modules_to_save`" : "save_embedding_layers=True");
   }
   if (rows) {
     text_settings(config)["vocab_size"] = *rows;
     if (config.contains("vocab_size")) config["vocab_size"] = *rows;
+    if (!per_layer_.empty()) text_settings(config)["vocab_size_per_layer_input"] = *rows;
   }
 
   if (!tied_) return rows;

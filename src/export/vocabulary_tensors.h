@@ -29,6 +29,7 @@ class VocabularyTensors {
  private:
   std::string embedding_;
   std::string head_;
+  std::string per_layer_;
   std::string added_;                    // Whichever of the two the base's files lack.
   std::map<std::string, int64_t> rows_;  // In the base, of each tensor with a row per token.
   bool tied_ = false;

@@ -13,6 +13,8 @@
 namespace shardtune::publish {
 namespace {
 
+using exporting::ModelInputs;
+using exporting::SavedTypes;
 using exporting::Source;
 
 constexpr const char* kCard = "README.md";
@@ -84,7 +86,7 @@ hub::ModelSource locate_base(const std::string& given, const model::AdapterBase&
                 is_recorded && !recorded.revision.empty() ? recorded.revision : "main");
 }
 
-ExportInputs open_peft_folder(const hub::ModelSource& source, const std::string& base) {
+ModelInputs open_peft_folder(const hub::ModelSource& source, const std::string& base) {
   Source adapter = open_adapter(source);
   const model::AdapterBase recorded = model::AdapterBase::read(adapter.folder);
   const hub::ModelSource found = locate_base(base, recorded, hub::is_repo_id(recorded.name), adapter.name);
@@ -95,10 +97,10 @@ ExportInputs open_peft_folder(const hub::ModelSource& source, const std::string&
       exporting::short_name(recorded.name) != exporting::short_name(found.name())) {
     log::warn("{} was made for {:?}; make sure that {} is the same model", adapter.name, recorded.name, found.name());
   }
-  return {{std::move(opened), std::move(adapter)}};
+  return {std::move(opened), std::move(adapter)};
 }
 
-std::optional<ops::DType> saved_type(const recipe::Recipe& recipe) {
+ops::DType saved_type(const recipe::Recipe& recipe) {
   if (recipe.train.save_dtype == recipe::SaveType::kBf16) return ops::DType::kBF16;
   return recipe.train.save_dtype == recipe::SaveType::kFp16 ? ops::DType::kF16 : ops::DType::kF32;
 }
@@ -120,16 +122,16 @@ exporting::Origin origin_of(const run::PastRun& run) {
   throw InputError("{} is a whole model, which takes no base; leave out --base", name);
 }
 
-ExportInputs open_run(const run::PastRun& run, const std::string& name, const std::string& base) {
+ModelInputs open_run(const run::PastRun& run, const std::string& name, const std::string& base) {
   const recipe::Recipe& recipe = run.recipe();
   const std::optional<fs::path>& result = run.result();
-  ExportInputs inputs{{.facts = {{"Training", run.summary()}}}};
-  if (result) inputs.model.default_system = run.fingerprint().system_text_to_add;
+  ModelInputs inputs{.facts = {{"Training", run.summary()}}};
+  if (result) inputs.default_system = run.fingerprint().system_text_to_add;
   if (result && !run.trained_adapter()) {
     if (!base.empty()) refuse_base(name);
-    inputs.model.base = run.open_result();
-    inputs.type = saved_type(recipe);
-    inputs.model.origin = origin_of(run);
+    inputs.base = run.open_result();
+    inputs.saved_types = SavedTypes::like(Source::open_model(*result), saved_type(recipe));
+    inputs.origin = origin_of(run);
     return inputs;
   }
 
@@ -138,31 +140,32 @@ ExportInputs open_run(const run::PastRun& run, const std::string& name, const st
   if (result && !run.base_is_on_hub() && !fs::is_directory(recorded.name)) recorded = model::AdapterBase::read(*result);
   const hub::ModelSource found = locate_base(base, recorded, run.base_is_on_hub(), name);
   if (run.trained_adapter()) {
-    inputs.model.base = open_model(found);
+    inputs.base = open_model(found);
     run.check_base(found.folder());
-    inputs.model.adapter = result ? Source::open_adapter(*result) : run.open_checkpoint(found);
+    inputs.adapter = result ? Source::open_adapter(*result) : run.open_checkpoint(found);
     return inputs;
   }
   fetch_model(found, /*with_weights=*/!recipe.train.from_scratch);
   run.check_base(found.folder());
-  inputs.model.base = run.open_checkpoint(found);
-  inputs.model.origin = {found.name(), !found.commit().empty(), found.folder()};
-  inputs.type = saved_type(recipe);
+  inputs.base = run.open_checkpoint(found);
+  inputs.origin = {found.name(), !found.commit().empty(), found.folder()};
+  inputs.saved_types = SavedTypes::like(recipe.train.from_scratch ? inputs.base : Source::open_model(found.folder()),
+                                        saved_type(recipe));
   return inputs;
 }
 
 }  // namespace
 
-ExportInputs open_for_export(const std::string& name, const std::string& base) {
+ModelInputs open_for_export(const std::string& name, const std::string& base) {
   if (const fs::path run = run::furthest_local_replica(name); run::PastRun::is_at(run))
     return open_run(run::PastRun(run), name, base);
   const hub::ModelSource source = locate(name);
   if (holds_adapter(source)) return open_peft_folder(source, base);
   if (!base.empty()) refuse_base(name);
-  return {{open_model(source)}};
+  return {open_model(source)};
 }
 
-ExportInputs open_for_merge(const std::string& adapter, const std::string& base) {
+ModelInputs open_for_merge(const std::string& adapter, const std::string& base) {
   if (base.empty()) throw InputError("the base's name is empty; name a model folder or a Hub id");
   const fs::path folder = run::furthest_local_replica(adapter);
   if (!run::PastRun::is_at(folder)) return open_peft_folder(locate(adapter), base);
@@ -180,7 +183,7 @@ Source open_adapter_of_run(const std::string& name, const std::string& base) {
   if (!run.trained_adapter()) {
     throw InputError("{} trained all weights, so it has no adapter; leave out --format peft", name);
   }
-  if (!run.result()) return open_run(run, name, base).model.adapter.value_or(Source());
+  if (!run.result()) return open_run(run, name, base).adapter.value_or(Source());
   if (!base.empty()) throw InputError("the adapter of {} is saved, and needs no base; leave out --base", name);
   return Source::open_adapter(run.result().value_or(""));
 }

@@ -23,6 +23,7 @@
 namespace shardtune::publish {
 namespace {
 
+using exporting::ModelInputs;
 using exporting::ModelPlan;
 using ops::DType;
 
@@ -53,23 +54,23 @@ exporting::ShardOptions shard_options(const ExportOptions& options) {
 }
 
 // Only an adapter's matmuls are worth a GPU.
-void select_device(const ExportInputs& inputs, const std::string& name) {
+void select_device(const ModelInputs& inputs, const std::string& name) {
   std::optional<recipe::Device> given;
   if (name == "cpu" || name == "cuda") given = name == "cpu" ? recipe::Device::kCpu : recipe::Device::kCuda;
   launch::require_device(given);
-  if (inputs.model.adapter && launch::resolve_device(given) == recipe::Device::kCuda) ops::select_gpu(0);
+  if (inputs.adapter && launch::resolve_device(given) == recipe::Device::kCuda) ops::select_gpu(0);
 }
 
-ModelPlan plan_for(const ExportInputs& inputs, std::optional<DType> type, const ExportOptions& options) {
+ModelPlan plan_for(const ModelInputs& inputs, std::optional<DType> type, const ExportOptions& options) {
   select_device(inputs, options.device);
-  return ModelPlan::of(inputs.model, type ? type : inputs.type);
+  return ModelPlan::of(inputs, type);
 }
 
 template <typename Open>
 fs::path write_folder(const Open& open, const std::string& source, const fs::path& out, const ExportOptions& options) {
   const std::optional<DType> type = folder_type(options.type);
   exporting::check_is_free(out);
-  const ExportInputs inputs = open(source, options.base);
+  const ModelInputs inputs = open(source, options.base);
   const ModelPlan plan = plan_for(inputs, type, options);
   exporting::write_model_folder(plan, out, shard_options(options));
   log::info("Wrote {} in {}", format_bytes(bytes_of(plan.tensors)), ops::name_of(plan.type));
@@ -94,7 +95,7 @@ fs::path write_gguf(const std::string& source, fs::path out, const ExportOptions
   std::string type = type_named(options.type);
   const bool into_folder = fs::is_directory(out) || (!out.empty() && !out.has_filename());
   if (!into_folder) exporting::gguf::check_is_free(out);
-  const ExportInputs inputs = open_for_export(source, options.base);
+  const ModelInputs inputs = open_for_export(source, options.base);
   const ModelPlan plan = plan_for(inputs, std::nullopt, options);
   if (type.empty()) type = type_named(std::string(ops::name_of(plan.type)));
   if (into_folder) out /= fmt::format("{}-{}.gguf", plan.name, type);
@@ -138,8 +139,8 @@ std::string push(const fs::path& named, const PushOptions& options) {
     return exporting::push_files(source, options.upload);
   }
   const std::optional<DType> type = folder_type(model.type);
-  const ExportInputs inputs = open_for_export(source, model.base);
-  if (options.merge && !inputs.model.adapter) throw InputError("{} is no adapter; leave out --merge", source.string());
+  const ModelInputs inputs = open_for_export(source, model.base);
+  if (options.merge && !inputs.adapter) throw InputError("{} is no adapter; leave out --merge", source.string());
   require_local_path(options.staging.string(), "--staging-dir");
   if (!options.staging.empty()) create_folder(options.staging);
   return exporting::push_model(plan_for(inputs, type, model), options.staging.empty() ? source : options.staging,
