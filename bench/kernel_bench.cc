@@ -1,4 +1,5 @@
-// Each kernel, at the sizes of a micro-batch of 2 x 512 tokens in the SmolLM2-135M shape.
+// Each kernel, at the sizes of a micro-batch of 2 x 512 tokens in the SmolLM2-135M shape. Experts have the shape of
+// Granite 3.1 1B-A400M, and recurrences that of Qwen3.5-0.8B.
 #include <benchmark/benchmark.h>
 
 #include <functional>
@@ -36,6 +37,11 @@ class Trial {
   }
   Matrix activations(int64_t rows, int64_t cols) { return random(rows, cols, type); }
   Matrix floats(int64_t rows, int64_t cols) { return random(rows, cols, DType::kF32); }
+
+  Matrix words(int64_t rows, int64_t cols) {
+    const std::vector<int32_t> zeros(rows * cols);
+    return filled(host_matrix(std::span(zeros), rows), DType::kI32);
+  }
 
   Matrix ids() {
     std::vector<int32_t> values(kTokens);
@@ -156,6 +162,151 @@ void add_attention() {
     t.time([&] { t.kernels.attention_backward(call, {grads.out, grads.query, grads.key, grads.value}); },
            5 * kOperations);
   });
+  add("attention_sinks", [](Trial& t) {
+    // Repeating it would take any other output down to slow, subnormal numbers.
+    const Attention call = attention_call(t);
+    t.kernels.zero(call.out);
+    t.time([&, sinks = t.floats(1, kHidden / kHeadDim)] { t.kernels.attention_sinks(call, sinks); });
+  });
+  add("attention_sinks_backward", [](Trial& t) {
+    const std::array sinks = {t.floats(1, kHidden / kHeadDim), t.floats(1, kHidden / kHeadDim)};
+    t.time([&, call = attention_call(t), grad = t.activations(kTokens, kHidden)] {
+      t.kernels.attention_sinks_backward(call, sinks[0], grad, sinks[1]);
+    });
+  });
+}
+
+void add_gates() {
+  const auto both = [](Trial& t) { return t.activations(kTokens, 2 * kIntermediate); };
+  const auto gating = [=](Trial& t) { return Gating::of_halves(both(t), kIntermediate); };
+  const auto one = [](Trial& t) { return t.activations(kTokens, kIntermediate); };
+  add_in_each_type(
+      "gate", [=](Trial& t) { t.time([&, in = gating(t), out = one(t)] { t.kernels.gate(in, out, Gate::kSilu); }); });
+  add_in_each_type("gate_backward", [=](Trial& t) {
+    t.time(
+        [&, in = gating(t), grad = one(t), out = gating(t)] { t.kernels.gate_backward(in, grad, out, Gate::kSilu); });
+  });
+  constexpr ClampedGate kClamped{1.702F, 7};
+  add_in_each_type("clamped_gate", [=](Trial& t) {
+    t.time([&, in = both(t), out = one(t)] { t.kernels.clamped_gate(in, out, kClamped); });
+  });
+  add_in_each_type("clamped_gate_backward", [=](Trial& t) {
+    t.time(
+        [&, in = both(t), grad = one(t), out = both(t)] { t.kernels.clamped_gate_backward(in, grad, out, kClamped); });
+  });
+}
+
+constexpr int64_t kExperts = 32;
+constexpr int64_t kChosen = 8;
+constexpr int64_t kExpertWidth = 1024;  // Both the hidden width, and that of the gate with its value.
+constexpr int64_t kExpertRows = kTokens * kChosen;
+
+// The experts' loads rise evenly, from nearly nothing to twice the mean.
+std::vector<int64_t> expert_starts() {
+  std::vector<int64_t> starts(kExperts + 1);
+  for (int64_t i = 0; i <= kExperts; ++i) starts[i] = kExpertRows * i * i / (kExperts * kExperts);
+  return starts;
+}
+
+// With an adapter's second factor.
+void time_grouped_matmul(Trial& t, bool forward, bool int8) {
+  const std::vector<int64_t> starts = expert_starts();
+  const Matrix factors =
+      forward ? t.activations(kExperts * kExpertWidth, kRank) : t.activations(kExperts * kRank, kExpertWidth);
+  const GroupedMatmul call{.groups = {starts},
+                           .in = t.activations(kExpertRows, kExpertWidth),
+                           .weights = {t.random(kExperts * kExpertWidth, kExpertWidth, DType::kBF16), forward},
+                           .out = t.activations(kExpertRows, kExpertWidth),
+                           .int8 = int8,
+                           .thin = t.activations(kExpertRows, kRank),
+                           .thin_weights = {factors, forward}};
+  t.time([&] { t.kernels.grouped_matmul(call); }, 2 * call.out.size() * (kExpertWidth + kRank));
+}
+
+Routing routing_call(Trial& t) {
+  return {.logits = t.floats(kTokens, kExperts),
+          .chosen = t.words(kTokens, kChosen),
+          .weights = t.floats(kTokens, kChosen)};
+}
+
+void add_experts() {
+  for (const bool forward : {true, false}) {
+    const std::string name = forward ? "grouped_matmul/forward" : "grouped_matmul/input_gradient";
+    add_in_each_type(name, [=](Trial& t) { time_grouped_matmul(t, forward, /*int8=*/false); });
+    add(name + "/int8", [=](Trial& t) { time_grouped_matmul(t, forward, /*int8=*/true); });
+  }
+  for (const auto& [name, shape] : {std::pair{"lora_a", std::array{kRank, kExpertWidth}},
+                                    {"lora_b", {kExpertWidth, kRank}},
+                                    {"weight", {kExpertWidth, kExpertWidth}}}) {
+    add_in_each_type(std::string("grouped_outer_product/") + name, [rows = shape[0], cols = shape[1]](Trial& t) {
+      const std::vector<int64_t> starts = expert_starts();
+      t.time([&, a = t.activations(kExpertRows, rows), b = t.activations(kExpertRows, cols),
+              out = t.floats(kExperts * rows,
+                             cols)] { t.kernels.grouped_outer_product({starts}, a, b, out, Write::kOverwrite, 1); },
+             2 * kExpertRows * rows * cols);
+    });
+  }
+  add("route", [](Trial& t) { t.time([&, call = routing_call(t)] { t.kernels.route(call); }); });
+  add("route_backward", [](Trial& t) {
+    const Routing call = routing_call(t);
+    const RoutingGradients grads{.weights = t.floats(kTokens, kChosen), .logits = t.floats(kTokens, kExperts)};
+    t.kernels.route(call);
+    t.time([&] { t.kernels.route_backward(call, grads); });
+  });
+}
+
+constexpr int64_t kScanHeads = 16;
+constexpr int64_t kScanDim = 128;
+constexpr int64_t kScanWidth = kScanHeads * kScanDim;
+
+Convolution convolution_call(Trial& t) {
+  return {.in = t.activations(kTokens, 3 * kScanWidth),
+          .weight = t.floats(3 * kScanWidth, 4),
+          .out = t.activations(kTokens, 3 * kScanWidth),
+          .silu = true,
+          .segments = kSegments};
+}
+
+Recurrence recurrence_call(Trial& t) {
+  const std::vector<float> slow_decay(kScanHeads, -3);
+  return {.query = t.activations(kTokens, kScanWidth),
+          .key = t.activations(kTokens, kScanWidth),
+          .value = t.activations(kTokens, kScanWidth),
+          .rate = t.activations(kTokens, kScanHeads),
+          .strength = t.activations(kTokens, kScanHeads),
+          .log_decay = t.filled(host_matrix(std::span(slow_decay)), DType::kF32),
+          .rate_bias = t.floats(1, kScanHeads),
+          .out = t.activations(kTokens, kScanWidth),
+          .key_dim = kScanDim,
+          .segments = kSegments};
+}
+
+void add_recurrences() {
+  add_in_each_type("convolution",
+                   [](Trial& t) { t.time([&, call = convolution_call(t)] { t.kernels.convolution(call); }); });
+  add_in_each_type("convolution_backward", [](Trial& t) {
+    // It multiplies the output's gradient in place, which would take any other down to slow, subnormal numbers.
+    const Convolution call = convolution_call(t);
+    t.kernels.zero(call.out);
+    t.time([&, grad_in = t.activations(kTokens, call.in.cols)] {
+      t.kernels.convolution_backward(call, {call.out, grad_in});
+    });
+  });
+  // Of one product of the state with a vector, for each token. Token by token, forward takes three.
+  constexpr int64_t kOperations = 2 * kTokens * kScanWidth * kScanDim;
+  add_in_each_type("recurrence", [](Trial& t) {
+    t.time([&, call = recurrence_call(t)] { t.kernels.recurrence(call); }, 3 * kOperations);
+  });
+  add_in_each_type("recurrence_backward", [](Trial& t) {
+    const Recurrence call = recurrence_call(t);
+    const Recurrence grads = recurrence_call(t);
+    t.time(
+        [&] {
+          t.kernels.recurrence_backward(call,
+                                        {grads.out, grads.query, grads.key, grads.value, grads.rate, grads.strength});
+        },
+        6 * kOperations);
+  });
 }
 
 void add_row_kernels() {
@@ -193,14 +344,15 @@ void add_row_kernels() {
     const Matrix rotation = t.filled(host_matrix(std::span(angles), kTokens), DType::kF32);
     t.time([&, heads = t.activations(kTokens, kHidden + kKeyWidth)] { t.kernels.rope(heads, rotation, false); });
   });
-  add_in_each_type("swiglu", [](Trial& t) {
-    t.time([&, in = t.activations(kTokens, 2 * kIntermediate), out = t.activations(kTokens, kIntermediate)] {
-      t.kernels.swiglu(in, out);
-    });
+  add_in_each_type("copy_heads", [](Trial& t) {
+    const HeadParts in{t.activations(kTokens, 2 * kHidden), 0, 2 * kHeadDim};
+    const HeadParts out{t.activations(kTokens, kHidden), 0, kHeadDim};
+    t.time([&] { t.kernels.copy_heads(in, out, kHidden / kHeadDim, kHeadDim); });
   });
-  add_in_each_type("swiglu_backward", [](Trial& t) {
-    t.time([&, in = t.activations(kTokens, 2 * kIntermediate), grad = t.activations(kTokens, kIntermediate),
-            out = t.activations(kTokens, 2 * kIntermediate)] { t.kernels.swiglu_backward(in, grad, out); });
+  add_in_each_type("row_dots", [](Trial& t) {
+    t.time([&, a = t.floats(kTokens, kHidden), b = t.activations(kTokens, kHidden), out = t.floats(kTokens, 1)] {
+      t.kernels.row_dots(a, b, out);
+    });
   });
   add_in_each_type("softmax_tile", [](Trial& t) {
     t.time([&, logits = t.floats(kTokens, 1024), targets = t.ids(), state = t.floats(kTokens, kSoftmaxStateSize),
@@ -257,13 +409,21 @@ void add_adapter_kernels() {
     for (const bool decodes : {false, true}) {
       add(std::string(decodes ? "dequantise" : "quantise") + name, [=](Trial& t) {
         const Matrix blocks = t.floats(kLayerWeights / kBlockElements, kBlockElements);
-        Matrix packed = t.floats(blocks.rows, block_words(code));
-        packed.type = DType::kI32;
+        const Matrix packed = t.words(blocks.rows, block_words(code));
         t.kernels.quantise(code, blocks, packed);
         t.time(
             [&] { decodes ? t.kernels.dequantise(code, packed, blocks) : t.kernels.quantise(code, blocks, packed); });
       });
     }
+  }
+  for (const auto& [name, code] : {std::pair{"dequantise/fp8", Code::kFp8}, {"dequantise/mxfp4", Code::kMxfp4}}) {
+    add(name, [=](Trial& t) {
+      const Matrix blocks = t.floats(kLayerWeights / kBlockElements, kBlockElements);
+      // Each byte is a plain code or exponent, and each word a plain scale.
+      const std::vector<int32_t> words(blocks.rows * block_words(code), 0x3c7a7b7c);
+      const Matrix packed = t.filled(host_matrix(std::span(words), blocks.rows), DType::kI32);
+      t.time([&] { t.kernels.dequantise(code, packed, blocks); });
+    });
   }
 }
 
@@ -302,8 +462,7 @@ void add_vector_kernels() {
   for (const bool decodes : {false, true}) {
     add(decodes ? "decode_fp8" : "encode_fp8", [=](Trial& t) {
       const Matrix blocks = t.random(kLayerWeights / kBlockElements, kBlockElements, DType::kBF16);
-      Matrix packed = t.floats(blocks.rows, kFp8BlockWords);
-      packed.type = DType::kI32;
+      const Matrix packed = t.words(blocks.rows, kFp8BlockWords);
       t.kernels.encode_fp8(blocks, packed);
       t.time([&] { decodes ? t.kernels.decode_fp8(packed, blocks) : t.kernels.encode_fp8(blocks, packed); });
     });
@@ -332,6 +491,9 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   shardtune::ops::add_matmuls();
   shardtune::ops::add_attention();
+  shardtune::ops::add_gates();
+  shardtune::ops::add_experts();
+  shardtune::ops::add_recurrences();
   shardtune::ops::add_row_kernels();
   shardtune::ops::add_adapter_kernels();
   shardtune::ops::add_head_kernels();

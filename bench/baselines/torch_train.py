@@ -28,9 +28,18 @@ UNTRAINED = -100
 
 
 @dataclass(frozen=True)
-class Batch:
+class MicroBatch:
     input_ids: Tensor  # [rows, longest]
     labels: Tensor  # [rows, longest]
+
+    @property
+    def targets(self) -> int:
+        return int((self.labels[:, 1:] != UNTRAINED).sum())
+
+
+@dataclass(frozen=True)
+class Batch:
+    parts: list[MicroBatch]  # This rank's.
     step_tokens: int  # Over all ranks, without padding.
 
 
@@ -38,28 +47,48 @@ def padded(rows: Sequence[dict[str, list[int]]], key: str, value: int) -> Tensor
     return pad_sequence([torch.tensor(row[key]) for row in rows], batch_first=True, padding_value=value)
 
 
-def batches(data: Path, rows_per_step: int) -> Iterator[Batch]:
+def batches(data: Path, rows_per_step: int, row_by_row: bool) -> Iterator[Batch]:
     """Pads on the right, which causal attention never sees. Passing a mask would cost SDPA its fastest kernel."""
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     for step in itertools.batched(itertools.cycle(rows), rows_per_step, strict=True):
         own = step[RANK::WORLD_SIZE]
-        tokens = sum(len(row["input_ids"]) for row in step)
-        yield Batch(padded(own, "input_ids", 0), padded(own, "labels", UNTRAINED), tokens)
+        groups = itertools.batched(own, 1 if row_by_row else len(own), strict=True)
+        parts = [MicroBatch(padded(group, "input_ids", 0), padded(group, "labels", UNTRAINED)) for group in groups]
+        yield Batch(parts, sum(len(row["input_ids"]) for row in step))
 
 
-def load_model(folder: Path, lora_rank: int, bf16: bool, compiled: bool) -> nn.Module:
-    # Trained weights need fp32 master copies. A frozen base does not, and bf16 saves autocast its casts.
-    stored = torch.bfloat16 if bf16 and lora_rank > 0 else torch.float32
-    decoder = AutoModelForCausalLM.from_pretrained(folder, dtype=stored, use_cache=False)
+def lora_config(decoder: nn.Module, rank: int) -> LoraConfig:
+    """Adapts what shardtune does by default: the layers' linear modules and their experts, but no router."""
+    modules = [name for name, module in decoder.named_modules() if isinstance(module, nn.Linear) and name != "lm_head"]
+    stacks = [name for name, weight in decoder.named_parameters() if ".experts." in name and weight.ndim == 3]
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=modules, target_parameters=stacks or None)
+
+
+def load_model(options: argparse.Namespace) -> nn.Module:
+    bf16 = options.precision == "bf16"
+    decoder = AutoModelForCausalLM.from_pretrained(
+        options.model,
+        # Trained weights need fp32 master copies. A frozen base does not, and bf16 saves autocast its casts.
+        dtype=torch.bfloat16 if bf16 and options.lora_rank > 0 else torch.float32,
+        use_cache=False,
+        attn_implementation=options.attention,
+        experts_implementation=options.experts,
+    )
     layers = list(decoder.model.layers)
+    if options.recompute:
+        decoder.activation_checkpointing_enable()
     model: nn.Module = decoder
-    if lora_rank > 0:
-        model = get_peft_model(decoder, LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear"))
-    if compiled:
+    if options.lora_rank > 0:
+        model = get_peft_model(decoder, lora_config(decoder, options.lora_rank))
+    if options.compile:
         # Layer by layer, so that one graph serves them all and FSDP's hooks stay outside it.
         decoder.loss_function = torch.compile(decoder.loss_function)
         for layer in layers:
             layer.compile()
+        for name, module in decoder.named_modules():
+            # PEFT gives adapted experts a new class in every call, which would be compiled anew each time.
+            if name.endswith(".experts") and options.lora_rank > 0:
+                module.forward = torch.compiler.disable(module.forward)
     if WORLD_SIZE > 1:
         mesh = init_device_mesh("cpu", (WORLD_SIZE,))
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if bf16 else None)
@@ -68,20 +97,27 @@ def load_model(folder: Path, lora_rank: int, bf16: bool, compiled: bool) -> nn.M
     return model.train()
 
 
+def trained_weights(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 def train(model: nn.Module, feed: Iterator[Batch], autocast: bool) -> Iterator[dict[str, float]]:
     """Yields what shardtune's metrics.jsonl has of each step."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    trained = trained_weights(model)
     optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
     for batch in feed:
         start = time.perf_counter()
-        with torch.autocast("cpu", dtype=torch.bfloat16, enabled=autocast):
-            loss = model(input_ids=batch.input_ids, labels=batch.labels).loss
-        loss.backward()
+        targets = sum(part.targets for part in batch.parts)
+        mean_loss = torch.zeros(())
+        for part in batch.parts:
+            with torch.autocast("cpu", dtype=torch.bfloat16, enabled=autocast):
+                loss = model(input_ids=part.input_ids, labels=part.labels).loss * (part.targets / targets)
+            loss.backward()
+            mean_loss += loss.detach() / WORLD_SIZE
         nn.utils.clip_grad_norm_(trained, max_norm=1.0)
         optimizer.step()
         optimizer.zero_grad()
         seconds = time.perf_counter() - start
-        mean_loss = loss.detach() / WORLD_SIZE
         if WORLD_SIZE > 1:
             dist.all_reduce(mean_loss)
         yield {"loss": mean_loss.item(), "tokens": batch.step_tokens, "seconds": seconds}
@@ -96,6 +132,12 @@ def main() -> None:
     parser.add_argument("--lora-rank", type=int, default=0, help="0 trains all weights")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of the matmuls")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--attention", choices=["sdpa", "eager"], default="sdpa")
+    parser.add_argument(
+        "--experts", choices=["grouped_mm", "eager", "batched_mm"], help="default: transformers' choice"
+    )
+    parser.add_argument("--row-by-row", action="store_true", help="add up each row's gradient, and so pad nothing")
+    parser.add_argument("--recompute", action="store_true", help="use activation checkpointing")
     arguments = parser.parse_args()
     if arguments.batch < 1 or arguments.batch % WORLD_SIZE != 0:
         parser.error(f"--batch is {arguments.batch}; give a positive multiple of the {WORLD_SIZE} ranks")
@@ -103,14 +145,15 @@ def main() -> None:
     if WORLD_SIZE > 1:
         dist.init_process_group("gloo")
     bf16 = arguments.precision == "bf16"
-    model = load_model(arguments.model, arguments.lora_rank, bf16, arguments.compile)
-    feed = itertools.islice(batches(arguments.data, arguments.batch), arguments.steps)
+    model = load_model(arguments)
+    feed = itertools.islice(batches(arguments.data, arguments.batch, arguments.row_by_row), arguments.steps)
     # Under FSDP the mixed-precision policy does the casting.
     steps = list(train(model, feed, autocast=bf16 and WORLD_SIZE == 1))
     if RANK == 0:
         # Of this process alone, so that torch.compile's C++ compiler does not count against it.
         peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(json.dumps({"steps": steps, "peak_mib": peak_mib}))
+        trained = sum(weight.numel() for weight in trained_weights(model))
+        print(json.dumps({"steps": steps, "peak_mib": peak_mib, "trained_parameters": trained}))
     if WORLD_SIZE > 1:
         dist.destroy_process_group()
 
