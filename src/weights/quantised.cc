@@ -62,7 +62,8 @@ QuantisedTensor QuantisedTensor::fp8(const TensorPlace& codes, const TensorPlace
 QuantisedTensor QuantisedTensor::mxfp4(std::string name, const TensorPlace& codes, const TensorPlace& scales) {
   QuantisedTensor tensor(Code::kMxfp4, codes, scales);
   const std::vector<int64_t>& shape = codes.info().shape;
-  if (shape.size() != 4 || shape.back() * 2 != group_of(Code::kMxfp4) || !is_exponent(scales.info().type) ||
+  const bool has_groups = shape.size() == 4 && shape.back() * 2 == group_of(Code::kMxfp4);
+  if (!has_groups || codes.info().elements() == 0 || !is_exponent(scales.info().type) ||
       scales.info().shape != std::vector(shape.begin(), shape.end() - 1)) {
     refuse_scales(codes, scales);
   }

@@ -19,6 +19,10 @@ class Generating : public ::testing::TestWithParam<const char*> {
   comm::Alone alone_;
   testing::TinyModel tiny_{{.config = {{"model_type", GetParam()},
                                        {"sliding_window", 5},
+                                       {"linear_num_key_heads", 1},
+                                       {"linear_num_value_heads", 2},
+                                       {"linear_key_head_dim", 8},
+                                       {"linear_value_head_dim", 6},
                                        {"n_embd", 24},
                                        {"n_head", 4},
                                        {"n_layer", 2},
@@ -40,7 +44,8 @@ TEST_P(Generating, TheDecodingStateGivesWhatTheWholeTextWould) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Families, Generating, ::testing::Values("mistral", "olmo3", "gpt2"));
+INSTANTIATE_TEST_SUITE_P(Families, Generating,
+                         ::testing::Values("mistral", "olmo3", "gpt2", "mixtral", "qwen3_5_text"));
 
 using LearntPositions = Generating;
 

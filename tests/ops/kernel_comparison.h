@@ -69,10 +69,41 @@ inline void for_each_target(const std::function<void(Kernels&)>& body) {
   hwy::SetSupportedTargetsForTest(0);
 }
 
-// Runs `scenario` on both kinds of kernels, and compares every matrix that it made, relative to the matrix's largest
-// value. That allows a few roundings of `type`: 2^-24 each in fp32, where sums have many, and 2^-8 in bf16.
-inline void expect_same(DType type, const std::function<void(Bench&)>& scenario) {
-  const float tolerance = type == DType::kF32 ? 0x1p-19F : 0x1p-6F;
+// The portable kernels, and then the tuned ones on each target.
+inline void for_each_form(const std::function<void(Kernels&)>& body) {
+  body(*make_portable_kernels());
+  for_each_target(body);
+}
+
+inline Operand random_factor(Bench& b, int64_t rows, int64_t cols, bool transposed, DType type = DType::kF32,
+                             int64_t stacked = 1) {
+  return {transposed ? b.random(stacked * cols, rows, type) : b.random(stacked * rows, cols, type), transposed};
+}
+
+// A few roundings of `type`: 2^-24 each in fp32, where sums have many, and 2^-8 in bf16.
+constexpr float tolerance_of(DType type) { return type == DType::kF32 ? 0x1p-19F : 0x1p-6F; }
+
+// Relative to the largest value that is wanted.
+inline ::testing::AssertionResult is_near(std::span<const float> got, std::span<const float> want, float tolerance) {
+  if (got.size() != want.size()) return ::testing::AssertionFailure() << "the sizes differ";
+  float largest = 0;
+  for (const float value : want) largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0);
+  size_t worst = 0;
+  float worst_error = 0;
+  for (size_t i = 0; i < want.size() && !std::isnan(worst_error); ++i) {
+    const float error = got[i] == want[i] ? 0 : std::abs(got[i] - want[i]);
+    if (error <= worst_error) continue;
+    worst = i;
+    worst_error = error;
+  }
+  if (worst_error <= tolerance * largest) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << "element " << worst << " is " << got[worst] << " instead of " << want[worst]
+                                       << ", which is " << worst_error / (tolerance * largest)
+                                       << " times the tolerance";
+}
+
+// Runs `scenario` on both kinds of kernels, and compares every matrix that it made.
+inline void expect_same_within(float tolerance, const std::function<void(Bench&)>& scenario) {
   const std::unique_ptr<Kernels> portable = make_portable_kernels();
   Bench expected(*portable);
   scenario(expected);
@@ -80,16 +111,15 @@ inline void expect_same(DType type, const std::function<void(Bench&)>& scenario)
     Bench actual(tuned);
     scenario(actual);
     for (size_t m = 0; m < actual.made().size(); ++m) {
-      const std::vector<float> want = expected.read(expected.made()[m]);
-      const std::vector<float> got = actual.read(actual.made()[m]);
-      float largest = 0;
-      for (const float value : want) largest = std::max(largest, std::isfinite(value) ? std::abs(value) : 0);
-      for (size_t i = 0; i < want.size(); ++i) {
-        ASSERT_NEAR(got[i], want[i], tolerance * largest)
-            << "matrix " << m << ", element " << i << ", " << name_of(type);
-      }
+      const Matrix& made = actual.made()[m];
+      EXPECT_TRUE(is_near(actual.read(made), expected.read(expected.made()[m]), tolerance))
+          << "matrix " << m << ": " << made.rows << " x " << made.cols << " in " << name_of(made.type);
     }
   });
+}
+
+inline void expect_same(DType type, const std::function<void(Bench&)>& scenario) {
+  expect_same_within(tolerance_of(type), scenario);
 }
 
 }  // namespace shardtune::ops

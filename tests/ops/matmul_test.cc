@@ -11,10 +11,6 @@ namespace {
 constexpr std::array<std::array<int64_t, 3>, 7> kShapes = {
     {{33, 70, 19}, {1, 17, 64}, {9, 5, 1}, {7, 1, 65}, {50, 531, 130}, {101, 37, 1100}, {8, 290, 401}}};
 
-Operand random_factor(Bench& b, int64_t rows, int64_t cols, bool transposed, DType type = DType::kF32) {
-  return {transposed ? b.random(cols, rows, type) : b.random(rows, cols, type), transposed};
-}
-
 double relative_error(const std::vector<float>& got, const std::vector<float>& want) {
   double error = 0;
   double size = 0;

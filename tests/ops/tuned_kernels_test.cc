@@ -1,4 +1,7 @@
 // Each tuned kernel against its portable form, on every instruction set that this CPU has.
+#include <gmock/gmock.h>
+
+#include <cstring>
 #include <limits>
 
 #include "ops/kernel_comparison.h"
@@ -98,19 +101,64 @@ TEST(TunedKernels, Rope) {
   }
 }
 
-TEST(TunedKernels, SwiGlu) {
+TEST(TunedKernels, EveryGateWithAndWithoutAValue) {
   for (const DType type : kActivationTypes) {
-    for (const float deviation : {1.0F, 100.0F}) {
+    for (const Gate kind : {Gate::kSilu, Gate::kTanhGelu, Gate::kSigmoid, Gate::kIdentity, Gate::kSquaredRelu}) {
+      SCOPED_TRACE(static_cast<int>(kind));
       expect_same(type, [&](Bench& b) {
-        const Matrix gate_up = b.random(11, 74, type, deviation);
-        const Matrix grad_out = b.random(11, 37, type);
-        for (const Gate gate : {Gate::kSilu, Gate::kTanhGelu}) {
-          b.kernels.swiglu(gate_up, b.random(11, 37, type), gate);
-          b.kernels.swiglu_backward(gate_up, grad_out, b.random(11, 74, type), gate);
+        for (const float deviation : {1.0F, 100.0F}) {
+          for (const int64_t cols : {37, 74}) {
+            const Gating in = Gating::of_halves(b.random(11, cols, type, deviation), 37);
+            b.kernels.gate(in, b.random(11, 37, type), kind);
+            b.kernels.gate_backward(in, b.random(11, 37, type), Gating::of_halves(b.random(11, cols, type), 37), kind);
+          }
         }
+        // In place, with enough rows for several threads.
+        const Gating in = {b.random(300, 129, type), b.random(300, 129, type)};
+        const Matrix grad = b.random(300, 129, type);
+        b.kernels.gate_backward(in, grad, {b.random(300, 129, type), grad}, kind);
+        b.kernels.gate(in, in.value, kind);
       });
     }
   }
+}
+
+TEST(TunedKernels, CopyPartsOfHeads) {
+  for (const DType from : kActivationTypes) {
+    for (const DType to : kActivationTypes) {
+      expect_same(DType::kF32, [&](Bench& b) {
+        const Matrix in = b.random(9, 3 * 50, from);
+        b.kernels.copy_heads({in, 13, 50}, {b.random(9, 3 * 40, to), 2, 40}, 3, 37);
+        b.kernels.copy_heads({in, 5, 0}, {b.random(9, 3 * 40, to), 0, 40}, 3, 19);
+      });
+    }
+  }
+}
+
+TEST(TunedKernels, HeadsMayBeInterleavedOrSummed) {
+  for_each_form([](Kernels& kernels) {
+    Bench b(kernels);
+    const Matrix in = b.from<float>({0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, 1, DType::kF32);
+    const auto copied = [&](const HeadParts& from, HeadParts to) {
+      to.matrix = b.from(std::vector<float>(6, -1), 1, DType::kF32);
+      kernels.copy_heads(from, to, 2, 2);
+      return b.read(to.matrix);
+    };
+    EXPECT_EQ(copied({in, 1, 6, 2}, {{}, 1, 3}), (std::vector<float>{-1, 1, 3, -1, 7, 9}));
+    EXPECT_EQ(copied({in, 1, 6}, {{}, 0, 3, 2}), (std::vector<float>{1, -1, 2, 7, -1, 8}));
+    EXPECT_EQ(copied({in, 1, 6}, {{}, 3, 0}), (std::vector<float>{-1, -1, -1, 8, 10, -1}));
+  });
+}
+
+TEST(TunedKernels, RowDots) {
+  expect_same(DType::kF32, [](Bench& b) {
+    for (const DType first : kActivationTypes) {
+      for (const DType second : kActivationTypes) {
+        for (const int64_t cols : {1, 64, 101})
+          b.kernels.row_dots(b.random(70, cols, first), b.random(70, cols, second), b.random(70, 1));
+      }
+    }
+  });
 }
 
 Attention random_attention(Bench& b, DType type, int64_t queries, int64_t keys, int64_t head_dim,
@@ -260,6 +308,38 @@ TEST(TunedKernels, CodesHaveTheSameBits) {
     };
     const auto want = round_trip(*make_portable_kernels());
     for_each_target([&](Kernels& tuned) { EXPECT_TRUE(round_trip(tuned) == want) << static_cast<int>(code); });
+  }
+}
+
+TEST(TunedKernels, PublishedCodesDecodeToTheirLevelTimesTheirGroupsScale) {
+  constexpr int64_t kBlocks = 5;
+  for (const Code code : {Code::kFp8, Code::kMxfp4}) {
+    // Every byte is a code somewhere, and no two groups have the same scale.
+    std::vector<int32_t> words(kBlocks * block_words(code));
+    std::vector<float> want;
+    for (int64_t block = 0; block < kBlocks; ++block) {
+      auto* const bytes = reinterpret_cast<uint8_t*>(&words[block * block_words(code)]);
+      uint8_t* const scales = bytes + 4 * code_words(code);
+      for (uint8_t* byte = bytes; byte < scales; ++byte) *byte = static_cast<uint8_t>(128 * block + 3 * (byte - bytes));
+      for (int64_t i = 0; i < kBlockElements; ++i) {
+        const int64_t group = i / group_of(code);
+        const auto exponent = static_cast<int>(8 * block + group - 20);
+        const float scale = std::ldexp(code == Code::kFp8 ? 1.3F : 1.0F, exponent);
+        if (code == Code::kFp8) std::memcpy(scales + 4 * group, &scale, sizeof(scale));
+        if (code == Code::kMxfp4) scales[group] = static_cast<uint8_t>(127 + exponent);
+        want.push_back(scale * levels_of(code)[code == Code::kFp8 ? bytes[i] : bytes[i / 2] >> (i % 2 * 4) & 15]);
+      }
+    }
+    for_each_form([&](Kernels& kernels) {
+      Bench b(kernels);
+      const Matrix packed = b.from(words, kBlocks, DType::kI32);
+      for (const DType type : kActivationTypes) {
+        const Matrix blocks = b.from(std::vector<float>(want.size()), kBlocks, type);
+        kernels.dequantise(code, packed, blocks);
+        EXPECT_THAT(b.read(blocks),
+                    ::testing::Pointwise(::testing::NanSensitiveFloatNear(0), b.read(b.from(want, kBlocks, type))));
+      }
+    });
   }
 }
 
