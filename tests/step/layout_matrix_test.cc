@@ -46,6 +46,26 @@ TEST_P(LayoutMatrix, MatchesItWithTheLosslessControlsInAnyCombination) {
   }
 }
 
+TEST_P(LayoutMatrix, MatchesItWithExpertsAndARecurrence) {
+  plain_.config = {{"model_type", "qwen3_next"},
+                   {"full_attention_interval", 2},
+                   {"head_dim", 8},
+                   {"linear_num_key_heads", 1},
+                   {"linear_num_value_heads", 2},
+                   {"linear_key_head_dim", 6},
+                   {"linear_value_head_dim", 5},
+                   {"num_experts", 5},
+                   {"num_experts_per_tok", 2},
+                   {"moe_intermediate_size", 7},
+                   {"shared_expert_intermediate_size", 9}};
+  reference_ = train(plain_, 1);
+  for (uint64_t trial = 0; trial < 4; ++trial) {
+    const RandomStream random = RandomStream(trial).at(plain_.tied).at(plain_.lora);
+    const TinySettings settings = with_random_controls(plain_, random);
+    EXPECT_TRUE(equals(train(settings, settings.store.replicas * (1 + trial % 2)), reference_)) << "trial " << trial;
+  }
+}
+
 TEST_P(LayoutMatrix, FailsIfAGradientIsReducedTwice) {
   for (const auto [strategy, replicas] :
        {std::pair{Strategy::kNoShard, 1}, {Strategy::kOptim, 1}, {Strategy::kOptimGradsParams, 2}}) {
