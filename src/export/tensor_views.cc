@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "ops/memory.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -59,7 +60,7 @@ class GatheredViews::Bands {
     int64_t first_row = 0;
     int64_t size = 0;
     std::mutex gathering;
-    std::vector<std::byte> bytes;  // Empty until they are gathered.
+    ops::Allocation bytes;  // Null until they are gathered.
   };
 
   // A band that is dropped lives on for as long as some thread reads it.
@@ -94,14 +95,14 @@ StoredTensor GatheredViews::view(weights::TensorInfo info, Gather gather) const 
       const int64_t first_row = (first_byte + done) / row_bytes / band_rows * band_rows;
       const int64_t height = std::min(band_rows, rows - first_row);
       const std::shared_ptr<Bands::Band> band = bands->take(view, first_row, height * row_bytes);
-      if (const std::scoped_lock lock(band->gathering); band->bytes.empty()) {
-        std::vector<std::byte> gathered(band->size);
-        (*view)(first_row, height, gathered);
+      if (const std::scoped_lock lock(band->gathering); !band->bytes) {
+        ops::Allocation gathered = ops::allocate_host(band->size);
+        (*view)(first_row, height, {gathered.get(), static_cast<size_t>(band->size)});
         band->bytes = std::move(gathered);
       }
       const int64_t offset = first_byte + done - first_row * row_bytes;
       const int64_t count = std::min(band->size - offset, std::ssize(bytes) - done);
-      std::memcpy(&bytes[done], &band->bytes[offset], count);
+      std::memcpy(&bytes[done], band->bytes.get() + offset, count);
       done += count;
     }
   };

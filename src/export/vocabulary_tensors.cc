@@ -49,7 +49,7 @@ VocabularyTensors::VocabularyTensors(const Json& config, Source& base)
     rows_[second] = rows_.at(embedding_);
   }
   const Json text_tie = text_settings(config).value(kTieKey, Json());
-  const Json tie = text_tie == true ? text_tie : config.value(kTieKey, text_tie);
+  const Json tie = config.value(kTieKey, text_tie);
   if (!embedding_.empty() && !head_.empty()) {
     // If the files hold two different tensors, transformers keeps them apart.
     tied_ = tie == true && same_values(base.tensors.at(embedding_), base.tensors.at(head_));
@@ -58,7 +58,7 @@ VocabularyTensors::VocabularyTensors(const Json& config, Source& base)
   const std::string classes = config.value("architectures", Json::array({"ForCausalLM"})).dump();
   const auto is_a = [&](const char* kind) { return classes.find(kind) != std::string::npos; };
   const bool generates = is_a("CausalLM") || is_a("LMHead") || is_a("ConditionalGeneration");
-  tied_ = tie != false && (generates || is_a("MaskedLM"));
+  tied_ = (tie != false || text_tie == true) && (generates || is_a("MaskedLM"));
   if (!tied_) return;
   // In the others, the tie also decides how the logits are scaled, or the head has a name of its own.
   may_untie_ = generates && config.value("is_encoder_decoder", Json()) != true;
