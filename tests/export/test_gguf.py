@@ -54,7 +54,7 @@ SHAPES = {
 
 @pytest.mark.parametrize(
     ("shape", "dtypes"),
-    [("tied", "f16 bf16 q8_0 q6_k q5_k_m q4_k_m q4_0"), ("narrow", "q5_k_m q4_k_m q4_0")],
+    [("tied", "f16 bf16 q8_0 q6_k q5_k_m q4_k_m q4_0"), ("narrow", "q5_k_m q4_k_m q4_0"), ("deep", "q4_k_m")],
 )
 def test_each_type_has_the_bytes_that_llama_quantize_writes(tmp_path, shape, dtypes):
     sizes = SIZES | SHAPES[shape]

@@ -39,6 +39,11 @@ void Metadata::set_list(const std::string& key, std::span<const int32_t> values)
   gguf_set_arr_data(context_.get(), key.c_str(), GGUF_TYPE_INT32, values.data(), values.size());
 }
 
+void Metadata::set_flags(const std::string& key, const std::vector<bool>& values) {
+  const std::vector<int8_t> bytes(values.begin(), values.end());
+  gguf_set_arr_data(context_.get(), key.c_str(), GGUF_TYPE_BOOL, bytes.data(), bytes.size());
+}
+
 int64_t Metadata::add_tensor(const std::string& name, std::span<const int64_t> shape, int type) {
   const std::unique_ptr<ggml_context, void (*)(ggml_context*)> arena(
       ggml_init({.mem_size = ggml_tensor_overhead(), .mem_buffer = nullptr, .no_alloc = true}), ggml_free);

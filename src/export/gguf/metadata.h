@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 struct gguf_context;
 
@@ -21,6 +22,7 @@ class Metadata {
   void set_list(const std::string& key, std::span<const std::string> values);
   void set_list(const std::string& key, std::span<const float> values);
   void set_list(const std::string& key, std::span<const int32_t> values);
+  void set_flags(const std::string& key, const std::vector<bool>& values);
 
   // `shape` is as PyTorch gives it, and `type` a ggml_type. Returns the tensor's offset from the end of `bytes()`.
   int64_t add_tensor(const std::string& name, std::span<const int64_t> shape, int type);

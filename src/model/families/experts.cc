@@ -70,4 +70,40 @@ void add_layer(std::shared_ptr<const Block> mixer, const MixtureSettings* mixtur
   config.layers.back().blocks.push_back(std::make_shared<GatedMlp>(dense));
 }
 
+GatedMlpSettings outline_of_mlp(const Config& config) { return {.down = Module::linear({}, 1, config.hidden)}; }
+
+void describe_in_gguf(const MixtureSettings& mixture, GgufModel& model) {
+  const int64_t inner = mixture.down.inputs();
+  model.keys["expert_count"] = mixture.experts();
+  model.keys["expert_used_count"] = mixture.chosen;
+  model.keys["expert_feed_forward_length"] = inner;
+  if (mixture.shared) model.keys["expert_shared_feed_forward_length"] = mixture.shared->down.inputs();
+  const int64_t step = mixture.clamp ? 2 : 1;  // gpt-oss has a gate and its up side by side.
+  model.pieces["ffn_gate_up_exps"] = {{"ffn_gate_exps", gguf_range(0, inner, step)},
+                                      {"ffn_up_exps", gguf_range(mixture.clamp ? 1 : inner, inner, step)}};
+}
+
+void require_renormalising_in_gguf(const Settings& settings, const MixtureSettings& mixture) {
+  if (!mixture.rule.renormalises) settings.fail("norm_topk_prob", "is not true, which llama.cpp assumes");
+}
+
+void refuse_dense_layers_in_gguf(const Settings& settings, const Config& config) {
+  for (int64_t layer = 0; layer < config.depth; ++layer) {
+    if (is_sparse_in_qwen(settings, layer)) continue;
+    settings.fail(settings.size("decoder_sparse_step", 1) > 1 ? "decoder_sparse_step" : "mlp_only_layers",
+                  "leaves a layer without experts, which llama.cpp does not expect");
+  }
+}
+
+void describe_router_in_gguf(const MixtureSettings& mixture, GgufModel& model) {
+  const ops::RoutingRule& rule = mixture.rule;
+  model.keys["expert_gating_func"] = int64_t{rule.score == ops::RoutingRule::Score::kSoftmax ? 1 : 2};
+  model.keys["expert_weights_norm"] = rule.renormalises;
+  model.keys["expert_weights_scale"] = rule.scale;
+  if (mixture.shared) model.keys["expert_shared_count"] = mixture.shared->down.inputs() / mixture.down.inputs();
+  if (rule.open_groups == rule.groups) return;
+  model.keys["expert_group_count"] = rule.groups;
+  model.keys["expert_group_used_count"] = rule.open_groups;
+}
+
 }  // namespace shardtune::model::experts

@@ -32,4 +32,19 @@ bool is_sparse_in_qwen(const Settings& settings, int64_t layer);
 void add_layer(std::shared_ptr<const Block> mixer, const MixtureSettings* mixture, const GatedMlpSettings& dense,
                Config& config);
 
+// In place of `dense`, where a mixture is read again only for its sizes and its rule.
+GatedMlpSettings outline_of_mlp(const Config& config);
+
+// Adds the keys for the experts and their router, and takes their gates and ups apart.
+void describe_in_gguf(const MixtureSettings& mixture, GgufModel& model);
+
+// For the architectures of llama.cpp's whose router always renormalises.
+void require_renormalising_in_gguf(const Settings& settings, const MixtureSettings& mixture);
+
+// For those of Qwen's, which have experts in every layer.
+void refuse_dense_layers_in_gguf(const Settings& settings, const Config& config);
+
+// For those that read the router's rule from keys, as DeepSeek's does.
+void describe_router_in_gguf(const MixtureSettings& mixture, GgufModel& model);
+
 }  // namespace shardtune::model::experts

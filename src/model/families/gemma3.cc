@@ -8,8 +8,8 @@ namespace {
 void build(const Settings& settings, Config& config) {
   llama::LayerSettings layer = gemma2::read_layer(settings, config);
   AttentionSettings& attention = layer.attention;
-  attention.query_norm = layer.norm({"self_attn.q_norm"}, attention.head_dim);
-  attention.key_norm = layer.norm({"self_attn.k_norm"}, attention.head_dim);
+  attention.query_norm = layer.norm({"self_attn.q_norm", "attn_q_norm"}, attention.head_dim);
+  attention.key_norm = layer.norm({"self_attn.k_norm", "attn_k_norm"}, attention.head_dim);
   const RopeByLayerType ropes =
       read_rope_by_layer_type(settings, config, attention.head_dim, settings.positive("rope_local_base_freq", 10000));
   for (const int64_t window : gemma2::read_windows(settings, layer.depth)) {
@@ -17,6 +17,13 @@ void build(const Settings& settings, Config& config) {
     attention.rope = window > 0 ? ropes.sliding : ropes.full;
     llama::add_layer(layer, config);
   }
+}
+
+GgufModel describe(const Settings& settings, const Config& config) {
+  GgufModel model = gemma2::describe_gguf(settings, config, "gemma3", /*depth_of_27b=*/62);
+  model.keys["rope.freq_base_swa"] = sliding_theta_in_gguf(settings, settings.positive("rope_local_base_freq", 10000));
+  if (config.logit_cap > 0) model.keys["final_logit_softcapping"] = config.logit_cap;
+  return model;
 }
 
 const bool kAdded = add_family({
@@ -28,6 +35,7 @@ const bool kAdded = add_family({
                     "rope_theta": 1000000, "vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216,
                     "num_hidden_layers": 26, "num_attention_heads": 8})",
     .build = build,
+    .describe_gguf = describe,
 });
 
 // Unlike the text model alone, transformers' wrapper never caps the logits.

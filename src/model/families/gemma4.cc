@@ -7,6 +7,7 @@
 #include "model/blocks/stream_scale.h"
 #include "model/experts/mlp_beside_experts.h"
 #include "model/families/experts.h"
+#include "model/families/gemma2.h"
 #include "model/families/rope_settings.h"
 
 namespace shardtune::model::gemma4 {
@@ -39,6 +40,22 @@ HeadSizes read_head_sizes(const Settings& settings, const AttentionSettings& usu
   return sizes;
 }
 
+std::vector<int64_t> read_windows(const Settings& settings, int64_t depth) {
+  std::vector<int64_t> windows =
+      llama::read_windows(settings, depth, settings.size("sliding_window"), [](int64_t i) { return (i + 1) % 6 != 0; });
+  windows.back() = 0;  // transformers insists on it.
+  return windows;
+}
+
+int64_t read_embedding_width(const Settings& settings, const Config& config) {
+  return config.text_family->model_type == "gemma4_unified_text" ? 0
+                                                                 : settings.count("hidden_size_per_layer_input", 256);
+}
+
+MixtureSettings read_experts(const Settings& settings, const GatedMlpSettings& dense) {
+  return experts::read_mixture(settings, dense, {.path = "", .router = "router.proj", .chosen_key = "top_k_experts"});
+}
+
 class Builder {
  public:
   Builder(const Settings& settings, Config& config)
@@ -46,12 +63,9 @@ class Builder {
         config_(config),
         layer_(llama::read_layer(settings, config, {.activation_key = "hidden_activation"})),
         is_unified_(config.text_family->model_type == "gemma4_unified_text"),
-        windows_(llama::read_windows(settings, layer_.depth, settings.size("sliding_window"),
-                                     [](int64_t i) { return (i + 1) % 6 != 0; })),
+        windows_(read_windows(settings, layer_.depth)),
         first_taker_(layer_.depth - settings.count("num_kv_shared_layers", 0)),
-        embedding_width_(is_unified_ ? 0 : settings.count("hidden_size_per_layer_input", 256)) {
-    windows_.back() = 0;  // transformers insists on it.
-  }
+        embedding_width_(read_embedding_width(settings, config)) {}
 
   void build() {
     config_.embedding_scale = std::sqrt(static_cast<float>(config_.hidden));
@@ -136,8 +150,7 @@ class Builder {
     if (is_unified_ || !settings_.flag("enable_moe_block", false))
       return config_.layers.back().blocks.push_back(std::make_shared<GatedMlp>(mlp));
 
-    MixtureSettings mixture =
-        experts::read_mixture(settings_, mlp, {.path = "", .router = "router.proj", .chosen_key = "top_k_experts"});
+    MixtureSettings mixture = read_experts(settings_, mlp);
     mixture.norm = norm({"pre_feedforward_layernorm_2", "pre_ffw_norm_2"});
     mixture.router.holder = Module::Holder::kModule;
     mixture.router_norm = norm({"router.scale", "ffn_gate_inp.scale"});
@@ -172,12 +185,70 @@ class Builder {
   std::map<bool, Side> shared_;
 };
 
-void build(const Settings& given, Config& config) {
-  Settings settings = given;
+Settings with_defaults(Settings settings) {
   settings.add_defaults(Json::parse(R"({"num_key_value_heads": 4, "head_dim": 256, "pad_token_id": 0,
       "hidden_activation": "gelu_pytorch_tanh", "rope_parameters": {"sliding_attention": {"rope_theta": 10000},
       "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000000}}})"));
-  Builder(settings, config).build();
+  return settings;
+}
+
+void build(const Settings& settings, Config& config) { Builder(with_defaults(settings), config).build(); }
+
+// llama.cpp has a head size for each kind of layer, and a number of key heads for each layer.
+void describe_attention(const Settings& settings, const Config& config, GgufModel& model) {
+  const AttentionSettings usual{.key_heads = std::get<int64_t>(model.keys.at("attention.head_count_kv")),
+                                .head_dim = std::get<int64_t>(model.keys.at("attention.key_length"))};
+  const std::vector<int64_t> windows = read_windows(settings, config.depth);
+  const std::vector<bool> sliding(windows.begin(), windows.end());
+  llama::require_both_types_in_gguf(settings, sliding);
+  std::map<bool, int64_t> head_dims;  // By whether the layers slide.
+  std::vector<int32_t> key_heads;
+  for (const int64_t window : windows) {
+    const HeadSizes own = read_head_sizes(settings, usual, std::ssize(key_heads), window > 0);
+    if (head_dims.try_emplace(window > 0, own.head_dim).first->second != own.head_dim)
+      settings.fail("per_layer_config", "gives layers of one kind heads of two sizes, and llama.cpp has one");
+    key_heads.push_back(static_cast<int32_t>(own.key_heads));
+  }
+  for (const std::string key : {"attention.key_length", "attention.value_length", "rope.dimension_count"}) {
+    model.keys[key] = head_dims.at(false);
+    model.keys[key + "_swa"] = head_dims.at(true);
+  }
+  model.keys["attention.head_count_kv"] = key_heads;
+  model.keys["attention.sliding_window"] = settings.size("sliding_window");
+  model.keys["attention.sliding_window_pattern"] = sliding;
+
+  const int64_t takers = settings.count("num_kv_shared_layers", 0);
+  const int64_t givers = config.depth - takers;
+  if (takers > 0 && (givers < 2 || windows[givers - 2] == 0 || windows[givers - 1] > 0))
+    settings.fail("num_kv_shared_layers",
+                  "must leave a sliding and then a full layer just before those that share, as llama.cpp assumes");
+  model.keys["attention.shared_kv_layers"] = takers;
+
+  const Settings rope = settings.section("rope_parameters").section("full_attention");
+  const std::shared_ptr<const Rope> full = read_rope_of(settings, config, "full_attention", head_dims.at(false));
+  if (full->gain != 1 || full->long_from > 0) rope.fail("rope_type", "is not one that llama.cpp has for Gemma 4");
+  model.keys["rope.freq_base"] = rope.positive("rope_theta");
+  model.constants["rope_freqs.weight"] = frequency_divisors(full->frequencies, rope.positive("rope_theta"));
+  model.keys["rope.freq_base_swa"] = sliding_theta_in_gguf(settings, 10000);
+}
+
+GgufModel describe(const Settings& given, const Config& config) {
+  const Settings settings = with_defaults(given);
+  gemma2::require_gelu_in_gguf(settings);
+  GgufModel model = llama::describe_sizes_in_gguf(settings, config, "gemma4");
+  describe_attention(settings, config, model);
+  std::vector<int32_t> widths(config.depth, static_cast<int32_t>(settings.size("intermediate_size")));
+  if (settings.flag("use_double_wide_mlp", false)) {
+    for (int32_t& width : std::span(widths).last(settings.count("num_kv_shared_layers", 0))) width *= 2;
+  }
+  model.keys["feed_forward_length"] = widths;
+  model.keys["embedding_length_per_layer_input"] = read_embedding_width(settings, config);
+  if (read_embedding_width(settings, config) > 0 &&
+      settings.size("vocab_size_per_layer_input", 262144) != config.vocabulary)
+    settings.fail("vocab_size_per_layer_input", "differs from `vocab_size`, and llama.cpp has one size for both");
+  model.keys["final_logit_softcapping"] = config.logit_cap;
+  if (config.has_experts()) experts::describe_in_gguf(read_experts(settings, experts::outline_of_mlp(config)), model);
+  return model;
 }
 
 const bool kAddedText = add_family({
@@ -185,6 +256,7 @@ const bool kAddedText = add_family({
     .language_model_class = "Gemma4ForCausalLM",
     .defaults = R"({"max_position_embeddings": 131072, "sliding_window": 512, "tie_word_embeddings": true})",
     .build = build,
+    .describe_gguf = describe,
     .reads_per_layer_config = true,
 });
 
@@ -193,6 +265,7 @@ const bool kAddedUnifiedText = add_family({
     .language_model_class = "Gemma4UnifiedForCausalLM",
     .defaults = R"({"max_position_embeddings": 262144, "sliding_window": 1024, "tie_word_embeddings": true})",
     .build = build,
+    .describe_gguf = describe,
     .reads_per_layer_config = true,
 });
 

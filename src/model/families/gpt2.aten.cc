@@ -95,13 +95,14 @@ GgufModel describe(const Settings& settings, const Config& config) {
   if (settings.flag("scale_attn_by_inverse_layer_idx", false))
     settings.fail("scale_attn_by_inverse_layer_idx", "is set, which llama.cpp ignores");
   const Sizes sizes(settings);
-  return {"gpt2",
-          {{"block_count", sizes.depth},
-           {"context_length", config.max_positions},
-           {"embedding_length", config.hidden},
-           {"feed_forward_length", sizes.inner},
-           {"attention.head_count", sizes.heads},
-           {"attention.layer_norm_epsilon", config.final_norm.eps}}};
+  return {.architecture = "gpt2",
+          .keys = {{"block_count", sizes.depth},
+                   {"context_length", config.max_positions},
+                   {"embedding_length", config.hidden},
+                   {"feed_forward_length", sizes.inner},
+                   {"attention.head_count", sizes.heads},
+                   {"attention.layer_norm_epsilon", config.final_norm.eps}},
+          .biases = {"attn_norm", "attn_qkv", "attn_output", "ffn_norm", "ffn_up", "ffn_down", "output_norm"}};
 }
 
 const bool kAdded = add_family({

@@ -25,13 +25,17 @@ void build(const Settings& settings, Config& config) {
   for (int64_t i = 0; i < layer.depth; ++i) llama::add_layer(layer, config);
 }
 
+MixtureSettings read_experts(const Settings& settings, const GatedMlpSettings& dense) {
+  return experts::read_mixture(settings, dense,
+                               {.path = "block_sparse_moe",
+                                .router = "router",
+                                .count_key = "num_local_experts",
+                                .inner_key = "intermediate_size"});
+}
+
 void build_with_experts(const Settings& settings, Config& config) {
   const llama::LayerSettings layer = read_layer(settings, config);
-  MixtureSettings mixture = experts::read_mixture(settings, layer.mlp,
-                                                  {.path = "block_sparse_moe",
-                                                   .router = "router",
-                                                   .count_key = "num_local_experts",
-                                                   .inner_key = "intermediate_size"});
+  MixtureSettings mixture = read_experts(settings, layer.mlp);
   mixture.rule.scale = layer.mlp.residual.scale;
   config.renamings = {{".experts.gate_up_proj", ".input_linear.weight"},
                       {".experts.down_proj", ".output_linear.weight"},
@@ -41,13 +45,14 @@ void build_with_experts(const Settings& settings, Config& config) {
 }
 
 GgufModel describe(const Settings& settings, const Config& config) {
-  GgufModel model = llama::describe_gguf(settings, config, "granite");
+  GgufModel model = llama::describe_gguf(settings, config, config.has_experts() ? "granitemoe" : "granite");
   describe_rope_in_gguf(settings, config, {}, model);
-  model.interleaves_heads = true;
-  model.keys.emplace_back("attention.scale", read_factor(settings, "attention_multiplier"));
-  model.keys.emplace_back("residual_scale", read_factor(settings, "residual_multiplier"));
-  model.keys.emplace_back("embedding_scale", read_factor(settings, "embedding_multiplier"));
-  model.keys.emplace_back("logit_scale", read_factor(settings, "logits_scaling"));
+  llama::describe_layout_in_gguf(model);
+  if (config.has_experts()) experts::describe_in_gguf(read_experts(settings, experts::outline_of_mlp(config)), model);
+  model.keys["attention.scale"] = read_factor(settings, "attention_multiplier");
+  model.keys["residual_scale"] = read_factor(settings, "residual_multiplier");
+  model.keys["embedding_scale"] = read_factor(settings, "embedding_multiplier");
+  model.keys["logit_scale"] = read_factor(settings, "logits_scaling");
   return model;
 }
 
@@ -63,6 +68,7 @@ const bool kAddedWithExperts = add_family({
     .language_model_class = "GraniteMoeForCausalLM",
     .defaults = R"({"num_local_experts": 8, "num_experts_per_tok": 2})",
     .build = build_with_experts,
+    .describe_gguf = describe,
 });
 
 }  // namespace

@@ -29,6 +29,13 @@ MixtureSettings read_experts(const Settings& settings, const GatedMlpSettings& d
   return mixture;
 }
 
+std::vector<bool> read_convolving_layers(const Settings& settings, int64_t depth) {
+  const auto is_unlisted = [&](int64_t i) {
+    return settings.has("full_attn_idxs") && std::ranges::count(settings.json()["full_attn_idxs"], Json(i)) == 0;
+  };
+  return llama::read_layer_types(settings, depth, "conv", is_unlisted);
+}
+
 void build(const Settings& settings, Config& config) {
   const bool has_experts = config.family->model_type == "lfm2_moe";
   llama::LayerSettings layer = llama::read_layer(settings, config, {.activation_key = nullptr, .eps_key = "norm_eps"});
@@ -57,12 +64,39 @@ void build(const Settings& settings, Config& config) {
                                .down = Module::linear({"feed_forward.w2", "ffn_down"}, inner, hidden)};
   const MixtureSettings mixture = has_experts ? read_experts(settings, dense) : MixtureSettings();
   const int64_t dense_layers = has_experts ? settings.count("num_dense_layers", 2) : layer.depth;
-  const auto is_unlisted = [&](int64_t i) {
-    return settings.has("full_attn_idxs") && std::ranges::count(settings.json()["full_attn_idxs"], Json(i)) == 0;
-  };
-  for (const bool convolves : llama::read_layer_types(settings, layer.depth, "conv", is_unlisted))
+  for (const bool convolves : read_convolving_layers(settings, layer.depth))
     experts::add_layer(convolves ? convolving : attending, config.depth < dense_layers ? nullptr : &mixture, dense,
                        config);
+}
+
+GgufModel describe(const Settings& settings, const Config& config) {
+  const bool has_experts = config.family->model_type == "lfm2_moe";
+  GgufModel model = llama::describe_sizes_in_gguf(settings, config, has_experts ? "lfm2moe" : "lfm2");
+  describe_rope_in_gguf(settings, config, {}, model);
+  const std::vector<bool> convolving = read_convolving_layers(settings, config.depth);
+  llama::require_both_types_in_gguf(settings, convolving);
+  std::vector<int32_t> key_heads;  // llama.cpp knows a convolution by its having none.
+  for (const bool convolves : convolving)
+    key_heads.push_back(convolves ? 0
+                                  : static_cast<int32_t>(std::get<int64_t>(model.keys.at("attention.head_count_kv"))));
+  model.keys["attention.head_count_kv"] = key_heads;
+  if (std::get<int64_t>(model.keys.at("attention.key_length")) * settings.size("num_attention_heads") != config.hidden)
+    settings.fail("head_dim", "is not `hidden_size` over the number of heads, which llama.cpp assumes");
+  const int64_t taps = settings.size("conv_L_cache", 3);
+  if (taps < 2) settings.fail("conv_L_cache", "is 1, and llama.cpp needs at least 2");
+  model.keys["shortconv.l_cache"] = taps;
+  if (!has_experts) {
+    model.keys["feed_forward_length"] = read_dense_width(settings);
+    return model;
+  }
+  const MixtureSettings mixture = read_experts(settings, experts::outline_of_mlp(config));
+  experts::require_renormalising_in_gguf(settings, mixture);
+  if (mixture.rule.scale != 1) settings.fail("routed_scaling_factor", "is not 1, which llama.cpp assumes");
+  if (!mixture.choice_bias) settings.fail("use_expert_bias", "is false, but llama.cpp needs that bias");
+  experts::describe_in_gguf(mixture, model);
+  experts::describe_router_in_gguf(mixture, model);
+  model.keys["leading_dense_block_count"] = settings.count("num_dense_layers", 2);
+  return model;
 }
 
 const bool kAdded = add_family({
@@ -72,6 +106,7 @@ const bool kAdded = add_family({
         R"({"num_key_value_heads": 8, "max_position_embeddings": 128000, "norm_eps": 1e-5, "rope_theta": 1000000,
                     "pad_token_id": 0, "tie_word_embeddings": true, "intermediate_size": 12288, "block_ffn_dim_multiplier": 1})",
     .build = build,
+    .describe_gguf = describe,
 });
 
 const bool kAddedWithExperts = add_family({
@@ -82,6 +117,7 @@ const bool kAddedWithExperts = add_family({
                     "pad_token_id": 0, "tie_word_embeddings": true, "intermediate_size": 7168, "num_experts": 32,
                     "num_experts_per_tok": 4, "moe_intermediate_size": 1792})",
     .build = build,
+    .describe_gguf = describe,
 });
 
 }  // namespace

@@ -1,8 +1,10 @@
 // Llama 2 and 3, and the many models that are published under its type.
 #include "model/families/llama.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "base/log.h"
 #include "model/families/rope_settings.h"
 
 namespace shardtune::model::llama {
@@ -51,8 +53,10 @@ void build(const Settings& settings, Config& config) {
 GgufModel describe(const Settings& settings, const Config& config) {
   refuse_windows_in_gguf(settings);
   GgufModel model = describe_gguf(settings, config, "llama");
-  describe_rope_in_gguf(settings, config, {.llama3 = true}, model);
-  model.interleaves_heads = true;
+  describe_rope_in_gguf(settings, config, {.llama3 = true, .yarn = true}, model);
+  describe_layout_in_gguf(model);
+  const AttentionSettings attention = read_attention(settings, config.hidden);
+  model.counts_as_70b = config.depth == 80 && attention.key_heads != attention.heads;
   return model;
 }
 
@@ -178,20 +182,76 @@ void refuse_windows_in_gguf(const Settings& settings) {
     settings.fail("layer_types", "has layers with a sliding window, which llama.cpp ignores in this architecture");
 }
 
-GgufModel describe_gguf(const Settings& settings, const Config& config, std::string architecture, int64_t context) {
-  if (settings.text("hidden_act", "silu") != "silu") settings.fail("hidden_act", "is not silu, as llama.cpp needs it");
-  const AttentionSettings attention = read_attention(settings, config.hidden);
+GgufModel describe_outline_in_gguf(const Config& config, std::string architecture) {
   return {std::move(architecture),
           {{"block_count", config.depth},
-           {"context_length", context > 0 ? context : config.max_positions},
+           {"context_length", config.max_positions},
            {"embedding_length", config.hidden},
-           {"feed_forward_length", settings.size("intermediate_size")},
-           {"attention.head_count", attention.heads},
-           {"attention.head_count_kv", attention.key_heads},
-           {"attention.key_length", attention.head_dim},
-           {"attention.value_length", attention.head_dim},
-           {"rope.dimension_count", attention.head_dim},
-           {"attention.layer_norm_rms_epsilon", double{config.final_norm.eps}}}};
+           {"attention.layer_norm_rms_epsilon", config.final_norm.eps}}};
+}
+
+GgufModel describe_sizes_in_gguf(const Settings& settings, const Config& config, std::string architecture) {
+  const AttentionSettings attention = read_attention(settings, config.hidden);
+  GgufModel model = describe_outline_in_gguf(config, std::move(architecture));
+  model.keys.insert({{"feed_forward_length", settings.size("intermediate_size")},
+                     {"attention.head_count", attention.heads},
+                     {"attention.head_count_kv", attention.key_heads},
+                     {"attention.key_length", attention.head_dim},
+                     {"attention.value_length", attention.head_dim},
+                     {"rope.dimension_count", attention.head_dim}});
+  return model;
+}
+
+GgufModel describe_gguf(const Settings& settings, const Config& config, std::string architecture) {
+  if (const std::string activation = settings.text("hidden_act", "silu"); activation != "silu" && activation != "swish")
+    settings.fail("hidden_act", "is not silu, as llama.cpp needs it");
+  return describe_sizes_in_gguf(settings, config, std::move(architecture));
+}
+
+void describe_layout_in_gguf(GgufModel& model) {
+  model.interleaves_heads = true;
+  model.biases = {"attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"};
+}
+
+void limit_context_in_gguf(const Settings& settings, const Config& config, GgufModel& model) {
+  const int64_t window = read_window(settings);
+  if (window == 0 || window >= config.max_positions) return;
+  log::info("Limiting the context to the sliding window of {} tokens, as llama.cpp's {} has none", window,
+            model.architecture);
+  model.keys["context_length"] = window;
+}
+
+void add_one_to_norms_in_gguf(const Config& config, GgufModel& model) {
+  const auto add_one = [&](const Module& module) {
+    const bool starts_as_zeros = module.start_mean == 0 && module.start_spread == 0;
+    if (starts_as_zeros && module.name.gguf.ends_with("_norm"))
+      model.pieces[module.name.gguf] = {{.change = [](float weight) { return 1 + weight; }}};
+  };
+  for (const Layer& layer : config.layers) {
+    for (const auto& block : layer.blocks) std::ranges::for_each(block->modules(), add_one);
+  }
+  add_one(config.final_norm.as_module());
+}
+
+void require_both_types_in_gguf(const Settings& settings, const std::vector<bool>& has_other_type) {
+  if (std::ranges::count(has_other_type, has_other_type.front()) == std::ssize(has_other_type))
+    settings.fail("layer_types", "gives all the layers one type, and llama.cpp needs both in this architecture");
+}
+
+int64_t period_in_gguf(const Settings& settings, const std::vector<bool>& has_other_type) {
+  require_both_types_in_gguf(settings, has_other_type);
+  const int64_t period = std::ranges::find(has_other_type, false) - has_other_type.begin() + 1;
+  for (int64_t layer = 0; const bool is_other : has_other_type) {
+    if (is_other != (++layer % period != 0))
+      settings.fail("layer_types", "must have full_attention in every nth layer and no other, as llama.cpp needs it");
+  }
+  return period;
+}
+
+void describe_windows_in_gguf(const Settings& settings, const std::vector<int64_t>& windows, GgufModel& model) {
+  model.keys["attention.sliding_window"] = settings.size("sliding_window");
+  model.keys["attention.sliding_window_pattern"] =
+      period_in_gguf(settings, std::vector<bool>(windows.begin(), windows.end()));
 }
 
 }  // namespace shardtune::model::llama

@@ -65,8 +65,30 @@ int64_t read_window(const Settings& settings);
 // Qwen's rule: with `use_sliding_window`, the layers from `max_window_layers` up have a window.
 std::vector<int64_t> read_upper_windows(const Settings& settings, int64_t depth);
 
-// The keys that llama.cpp's relatives of Llama share. `context` is 0 for the length that the model was trained for.
-GgufModel describe_gguf(const Settings& settings, const Config& config, std::string architecture, int64_t context = 0);
+// The keys that every architecture with RMS norms has, and that the config gives alone.
+GgufModel describe_outline_in_gguf(const Config& config, std::string architecture);
+
+// The keys that llama.cpp's relatives of Llama share. The second also insists on SiLU, as most of those do.
+GgufModel describe_sizes_in_gguf(const Settings& settings, const Config& config, std::string architecture);
+GgufModel describe_gguf(const Settings& settings, const Config& config, std::string architecture);
+
+// For llama.cpp's `llama`, and those that it builds alike.
+void describe_layout_in_gguf(GgufModel& model);
+
+// Where llama.cpp has no window, it is exact up to the length of the model's, so the context ends there.
+void limit_context_in_gguf(const Settings& settings, const Config& config, GgufModel& model);
+
+// llama.cpp's norms multiply by their weight alone, so those with the gains 1 + w get the sum.
+void add_one_to_norms_in_gguf(const Config& config, GgufModel& model);
+
+// An architecture of llama.cpp's with two types of layer has a cache for each, and stops if one is never used.
+void require_both_types_in_gguf(const Settings& settings, const std::vector<bool>& has_other_type);
+
+// llama.cpp takes `layer_types` as the distance between the layers with full attention, which are false here.
+int64_t period_in_gguf(const Settings& settings, const std::vector<bool>& has_other_type);
+
+// Adds the window and its period, for `windows` as `read_windows` gives them.
+void describe_windows_in_gguf(const Settings& settings, const std::vector<int64_t>& windows, GgufModel& model);
 
 // For an architecture of llama.cpp's that has no windows.
 void refuse_windows_in_gguf(const Settings& settings);

@@ -1,6 +1,4 @@
 // Mistral: Llama with a sliding window in every layer.
-#include <algorithm>
-
 #include "model/families/llama.h"
 #include "model/families/rope_settings.h"
 
@@ -14,13 +12,11 @@ void build(const Settings& settings, Config& config) {
   llama::add_layers(layer, llama::read_windows(settings, layer.depth, llama::read_window(settings), slides), config);
 }
 
-// llama.cpp's Llama has no sliding window, and is exact up to the window's length.
 GgufModel describe(const Settings& settings, const Config& config) {
-  llama::refuse_windows_in_gguf(settings);
-  const int64_t context = std::min(config.max_positions, settings.size("sliding_window", config.max_positions));
-  GgufModel model = llama::describe_gguf(settings, config, "llama", context);
-  describe_rope_in_gguf(settings, config, {}, model);
-  model.interleaves_heads = true;
+  GgufModel model = llama::describe_gguf(settings, config, "llama");
+  describe_rope_in_gguf(settings, config, {.yarn = true}, model);
+  llama::describe_layout_in_gguf(model);
+  llama::limit_context_in_gguf(settings, config, model);
   return model;
 }
 

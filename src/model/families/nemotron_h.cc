@@ -11,6 +11,10 @@ constexpr char kAttention = '*';
 constexpr char kExperts = 'E';
 constexpr char kMlp = '-';
 
+const char* pattern_key(const Settings& settings) {
+  return settings.either(settings.either("layers_block_type", "layer_types"), "hybrid_override_pattern");
+}
+
 // A letter for each layer.
 std::string read_pattern(const Settings& settings) {
   constexpr size_t kMostLayers = 10'000;
@@ -117,6 +121,7 @@ void build(const Settings& settings, Config& config) {
   config.final_norm = {{"model.norm_f", "output_norm"}, config.hidden, eps};
   config.renamings = {{"model.", "backbone."}};
   config.other_parts = {"mtp."};
+  config.padding_id = -1;  // transformers trains that row too.
   for (const char kind : read_pattern(settings)) {
     std::vector<std::shared_ptr<const Block>>& blocks = config.begin_layer().blocks;
     if (kind == kMamba) blocks = {std::make_shared<Mamba2>(read_mamba(settings, before))};
@@ -127,13 +132,64 @@ void build(const Settings& settings, Config& config) {
   }
 }
 
+void describe_mamba(const Settings& settings, const Config& config, GgufModel& model) {
+  const RecurrentSettings own = read_mamba(settings, config.final_norm);
+  if (own.lowest_rate > 0 || std::isfinite(own.highest_rate))
+    settings.fail(settings.either("mamba_dt_limit", "time_step_limit"),
+                  "limits the time step, which llama.cpp ignores");
+  if (!own.convolution.has_bias)
+    settings.fail(settings.either("mamba_conv_bias", "use_conv_bias"), "is false, but llama.cpp needs that bias");
+  if (own.value_width() % own.key_dim != 0)
+    settings.fail("ssm_state_size",
+                  fmt::format("does not divide the heads' {} values, as llama.cpp needs it", own.value_width()));
+  model.keys["ssm.conv_kernel"] = own.convolution.shape.back();
+  model.keys["ssm.state_size"] = own.key_dim;
+  model.keys["ssm.group_count"] = own.key_heads;
+  model.keys["ssm.time_step_rank"] = own.value_heads;
+  model.keys["ssm.inner_size"] = own.value_width();
+  model.pieces["ssm_a"] = {{.change = gguf_decay, .shape = {own.value_heads, 1}}};
+  model.pieces["ssm_d"] = {{.shape = {own.value_heads, 1}}};
+  model.pieces["ssm_norm"] = {{.shape = {own.key_heads, own.value_width() / own.key_heads}}};
+}
+
+// llama.cpp tells the layers apart by which of these two sizes they have: Mamba2 has neither.
+GgufModel describe(const Settings& settings, const Config& config) {
+  GgufModel model = llama::describe_outline_in_gguf(config, config.has_experts() ? "nemotron_h_moe" : "nemotron_h");
+  const std::string pattern = read_pattern(settings);
+  if (config.has_experts() && pattern.find(kMlp) != pattern.npos)
+    settings.fail(pattern_key(settings), "has both MLPs and experts, and llama.cpp has one or the other");
+  if (pattern.find(kMamba) == pattern.npos || pattern.find(kAttention) == pattern.npos)
+    settings.fail(pattern_key(settings), "lacks Mamba2 or attention, and llama.cpp needs both");
+  const AttentionSettings attention = read_attention(settings, config.final_norm);
+  std::vector<int32_t> key_heads;
+  std::vector<int32_t> widths;
+  for (const char kind : pattern) {
+    const char* const key = kind == kExperts ? "moe_intermediate_size" : "intermediate_size";
+    widths.push_back(kind == kExperts || kind == kMlp ? static_cast<int32_t>(settings.size(key)) : 0);
+    key_heads.push_back(kind == kAttention ? static_cast<int32_t>(attention.key_heads) : 0);
+  }
+  model.keys["feed_forward_length"] = widths;
+  model.keys["attention.head_count_kv"] = key_heads;
+  model.keys["attention.head_count"] = attention.heads;
+  model.keys["attention.key_length"] = model.keys["attention.value_length"] = attention.head_dim;
+  describe_mamba(settings, config, model);
+  model.biases = {"ssm_conv1d", "ffn_up", "ffn_down"};
+  if (!config.has_experts()) return model;
+  const MixtureSettings mixture = read_experts(settings, config.final_norm);
+  experts::describe_in_gguf(mixture, model);
+  experts::describe_router_in_gguf(mixture, model);
+  model.keys["expert_shared_count"] = int64_t{1};
+  return model;
+}
+
 const bool kAdded = add_family({
     .model_type = "nemotron_h",
     .language_model_class = "NemotronHForCausalLM",
-    .defaults = R"({"num_key_value_heads": 8, "max_position_embeddings": 4096, "pad_token_id": 0, "n_routed_experts": 8,
+    .defaults = R"({"num_key_value_heads": 8, "max_position_embeddings": 4096, "n_routed_experts": 8,
                     "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1})",
     .embedding = "model.embeddings",
     .build = build,
+    .describe_gguf = describe,
 });
 
 }  // namespace

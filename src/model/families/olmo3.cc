@@ -31,16 +31,15 @@ void build(const Settings& settings, Config& config) {
 GgufModel describe(const Settings& settings, const Config& config) {
   if (settings.flag("attention_bias", false)) settings.fail("attention_bias", "is set, which llama.cpp ignores");
   const int64_t window = settings.size("sliding_window");
-  for (int64_t layer = 0; const int64_t own : llama::read_windows(settings, config.depth, window, slides)) {
-    if ((own > 0) != slides(layer++))
-      settings.fail("layer_types", "must have full_attention in every fourth layer and no other, as llama.cpp does");
-  }
+  const std::vector<bool> sliding = llama::read_layer_types(settings, config.depth, "sliding_attention", slides);
+  if (llama::period_in_gguf(settings, sliding) != 4)
+    settings.fail("layer_types", "must have full_attention in every fourth layer and no other, as llama.cpp does");
   GgufModel model = llama::describe_gguf(settings, config, "olmo2");
   const double theta = describe_rope_in_gguf(settings, config, {.yarn = true}, model);
-  const Settings sliding = settings.section("rope_parameters").section("sliding_attention");
-  if (sliding.text("rope_type", "default") != "default" || sliding.positive("rope_theta", kSlidingTheta) != theta)
-    settings.fail("rope_parameters", "must give the sliding layers the others' theta, unscaled, as llama.cpp does");
-  model.keys.emplace_back("attention.sliding_window", window);
+  if (sliding_theta_in_gguf(settings, kSlidingTheta) != theta)
+    settings.fail("rope_parameters", "must give the sliding layers the others' theta, as llama.cpp does");
+  model.keys["attention.sliding_window"] = window;
+  model.head = GgufModel::Head::kNeverTied;
   return model;
 }
 

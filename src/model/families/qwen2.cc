@@ -15,7 +15,9 @@ void build(const Settings& settings, Config& config) {
 GgufModel describe(const Settings& settings, const Config& config) {
   llama::refuse_windows_in_gguf(settings);
   GgufModel model = llama::describe_gguf(settings, config, "qwen2");
-  describe_rope_in_gguf(settings, config, {}, model);
+  describe_rope_in_gguf(settings, config, {.yarn = true}, model);
+  model.biases = {"attn_q", "attn_k", "attn_v"};
+  model.counts_as_70b = config.depth == 80;
   return model;
 }
 
@@ -34,6 +36,7 @@ const bool kAddedText = add_family({
         R"({"num_key_value_heads": 8, "max_position_embeddings": 32768, "rms_norm_eps": 1e-5, "sliding_window": 4096,
                     "max_window_layers": 80, "rope_theta": 1000000})",
     .build = build,
+    .describe_gguf = describe,
 });
 
 // transformers 4 wrote the key in the text model's settings alone.

@@ -20,7 +20,7 @@ void build_inside_wrapper(const Settings& settings, Config& config) {
 GgufModel describe(const Settings& settings, const Config& config) {
   llama::refuse_windows_in_gguf(settings);
   GgufModel model = llama::describe_gguf(settings, config, "qwen3");
-  describe_rope_in_gguf(settings, config, {}, model);
+  describe_rope_in_gguf(settings, config, {.yarn = true}, model);
   return model;
 }
 
@@ -39,6 +39,7 @@ const bool kAddedText = add_family({
     .defaults =
         R"({"num_key_value_heads": 32, "head_dim": 128, "max_position_embeddings": 128000, "rope_theta": 500000})",
     .build = build_inside_wrapper,
+    .describe_gguf = describe,
 });
 
 const bool kAddedWrapper = add_family(wrapper_family({

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/log.h"
+
 namespace shardtune::model {
 namespace {
 
@@ -168,21 +170,22 @@ std::pair<Settings, double> main_rope(const Settings& settings) {
   return {scaling.json().empty() ? parameters : scaling, theta};
 }
 
-// llama.cpp reads only the factor and the original length, and takes the rest to be as usual.
-void describe_yarn(const Settings& settings, const Settings& rope, const Config& config, GgufModel& model) {
-  const char* original_key = "original_max_position_embeddings";
-  const double factor = rope.positive("factor");
-  const double usual_gain = 1 + 0.1 * std::log(std::max(factor, 1.0));
-  for (const auto& [key, usual] :
-       {std::pair{"beta_fast", 32.0}, {"beta_slow", 1.0}, {"attention_factor", usual_gain}, {"mscale", 0.0}}) {
-    if (std::abs(rope.number(key, usual) - usual) > 1e-6)
-      rope.fail(key, "is not YaRN's usual, which llama.cpp assumes");
+int64_t original_length(const Settings& settings, const Settings& rope, const Config& config) {
+  const char* const key = "original_max_position_embeddings";
+  return settings.size(key, rope.size(key, config.max_positions));
+}
+
+// llama.cpp reads only the factor, the original length and a change to the usual gain.
+void describe_yarn(const Settings& rope, double gain, GgufModel& model) {
+  for (const auto& [key, usual] : {std::pair{"beta_fast", 32.0}, {"beta_slow", 1.0}}) {
+    if (rope.number(key, usual) != usual) rope.fail(key, "is not YaRN's usual, which llama.cpp assumes");
   }
-  if (!rope.flag("truncate", true)) rope.fail("truncate", "is false, which llama.cpp ignores");
-  model.keys.emplace_back("rope.scaling.type", "yarn");
-  model.keys.emplace_back("rope.scaling.factor", factor);
-  model.keys.emplace_back("rope.scaling.original_context_length",
-                          settings.size(original_key, rope.size(original_key, config.max_positions)));
+  const double factor = rope.positive("factor");
+  if (factor < 1) rope.fail("factor", "is below 1, which llama.cpp's YaRN does not expect");
+  model.keys["rope.scaling.type"] = "yarn";
+  model.keys["rope.scaling.factor"] = factor;
+  const double change = gain / (1 + 0.1 * std::log(factor));
+  if (std::abs(change - 1) > 1e-6) model.keys["rope.scaling.attn_factor"] = change;
 }
 
 }  // namespace
@@ -211,25 +214,52 @@ std::shared_ptr<const Rope> read_rope_of(const Settings& settings, const Config&
   return RopeReader(settings, rope, config, head_dim, rope.positive("rope_theta")).read();
 }
 
+double sliding_theta_in_gguf(const Settings& settings, double usual) {
+  const Settings rope = settings.section("rope_parameters").section("sliding_attention");
+  if (rope.text(type_key(rope), "default") != "default")
+    rope.fail(type_key(rope), "is not default, but llama.cpp never scales the sliding layers");
+  return rope.positive("rope_theta", usual);
+}
+
+std::vector<float> frequency_divisors(const std::vector<float>& frequencies, double theta) {
+  constexpr double kStandstill = 1e30;
+  std::vector<float> divisors;
+  for (const float frequency : frequencies) {
+    const double own = std::pow(theta, -static_cast<double>(divisors.size()) / static_cast<double>(frequencies.size()));
+    divisors.push_back(static_cast<float>(frequency > 0 ? own / frequency : kStandstill));
+  }
+  return divisors;
+}
+
 double describe_rope_in_gguf(const Settings& settings, const Config& config, const GgufScalings& scalings,
                              GgufModel& model) {
   const auto [rope, usual_theta] = main_rope(settings);
   const std::string type = rope.text(type_key(rope), "default");
   const double theta = rope.positive("rope_theta", usual_theta);
-  model.keys.emplace_back("rope.freq_base", theta);
+  // The family has refused the variants that it does not have.
+  const RopeVariants variants{.partial = true, .old_names_of_longrope = scalings.longrope, .multimodal = true};
+  auto& width = std::get<int64_t>(model.keys.at("rope.dimension_count"));
+  const std::shared_ptr<const Rope> own = RopeReader(settings, rope, config, width, theta, variants).read();
+  width = 2 * std::ssize(own->frequencies);
+  model.keys["rope.freq_base"] = theta;
   if (type == "linear") {
-    model.keys.emplace_back("rope.scaling.type", "linear");
-    model.keys.emplace_back("rope.scaling.factor", rope.positive("factor"));
+    model.keys["rope.scaling.type"] = "linear";
+    model.keys["rope.scaling.factor"] = rope.positive("factor");
   } else if (type == "llama3" && scalings.llama3) {
-    // llama.cpp takes what this divides each frequency by as a tensor.
-    const std::vector<float>& frequencies = config.ropes().front()->frequencies;
-    for (size_t j = 0; j < frequencies.size(); ++j) {
-      const double unscaled = std::pow(theta, -static_cast<double>(j) / static_cast<double>(frequencies.size()));
-      model.frequency_divisors.push_back(static_cast<float>(unscaled / frequencies[j]));
-    }
+    model.constants["rope_freqs.weight"] = frequency_divisors(own->frequencies, theta);
+  } else if (own->long_from > 0 && scalings.longrope) {
+    model.constants["rope_factors_short.weight"] = frequency_divisors(own->frequencies, theta);
+    model.constants["rope_factors_long.weight"] = frequency_divisors(own->long_frequencies, theta);
+    model.keys["rope.scaling.attn_factor"] = own->gain;
+    model.keys["rope.scaling.original_context_length"] = original_length(settings, rope, config);
   } else if (type == "yarn" && scalings.yarn) {
-    describe_yarn(settings, rope, config, model);
-  } else if (type != "default") {
+    if (!rope.flag("truncate", true)) {
+      if (!scalings.untruncated_yarn) rope.fail("truncate", "is false, which llama.cpp ignores");
+      log::warn("llama.cpp ignores YaRN's `truncate: false`, so its answers may differ from those of transformers");
+    }
+    describe_yarn(rope, own->gain, model);
+    model.keys["rope.scaling.original_context_length"] = original_length(settings, rope, config);
+  } else if (type != "default" && type != "mrope") {
     rope.fail(type_key(rope), fmt::format("is {:?}, which GGUF is not written with for the type {}; convert a Hugging "
                                           "Face folder with llama.cpp's own script",
                                           type, config.family->model_type));

@@ -37,9 +37,19 @@ std::shared_ptr<const Rope> read_rope_of(const Settings& settings, const Config&
 struct GgufScalings {
   bool llama3 = false;
   bool yarn = false;
+  // llama.cpp always truncates YaRN's range. This makes that a warning, for a family whose every release says not to.
+  bool untruncated_yarn = false;
+  bool longrope = false;
 };
-// Adds the keys for the RoPE of the layers without a window, and returns its theta.
+// Adds the keys for the RoPE of the layers without a window, and returns its theta. The model's `rope.dimension_count`
+// must be the size of a head, and becomes that of the rotated part.
 double describe_rope_in_gguf(const Settings& settings, const Config& config, const GgufScalings& scalings,
                              GgufModel& model);
+
+// That of the layers with a window, whose RoPE llama.cpp never scales. `usual` serves unless `rope_parameters` has one.
+double sliding_theta_in_gguf(const Settings& settings, double usual);
+
+// What each of theta's own frequencies is divided by to give these. llama.cpp takes some scalings as such a tensor.
+std::vector<float> frequency_divisors(const std::vector<float>& frequencies, double theta);
 
 }  // namespace shardtune::model

@@ -46,7 +46,7 @@ GgufModel describe(const Settings& settings, const Config& config) {
       settings.fail("no_rope_layers", "must leave RoPE out of every fourth layer, as llama.cpp does");
   }
   GgufModel model = llama::describe_gguf(settings, config, "smollm3");
-  describe_rope_in_gguf(settings, config, {}, model);
+  describe_rope_in_gguf(settings, config, {.yarn = true}, model);
   model.interleaves_heads = true;
   return model;
 }
