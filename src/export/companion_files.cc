@@ -12,6 +12,7 @@
 #include "export/base_names.h"
 #include "model/adapter.h"
 #include "model/heads/head_settings.h"
+#include "text/chat_template.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -135,16 +136,17 @@ void settle_chat_template(SmallFiles& files, const std::string& default_system) 
 
 std::optional<std::string> chat_template_in(const SmallFiles& files) {
   if (files.contains(kTemplate)) return files.at(kTemplate);
-  if (!files.contains(kTokenizerConfig)) return std::nullopt;
-  // It may list tens of thousands of added tokens.
-  using Table = nlohmann::json;
-  const Table templates =
-      parse_large_table(files.at(kTokenizerConfig), kTokenizerConfig).value("chat_template", Table());
-  // A lone template iterates as a list of one.
-  for (const Table& entry : templates) {
-    const bool is_default = entry.is_object() && entry.value("name", Table()) == "default";
-    const Table source = is_default ? entry.value("template", Table()) : entry;
-    if (source.is_string()) return source.get<std::string>();
+  for (const char* name : text::kTemplateConfigs) {
+    if (!files.contains(name)) continue;
+    // A tokenizer's config may list tens of thousands of added tokens.
+    using Table = nlohmann::json;
+    const Table templates = parse_large_table(files.at(name), name).value("chat_template", Table());
+    // A lone template iterates as a list of one.
+    for (const Table& entry : templates) {
+      const bool is_default = entry.is_object() && entry.value("name", Table()) == "default";
+      const Table source = is_default ? entry.value("template", Table()) : entry;
+      if (source.is_string()) return source.get<std::string>();
+    }
   }
   return std::nullopt;
 }

@@ -29,16 +29,6 @@ void make_end_of_turn_eos(const TrainedFrom& start, const fs::path& folder) {
     data::name_eos_token(folder, start.format.tokenizer().token_text(*end).value_or(""));
 }
 
-// Those that prepare a wrapper's images and sound.
-void copy_processor_files(const fs::path& base, const fs::path& folder) {
-  constexpr int64_t kMostBytes = 16 << 20;
-  for (const fs::directory_entry& entry : fs::directory_iterator(base)) {
-    const std::string name = entry.path().filename();
-    if (name.ends_with("processor_config.json"))
-      write_file_atomically(folder / name, read_bounded_file(entry, kMostBytes));
-  }
-}
-
 }  // namespace
 
 Json generation_config(const TrainedFrom& start) {
@@ -73,7 +63,6 @@ void write_result_settings(const TrainedFrom& start, const model::Architecture& 
   // Every weight is saved in floats.
   text.erase("quantization_config");
   config.erase("quantization_config");
-  if (model.config.is_wrapped()) copy_processor_files(source.folder(), folder);
   if (model.score_unit) model::make_classifier(*model.config.family, model.config.head, config);
   write_json_file(folder / "config.json", config);
 }

@@ -1,7 +1,7 @@
 """Every family and method, and replicas, on the stand-in GPU. The CPU's runs are compared with PyTorch elsewhere."""
 
 import pytest
-from families import make_family
+from families import make_family, make_family_adapter
 from harness import BIN
 from reference import assert_equal_runs, make_adapter, random_rows, read_tensors, train, write_lines
 from replay import replay
@@ -22,6 +22,27 @@ def assert_same_on_both(model, folder, *settings, start=None, ranks=1, kernel="a
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gemma3_text", "phi3", "granite"])
 def test_a_family(family, tmp_path):
     assert_same_on_both(make_family(tmp_path / "base", family), tmp_path, "train.recompute=true")
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "lfm2_moe", "gpt_oss", "nemotron_h", "deepseek_v3", "gemma4_text"])
+def test_experts_and_hybrids(family, tmp_path):
+    settings = ["train.recompute=true", "optimizer.eps=1e-6", "parallel.offload=cpu"]
+    assert_same_on_both(make_family(tmp_path / "base", family), tmp_path, *settings)
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_bf16_experts_take_atens_grouped_matmul(tmp_path, method):
+    base = start = make_family(tmp_path / "base", "qwen3_moe", hidden_size=48, head_dim=8, moe_intermediate_size=24)
+    settings = [*STEPS, "optimizer.eps=1e-6", "objective.router_weight=0.1"]
+    if method == "lora":
+        start = make_family_adapter(tmp_path / "start", base, r=8)
+        settings.append(f"lora.init={start}")
+    data = write_lines(tmp_path / "rows.jsonl", random_rows(12, longest=50))
+    on_cpu = train(base, data, tmp_path / "cpu", *settings)
+    options = {"program": PROGRAM, "env": {"STAND_IN_TRACE": tmp_path / "trace"}}
+    on_gpu = train(base, data, tmp_path / "gpu", *settings, "device=cuda", "train.precision=bf16", **options)
+    assert_equal_runs(on_gpu, on_cpu, read_tensors(start), metric_bound=2e-2, weight_bound=0.15)
+    assert "aten::_grouped_mm" in replay(tmp_path / "trace")
 
 
 def test_a_block_on_autograd(tmp_path):

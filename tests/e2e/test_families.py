@@ -23,6 +23,7 @@ from noise import attention_dropout_as_shardtune
 from peft import PeftModel
 from reference import (
     assert_equal_runs,
+    distance,
     edit_json,
     evaluate,
     loss_on,
@@ -84,6 +85,8 @@ def test_five_steps_equal_transformers_and_the_result_loads_there(base_of, refer
 # Those that are left out use no block or kernel that another does not.
 PLAIN = {"llama", "mistral", "qwen2", "qwen3", "smollm3", "qwen3_moe", "mixtral", "glm4_moe", "deepseek_v2", "lfm2"}
 PLAIN |= {"gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "gemma4_unified"}
+# Rounding changes a router's choice, or Gemma 4's unscaled scores. In bf16 these are held to PyTorch's own error.
+SENSITIVE = {"deepseek_v3", "gemma4", "gemma4_text", "gpt_oss", "lfm2_moe", "nemotron_h", "qwen3_next"}
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - PLAIN))
@@ -94,7 +97,15 @@ def test_other_ways_to_compute_a_family(base_of, reference_of, data, tmp_path, f
         as_loaded(train(base, data, tmp_path / "portable", *STEPS, *settings)), reference, loaded_weights(base)
     )
     run = train(base, data, tmp_path / "bf16", *STEPS, "train.precision=bf16")
-    assert_equal_runs(as_loaded(run), reference, loaded_weights(base), metric_bound=2e-2, weight_bound=0.15)
+    if family not in SENSITIVE:
+        assert_equal_runs(as_loaded(run), reference, loaded_weights(base), metric_bound=2e-2, weight_bound=0.15)
+        return
+    model = load_eager(base)
+    model.forward = torch.autocast("cpu", torch.bfloat16, cache_enabled=False)(model.forward)
+    autocast = train_reference(OneByOne(model), ROWS, 5, 4, eps=EPS)
+    for key in ("loss", "grad_norm"):
+        assert run.metrics[0][key] == pytest.approx(reference.metrics[0][key], rel=2e-2)
+    assert distance(as_loaded(run).weights, reference.weights) < 2 * distance(autocast.weights, reference.weights)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

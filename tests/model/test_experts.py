@@ -17,6 +17,7 @@ from reference import (
     train_reference,
     write_lines,
 )
+from replicas import Job
 from safetensors.torch import save_file
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
 
@@ -211,6 +212,13 @@ def test_the_balancing_loss_is_that_of_the_whole_step(base, tmp_path, ranks, lay
     run = train(base, rows, tmp_path / "run", *STEPS, "objective.router_weight=0.7", *layout, ranks=ranks)
     assert_equal_runs(as_loaded(run), reference, loaded_weights(base))
     assert run.metrics[0]["router_loss"] > 2
+
+
+def test_replicas_balance_the_whole_step_when_one_is_lost(base, tmp_path):
+    with Job(base, tmp_path) as job:
+        job.set("objective.router_weight=0.7", f"optimizer.eps={EPS}")
+        a, b, _ = job.start("abc", faults={"c": ["kill:reduce:3"]})
+        job.assert_one_result(a, b)
 
 
 def test_the_load_is_logged_and_the_balancing_loss_is_off_whatever_the_config_says(data, tmp_path):

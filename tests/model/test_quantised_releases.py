@@ -98,7 +98,7 @@ def release(request, tmp_path_factory):
 
 def weight_bytes(model, *settings):
     plan = shardtune("plan", f"model={model}", "lora.rank=1", "train.precision=fp32", *settings, "--json")
-    return json.loads(plan.stdout)["memory"]["weights"]
+    return json.loads(plan.stdout)["host_bytes"]["weights"]
 
 
 def test_an_adapter_trains_on_the_base_as_published(release, data, tmp_path, request):

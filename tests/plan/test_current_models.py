@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from harness import shardtune, shared
-from transformers import AutoConfig, AutoModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 REFUSED = {
     "DeepSeek-V4-Flash": '"deepseek_v4"',
@@ -21,19 +21,17 @@ LAYOUT = [
     "train.recompute=true",
     "train.micro_batch_tokens=2048",
     "train.micro_batches_per_pass=1",
+    "device=cuda",
 ]
-LAYOUT += ["device=cuda"]
 
 
 def text_parameters(folder):
     config = AutoConfig.from_pretrained(folder)
-    text = config.get_text_config()
+    is_wrapper = config.get_text_config() is not config
     with torch.device("meta"):
-        model = AutoModel.from_config(config)
-    body = getattr(model, "language_model", model)
-    return sum(p.numel() for p in body.parameters()) + (
-        0 if config.tie_word_embeddings else text.vocab_size * text.hidden_size
-    )
+        model = (AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM).from_config(config)
+    trained = ("model.language_model.", "lm_head.") if is_wrapper else ""
+    return sum(parameter.numel() for name, parameter in model.named_parameters() if name.startswith(trained))
 
 
 def test_plan_counts_as_transformers_does_or_refuses_by_name():

@@ -113,6 +113,9 @@ DELTA_NET = {
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 18,
+    # A first token's output can be nearly 0 before its norm. With 1e-6, transformers then differs from itself by 1e-3
+    # after a change of the weights' last bits.
+    "rms_norm_eps": 1e-3,
 }
 MROPE = {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [1, 1, 1]}
 QWEN3_5 = DELTA_NET | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.25}}
@@ -208,8 +211,8 @@ WRAPPERS = {
             "model_type": "ministral3",
             "head_dim": 10,
             "sliding_window": 40,
-            "max_position_embeddings": 64,
-            "rope_parameters": YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.4},
+            "max_position_embeddings": 128,
+            "rope_parameters": YARN | {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 0.4},
         },
         {"vision_config": TOWER | {"model_type": "pixtral", "head_dim": 8, "image_size": 4, "patch_size": 2}},
     ),
