@@ -18,7 +18,7 @@ class ForwardOnlyMlp final : public AutogradBlock {
   ForwardOnlyMlp(const GatedMlpSettings& settings, const NormModule& norm)
       : AutogradBlock(norm.width, {}),
         eps_(norm.eps),
-        gains_(declare_weight({norm.name, {1, 1, norm.width}})),
+        gains_(declare_weight(Module{norm.name, {1, 1, norm.width}})),
         gate_up_(declare_linear(settings.gate_up)),
         down_(declare_linear({settings.down})) {}
 
@@ -62,7 +62,7 @@ void build_toy(const Settings& settings, Config& config) {
   }
 }
 
-const bool kToyAdded = add_family({.model_type = "toy", .build = build_toy});
+const bool kToyAdded = add_family({.model_type = "toy", .language_model_class = "ToyForCausalLM", .build = build_toy});
 
 TinySettings as_toy(TinySettings settings, const Json& config) {
   settings.config.update(config);

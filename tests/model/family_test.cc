@@ -31,7 +31,17 @@ Config small_config(std::string_view model_type, const Json& changes = Json::obj
 TEST(Families, EachNamesEveryTensorOnceAndForGgufToo) {
   EXPECT_THAT(model_types(), IsSupersetOf({"llama", "gpt2"}));
   for (const std::string_view type : model_types()) {
-    const Config config = small_config(type, {{"mlp", "written out"}});
+    // A wrapper has its text model's modules. Each family ignores the keys that are another's.
+    if (!find_family(type)->text_types.empty()) continue;
+    const Config config = small_config(type, {{"mlp", "written out"},
+                                              {"num_key_value_heads", 4},
+                                              {"num_experts_per_tok", 2},
+                                              {"moe_intermediate_size", 8},
+                                              {"n_routed_experts", 8},
+                                              {"n_group", 1},
+                                              {"topk_group", 1},
+                                              {"moe_shared_expert_intermediate_size", 8},
+                                              {"hybrid_override_pattern", "M-*EM-*EM-*E"}});
     std::set<std::string> paths;
     std::set<std::string> gguf_names;
     for (const Module& module : config.layer_modules()) {
@@ -44,7 +54,7 @@ TEST(Families, EachNamesEveryTensorOnceAndForGgufToo) {
 }
 
 TEST(Families, AnUnknownOneIsRefusedWithThoseThatAreKnown) {
-  EXPECT_THAT([] { small_config("bert"); }, ThrowsMessage<InputError>(HasSubstr("gemma3_text, gpt2, granite")));
+  EXPECT_THAT([] { small_config("bert"); }, ThrowsMessage<InputError>(HasSubstr("gpt2, gpt_oss, granite")));
 }
 
 TEST(Families, MoreLayersThanAnyModelHasAreRefusedBeforeTheyAreBuilt) {
