@@ -34,7 +34,7 @@ from measure import (
     write_lines,
 )
 from random_data import ROW_TOKENS, answer_rows, token_rows
-from random_weights import MODELS, Config, add_config_option, config_of, has_experts, write_base
+from random_weights import MODELS, Config, add_config_option, config_of, has_experts, inner_width, write_base
 
 # Without these instructions, bf16 is several times slower than fp32 on both sides.
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
@@ -129,7 +129,7 @@ class Comparison:
         if baseline.experts != "batched_mm":
             return True
         config = json.loads((self.model / "config.json").read_text())
-        expert = 3 * config["hidden_size"] * config.get("moe_intermediate_size", config["intermediate_size"])
+        expert = 3 * config["hidden_size"] * inner_width(config)
         copies = self.work.batch * self.work.row_tokens * config["num_experts_per_tok"] * config["num_hidden_layers"]
         # In fp32, with as much again for their gradients.
         return bool(8 * expert * copies < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2)

@@ -112,6 +112,11 @@ def has_experts(config: Config) -> bool:
     return "num_experts_per_tok" in config
 
 
+def inner_width(config: Config) -> int:
+    """Of an expert, or else of the MLP."""
+    return int(config["moe_intermediate_size" if "moe_intermediate_size" in config else "intermediate_size"])
+
+
 def attention_shapes(config: Config) -> Shapes:
     hidden, heads = config["hidden_size"], config["num_attention_heads"]
     head = config.get("head_dim", hidden // heads)
@@ -136,7 +141,7 @@ def delta_net_shapes(config: Config) -> Shapes:
 
 def mlp_shapes(config: Config) -> Shapes:
     """Experts are stored as published: Granite's in stacks, and Qwen's each on its own."""
-    hidden, inner = config["hidden_size"], config.get("moe_intermediate_size", config["intermediate_size"])
+    hidden, inner = config["hidden_size"], inner_width(config)
     if config["model_type"] == "granitemoe":
         experts = config["num_local_experts"]
         shapes = {"router.layer": [experts, hidden], "input_linear": [experts, 2 * inner, hidden]}

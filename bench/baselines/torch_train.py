@@ -88,7 +88,7 @@ def load_model(options: argparse.Namespace) -> nn.Module:
         for name, module in decoder.named_modules():
             # PEFT gives adapted experts a new class in every call, which would be compiled anew each time.
             if name.endswith(".experts") and options.lora_rank > 0:
-                module.forward = torch.compiler.disable(module.forward)
+                module.forward = torch.compiler.disable(module.forward)  # type: ignore[no-untyped-call]
     if WORLD_SIZE > 1:
         mesh = init_device_mesh("cpu", (WORLD_SIZE,))
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16 if bf16 else None)

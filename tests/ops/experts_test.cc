@@ -103,8 +103,8 @@ TEST(GroupedMatmuls, AnyNumberOfThreadsCoversOneLargeGroup) {
       expect_same(type, [&](Bench& b) {
         const Matrix in = b.random(starts.back(), 20, type);
         const Matrix out = b.random(starts.back(), 18, type);
-        b.kernels.grouped_outer_product({starts}, in, out, b.random(2 * 20, 18), Write::kAdd, 1);
-        b.kernels.grouped_matmul({{starts}, in, b.random(2 * 20, 18, type), out, Write::kAdd});
+        b.kernels.grouped_outer_product({starts}, in, out, b.random(40, 18), Write::kAdd, 1);
+        b.kernels.grouped_matmul({{starts}, in, b.random(40, 18, type), out, Write::kAdd});
       });
     }
   }
@@ -116,8 +116,8 @@ TEST(GroupedMatmuls, ThereMayBeNoRowsAtAll) {
   expect_same(DType::kF32, [&](Bench& b) {
     for (const DType type : kActivationTypes) {
       const Matrix none = b.random(1, 8, type).top(0);
-      b.kernels.grouped_matmul({{starts}, none, b.random(2 * 8, 8, type), none});
-      b.kernels.grouped_outer_product({starts}, none, none, b.random(2 * 8, 8), Write::kOverwrite, 1);
+      b.kernels.grouped_matmul({{starts}, none, b.random(16, 8, type), none});
+      b.kernels.grouped_outer_product({starts}, none, none, b.random(16, 8), Write::kOverwrite, 1);
     }
   });
 }

@@ -127,9 +127,9 @@ TEST(TunedKernels, CopyPartsOfHeads) {
   for (const DType from : kActivationTypes) {
     for (const DType to : kActivationTypes) {
       expect_same(DType::kF32, [&](Bench& b) {
-        const Matrix in = b.random(9, 3 * 50, from);
-        b.kernels.copy_heads({in, 13, 50}, {b.random(9, 3 * 40, to), 2, 40}, 3, 37);
-        b.kernels.copy_heads({in, 5, 0}, {b.random(9, 3 * 40, to), 0, 40}, 3, 19);
+        const Matrix in = b.random(9, 150, from);
+        b.kernels.copy_heads({in, 13, 50}, {b.random(9, 120, to), 2, 40}, 3, 37);
+        b.kernels.copy_heads({in, 5, 0}, {b.random(9, 120, to), 0, 40}, 3, 19);
       });
     }
   }

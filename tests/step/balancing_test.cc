@@ -9,7 +9,7 @@ using PerExpert = std::vector<double>;
 
 TEST(Balance, AnEvenLoadCostsTheNumberOfChosenExperts) {
   // Three routers, at each of which ten tokens choose two of four experts.
-  EXPECT_DOUBLE_EQ(Balance::of(PerExpert(3 * 4, 5), PerExpert(4, 7.5), 10).loss, 2);
+  EXPECT_DOUBLE_EQ(Balance::of(PerExpert(12, 5), PerExpert(4, 7.5), 10).loss, 2);
 }
 
 TEST(Balance, OneExpertForAllCostsTheNumberOfExperts) {
