@@ -307,10 +307,10 @@ DiskUse check_disks(const Candidate& chosen, const Job& job, int64_t checkpoint,
         fmt::format("{} is kept in memory, so offloading to it saves none; set parallel.offload_dir", offload_dir);
   }
   if (offloaded > for_offload.free_bytes) {
-    use.obstacle = fmt::format(
-        "offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or use LoRA "
-        "(lora.rank=16)",
-        format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes));
+    use.obstacle =
+        fmt::format("offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
+                    format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes),
+                    job.model.adapter ? "lower lora.rank" : "use LoRA (lora.rank=16)");
     return use;
   }
   const int64_t beside = for_offload.id == for_output.id ? offloaded : 0;

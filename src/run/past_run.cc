@@ -232,8 +232,12 @@ exporting::Source PastRun::open_result() const {
       step_ == 0 ? std::nullopt : open_if_usable(is_best ? checkpoints.best_folder() : checkpoints.folder_of(step_));
   if (!master) return source;
   const TrainedWeights trained(master->folder, recipe_.objective);
-  for (auto& [name, tensor] : source.tensors) {
-    if (trained.holds(name)) tensor = trained.tensor(name, tensor.info.shape);
+  const recipe::Recipe saved{.model = source.folder};
+  const auto files = planning::ModelFiles::open(planning::ModelSettings(saved), saved, /*training=*/false);
+  for (const unit::Parameter* parameter : frozen_in_result(files.architecture)) {
+    if (!trained.holds(parameter->name)) continue;
+    add_in_form(trained.tensor(parameter->name, parameter->shape), files.weights.form_in_result(*parameter),
+                source.tensors);
   }
   for (const checkpoint::Manifest::Entry& file : master->manifest.files) source.identity += file.sha256;
   return source;

@@ -47,6 +47,8 @@ StoredTensor with_experts_last(const StoredTensor& tensor, const model::StoredFo
   return result;
 }
 
+}  // namespace
+
 void add_in_form(const StoredTensor& tensor, const model::StoredForm& form, exporting::StoredTensors& tensors) {
   const StoredTensor whole = form.experts_last > 0 ? with_experts_last(tensor, form) : tensor;
   for (int64_t offset = 0; const std::string& name : form.names) {
@@ -57,8 +59,6 @@ void add_in_form(const StoredTensor& tensor, const model::StoredForm& form, expo
     offset += tensors[name].info.bytes();
   }
 }
-
-}  // namespace
 
 std::vector<const unit::Parameter*> trained_in_result(const model::Architecture& model) {
   return tensors_in_result(model, true);

@@ -23,6 +23,8 @@ class ResultWriter {
   // The type that was asked for, unless the model needs the tensor in fp32 and had it so.
   ops::DType type_of(const std::string& parameter) const { return tensors_.at(parameter).type; }
 
+  const model::StoredForm& form_of(const std::string& parameter) const { return tensors_.at(parameter).form; }
+
   // `values` is a host vector of that type. Every element must be written once.
   void write(const std::string& parameter, int64_t first_element, const ops::Matrix& values);
 
@@ -45,7 +47,11 @@ class ResultWriter {
   std::optional<weights::TensorFiles> files_;
 };
 
-// The same tensors for a checkpoint. `trained` gives a trained one in fp32, by its parameter's name and shape.
+// Puts `tensor`, which is a whole parameter in fp32, among `tensors` as the pieces of `form`.
+void add_in_form(const exporting::StoredTensor& tensor, const model::StoredForm& form,
+                 exporting::StoredTensors& tensors);
+
+// A result's tensors for a checkpoint. `trained` gives a trained one in fp32, by its parameter's name and shape.
 using TrainedTensor = std::function<exporting::StoredTensor(const unit::Parameter&)>;
 exporting::StoredTensors result_tensors(planning::ModelFiles start, const TrainedTensor& trained);
 

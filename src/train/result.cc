@@ -110,7 +110,11 @@ shard::TileCallback writer_to(run::ResultWriter& files, const PreparedRun& run, 
     const std::span values(tile.row<float>(0), tile.cols);
     if (parameter.trained) {
       run::to_result_units(parameter.name, run.plan.objective, values);
-      exporting::StochasticRounding(parameter.name, type).apply(first, values);
+      // By the files' names, as an export rounds them.
+      files.form_of(parameter.name)
+          .for_each_piece(first, tile.cols, [&](const std::string& name, int64_t start, int64_t offset, int64_t count) {
+            exporting::StochasticRounding(name, type).apply(start, values.subspan(offset, count));
+          });
     }
     check_finite(parameter, values, type);
     memory.resize(tile.cols * bytes_of(type));

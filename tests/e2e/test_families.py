@@ -87,6 +87,7 @@ PLAIN = {"llama", "mistral", "qwen2", "qwen3", "smollm3", "qwen3_moe", "mixtral"
 PLAIN |= {"gemma3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5_moe", "gemma4_unified"}
 # Rounding changes a router's choice, or Gemma 4's unscaled scores. In bf16 these are held to PyTorch's own error.
 SENSITIVE = {"deepseek_v3", "gemma4", "gemma4_text", "gpt_oss", "lfm2_moe", "nemotron_h", "qwen3_next"}
+NEWER = list(FAMILIES)[list(FAMILIES).index("qwen3_moe") :]
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - PLAIN))
@@ -123,6 +124,16 @@ def test_lora_equals_peft_and_merges(base_of, data, tmp_path, family):
         assert loss_of(PeftModel.from_pretrained(load_eager(base), run.folder)) == wanted
     shardtune("merge", base, run.folder, tmp_path / "merged")
     assert loss_of(load_eager(tmp_path / "merged")) == wanted
+
+
+@pytest.mark.parametrize("family", NEWER)
+def test_a_new_adapter_loads_in_peft(base_of, data, tmp_path, family):
+    base = base_of(family)
+    run = train(base, data, tmp_path, "lora.rank=4", "train.steps=2", "train.batch=4", "optimizer.lr=1e-2")
+    wanted = pytest.approx(evaluate(run.folder, data)["loss"], rel=1e-5)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*missing adapter keys.*")
+        assert loss_of(PeftModel.from_pretrained(load_eager(base), run.folder)) == wanted
 
 
 SU = {"type": "su", "short_factor": [1.0, 1.1, 1.5], "long_factor": [1.5, 4.0, 9.0]}

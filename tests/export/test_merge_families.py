@@ -370,14 +370,17 @@ def test_a_checkpoint_of_a_wrapper_with_experts_exports_as_its_result(token_file
     assert {name: tensor.dtype for name, tensor in early.items()} == {name: t.dtype for name, t in result.items()}
     tower = {name: tensor for name, tensor in stored_tensors(base).items() if "visual" in name}
     torch.testing.assert_close({name: early[name] for name in tower}, tower, atol=0, rtol=0)
+    torch.testing.assert_close(early, result, atol=0, rtol=0)
     if "lora.rank=2" in kind:
-        torch.testing.assert_close(early, result, atol=0, rtol=0)
         assert_loads_as(tmp_path / "early", PeftModel.from_pretrained(load_eager(base), run.folder).merge_and_unload())
     else:
         torch.testing.assert_close(result, stored_tensors(run.folder), atol=0, rtol=0)
         shardtune("export", tmp_path / "run/checkpoints/step-2", tmp_path / "exact", "--dtype", "fp32")
-        for rounded in (early, result):
-            assert_matches(rounded, stored_tensors(tmp_path / "exact"))
+        assert_matches(result, stored_tensors(tmp_path / "exact"))
+        shardtune("export", tmp_path / "run", tmp_path / "masters", "--dtype", "fp32")
+        torch.testing.assert_close(
+            stored_tensors(tmp_path / "masters"), stored_tensors(tmp_path / "exact"), atol=0, rtol=0
+        )
 
 
 def test_what_the_model_needs_in_fp32_stays_so(tmp_path):

@@ -322,6 +322,9 @@ def make_family_adapter(folder, base, **config):
         f"{name}.weight" for name, module in layers.items() if type(module).__name__.lower().endswith("topkrouter")
     ]
     targets = [name for name in linear if not name.endswith(("lm_head", "mixer.out_proj"))]
+    if model.config.model_type == "qwen3_next":
+        # PEFT would shorten the list to `gate_proj` and so on, and take those for the experts' when it loads them.
+        targets = "|".join(targets)
     settings = {"r": 4, "lora_alpha": 6, "target_modules": targets, "target_parameters": stacks + routers or None}
     model = get_peft_model(model, LoraConfig(**settings | {"task_type": "CAUSAL_LM"} | config))
     with torch.no_grad():
