@@ -1,17 +1,20 @@
 """The benchmarks run from a plain clone, on models too small for their figures to mean anything."""
 
 import json
+import math
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from harness import ROOT, run
 
 sys.path.append(str(ROOT / "bench"))
-from measure import write_lines
-from random_data import support_tickets
-from random_weights import MODELS, write_base
+from compare import WORKS, Baseline, Trials
+from measure import validation_loss, write_lines
+from random_data import support_tickets, token_rows
+from random_weights import MODELS, base_shapes, write_base
 
 SHAPE = {
     "num_hidden_layers": 1,
@@ -70,6 +73,72 @@ def test_the_comparison_gives_both_sides_the_same_work_and_prints_the_share_of_t
     assert float(ours[1]) == pytest.approx(float(theirs[1]), rel=1e-5)
 
 
+def losses_in(result):
+    return [float(loss) for loss in re.findall(r"a loss of ([\d.]+)", result.stderr)]
+
+
+def test_the_comparison_on_experts_gives_both_sides_the_same_adapter():
+    arguments = ["--shape=Granite-3.1-1B-A400M", "--work=lora", "--rounds=1", "--steps=2", "--untimed-steps=1"]
+    arguments += ["--row-tokens=16", "--eager", "--precision=fp32", "--with", "row-by-row", "recompute", "--try"]
+    result = script("compare.py", *arguments, *SMALL)
+    [(title, _, theirs, *_)] = table(result)
+    assert title == "LoRA rank 16, 2 x 16 tokens"
+    assert theirs.startswith("fp32, eager, grouped_mm experts, row by row, recomputing: ")
+    ours, theirs = losses_in(result)
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+def test_trials_keep_the_changes_that_help_and_run_no_setting_twice():
+    tried = []
+
+    def run_baseline(baseline):
+        tried.append(baseline)
+        speed = 10 + 5 * baseline.row_by_row - 3 * baseline.recompute + 4 * baseline.compiled
+        return SimpleNamespace(tokens_per_second=speed + 100 * (baseline.experts == "batched_mm"))
+
+    def fits(baseline):
+        return baseline.experts != "batched_mm"
+
+    trials = Trials(SimpleNamespace(work=WORKS["lora"], run_baseline=run_baseline, fits_in_memory=fits))
+    baselines = [Baseline("fp32", compiled) for compiled in (False, True)]
+    fastest = trials.fastest(baselines, ["recompute", "batched-experts", "row-by-row"])
+    assert fastest == Baseline("fp32", compiled=True, row_by_row=True)
+    assert len(tried) == len(set(tried)) == 4
+
+
+def test_the_comparison_on_a_hybrid_gives_both_sides_the_same_work():
+    arguments = ["--shape=Qwen3.5-small", "--work=lora", "--rounds=1", "--steps=2", "--untimed-steps=1"]
+    arguments += ["--row-tokens=40", "--eager", "--precision=fp32", *SMALL, "num_hidden_layers=2"]
+    arguments += ["full_attention_interval=2", "linear_num_key_heads=1", "linear_num_value_heads=2"]
+    ours, theirs = losses_in(script("compare.py", *arguments))
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "count"), [("Granite-3.1-1B-A400M", 1_334_628_352), ("Qwen3-30B-A3B", 30_532_122_624)]
+)
+def test_a_shape_has_the_published_number_of_parameters(shape, count):
+    assert sum(map(math.prod, base_shapes(MODELS[shape]).values())) == count
+
+
+def test_a_large_model_is_cut_into_files_that_open_as_one(tmp_path, monkeypatch):
+    config = MODELS["Qwen3-30B-A3B"] | SHAPE | {"moe_intermediate_size": 8}
+    data = write_lines(tmp_path / "rows.jsonl", token_rows(config["vocab_size"], 1, 9, 9))
+    whole = write_base(tmp_path / "whole", config)
+    monkeypatch.setattr("random_weights.FILE_BYTES", 200_000)
+    cut = write_base(tmp_path / "cut", config)
+    assert len(list(cut.glob("model-*.safetensors"))) > 2
+    assert validation_loss(cut, f"data.validation={data}") == validation_loss(whole, f"data.validation={data}")
+
+
+def test_experts_train_from_disk_and_nearly_all_get_tokens():
+    result = script("memory.py", "experts", "--row-tokens=128", *SMALL, "moe_intermediate_size=8")
+    [(title, _, settings, *_)] = table(result)
+    assert title == "Qwen3-30B-A3B, 1 of its layers"
+    assert "parallel.offload=disk" in settings
+    assert float(re.search(r"([\d.]+)% of them no token", result.stderr)[1]) < 5
+
+
 def test_merging_is_compared_with_peft():
     (_, ours, theirs, speed), *large = bench("merge.py", "--rounds=1", *SMALL)
     assert all(re.fullmatch(r"[\d.]+ s, [\d,]+ MB", side) for side in (ours, theirs))
@@ -123,6 +192,7 @@ def test_qlora_is_scored_beside_lora(model, questions):
     [
         (["int8.py", "--gsm8k=nowhere"], "nowhere/train.jsonl is not a file"),
         (["defaults.py", "sgd"], "give its file with --truthfulqa"),
+        (["compare.py", "--try=eager-experts"], "SmolLM2-135M has no experts"),
         (["context.py", "--config", "hidden_size"], "hidden_size is not KEY=JSON"),
     ],
 )
