@@ -46,8 +46,8 @@ struct GgufModel {
 };
 
 inline std::vector<int64_t> gguf_range(int64_t first, int64_t count, int64_t step = 1) {
-  std::vector<int64_t> indices;
-  for (int64_t i = 0; i < count; ++i) indices.push_back(first + i * step);
+  std::vector<int64_t> indices(count);
+  for (int64_t i = 0; i < count; ++i) indices[i] = first + i * step;
   return indices;
 }
 

@@ -100,7 +100,9 @@ def test_gemmas_runs_of_spaces_are_read_and_written(weights, tmp_path):
     # A name that must not make llama.cpp look for Phi-3's tokens.
     base = with_tokenizer(weights, tmp_path / "not-phi3", tokenizer)
     text = "<table> a\n\n    b  c"
-    with serving(exported(base)) as llama:
+    file = exported(base)
+    assert b"tokenizer.ggml.merges" in file.read_bytes()  # For Ollama.
+    with serving(file) as llama:
         assert_tokenises_alike(llama, base / "tokenizer.json", [*TEXTS, text])
         assert llama("/detokenize", tokens=tokenizer.encode(text).ids[1:])["content"] == text
 

@@ -35,8 +35,8 @@ void check_is_written(const model::Settings& settings) {
 }
 
 std::vector<int64_t> interleaved(int64_t outputs, int64_t head) {
-  std::vector<int64_t> order;
-  for (int64_t i = 0; i < outputs; ++i) order.push_back(i - i % head + i % 2 * (head / 2) + i % head / 2);
+  std::vector<int64_t> order(outputs);
+  for (int64_t i = 0; i < outputs; ++i) order[i] = i - i % head + i % 2 * (head / 2) + i % head / 2;
   return order;
 }
 
@@ -66,7 +66,7 @@ class Describer {
 
     metadata_.set_text("general.architecture", gguf_.architecture);
     gguf_.keys["vocab_size"] = result_.vocabulary;
-    for (const auto& [name, value] : gguf_.keys) set(gguf_.architecture + "." + name, value);
+    for (const auto& [name, value] : gguf_.keys) set(fmt::format("{}.{}", gguf_.architecture, name), value);
     result_.layers = config_.depth;
     result_.experts = gguf_.keys.contains("expert_count") ? std::get<int64_t>(gguf_.keys.at("expert_count")) : 0;
     result_.counts_as_70b = gguf_.counts_as_70b;
@@ -125,7 +125,7 @@ class Describer {
     const auto add = [&](const StoredModule& stored, const char* ending) {
       std::vector<GgufPiece> named = pieces;
       for (GgufPiece& piece : named)
-        piece.name = whole.substr(0, start) + (piece.name.empty() ? name : piece.name) + ending;
+        piece.name = fmt::format("{}{}{}", whole.substr(0, start), piece.name.empty() ? name : piece.name, ending);
       const size_t first = result_.tensors.size();
       rearrange(stored, named, result_);
       for (Tensor& tensor : std::span(result_.tensors).subspan(first))

@@ -17,7 +17,7 @@ struct Tensor {
 
   std::string name;
   std::vector<int64_t> shape;  // As PyTorch would give it.
-  int64_t layer = -1;
+  int64_t layer = -1;          // Negative outside the layers.
 };
 
 // What each matrix of a stored tensor gives to one tensor of the file, where their shares follow each other.

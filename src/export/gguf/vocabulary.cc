@@ -126,13 +126,8 @@ void describe_byte_level(const Document& document, Metadata& metadata) {
     log::warn("llama.cpp's {} tokenizer differs in `ignore_merges`, so it may split a few words otherwise",
               splitter->name);
   }
-  std::vector<std::string> merges;
-  for (size_t i = 0; i + 1 < document.merges.size(); i += 2) {
-    merges.push_back(fmt::format("{} {}", document.merges[i], document.merges[i + 1]));
-  }
   metadata.set_text("tokenizer.ggml.model", "gpt2");
   metadata.set_text("tokenizer.ggml.pre", std::string(splitter->name));
-  metadata.set_list("tokenizer.ggml.merges", merges);
 }
 
 // llama.cpp joins the pair that makes the token of the highest score, so the scores are the merges' order.
@@ -159,6 +154,15 @@ void describe_sentencepiece(const Document& document, const Prompting& prompting
   metadata.set_text("tokenizer.ggml.pre", "default");
   metadata.set_list("tokenizer.ggml.scores", scores);
   metadata.set_flag("tokenizer.ggml.add_space_prefix", adds_space && !opens_with_marker);
+}
+
+// llama.cpp reads them only for byte-level tokens, but Ollama's Gemma 4 needs them too.
+void describe_merges(const Document& document, Metadata& metadata) {
+  std::vector<std::string> merges;
+  for (size_t i = 0; i + 1 < document.merges.size(); i += 2) {
+    merges.push_back(fmt::format("{} {}", document.merges[i], document.merges[i + 1]));
+  }
+  metadata.set_list("tokenizer.ggml.merges", merges);
 }
 
 void describe_tokens(const text::Tokenizer& tokenizer, int64_t rows, const Field& bpe, Metadata& metadata) {
@@ -259,6 +263,7 @@ void describe_vocabulary(const ModelPlan& model, const Prompting& prompting, int
   } else {
     describe_byte_level(document, metadata);
   }
+  describe_merges(document, metadata);
   describe_tokens(tokenizer, rows, bpe, metadata);
   describe_special_tokens(prompting, metadata);
   describe_name(model.name, document, tokenizer, metadata);

@@ -75,10 +75,12 @@ GgufModel describe(const Settings& settings, const Config& config) {
   describe_rope_in_gguf(settings, config, {}, model);
   const std::vector<bool> convolving = read_convolving_layers(settings, config.depth);
   llama::require_both_types_in_gguf(settings, convolving);
-  std::vector<int32_t> key_heads;  // llama.cpp knows a convolution by its having none.
-  for (const bool convolves : convolving)
-    key_heads.push_back(convolves ? 0
-                                  : static_cast<int32_t>(std::get<int64_t>(model.keys.at("attention.head_count_kv"))));
+  // llama.cpp knows a convolution by its having no key heads.
+  std::vector<int32_t> key_heads(config.depth,
+                                 static_cast<int32_t>(std::get<int64_t>(model.keys.at("attention.head_count_kv"))));
+  for (int64_t layer = 0; layer < config.depth; ++layer) {
+    if (convolving[layer]) key_heads[layer] = 0;
+  }
   model.keys["attention.head_count_kv"] = key_heads;
   if (std::get<int64_t>(model.keys.at("attention.key_length")) * settings.size("num_attention_heads") != config.hidden)
     settings.fail("head_dim", "is not `hidden_size` over the number of heads, which llama.cpp assumes");

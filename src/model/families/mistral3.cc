@@ -35,6 +35,10 @@ GgufModel describe(const Settings& given, const Config& config) {
     settings.fail("original_max_position_embeddings", "differs from that of the RoPE settings, and llama.cpp has one");
   model.keys["rope.scaling.original_context_length"] = rope.query_period;
   model.keys["attention.temperature_scale"] = rope.query_growth;
+  // Ollama computes this architecture itself, and has keys of its own.
+  model.keys["rope.scaling_beta"] = rope.query_growth;
+  for (const std::string key : {"mscale", "mscale_all_dim"})
+    model.keys["rope.scaling." + key] = rope_section(settings).number(key, 0);
   return model;
 }
 
