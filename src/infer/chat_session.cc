@@ -85,7 +85,8 @@ void ChatSession::check_can_chat() const {
 }
 
 void ChatSession::with_model(const std::function<void()>& talk) {
-  const planning::EngineOptions options = inference_options(model_.recipe, 1);
+  planning::EngineOptions options = inference_options(model_.recipe, 1);
+  options.store.experts_on_demand = true;
   const InferenceModel weights(settings_, model_);
   weights.run(options, [&](planning::Engine& engine, comm::Group& group) {
     Loaded loaded{weights.architecture().config, engine, group};

@@ -301,8 +301,17 @@ void Adapter::write_config(const fs::path& folder, const AdapterBase& base, cons
       {"inference_mode", true},
   };
   if (!peft.parameters.empty()) json["target_parameters"] = peft.parameters;
-  // The other parts have modules of the same names.
-  if (config.is_wrapped()) json["exclude_modules"] = R"((?!model\.(language_model|layers)\.).*)";
+  if (config.is_wrapped()) {
+    // The other parts have modules of the same names. On the text model's own class, where PEFT would find none of the
+    // tensors and only warn, it now finds no module, and stops.
+    json["exclude_modules"] = R"((?!model\.language_model\.).*)";
+  }
+  if (config.is_wrapped() && !scores) {
+    // Only without a task do PEFT's auto classes load the class that is named.
+    json["task_type"] = nullptr;
+    json["auto_mapping"] = {{"base_model_class", config.family->language_model_class},
+                            {"parent_library", "transformers"}};
+  }
   if (doubles_gate_up) {
     json["rank_pattern"][kGateUpPattern] = 2 * rank;
     json["alpha_pattern"][kGateUpPattern] = as_written(2 * alpha);

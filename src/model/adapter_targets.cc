@@ -54,12 +54,16 @@ std::set<std::string> choose_targets(const Config& config, const std::vector<std
   const auto can_adapt = [&](const Module& module) { return !dora || !is_parameter_to_peft(module); };
   std::set<std::string> paths;
   for (const Module& module : modules) {
-    if (targets.empty() && module.is_usual_target && can_adapt(module)) paths.insert(module.name.path);
+    if (targets.empty() && module.is_usual_target && module.takes_adapter && can_adapt(module))
+      paths.insert(module.name.path);
   }
   for (const std::string& target : targets) {
     bool is_matched = false;
     for (const Module& module : modules) {
       if (!is_named_by(module, target)) continue;
+      if (!module.takes_adapter)
+        throw InputError("lora.targets: \"{}\" reaches {}, for which PEFT loads no adapter; leave that target out",
+                         target, module.name.path);
       if (!can_adapt(module)) {
         throw InputError(
             "lora.targets: \"{}\" reaches {}, for which PEFT has no DoRA; leave out lora.dora, or that target", target,
@@ -86,7 +90,9 @@ PeftTargets peft_targets(const Config& config, const std::set<std::string>& path
       if (!path_ends_in(module.name.path, name)) continue;
       paths.contains(module.name.path) ? listed.push_back(module.name.path) : void(has_all = false);
     }
-    for (const std::string& entry : has_all ? std::vector{name} : listed) {
+    // `exclude_modules` does not keep PEFT from a parameter.
+    const bool is_short = has_all && !(config.is_wrapped() && is_parameter_to_peft(first));
+    for (const std::string& entry : is_short ? std::vector{name} : listed) {
       const bool has_weight = first.holder == Module::Holder::kOwnClass;
       (is_parameter_to_peft(first) ? targets.parameters : targets.modules)
           .push_back(has_weight ? entry + ".weight" : entry);

@@ -40,12 +40,24 @@ int64_t count_elements(const std::vector<unit::Unit>& units, bool only_trained) 
   return count;
 }
 
+// A router is often called `gate`, which is also a part of `gate_proj` and `gate_up_proj`.
+std::vector<std::string> with_whole_router_names(const Config& config, std::vector<std::string> patterns) {
+  if (patterns.empty()) return patterns;
+  for (const Module& module : config.layer_modules()) {
+    for (std::string& pattern : patterns) {
+      if (module.is_router && module.name.path.ends_with("." + pattern)) pattern = fmt::format("*.{}", pattern);
+    }
+  }
+  return patterns;
+}
+
 // Adds units to a model, and decides each parameter's name and whether it is trained.
 class Builder {
  public:
   Builder(Architecture& model, bool training, const std::vector<std::string>& freeze)
       : model_(model), config_(model.config), training_(training) {
-    for (std::string& path : choose_modules(config_, freeze, matches_pattern, "train.freeze"))
+    for (std::string& path :
+         choose_modules(config_, with_whole_router_names(config_, freeze), matches_pattern, "train.freeze"))
       frozen_.insert(std::move(path));
     if (config_.tied && frozen_.contains(kHeadModule)) frozen_.insert(config_.embedding_module());
     if (frozen_.contains(kScoreModule)) throw InputError("train.freeze names the head, which is always trained");
@@ -178,6 +190,7 @@ class Builder {
     unit::Parameter result = parameter((is_whole ? kPeftPrefix : "") + name, std::move(shape), trained);
     result.keeps_fp32 = module.keeps_fp32;
     result.is_buffer = is_buffer;
+    result.is_stack = module.is_stack() && result.shape.size() == 3;
     return sliced(module, std::move(result));
   }
 

@@ -166,8 +166,12 @@ std::vector<std::string> Config::spellings(const std::string& name) const {
 }
 
 bool Config::is_other_part(const std::string& name) const {
-  return is_wrapped() ||
-         std::ranges::any_of(other_parts, [&](const std::string& part) { return name.find(part) != name.npos; });
+  if (std::ranges::any_of(other_parts, [&](const std::string& part) { return name.find(part) != name.npos; }))
+    return true;
+  const auto is_of_a_further_layer = [&](const std::string& start) {
+    return name.starts_with(start) && std::strtoll(&name[start.size()], nullptr, 10) >= depth;
+  };
+  return is_wrapped() && std::ranges::none_of(spellings(root() + ".layers."), is_of_a_further_layer);
 }
 
 Module within(const Layer& layer, Module module) {

@@ -71,8 +71,10 @@ struct Module {
   int64_t rotated_head = 0;  // If its outputs are heads that RoPE rotates, their size.
   Holder holder = Holder::kModule;
   bool keeps_fp32 = false;
-  bool is_router = false;       // Rounding would change its choices, so it is never quantised.
-  bool is_usual_target = true;  // Whether `all-linear` adapts it.
+  bool is_router = false;        // Rounding would change its choices, so it is never quantised.
+  bool is_usual_target = true;   // Whether `all-linear` adapts it.
+  bool takes_adapter = true;     // In PEFT.
+  bool has_padding_row = false;  // A table with a row for each token, of which the padding token's starts at zero.
   std::vector<std::string> stored_apart;
   bool may_be_turned = false;  // Whether files may have a stack as [experts, inputs, outputs].
   // A tensor that is too large for one unit is shared among blocks, along its first dimension. A count of 0 is all.

@@ -42,7 +42,7 @@ bool ends_as(const std::string& path, const std::string& name) {
 }
 
 bool matches_pattern(const std::string& path, const std::string& pattern) {
-  return unit::name_matches(path + ".weight", pattern);
+  return unit::name_matches(path + ".weight", pattern) || unit::name_matches(path, pattern);
 }
 
 std::vector<std::string> choose_modules(const Config& config, const std::vector<std::string>& names,

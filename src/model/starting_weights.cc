@@ -250,9 +250,9 @@ void StartingWeights::read_own(const unit::Parameter& parameter, int64_t first_e
 void StartingWeights::read_stored(const Origin& origin, int64_t first_element, const ops::Matrix& values) const {
   const StoredForm& form = origin.form;
   if (form.experts_last > 0) {
-    std::vector<float> all(form.piece_elements());
-    origin.files->read_floats(origin.name(), 0, all);
-    for (int64_t i = 0; i < values.cols; ++i) values.row<float>(0)[i] = all[form.stored_index(first_element + i)];
+    const RecentTensors::Values all =
+        recent_->read(*origin.files, origin.name(), first_element + values.cols == form.piece_elements());
+    for (int64_t i = 0; i < values.cols; ++i) values.row<float>(0)[i] = (*all)[form.stored_index(first_element + i)];
     return;
   }
   form.for_each_piece(first_element, values.cols,
@@ -334,7 +334,8 @@ void StartingWeights::draw(const unit::Parameter& parameter, int64_t first_eleme
     const auto found = modules_.find(name_in_model(parameter.name));
     const Module module = found == modules_.end() ? Module() : found->second;
     const float deviation = module.start_spread * static_cast<float>(config_.initializer_range);
-    const int64_t zero_row = parameter.name == embedding_name_ ? config_.padding_id : -1;
+    const bool is_looked_up = parameter.name == embedding_name_ || module.has_padding_row;
+    const int64_t zero_row = is_looked_up ? config_.padding_id : -1;
     for (int64_t element = first_element; float& value : values) {
       value = element / parameter.cols() == zero_row ? 0 : module.start_mean + deviation * random.normal(element);
       ++element;

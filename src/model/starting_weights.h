@@ -6,6 +6,7 @@
 
 #include "base/file.h"
 #include "model/architecture.h"
+#include "model/recent_tensors.h"
 #include "model/stored_form.h"
 #include "weights/tensor_files.h"
 
@@ -76,6 +77,7 @@ class StartingWeights {
   std::map<std::string, Module> modules_;  // Of the layers and the final norm, by the name of the weight.
   std::map<std::string, Origin> origins_;  // By parameter, once they are bound.
   std::vector<weights::TensorInfo> other_parts_;
+  std::shared_ptr<RecentTensors> recent_ = std::make_shared<RecentTensors>();
   uint64_t seed_;
   Config config_;
   std::map<std::string, std::vector<float>> mean_rows_;     // Of the tensors that grow, which their new rows start as.

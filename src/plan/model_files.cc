@@ -146,7 +146,7 @@ ModelSettings::ModelSettings(const recipe::Recipe& recipe)
   }
   if (recipe.train.from_scratch && config.is_wrapped())
     throw InputError(
-        "train.from_scratch would leave {} without its parts for images or sound; use a config of its text model alone",
+        "train.from_scratch would leave {} without its parts for images or sound; use a model that reads text alone",
         source.name());
   set_head(tuning, recipe.objective.is_multi_label, config.head);
   if (lora.init.empty() && lora.rank > 0) adapter = model::Adapter::from_options(lora, config);

@@ -1,7 +1,8 @@
 #include "run/result_tensors.h"
 
 #include <cstring>
-#include <mutex>
+
+#include "base/quantity.h"
 
 namespace shardtune::run {
 namespace {
@@ -28,21 +29,22 @@ std::string second_name(const model::Architecture& model, const std::string& nam
              : "";
 }
 
-// Reads all of it when it is first asked.
+// [experts, n] as [n, experts].
 StoredTensor with_experts_last(const StoredTensor& tensor, const model::StoredForm& form) {
-  struct Turned {
-    std::once_flag once;
-    std::vector<float> values;
-  };
+  constexpr int64_t kWidth = sizeof(float);
   StoredTensor result = tensor;
-  result.read = [tensor, form, turned = std::make_shared<Turned>()](int64_t first_byte, std::span<std::byte> bytes) {
-    std::call_once(turned->once, [&] {
-      std::vector<float> plain(form.piece_elements());
-      tensor.read(0, std::as_writable_bytes(std::span(plain)));
-      turned->values.resize(plain.size());
-      for (int64_t element = 0; const float value : plain) turned->values[form.stored_index(element++)] = value;
-    });
-    std::ranges::copy(std::as_bytes(std::span(turned->values)).subspan(first_byte, bytes.size()), bytes.begin());
+  result.read = [plain = tensor.read, experts = form.experts_last, each = form.piece_elements() / form.experts_last](
+                    int64_t first_byte, std::span<std::byte> bytes) {
+    const int64_t first_row = first_byte / kWidth / experts;
+    const int64_t rows = ceil_div(first_byte + std::ssize(bytes), kWidth * experts) - first_row;
+    std::vector<float> column(rows);
+    std::vector<float> turned(rows * experts);
+    for (int64_t expert = 0; expert < experts; ++expert) {
+      plain((expert * each + first_row) * kWidth, std::as_writable_bytes(std::span(column)));
+      for (int64_t row = 0; row < rows; ++row) turned[row * experts + expert] = column[row];
+    }
+    const int64_t skipped = first_byte - first_row * experts * kWidth;
+    std::ranges::copy(std::as_bytes(std::span(turned)).subspan(skipped, bytes.size()), bytes.begin());
   };
   return result;
 }

@@ -45,6 +45,7 @@ struct StoreOptions {
   std::optional<GatherType> gather_type;  // By default, the type that the model would see anyway.
   bool reshard_after_forward = true;
   bool overlap = true;
+  bool experts_on_demand = false;  // On one rank, only those that are chosen are read and decoded. For few tokens.
   bool fuse_grad_accumulation = true;
 };
 

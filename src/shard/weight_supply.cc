@@ -32,7 +32,10 @@ int64_t slot_words(const std::vector<Flat>& flats) {
 }  // namespace
 
 WeightSupply::WeightSupply(const StoreOptions& options, Flats& flats, Transport& transport, ops::Arena& arena)
-    : flats_(flats), transport_(transport), slot_per_unit_(!options.reshard_after_forward) {
+    : flats_(flats),
+      transport_(transport),
+      slot_per_unit_(!options.reshard_after_forward),
+      experts_on_demand_(options.experts_on_demand && !slot_per_unit_) {
   std::vector<int64_t> sizes(flats.size());
   std::ranges::transform(flats, sizes.begin(), [](const std::vector<Flat>& of_unit) { return slot_words(of_unit); });
   if (!slot_per_unit_) sizes.assign(options.overlap ? 2 : 1, std::ranges::max(sizes));
@@ -64,6 +67,10 @@ void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
   for_each_whole(unit, slot, [&](const Flat& flat, const Whole& whole) {
     flat.lend(whole.used, &unit::ParameterView::weight, view);
   });
+  if (!experts_on_demand_) return;
+  view.fetch_rows = [this, unit, &slot](int parameter, int64_t first_row, int64_t rows) {
+    fetch_rows(unit, slot, parameter, {first_row, rows});
+  };
 }
 
 void WeightSupply::forget() {
@@ -87,15 +94,50 @@ WeightSupply::Slot& WeightSupply::request(int unit, const Slot* in_use) {
 }
 
 void WeightSupply::fetch(const Flat& flat, bool stale, const Whole& whole) const {
+  if (waits_for_demand(flat)) {
+    for (const Piece& piece : flat.layout.parameters) {
+      if (!flat.unit->parameters[piece.parameter].is_stack) fetch_part(flat, {piece.offset, piece.count}, whole);
+    }
+    return;
+  }
   Lane& lane = transport_.weights;
   const bool gather = stale || flat.layout.weights_sharded;
-  const Range elements = gather ? flat.owned : flat.layout.all();
+  read(flat, gather ? flat.owned : flat.layout.all(), whole);
+  if (gather) lane.collectives.all_gather(transport_.shard_group, whole.gathered, flat.layout.fp8);
+  if (stale && !gathered_in_place(flat))
+    lane.copy([&](ops::Kernels& kernels) { flat.weights.write(kernels, 0, whole.gathered); });
+  decode(flat, flat.layout.all(), whole);
+}
+
+bool WeightSupply::waits_for_demand(const Flat& flat) const {
+  return experts_on_demand_ && flat.layout.owners == 1 && !usable_in_place(flat);
+}
+
+void WeightSupply::fetch_rows(int unit, const Slot& slot, int parameter, Range rows) {
+  for_each_whole(unit, slot, [&](const Flat& flat, const Whole& whole) {
+    const auto piece = std::ranges::find(flat.layout.parameters, parameter, &Piece::parameter);
+    if (piece == flat.layout.parameters.end() || !waits_for_demand(flat)) return;
+    const int64_t cols = flat.unit->parameters[parameter].cols();
+    const Range elements{piece->offset + rows.first * cols, rows.count * cols};
+    transport_.wait(transport_.start(transport_.weights, [&] { fetch_part(flat, elements, whole); }));
+  });
+}
+
+// With the rest of the blocks that they lie in.
+void WeightSupply::fetch_part(const Flat& flat, Range elements, const Whole& whole) const {
+  const int64_t first = elements.first / ops::kBlockElements * ops::kBlockElements;
+  const Range blocks{first, round_up(elements.first + elements.count, ops::kBlockElements) - first};
+  read(flat, blocks, whole);
+  decode(flat, blocks, whole);
+}
+
+void WeightSupply::read(const Flat& flat, Range elements, const Whole& whole) const {
   const Range local = in_code(flat.layout.code, elements);
   const auto read_file = [&](const unit::Parameter& parameter, int64_t first, const Matrix& values) {
     source_(parameter, first, values);
     transport_.traffic.disk_read_bytes += std::ssize(values.bytes());
   };
-  lane.copy_ahead([&](ops::Kernels& kernels) {
+  transport_.weights.copy_ahead([&](ops::Kernels& kernels) {
     if (flat.streamed && flat.comes_in_code()) {
       flat.read_words(read_file, elements, local.of(whole.gathered), transport_.tile, kernels);
     } else if (flat.streamed) {
@@ -105,11 +147,13 @@ void WeightSupply::fetch(const Flat& flat, bool stale, const Whole& whole) const
                         local.of(whole.gathered));
     }
   });
-  if (gather) lane.collectives.all_gather(transport_.shard_group, whole.gathered, flat.layout.fp8);
-  if (stale && !gathered_in_place(flat))
-    lane.copy([&](ops::Kernels& kernels) { flat.weights.write(kernels, 0, whole.gathered); });
-  if (const std::optional<ops::Code>& code = flat.layout.code)
-    lane.kernels->dequantise(*code, by_block(whole.gathered, code), by_block(whole.used));
+}
+
+void WeightSupply::decode(const Flat& flat, Range elements, const Whole& whole) const {
+  const std::optional<ops::Code>& code = flat.layout.code;
+  if (!code) return;
+  transport_.weights.kernels->dequantise(*code, by_block(in_code(code, elements).of(whole.gathered), code),
+                                         by_block(elements.of(whole.used)));
 }
 
 void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t passes, TrafficEstimate& estimate) const {

@@ -42,10 +42,16 @@ class WeightSupply {
   void for_each_whole(int unit, const Slot& slot, const Body& body) const;
   Slot& request(int unit, const Slot* in_use);
   void fetch(const Flat& flat, bool stale, const Whole& whole) const;
+  bool waits_for_demand(const Flat& flat) const;
+  void fetch_rows(int unit, const Slot& slot, int parameter, Range rows);
+  void fetch_part(const Flat& flat, Range elements, const Whole& whole) const;
+  void read(const Flat& flat, Range elements, const Whole& whole) const;
+  void decode(const Flat& flat, Range elements, const Whole& whole) const;
 
   Flats& flats_;
   Transport& transport_;
   bool slot_per_unit_;
+  bool experts_on_demand_;
   std::vector<Slot> slots_;
   TileCallback source_;
 };

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,6 +24,7 @@ struct Parameter {
   std::optional<ops::Code> code;
   bool keeps_fp32 = false;  // Whatever the matmuls' type is.
   bool is_buffer = false;   // As PyTorch has them: never trained, and not counted as a parameter.
+  bool is_stack = false;    // The matrices of experts, of which a pass may need few.
 
   int64_t cols() const { return shape.back(); }
   int64_t size() const { return rows * cols(); }
@@ -52,6 +54,8 @@ struct UnitView {
   std::vector<ParameterView> parameters;
   // With kOverwrite the gradients hold rubbish, and the visit must write every element.
   ops::Write grad_write = ops::Write::kOverwrite;
+  // If this is set, rows of a stack's weight hold rubbish until it has been called for them.
+  std::function<void(int parameter, int64_t first_row, int64_t rows)> fetch_rows;
 };
 
 // Lends units to a model, which knows nothing of where they are kept.

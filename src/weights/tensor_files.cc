@@ -59,9 +59,11 @@ void TensorFiles::pair_codes_with_scales(const fs::path& config) {
   std::optional<std::array<int64_t, 2>> block;
   for (const std::string& name : names()) {
     const TensorInfo* info = find(name);
-    if (info != nullptr && info->type == "F8_E4M3" && file_index_.contains(name + "_scale_inv")) {
+    // Either way, the codes are multiplied by them.
+    const std::string scales = name + (file_index_.contains(name + "_scale") ? "_scale" : "_scale_inv");
+    if (info != nullptr && info->type == "F8_E4M3" && file_index_.contains(scales)) {
       if (!block) block = fp8_block_in(config);
-      quantised_.emplace(name, QuantisedTensor::fp8(take(name), take(name + "_scale_inv"), *block));
+      quantised_.emplace(name, QuantisedTensor::fp8(take(name), take(scales), *block));
     } else if (info != nullptr && info->type == "U8" && name.ends_with(kBlocks)) {
       const std::string stem = name.substr(0, name.size() - kBlocks.size());
       if (!file_index_.contains(stem + "_scales") || file_index_.contains(stem)) continue;
@@ -69,7 +71,10 @@ void TensorFiles::pair_codes_with_scales(const fs::path& config) {
     }
   }
   // These are for rounding a matmul's input to FP8, which is not done.
-  if (block) std::erase_if(file_index_, [](const auto& entry) { return entry.first.ends_with("activation_scale"); });
+  const auto is_for_input = [](const auto& entry) {
+    return entry.first.ends_with("activation_scale") || entry.first.ends_with("_proj.input_scale");
+  };
+  if (block) std::erase_if(file_index_, is_for_input);
 }
 
 TensorFiles TensorFiles::open_file(const fs::path& file) {

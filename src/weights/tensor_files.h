@@ -15,8 +15,8 @@ namespace shardtune::weights {
 // Named tensors in one safetensors file or several, addressed by element range.
 class TensorFiles {
  public:
-  TensorFiles(TensorFiles&&) = default;
-  TensorFiles& operator=(TensorFiles&&) = default;
+  TensorFiles(TensorFiles&&) noexcept = default;
+  TensorFiles& operator=(TensorFiles&&) noexcept = default;
 
   // A Hugging Face folder: model.safetensors, or the files that its index names. Its tensors in FP8 and MXFP4 appear as
   // the F32 that they decode to, and their scales not at all. Throws InputError.

@@ -20,7 +20,7 @@ from families import (
 from harness import shardtune, shared, unavailable
 from huggingface_hub import snapshot_download
 from noise import attention_dropout_as_shardtune
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from reference import (
     assert_equal_runs,
     distance,
@@ -133,7 +133,25 @@ def test_a_new_adapter_loads_in_peft(base_of, data, tmp_path, family):
     wanted = pytest.approx(evaluate(run.folder, data)["loss"], rel=1e-5)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys.*")
+        settings = {"attn_implementation": "eager", "dtype": torch.float32}
+        assert loss_of(AutoPeftModelForCausalLM.from_pretrained(run.folder, **settings)) == wanted
         assert loss_of(PeftModel.from_pretrained(load_eager(base), run.folder)) == wanted
+    if family in ("qwen3_5", "qwen3_5_moe"):
+        # That class has other names, so the adapter would do nothing there.
+        with pytest.raises(ValueError, match=r"excluded|No target|not found"):
+            PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), run.folder)
+
+
+def test_a_wrapper_warns_of_layers_that_its_config_leaves_out(base_of, data, tmp_path):
+    base = shutil.copytree(base_of("qwen3_vl"), tmp_path / "base")
+    text = json.loads((base / "config.json").read_text())["text_config"]
+    edit_json(base / "config.json", text_config=text | {"num_hidden_layers": 1})
+    assert "does not call for" in shardtune("eval", base, f"data.validation={data}").stderr
+
+
+def test_a_target_that_peft_would_not_load_is_refused(base_of):
+    arguments = [f"model={base_of('nemotron_h')}", "lora.rank=2", "lora.targets=[in_proj,out_proj]"]
+    assert "PEFT loads no adapter" in shardtune("plan", *arguments, status=2).stderr
 
 
 SU = {"type": "su", "short_factor": [1.0, 1.1, 1.5], "long_factor": [1.5, 4.0, 9.0]}
@@ -274,7 +292,7 @@ def test_phi3_ignores_layer_types_as_transformers_does(base_of, data, tmp_path):
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gpt2", "smollm3", "olmo3", "granite"])
 def test_gguf_is_refused_for_what_llama_cpp_would_compute_otherwise(base_of, tmp_path, family):
-    words = {"llama": '"yarn"', "mistral": "tokenizer.json is missing", "qwen2": "sliding", "qwen3": "sliding"}
+    words = {"llama": "truncate", "mistral": "tokenizer.json is missing", "qwen2": "sliding", "qwen3": "sliding"}
     words |= {"gpt2": "inverse_layer_idx", "smollm3": "sliding", "olmo3": "attention_bias", "granite": "tokenizer.json"}
     message = shardtune("export", base_of(family), tmp_path / "model.gguf", status=2).stderr
     assert words[family] in message

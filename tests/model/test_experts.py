@@ -1,5 +1,6 @@
 """Mixtures of experts: their groups in every layout, their stored forms, their adapters and their balancing loss."""
 
+import json
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,7 @@ from reference import (
 from replicas import Job
 from safetensors.torch import save_file
 from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss_func
+from vocabularies import VOCABULARY, byte_level_tokenizer
 
 EPS = 1e-6
 STEPS = ["train.steps=3", "train.batch=4", f"optimizer.eps={EPS}"]
@@ -212,6 +214,26 @@ def test_the_balancing_loss_is_that_of_the_whole_step(base, tmp_path, ranks, lay
     run = train(base, rows, tmp_path / "run", *STEPS, "objective.router_weight=0.7", *layout, ranks=ranks)
     assert_equal_runs(as_loaded(run), reference, loaded_weights(base))
     assert run.metrics[0]["router_loss"] > 2
+
+
+def test_generating_from_disk_reads_the_experts_that_are_chosen(tmp_path):
+    sizes = {"num_experts": 23, "num_experts_per_tok": 3, "moe_intermediate_size": 901, "num_hidden_layers": 1}
+    base = make_family(tmp_path / "base", "qwen3_moe", tokenizer=byte_level_tokenizer(), vocab_size=VOCABULARY, **sizes)
+    adapter = make_family_adapter(tmp_path / "adapter", base)
+
+    def text_of(*settings):
+        return shardtune("generate", adapter, *settings, "--raw", "--prompt", "Once", "--max-tokens", 12).stdout
+
+    assert text_of("parallel.offload=disk") == text_of()
+
+
+@pytest.mark.parametrize("entry", ["gate", "mlp.gate", "*.gate"])
+def test_freezing_the_gate_freezes_only_the_routers(base, entry):
+    def trained(*settings):
+        return json.loads(shardtune("plan", f"model={base}", *settings, "--json").stdout)["trained_parameters"]
+
+    routers = sum(tensor.numel() for name, tensor in read_tensors(base).items() if ".gate." in name)
+    assert trained() - trained(f"train.freeze={entry}") == routers > 0
 
 
 def test_replicas_balance_the_whole_step_when_one_is_lost(base, tmp_path):

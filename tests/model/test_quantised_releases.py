@@ -1,16 +1,13 @@
 """Models that are published in FP8 and MXFP4, against what transformers decodes them to."""
 
 import json
-import shutil
 
 import pytest
-import torch
-from families import OneByOne, as_loaded, load_eager, loaded_weights, make_family, make_family_adapter
+from families import OneByOne, as_loaded, load_eager, loaded_weights, make_family_adapter
 from harness import shardtune
 from peft import PeftModel
 from reference import (
     assert_equal_runs,
-    edit_json,
     evaluate,
     loss_on,
     random_rows,
@@ -20,9 +17,8 @@ from reference import (
     write_lines,
 )
 from releases import RELEASES, make_release
-from safetensors.torch import load_file, save_file
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from safetensors.torch import load_file
+from vocabularies import VOCABULARY, byte_level_tokenizer
 
 EPS = 1e-6
 STEPS = ["train.steps=3", "train.batch=4", f"optimizer.eps={EPS}"]
@@ -58,6 +54,16 @@ def test_an_adapter_trains_on_the_base_as_published(release, data, tmp_path, req
     assert evaluate(run.folder, data)["loss"] == pytest.approx(loss_on(OneByOne(peer), ROWS).item(), rel=1e-5)
     # Blocks that are narrower than 128 are decoded as they are loaded.
     assert (weight_bytes(coded) < 0.6 * weight_bytes(plain)) == ("small" not in request.node.name)
+
+
+@pytest.mark.parametrize("kind", ["fp8 experts", "mxfp4"])
+def test_generating_decodes_the_experts_that_are_chosen(tmp_path, kind):
+    coded, plain = make_release(tmp_path, kind, tokenizer=byte_level_tokenizer(), vocab_size=VOCABULARY)
+
+    def text_of(model, *settings):
+        return shardtune("generate", model, *settings, "--raw", "--prompt", "Once", "--max-tokens", 12).stdout
+
+    assert text_of(coded) == text_of(coded, "parallel.offload=disk") == text_of(plain)
 
 
 def test_full_tuning_decodes_it_and_says_so(release, data, tmp_path):

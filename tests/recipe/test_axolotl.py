@@ -89,6 +89,10 @@ def test_what_is_left_out_or_null_has_axolotls_default(tmp_path):
         (["train.epochs=4"], {"train.epochs": 4, "optimizer.warmup_epochs": 1}),
         (["lr_scheduler=constant"], {"optimizer.schedule": "constant", "optimizer.warmup_epochs": 0}),
         (["loraplus_lr_ratio=16"], {"optimizer.second_lr": 0.016, "optimizer.second_lr_for": ["lora_B"]}),
+        (
+            ["lora_target_linear=false", "lora_target_modules=[q_proj]", "lora_target_parameters=[experts.down_proj]"],
+            {"lora.targets": ["q_proj", "experts.down_proj"]},
+        ),
         (["val_set_size=100"], {"data.split": "[:-100]", "data.validation_split": "[-100:]"}),
         (
             ["fsdp_config={offload_params: true}"],

@@ -98,6 +98,7 @@ def test_each_key_has_a_fate_and_the_rest_their_defaults():
         (["dataset=tasks", "stage=pt"], {"data.format": "text", "data.max_length": "auto"}),
         (["dataset_dir=absent", "data.train=a.csv"], {"data.train": "a.csv", "data.format": "auto"}),
         (["quantization_bit=4", "mask_history=true"], {"lora.quantize": "nf4", "data.train_on": "last_answer"}),
+        (["moe_aux_loss_coef=0.01"], {"objective.router_weight": 0.01}),
         (["finetuning_type=full", "bf16=false"], {"lora.rank": 0, "train.precision": "fp32"}),
         (
             ["val_size=0.1", "eval_steps=0.25", "load_best_model_at_end=true"],

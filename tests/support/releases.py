@@ -18,7 +18,7 @@ WIDE = {
 }
 
 
-def in_fp8(tensors, block):
+def in_fp8(tensors, block, suffix="_scale_inv"):
     """Returns what is published and what that decodes to. Without a block, a tensor has one scale."""
     published, decoded = dict(tensors), dict(tensors)
     for name, weight in tensors.items():
@@ -28,7 +28,7 @@ def in_fp8(tensors, block):
         blocks = weight.unflatten(1, (-1, cols)).unflatten(0, (-1, rows))
         scales = blocks.abs().amax((1, 3)) / 448
         published[name] = (blocks / scales[:, None, :, None]).reshape_as(weight).to(torch.float8_e4m3fn)
-        published[name + "_scale_inv"] = scales if block else scales.reshape(())
+        published[name + suffix] = scales if block else scales.reshape(())
         if not block:
             published[name.removesuffix("weight") + "activation_scale"] = torch.tensor(0.1)
         decoded[name] = Fp8Dequantize(None)._dequantize_one(published[name], scales, torch.float32)
@@ -54,15 +54,15 @@ RELEASES = {
         lambda t: in_fp8(t, [128, 128]),
     ),
     "fp8 by tensor": ("mistral3", WIDE, lambda t: in_fp8(t, None)),
-    "fp8 in small blocks": ("qwen3", WIDE, lambda t: in_fp8(t, [32, 32])),
+    "fp8 in small blocks": ("qwen3", WIDE, lambda t: in_fp8(t, [32, 32], "_scale")),
     "mxfp4": ("gpt_oss", WIDE | {"hidden_size": 64, "intermediate_size": 96}, in_mxfp4),
 }
 
 
-def make_release(folder, kind):
+def make_release(folder, kind, **config):
     """The published model, and the same in floats."""
     family, sizes, quantise = RELEASES[kind]
-    plain = make_family(folder / "plain", family, **sizes)
+    plain = make_family(folder / "plain", family, **sizes, **config)
     published, decoded, settings = quantise(load_file(plain / "model.safetensors"))
     coded = shutil.copytree(plain, folder / "coded")
     save_file(published, coded / "model.safetensors")

@@ -105,6 +105,7 @@ Side add_layer_embeddings(const LayerEmbeddingSettings& settings, const Name& na
   const int64_t height = std::max<int64_t>(kMostElements / width / ops::kBlockElements, 1) * ops::kBlockElements;
   for (Module rows = settings.table; rows.first_slice < rows.shape.front(); rows.first_slice += height) {
     rows.slices = std::min(height, rows.shape.front() - rows.first_slice);
+    rows.has_padding_row = true;
     config.layers.push_back({name, {std::make_shared<TableRows>(rows, looked_up, config.padding_id)}});
   }
   config.layers.push_back({name, {std::make_shared<LayerEmbeddingSum>(settings, looked_up, embeddings)}});

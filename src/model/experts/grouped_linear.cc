@@ -50,10 +50,24 @@ Matrix make_low_rank(const GroupedLinear& linear, const Matrix& in, const Expert
   return low_rank;
 }
 
+// A run of neighbours at a time.
+void fetch_chosen(const GroupedLinear& linear, const ExpertParameters& own) {
+  const int64_t experts = linear.groups.count();
+  const int64_t height = own.weight.weight.rows / experts;
+  const std::span<const int64_t> starts = linear.groups.starts;
+  for (int64_t first = 0, end = 0; first < experts; first = ++end) {
+    while (end < experts && starts[end + 1] > starts[end]) ++end;
+    if (end > first)
+      linear.whole.view.fetch_rows(own.projection.weight, (linear.first_expert + first) * height,
+                                   (end - first) * height);
+  }
+}
+
 }  // namespace
 
 void GroupedLinear::forward(const Matrix& in, const Matrix& out) const {
   const ExpertParameters own(*this);
+  if (whole.view.fetch_rows) fetch_chosen(*this, own);
   ops::GroupedMatmul call{.groups = groups,
                           .in = in,
                           .weights = {own.weight.weight, !own.projection.transposed},

@@ -70,7 +70,7 @@ RecurrentSettings read_mamba(const Settings& settings, const NormModule& before)
   own.skip = Module::vector({"mixer.D", "ssm_d"}, own.value_heads, 1);
   own.norm = {{"mixer.norm", "ssm_norm"}, own.value_width(), before.eps};
   own.out = Module::linear({"mixer.out_proj", "ssm_out"}, own.value_width(), before.width, has_biases);
-  own.out.is_usual_target = false;  // transformers' fused kernel would skip its adapter, so PEFT refuses one.
+  own.out.takes_adapter = false;  // transformers' fused kernel would skip its adapter, so PEFT refuses one.
   read_rate_limits(settings, own);
   return own;
 }

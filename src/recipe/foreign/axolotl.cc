@@ -14,7 +14,7 @@ constexpr std::string_view kOtherMethods =
     "reward_model process_reward_model num_labels center_rewards_coefficient trainer_cls diffusion* qat quantization "
     "model_quantization_config* gptq use_onebitllms quantize_moe_experts use_eaft use_dft use_pose scaling_softmax "
     "s2_attention relora relora_steps jagged_restart_* lisa_n_layers lr_groups lr_quadratic_warmup "
-    "cosine_constant_lr_ratio lora_target_parameters lora_exclude_modules lora_rank_pattern lora_alpha_pattern peft "
+    "cosine_constant_lr_ratio lora_exclude_modules lora_rank_pattern lora_alpha_pattern peft "
     "peft_layers_to_transform peft_layer_replication overrides_of_model_* model_config model_kwargs rope_scaling "
     "cls_model_config shrink_embeddings processor_type dpo_use_weighting dpo_ld_alpha dpo_norm_loss dpo_loss_weights "
     "balance_labels noisy_embedding_alpha merge_lora";
@@ -73,19 +73,29 @@ void translate_model(Translation& keys) {
 void translate_targets(Translation& keys) {
   Value& linear = keys("lora_target_linear").no_effect("it is off");
   Value& names = keys("lora_target_modules");
+  Value& parameters = keys("lora_target_parameters").honoured("in lora.targets");
   if (linear.flag()) {
+    for (const std::string& name : parameters.texts()) {
+      if (name.find("experts") == name.npos)
+        parameters.refuse("list the modules in lora_target_modules, in place of lora_target_linear", "lora.targets");
+    }
     linear.to("lora.targets", "all-linear");
     names.no_effect("lora_target_linear has them all");
     for (const std::string& name : names.texts()) {
       if (name == "lm_head" || name == "embed_tokens")
         names.differs(fmt::format("{} gets no adapter; lora.modules_to_save trains it in full", name));
     }
-  } else if (!names.is_set()) {
+  } else if (!names.is_set() && parameters.texts().empty()) {
     names.to("lora.targets", Texts{"q_proj", "v_proj"});  // PEFT's choice for Llama and its kin.
-  } else if (!names.entry().is_list && names.text().find_first_of("\\(|*[") != std::string::npos) {
+  } else if (names.is_set() && !names.entry().is_list && names.text().find_first_of("\\(|*[") != std::string::npos) {
     names.refuse("list the modules' names in place of a regular expression", "lora.targets");
-  } else {
+  } else if (parameters.texts().empty()) {
     names.to("lora.targets");
+  } else {
+    Texts all = names.texts();
+    std::ranges::copy(parameters.texts(), std::back_inserter(all));
+    names.honoured("in lora.targets");
+    parameters.to("lora.targets", all);
   }
 }
 
@@ -122,9 +132,10 @@ bool translate_adapter(Translation& keys) {
     value->no_effect("it is off");
     if (value->flag()) value->differs("the base is not quantised; with LoRA, lora.quantize=nf4 keeps it in 4 bits");
   }
-  for (Value* value : keys.rest_among("lora_r lora_alpha lora_dropout lora_target_linear lora_target_modules "
-                                      "lora_modules_to_save loraplus_* peft_use_* peft_init_lora_weights "
-                                      "peft_trainable_token_indices"))
+  for (Value* value :
+       keys.rest_among("lora_r lora_alpha lora_dropout lora_target_linear lora_target_modules "
+                       "lora_target_parameters lora_modules_to_save loraplus_* peft_use_* peft_init_lora_weights "
+                       "peft_trainable_token_indices"))
     value->no_effect("there is no adapter");
   keys.no_effect({"bnb_config_kwargs"}, "lora.quantize decides");
   return adapter.is_set();

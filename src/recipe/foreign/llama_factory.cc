@@ -9,7 +9,7 @@ namespace {
 // Each is refused unless it is off.
 constexpr std::string_view kFactoryMethods =
     "use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss use_asft_loss use_eaft_loss "
-    "pissa_init pissa_convert shift_attn mixture_of_depths rope_scaling moe_aux_loss_coef label_smoothing_factor "
+    "pissa_init pissa_convert shift_attn mixture_of_depths rope_scaling label_smoothing_factor "
     "pref_bco_weight ld_alpha ref_model_adapters ref_model_quantization_bit freeze_language_model kt_use_lora_experts";
 
 constexpr std::string_view kFactorySettings =
@@ -37,6 +37,7 @@ constexpr std::string_view kFactoryReports =
 FactoryStage translate_stage(Translation& keys) {
   if (Value& trains = keys("do_train").or_else("false").honoured("it trains"); !trains.flag())
     trains.refuse("only recipes that train are read; set it to true, or see `shardtune eval`, `generate` and `export`");
+  keys("moe_aux_loss_coef").to("objective.router_weight");
   Value& stage = keys("stage").or_else("sft");
   if (!stage.is("dpo")) {
     stage.to("objective.name", {{"pt", "cross_entropy"}, {"sft", "cross_entropy"}, {"dpo", "dpo"}});
