@@ -32,8 +32,10 @@ def test_experts_and_hybrids(family, tmp_path):
 
 @pytest.mark.parametrize("method", ["full", "lora"])
 def test_bf16_experts_take_atens_grouped_matmul(tmp_path, method):
-    base = start = make_family(tmp_path / "base", "qwen3_moe", hidden_size=48, head_dim=8, moe_intermediate_size=24)
-    settings = [*STEPS, "optimizer.eps=1e-6", "objective.router_weight=0.1"]
+    # Every expert is chosen, so that rounding cannot change a choice.
+    sizes = {"hidden_size": 48, "head_dim": 8, "moe_intermediate_size": 24, "num_experts": 3, "num_experts_per_tok": 3}
+    base = start = make_family(tmp_path / "base", "qwen3_moe", **sizes)
+    settings = [*STEPS, "optimizer.eps=1e-6", "objective.router_weight=0.1", "train.micro_batch_tokens=600"]
     if method == "lora":
         start = make_family_adapter(tmp_path / "start", base, r=8)
         settings.append(f"lora.init={start}")

@@ -133,7 +133,7 @@ def test_a_new_adapter_loads_in_peft(base_of, data, tmp_path, family):
     wanted = pytest.approx(evaluate(run.folder, data)["loss"], rel=1e-5)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys.*")
-        settings = {"attn_implementation": "eager", "dtype": torch.float32}
+        settings = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": torch.float32}
         assert loss_of(AutoPeftModelForCausalLM.from_pretrained(run.folder, **settings)) == wanted
         assert loss_of(PeftModel.from_pretrained(load_eager(base), run.folder)) == wanted
     if family in ("qwen3_5", "qwen3_5_moe"):

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-import httpx
+import httpx2
 import pytest
 from adapters import contents_of
 from footprint import started
@@ -48,7 +48,7 @@ def api(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))
     hooks = {"request": [stay_on_the_stand_in]}
-    set_client_factory(lambda: httpx.Client(event_hooks=hooks, follow_redirects=True, trust_env=False))
+    set_client_factory(lambda: httpx2.Client(event_hooks=hooks, follow_redirects=True, trust_env=False))
     yield HfApi(endpoint=hub.url, token=TOKEN)
     set_client_factory(default_client_factory)
 

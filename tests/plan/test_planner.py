@@ -206,7 +206,8 @@ def test_a_limit_on_processes_is_named(tiny, token_file, tmp_path):
 
 
 def test_offload_to_memory_that_is_not_there_does_not_fit():
-    planned = plan(f"model={shaped_like('Llama-3.1-70B')}", "output=/dev/shm/run", "parallel.offload=disk")
+    settings = ["output=/dev/shm/run", "parallel.offload=disk", "data.max_length=256"]
+    planned = plan(f"model={shaped_like('Llama-3.1-70B')}", *settings)
     assert "/dev/shm/run is kept in memory, so the run would need" in planned["obstacle"]
 
 
