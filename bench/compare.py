@@ -76,17 +76,20 @@ class Baseline:
     experts: str | None = None
     row_by_row: bool = False
     recompute: bool = False
+    keep_heap: bool = False
 
     def __str__(self) -> str:
         words = [self.precision, "compiled" if self.compiled else "eager"]
         words += [f"{self.attention} attention"] * (self.attention != "sdpa")
         words += [f"{self.experts} experts"] * bool(self.experts)
+        words += ["keeping its heap"] * self.keep_heap
         return ", ".join(words + ["row by row"] * self.row_by_row + ["recomputing"] * self.recompute)
 
     @property
     def flags(self) -> list[str]:
         flags = [f"--precision={self.precision}", f"--attention={self.attention}"]
         flags += [f"--experts={self.experts}"] * bool(self.experts) + ["--compile"] * self.compiled
+        flags += ["--keep-heap"] * self.keep_heap
         return flags + ["--row-by-row"] * self.row_by_row + ["--recompute"] * self.recompute
 
 
@@ -97,6 +100,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "eager-attention": {"attention": "eager"},
     "row-by-row": {"row_by_row": True},
     "recompute": {"recompute": True},
+    "keep-heap": {"keep_heap": True},
     "bf16": {"precision": "bf16"},
 }
 

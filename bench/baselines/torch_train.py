@@ -4,6 +4,7 @@ It reads the same rows of `input_ids` and `labels` as shardtune, in file order, 
 """
 
 import argparse
+import ctypes
 import itertools
 import json
 import os
@@ -123,6 +124,14 @@ def train(model: nn.Module, feed: Iterator[Batch], autocast: bool) -> Iterator[d
         yield {"loss": mean_loss.item(), "tokens": batch.step_tokens, "seconds": seconds}
 
 
+def keep_heap() -> None:
+    """glibc otherwise maps each large tensor afresh, and the step pays for its page faults."""
+    trim_threshold, mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a Hugging Face folder")
@@ -138,7 +147,10 @@ def main() -> None:
     )
     parser.add_argument("--row-by-row", action="store_true", help="add up each row's gradient, and so pad nothing")
     parser.add_argument("--recompute", action="store_true", help="use activation checkpointing")
+    parser.add_argument("--keep-heap", action="store_true", help="have malloc reuse memory, and return none")
     arguments = parser.parse_args()
+    if arguments.keep_heap:
+        keep_heap()
     if arguments.batch < 1 or arguments.batch % WORLD_SIZE != 0:
         parser.error(f"--batch is {arguments.batch}; give a positive multiple of the {WORLD_SIZE} ranks")
 
