@@ -98,7 +98,7 @@ std::string generate_text(const std::string& model, const std::string& prompt, c
 struct ExportOptions {
   // fp32, bf16 or fp16, or for GGUF also q8_0, q6_k, q5_k_m, q4_k_m or q4_0; empty for the model's own.
   std::string dtype;
-  std::string base;   // Where the base model is, if not where the run or adapter says.
+  std::string base;  // Where the base model is, if not where the run or adapter says.
 };
 
 // Writes a GGUF file if `out` ends in .gguf, or else a Hugging Face folder, with any adapter merged. Returns its path.

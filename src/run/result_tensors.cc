@@ -86,7 +86,8 @@ ResultWriter::ResultWriter(const planning::ModelFiles& start, DType type, const 
   }
   infos.insert(infos.end(), seconds.begin(), seconds.end());
   if (model.adapter) {
-    files_ = weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, infos);
+    files_ = std::make_unique<weights::TensorFiles>(
+        weights::TensorFiles::create_file(folder / model::kAdapterWeightsFile, infos));
     return;
   }
   other_parts_ = start.weights.other_parts();
@@ -94,7 +95,7 @@ ResultWriter::ResultWriter(const planning::ModelFiles& start, DType type, const 
     if (start.weights.is_quantised(info.name)) info.type = weights::type_name(type);
     infos.push_back(info);
   }
-  files_ = weights::TensorFiles::create_model(folder, infos);
+  files_ = std::make_unique<weights::TensorFiles>(weights::TensorFiles::create_model(folder, infos));
 }
 
 void ResultWriter::write(const std::string& parameter, int64_t first_element, const ops::Matrix& values) {

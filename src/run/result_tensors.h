@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <vector>
 
 #include "export/stored_tensor.h"
@@ -44,7 +45,7 @@ class ResultWriter {
   const planning::ModelFiles& start_;
   std::map<std::string, Tensor> tensors_;
   std::vector<weights::TensorInfo> other_parts_;  // As written.
-  std::optional<weights::TensorFiles> files_;
+  std::unique_ptr<weights::TensorFiles> files_;
 };
 
 // Puts `tensor`, which is a whole parameter in fp32, among `tensors` as the pieces of `form`.

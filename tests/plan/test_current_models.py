@@ -2,7 +2,6 @@
 
 import json
 
-import pytest
 import torch
 from harness import shardtune, shared
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText

@@ -278,7 +278,7 @@ def auto_class(family):
 
 
 def load_eager(folder, kind=None, **settings):
-    """Only eager attention caps its scores. Every tensor must be used, and none missing. Only the text model is trained."""
+    """Only eager attention caps its scores. No tensor may be unused or missing. Only the text model is trained."""
     config = json.loads((folder / "config.json").read_text())
     settings = {"attn_implementation": "eager", "experts_implementation": "eager"} | settings
     model, report = (kind or auto_class(config["model_type"])).from_pretrained(
