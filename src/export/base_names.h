@@ -13,6 +13,7 @@ namespace shardtune::exporting {
 // Models of several kinds of input keep the language model's settings apart.
 template <typename Config>
 Config& text_settings(Config& config) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): `Config` is never deduced as const for a temporary.
   return config.contains("text_config") && config["text_config"].is_object() ? config["text_config"] : config;
 }
 

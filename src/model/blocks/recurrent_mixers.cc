@@ -30,7 +30,7 @@ RecurrentMixer::RecurrentMixer(const RecurrentSettings& settings, Buffer::Type o
 Cost RecurrentMixer::cost(int64_t tokens) const {
   constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
   const int64_t state = settings_.key_dim * settings_.value_dim;
-  const int64_t in_autograd = 4 * state / 64 + 8 * 64 + 10 * (settings_.key_dim + settings_.value_dim);
+  const int64_t in_autograd = 4 * state / 64 + int64_t{8} * 64 + 10 * (settings_.key_dim + settings_.value_dim);
   return {.cpu_scratch_per_thread = (state / 32 + settings_.value_dim) * tokens * kFloat,
           .gpu_scratch = settings_.value_heads * in_autograd * tokens * kFloat};
 }
