@@ -60,7 +60,8 @@ void TensorFiles::pair_codes_with_scales(const fs::path& config) {
   for (const std::string& name : names()) {
     const TensorInfo* info = find(name);
     // Either way, the codes are multiplied by them.
-    const std::string scales = name + (file_index_.contains(name + "_scale") ? "_scale" : "_scale_inv");
+    std::string scales = name + "_scale";
+    if (!file_index_.contains(scales)) scales += "_inv";
     if (info != nullptr && info->type == "F8_E4M3" && file_index_.contains(scales)) {
       if (!block) block = fp8_block_in(config);
       quantised_.emplace(name, QuantisedTensor::fp8(take(name), take(scales), *block));
