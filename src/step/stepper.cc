@@ -152,6 +152,7 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
   if (balances()) {
     measure_balance(whole, on_progress);
     std::vector<float> slopes;
+    slopes.reserve(balance_.slopes.size());
     for (const double slope : balance_.slopes)
       slopes.push_back(static_cast<float>(slope * decoder_.options().router_weight * loss_scale * size.count));
     decoder_.expert_load().set_slopes(slopes);
