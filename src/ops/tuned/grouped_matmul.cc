@@ -72,8 +72,8 @@ void multiply_all(std::span<const MatmulCall> calls, Scratch& per_thread) {
     const int64_t most_cols = most_block_cols(call.a.cols() / (has_pairs(call) ? 2 : 1));
     const int64_t col_parts = ceil_div(ceil_div(call.out.cols, kPanelCols), most_cols / kPanelCols);
     // Each cut of the rows packs the right operand again, and so is made only to give every thread a few blocks.
-    const int64_t row_parts =
-        std::min(ceil_div(2 * thread_count(), col_parts * std::ssize(calls)), ceil_div(call.out.rows, kPackedRows));
+    const int64_t row_parts = std::min(ceil_div(int64_t{2} * thread_count(), col_parts * std::ssize(calls)),
+                                       ceil_div(call.out.rows, kPackedRows));
     for (int64_t i = 0; i < row_parts * col_parts; ++i) {
       blocks.push_back({&call, part_of(call.out.rows, kStripRows, row_parts, i % row_parts),
                         part_of(call.out.cols, kPanelCols, col_parts, i / row_parts)});
