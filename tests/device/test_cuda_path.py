@@ -100,7 +100,7 @@ def test_every_call_fits_its_schema_and_gives_the_shapes_of_its_meta_form(bf16_t
 def test_the_list_of_cuda_only_calls_is_whole():
     source = (ROOT / "src/ops/gpu/fused_kernels.cc").read_text()
     headers = {line.split("/")[-1].removesuffix(".h>") for line in source.splitlines() if "<ATen/ops/_" in line}
-    # test_methods_on_device.py replays the experts' one.
+    # The experts' one has a form for every device.
     assert headers == {name.rstrip("_") for name in CUDA_ONLY if name.startswith("_")} | {"_grouped_mm"}
     assert not any(
         "<ATen/ops/_" in file.read_text() for file in ROOT.glob("src/**/*.*") if file.stem != "fused_kernels"

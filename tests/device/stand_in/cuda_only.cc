@@ -1,5 +1,4 @@
-// The conditions are those of ATen's flash_api.cpp, Blas.cpp, layer_norm_kernel.cu, FusedAdamWKernel.cu and
-// GroupedMMUtils.h.
+// The conditions are those of ATen's flash_api.cpp, Blas.cpp, layer_norm_kernel.cu and FusedAdamWKernel.cu.
 #include "device/stand_in/cuda_only.h"
 
 #include <ATen/core/Tensor.h>
@@ -126,14 +125,6 @@ void check_fused_optimizer(const Stack& in) {
   TORCH_CHECK(in[5].toTensorList().get(0).scalar_type() == at::kFloat);
 }
 
-// The CPU's operator checks the strides too, but not these.
-void check_grouped_matmul(const Stack& in) {
-  for (const Tensor& factor : {in[0].toTensor(), in[1].toTensor()}) {
-    TORCH_CHECK(factor.scalar_type() == at::kBFloat16 && (factor.dim() == 2 || factor.stride(0) % 8 == 0));
-    TORCH_CHECK(reinterpret_cast<uintptr_t>(factor.const_data_ptr()) % 16 == 0);
-  }
-}
-
 }  // namespace
 
 bool run_cuda_only(const std::string& name, Stack& stack) {
@@ -153,7 +144,6 @@ bool run_cuda_only(const std::string& name, Stack& stack) {
                 .backward(in[0].toTensor(), in[4].toTensor(), in[5].toTensor());
   } else {
     if (name.starts_with("aten::_fused_adam")) check_fused_optimizer(stack);
-    if (name == "aten::_grouped_mm") check_grouped_matmul(stack);
     return false;
   }
   return true;
