@@ -24,6 +24,10 @@ dependencies:
       - openpyxl==3.1.*
       - xlsxwriter==3.*
       - openai==2.*
+      - ipykernel==7.*
+      - ipywidgets==8.*
+      - nbclient==0.*
+      - auditwheel==6.*
       - playwright==1.*
       - jinja2==3.1.*
       - pytest==9.*

@@ -16,17 +16,6 @@
 namespace shardtune::cli {
 namespace {
 
-constexpr const char* kModelHelp = "A model folder, a Hub id, an adapter folder, a run or a checkpoint";
-
-CLI::App& add_verb(CLI::App& app, const char* name, const char* description, void (*verb)(const Arguments&),
-                   Arguments& arguments) {
-  return *app.add_subcommand(name, description)->callback([verb, &arguments] { verb(arguments); });
-}
-
-void add_words(CLI::App& verb, const char* name, const char* description, Arguments& arguments) {
-  verb.add_option(name, arguments.words, description)->type_name("");
-}
-
 void add_recipe(CLI::App& verb, Arguments& arguments) {
   add_words(verb, "recipe", "A YAML recipe, key=value overrides, or the one and then the others", arguments);
   verb.footer(recipe::keys_help());
@@ -96,30 +85,6 @@ void add_lighthouse(CLI::App& app, Arguments& arguments) {
   add_number("--quorum_tick_ms", options.tick, 1, "How often a quorum that waits is checked");
 }
 
-void add_decoding(CLI::App& verb, Arguments& arguments) {
-  infer::Decoding& decoding = arguments.decoding;
-  verb.add_option("model", arguments.model, kModelHelp)->required();
-  add_words(verb, "overrides", "key=value, as in data.template=none", arguments);
-  verb.add_option("--system", decoding.system, "A system message");
-  verb.add_option("--max-tokens", decoding.max_tokens, "The most tokens in an answer")
-      ->check(CLI::Range(0, 1 << 20))
-      ->capture_default_str();
-  verb.add_option(
-      "--temperature", decoding.temperature,
-      "Sample at this temperature. The default is 0, which takes the likeliest token, or 1 with --top-k or --top-p");
-  verb.add_option("--top-k", decoding.top_k, "Sample among this many of the likeliest tokens; 0 is all");
-  verb.add_option("--top-p", decoding.top_p, "Sample among the fewest tokens that have this probability together");
-  verb.add_option("--repetition-penalty", decoding.repetition_penalty,
-                  "Above 1, makes the tokens of the prompt and the answer so far less likely")
-      ->capture_default_str();
-  verb.add_option("--seed", decoding.seed, "The same seed samples the same text");
-  // One value each time, taken as it is: CLI11 would otherwise read [a,b] as a list.
-  verb.add_option_function<std::string>(
-          "--stop", [&decoding](const std::string& text) { decoding.stop.push_back(text); },
-          "End the answer before this text. May be given several times")
-      ->trigger_on_parse();
-}
-
 void add_verbs(CLI::App& app, Arguments& arguments) {
   launch::LaunchFlags& launch = arguments.launch;
   CLI::App& train = add_verb(app, "train", "Fine-tune a model", cli::train, arguments);
@@ -173,14 +138,6 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   eval.add_option(
       "--reference", arguments.reference,
       "The model that dpo, ipo and hinge compare with, if not the one that the run or adapter started from");
-
-  CLI::App& generate = add_verb(app, "generate", "Print a model's answer to a prompt", cli::generate, arguments);
-  generate.add_option("--prompt", arguments.prompt, "The user's message")->required();
-  generate.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
-  add_decoding(generate, arguments);
-  CLI::App& chat = add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments);
-  chat.add_flag("--json", arguments.json, "For programs: read whole chats and print answers as JSON lines");
-  add_decoding(chat, arguments);
 }
 
 void check_verb(CLI::App& app, std::string_view word) {
@@ -208,6 +165,7 @@ void parse_and_run(int argc, const char* const* argv) {
   app.get_formatter()->enable_footer_formatting(false);
   Arguments arguments;
   add_verbs(app, arguments);
+  add_generation_verbs(app, arguments);
   add_publish_verbs(app);
   add_tune_verbs(app);
   add_studio_verb(app);
@@ -231,6 +189,15 @@ void parse_and_run(int argc, const char* const* argv) {
 }
 
 }  // namespace
+
+CLI::App& add_verb(CLI::App& app, const char* name, const char* description, void (*verb)(const Arguments&),
+                   Arguments& arguments) {
+  return *app.add_subcommand(name, description)->callback([verb, &arguments] { verb(arguments); });
+}
+
+void add_words(CLI::App& verb, const char* name, const char* description, Arguments& arguments) {
+  verb.add_option(name, arguments.words, description)->type_name("");
+}
 
 int run(int argc, const char* const* argv) noexcept {
   // A file that outgrows its limit is then an error with a message, like a full disk.

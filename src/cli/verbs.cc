@@ -1,17 +1,12 @@
 #include "cli/verbs.h"
 
-#include <unistd.h>
-
 #include <csignal>
 #include <cstring>
-#include <iostream>
-#include <mutex>
 
 #include "base/log.h"
 #include "base/profile.h"
 #include "cli/recipe_input.h"
 #include "cli/report_text.h"
-#include "infer/conversation.h"
 #include "infer/scoring.h"
 #include "launch/rank_meeting.h"
 #include "plan/data_view.h"
@@ -28,29 +23,6 @@ int ranks_of(const launch::LaunchFlags& flags) { return flags.ranks_per_host.val
 // Ctrl-C also ends the `tee` that reads the messages, and work must outlive that. Verbs that only print still end
 // with their reader.
 void outlive_reader() { std::signal(SIGPIPE, SIG_IGN); }
-
-std::optional<std::string> read_line() {
-  std::string line;
-  return std::getline(std::cin, line) ? std::optional(line) : std::nullopt;
-}
-
-// One line, or several while they end in a backslash.
-std::optional<std::string> read_message() {
-  const bool is_typed = isatty(STDIN_FILENO) != 0;
-  static std::once_flag first;
-  if (is_typed)
-    std::call_once(first,
-                   [] { log::info("A line that ends in \\ goes on. /clear starts a new chat, and Ctrl-D leaves."); });
-  std::optional<std::string> message;
-  for (std::string line;;) {
-    if (is_typed) std::fputs(message ? ". " : "> ", stderr);
-    if (!std::getline(std::cin, line)) return message;
-    if (line.ends_with('\r')) line.pop_back();
-    message = message.value_or("") + line;
-    if (!line.ends_with('\\')) return message;
-    message->back() = '\n';
-  }
-}
 
 bool try_to_print(std::string_view text) {
   return std::fwrite(text.data(), 1, text.size(), stdout) == text.size() && std::fflush(stdout) == 0;
@@ -122,17 +94,6 @@ void eval(const Arguments& arguments) {
   if (!file.empty()) report.save_predictions(file);
   print(arguments.json ? report_as_json(report, arguments.show) : report_as_text(report, arguments.show));
   if (!report.judge_failure.empty()) throw RunError("the judge gave no score: {}", report.judge_failure);
-}
-
-void generate(const Arguments& arguments) {
-  const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
-  infer::generate_text(model, arguments.decoding, arguments.prompt, arguments.raw, print);
-}
-
-void chat(const Arguments& arguments) {
-  const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
-  if (arguments.json) return infer::chat_in_json(model, arguments.decoding, read_line, print);
-  infer::chat(model, arguments.decoding, read_message, print);
 }
 
 }  // namespace shardtune::cli

@@ -34,6 +34,12 @@ struct Arguments {
   bool raw = false;
 };
 
+constexpr const char* kModelHelp = "A model folder, a Hub id, an adapter folder, a run or a checkpoint";
+
+CLI::App& add_verb(CLI::App& app, const char* name, const char* description, void (*verb)(const Arguments&),
+                   Arguments& arguments);
+void add_words(CLI::App& verb, const char* name, const char* description, Arguments& arguments);
+
 void print(std::string_view text);
 
 void train(const Arguments& arguments);
@@ -41,9 +47,10 @@ void plan(const Arguments& arguments);
 void convert(const Arguments& arguments);
 void data(const Arguments& arguments);
 void eval(const Arguments& arguments);
-void generate(const Arguments& arguments);
-void chat(const Arguments& arguments);
 void lighthouse(const Arguments& arguments);
+
+// `generate`, `chat` and `serve`.
+void add_generation_verbs(CLI::App& app, Arguments& arguments);
 
 // `merge`, `export`, `push` and `download`.
 void add_publish_verbs(CLI::App& app);

@@ -9,6 +9,7 @@ namespace shardtune::recipe {
 std::vector<Key> data_keys();
 std::vector<Key> task_keys();
 std::vector<Key> model_keys();
+std::vector<Key> report_keys();
 std::vector<Key> fault_tolerance_keys();
 
 template <typename T>
@@ -54,6 +55,10 @@ Field<T> in(T objective::ObjectiveOptions::* member) {
 template <typename T>
 Field<T> in(T EvalOptions::* member) {
   return field(&Recipe::eval, member);
+}
+template <typename T>
+Field<T> in(T ReportOptions::* member) {
+  return field(&Recipe::report, member);
 }
 
 }  // namespace shardtune::recipe

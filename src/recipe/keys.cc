@@ -208,10 +208,10 @@ std::vector<Key> run_keys() {
 
 std::vector<Key> make_keys() {
   std::vector<Key> all = run_keys();
-  for (const std::vector<Key>& more : {data_keys(), task_keys(), model_keys(), fault_tolerance_keys()})
+  for (const std::vector<Key>& more : {data_keys(), task_keys(), model_keys(), report_keys(), fault_tolerance_keys()})
     all.insert(all.end(), more.begin(), more.end());
   constexpr std::array<std::string_view, 11> kSections = {"",          "data",       "train",          "objective",
-                                                          "optimizer", "lora",       "eval",           "log",
+                                                          "optimizer", "lora",       "eval",           "report",
                                                           "parallel",  "checkpoint", "fault_tolerance"};
   std::ranges::stable_sort(all, {}, [&](const Key& key) { return std::ranges::find(kSections, key.section()); });
   return all;

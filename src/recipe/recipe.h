@@ -13,6 +13,7 @@
 #include "objective/options.h"
 #include "optim/options.h"
 #include "recipe/eval_options.h"
+#include "recipe/report_options.h"
 #include "shard/options.h"
 
 // A recipe is a request for a run, read from YAML and key=value overrides. schema.h has its keys, and foreign/ reads
@@ -89,6 +90,7 @@ struct Recipe {
   model::TuningOptions tuning;
   objective::ObjectiveOptions objective;
   EvalOptions eval;
+  ReportOptions report;
   ParallelOptions parallel;
   CheckpointOptions checkpoint;
   FaultToleranceOptions fault_tolerance;

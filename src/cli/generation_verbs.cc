@@ -1,0 +1,84 @@
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+#include <mutex>
+
+#include "base/log.h"
+#include "cli/verbs.h"
+#include "infer/conversation.h"
+
+namespace shardtune::cli {
+namespace {
+
+std::optional<std::string> read_line() {
+  std::string line;
+  return std::getline(std::cin, line) ? std::optional(line) : std::nullopt;
+}
+
+// One line, or several while they end in a backslash.
+std::optional<std::string> read_message() {
+  const bool is_typed = isatty(STDIN_FILENO) != 0;
+  static std::once_flag first;
+  if (is_typed)
+    std::call_once(first,
+                   [] { log::info("A line that ends in \\ goes on. /clear starts a new chat, and Ctrl-D leaves."); });
+  std::optional<std::string> message;
+  for (std::string line;;) {
+    if (is_typed) std::fputs(message ? ". " : "> ", stderr);
+    if (!std::getline(std::cin, line)) return message;
+    if (line.ends_with('\r')) line.pop_back();
+    message = message.value_or("") + line;
+    if (!line.ends_with('\\')) return message;
+    message->back() = '\n';
+  }
+}
+
+void generate(const Arguments& arguments) {
+  const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
+  infer::generate_text(model, arguments.decoding, arguments.prompt, arguments.raw, print);
+}
+
+void chat(const Arguments& arguments) {
+  const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
+  if (arguments.json) return infer::chat_in_json(model, arguments.decoding, read_line, print);
+  infer::chat(model, arguments.decoding, read_message, print);
+}
+
+void add_decoding(CLI::App& verb, Arguments& arguments) {
+  infer::Decoding& decoding = arguments.decoding;
+  verb.add_option("model", arguments.model, kModelHelp)->required();
+  add_words(verb, "overrides", "key=value, as in data.template=none", arguments);
+  verb.add_option("--system", decoding.system, "A system message");
+  verb.add_option("--max-tokens", decoding.max_tokens, "The most tokens in an answer")
+      ->check(CLI::Range(0, 1 << 20))
+      ->capture_default_str();
+  verb.add_option(
+      "--temperature", decoding.temperature,
+      "Sample at this temperature. The default is 0, which takes the likeliest token, or 1 with --top-k or --top-p");
+  verb.add_option("--top-k", decoding.top_k, "Sample among this many of the likeliest tokens; 0 is all");
+  verb.add_option("--top-p", decoding.top_p, "Sample among the fewest tokens that have this probability together");
+  verb.add_option("--repetition-penalty", decoding.repetition_penalty,
+                  "Above 1, makes the tokens of the prompt and the answer so far less likely")
+      ->capture_default_str();
+  verb.add_option("--seed", decoding.seed, "The same seed samples the same text");
+  // One value each time, taken as it is: CLI11 would otherwise read [a,b] as a list.
+  verb.add_option_function<std::string>(
+          "--stop", [&decoding](const std::string& text) { decoding.stop.push_back(text); },
+          "End the answer before this text. May be given several times")
+      ->trigger_on_parse();
+}
+
+}  // namespace
+
+void add_generation_verbs(CLI::App& app, Arguments& arguments) {
+  CLI::App& generate = add_verb(app, "generate", "Print a model's answer to a prompt", cli::generate, arguments);
+  generate.add_option("--prompt", arguments.prompt, "The user's message")->required();
+  generate.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
+  add_decoding(generate, arguments);
+  CLI::App& chat = add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments);
+  chat.add_flag("--json", arguments.json, "For programs: read whole chats and print answers as JSON lines");
+  add_decoding(chat, arguments);
+}
+
+}  // namespace shardtune::cli

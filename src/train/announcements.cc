@@ -1,0 +1,58 @@
+#include "train/announcements.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/quantity.h"
+#include "base/spelling.h"
+#include "plan/plan_report.h"
+
+namespace shardtune::training {
+namespace {
+
+std::string describe_method(const model::Architecture& model) {
+  const int64_t frozen = model.parameter_count() - model.trained_parameter_count();
+  if (!model.adapter) return frozen == 0 ? "all weights" : fmt::format("all but {} frozen", format_count(frozen));
+  const bool skips_experts = model.adapter->dora && model.config.has_experts();
+  return fmt::format("{} of rank {} on {} frozen{}{}", model.adapter->dora ? "DoRA" : "LoRA", model.adapter->rank,
+                     format_count(frozen), model.adapter->quantised_base ? ", with the layers in NF4" : "",
+                     skips_experts ? "; the experts have no adapter, as PEFT has no DoRA for them" : "");
+}
+
+}  // namespace
+
+void announce(const PreparedRun& run, const launch::Launch& launch) {
+  if (run.already_finished) {
+    log::info("this run has already finished; its result is {}", run.result().string());
+    return;
+  }
+  const planning::Length& length = run.plan.length;
+  const model::Architecture& model = run.files.architecture;
+  log::info("steps: {}, of {}; epochs: {:.3g}", format_count(length.steps),
+            counted(std::min(length.batch, run.data.train.size()), "sample"),
+            static_cast<double>(length.steps) / static_cast<double>(run.order.steps_per_epoch()));
+  log::info("trained parameters: {} ({})", format_count(model.trained_parameter_count()), describe_method(model));
+  log::info("layout: {}", planning::describe_layout(run.plan, {launch.ranks, launch.local_ranks}));
+  const planning::Footprint& footprint = run.footprint;
+  const bool on_gpu = run.plan.engine.store.on_gpu;
+  log::info("memory: {} {}, of {}", format_bytes(on_gpu ? footprint.peak_device_bytes() : footprint.peak_host_bytes()),
+            on_gpu ? "on each GPU" : "for each rank", format_bytes(run.plan.layout.memory_limit));
+}
+
+void show_how_to_try(const PreparedRun& run) {
+  const bool is_library = !std::string_view(program_invocation_short_name).starts_with("shardtune");
+  const std::string program = is_library ? "shardtune" : shell_quote(program_invocation_name);
+  std::string result = shell_quote(run.result().string());
+  // The original weights may well not fit.
+  if (run.plan.lora.quantize == model::LoraOptions::Quantize::kNf4) result += " lora.quantize=nf4";
+  if (!run.already_finished) log::info("saved {}", run.result().string());
+  if (!run.data.format.has_tokenizer() || run.plan.objective.has_head()) {
+    log::info("try it: {} eval {} data.validation=FILE", program, result);
+    return;
+  }
+  const bool chats = run.data.has_chats;
+  log::info("try it: {} generate {} {}", program, result,
+            chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
+}
+
+}  // namespace shardtune::training
