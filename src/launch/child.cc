@@ -18,6 +18,8 @@ namespace {
   const auto status_of = [](Child::Ending ending) { return static_cast<int>(ending); };
   try {
     std::rethrow_exception(thrown);
+  } catch (const Interrupted& error) {
+    self.exit(status_of(kInterrupted), error.what());
   } catch (const Stopped& error) {
     self.exit(status_of(kStopped), error.what());
   } catch (const comm::PeerFailed& error) {
@@ -63,6 +65,7 @@ Child::Ending Child::poll() {
 void Child::report() const {
   // It may have died with its progress bar on the screen.
   log::status("");
+  if (ending_ == Ending::kInterrupted) throw Interrupted("{}", process_.last_words());
   if (ending_ == Ending::kStopped) throw Stopped("{}", process_.last_words());
   if (ending_ == Ending::kBadInput) throw InputError("{}", process_.last_words());
   if (ending_ == Ending::kPeerFailed) throw RunError("{}", process_.last_words());

@@ -26,6 +26,7 @@ class Child {
     kPeerFailed,
     kStopped,
     kChildLost,
+    kInterrupted,
     kSignal,
     kNotYet
   };
@@ -41,7 +42,7 @@ class Child {
   // Why it failed, under its name.
   std::string failure() const { return process_.describe_failure(); }
 
-  // Throws that as what it was: InputError, Stopped, ProcessLost or RunError.
+  // Throws that as what it was: InputError, Interrupted, Stopped, ProcessLost or RunError.
   [[noreturn]] void report() const;
 
  private:

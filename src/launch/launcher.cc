@@ -170,7 +170,7 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   // Ranks that wait for another host cannot heed a signal, and have nothing to save.
   const auto stop_waiting_if_asked = [&] {
     if (!launch.starts_all() && !met[0] && stop_requested())
-      throw Stopped("stopped by a signal while waiting for the other hosts");
+      throw Interrupted("stopped by a signal while waiting for the other hosts");
   };
   Ranks processes(launch);
   processes.start(work_as);

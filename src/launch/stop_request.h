@@ -4,10 +4,16 @@
 
 namespace shardtune::launch {
 
-// A run that ended early because it was asked to.
+// A run whose ranks agreed to end early, and that can be continued.
 class Stopped : public RunError {
  public:
   using RunError::RunError;
+};
+
+// A deliberate stop: a signal or the program's caller asked for it, and nothing went wrong.
+class Interrupted : public Stopped {
+ public:
+  using Stopped::Stopped;
 };
 
 // From now on SIGINT, SIGTERM and SIGHUP only ask to stop, in this process and all that it forks. Pressing Ctrl-C
