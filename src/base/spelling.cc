@@ -35,6 +35,22 @@ std::string nearest_word(std::string_view word, std::span<const std::string> can
   return nearest == candidates.end() ? std::string() : *nearest;
 }
 
+std::optional<std::string> near_word(std::string_view word, std::span<const std::string> candidates) {
+  constexpr size_t kMostEdits = 3;
+  std::optional<std::string> nearest;
+  size_t fewest = kMostEdits + 1;
+  for (const std::string& candidate : candidates) {
+    const auto [shorter, longer] = std::minmax({word.size(), candidate.size()});
+    const size_t allowed = std::min((longer + 1) / 4, kMostEdits);
+    if (longer - shorter > allowed) continue;
+    const size_t edits = edit_distance(word, candidate);
+    if (edits > allowed || edits >= fewest) continue;
+    fewest = edits;
+    nearest = candidate;
+  }
+  return nearest;
+}
+
 std::string shell_quote(std::string_view word) {
   const auto is_plain = [](unsigned char c) {
     return std::isalnum(c) != 0 || std::string_view("_-+=./:,@%").find(c) != std::string_view::npos;

@@ -31,6 +31,7 @@ struct OptimizerOptions {
   Schedule schedule = Schedule::kCosine;
   int64_t warmup_steps = 0;
   double warmup_epochs = 0;  // plan/ turns it into `warmup_steps`.
+  double warmup_ratio = 0;   // Of the run's steps, if `warmup_steps` is 0.
   double min_lr_ratio = 0;
   double clip = 1;  // 0 is off.
   Sync sync = Sync::kEveryStep;

@@ -30,6 +30,11 @@ constexpr double kLargestOffset = 100;
 
 constexpr double kWidestScales = 16;  // Among the targets of one head.
 
+// Rounded up, as by transformers' Trainer.
+int64_t steps_of(double epochs, int64_t per_epoch) {
+  return static_cast<int64_t>(std::ceil(epochs * static_cast<double>(per_epoch)));
+}
+
 // A power of two, so that scaling is exact.
 double scale_of(const data::Dataset& samples, size_t target) {
   const auto count = static_cast<double>(samples.size());
@@ -87,15 +92,15 @@ Length resolve_length(const recipe::Recipe& request, std::span<const int64_t> pa
   // Smaller batches come first, as they give more steps without showing any sample again.
   const bool may_shrink = !train.batch && !has_length;
   int64_t batch = train.batch.value_or(kUsualBatch);
-  const auto is_short = [&] { return train.epochs.value_or(1) * ceil_div(samples, batch) < kEnoughSteps; };
+  const auto is_short = [&] { return steps_of(train.epochs.value_or(1), ceil_div(samples, batch)) < kEnoughSteps; };
   while (may_shrink && batch > kSmallestBatch && is_short()) batch /= 2;
 
   const int64_t per_epoch = data::SampleOrder(part_sizes, batch, request.seed, request.data).steps_per_epoch();
   const int64_t enough_epochs = std::clamp<int64_t>((kEnoughSteps + per_epoch / 2) / per_epoch, 1, kMostEpochs);
-  const int64_t epochs = train.epochs.value_or(has_length ? 1 : enough_epochs);
+  const double epochs = train.epochs.value_or(has_length ? 1 : enough_epochs);
   return {.batch = batch,
           .epochs = epochs,
-          .steps = train.steps.value_or(epochs * per_epoch),
+          .steps = train.steps.value_or(steps_of(epochs, per_epoch)),
           .is_given_in_steps = train.steps.has_value(),
           .eval_epochs = train.eval_epochs};
 }

@@ -31,7 +31,7 @@ struct Arithmetic {
 
 struct Length {
   int64_t batch = 1;  // The samples in a step.
-  int64_t epochs = 1;
+  double epochs = 1;
   int64_t steps = 1;
   bool is_given_in_steps = false;     // `epochs` then has no effect.
   int64_t eval_every = 0;             // Steps. With 0, validation runs only before the first and after the last.

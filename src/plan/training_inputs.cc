@@ -7,6 +7,7 @@
 #include "base/quantity.h"
 #include "eval/metrics.h"
 #include "generate/completion_text.h"
+#include "optim/schedule.h"
 #include "plan/automatic_settings.h"
 #include "plan/engine.h"
 #include "plan/objective_settings.h"
@@ -62,9 +63,17 @@ optim::OptimizerOptions resolve_optimizer(const recipe::Recipe& request, const T
     if (optimizer.warmup_steps == 0)
       log::warn("optimizer.warmup_epochs has no effect, as it comes to less than one step");
   }
-  if (optimizer.warmup_steps >= training.length.steps) {
+  const int64_t steps = training.length.steps;
+  if (optimizer.warmup_ratio > 0 && optimizer.warmup_steps > 0) {
+    log::warn("optimizer.warmup_ratio has no effect, as optimizer.{} is given",
+              request.optimizer.warmup_steps > 0 ? "warmup_steps" : "warmup_epochs");
+  }
+  if (optimizer.warmup_steps >= steps) {
     log::warn("optimizer.warmup_steps is {} but the run has {}, so it never reaches optimizer.lr",
-              optimizer.warmup_steps, counted(training.length.steps, "step"));
+              optimizer.warmup_steps, counted(steps, "step"));
+  } else if (optim::warmup_length(optimizer, steps) >= steps) {
+    log::warn("optimizer.warmup_ratio takes the whole run of {}, so it never reaches optimizer.lr",
+              counted(steps, "step"));
   }
   return optimizer;
 }

@@ -28,6 +28,7 @@ class KeyBuilder {
   KeyBuilder& size(int64_t bytes_per_count = 1) {
     return above(0).at_most(0x1p53).with(key_.type, Type::kSize).with(key_.bytes_per_count, bytes_per_count);
   }
+  KeyBuilder& count_with_fractions() { return at_most(std::numeric_limits<int32_t>::max()).with(key_.is_count, true); }
   KeyBuilder& duration() { return with(key_.type, Type::kDuration); }
   KeyBuilder& address() { return with(key_.type, Type::kAddress); }
 

@@ -37,9 +37,11 @@ std::vector<Key> run_keys() {
           .may_change(),
 
       key("train.epochs", in(&TrainOptions::epochs),
-          "Passes over the data. auto is 1, or more for a small file, so that it gets enough steps.")
+          "Passes over the data, as in 3 or 0.5, rounded up to whole steps. auto is 1, or more for a small file, so "
+          "that it gets enough steps.")
           .unset_by("auto")
-          .at_least(1)
+          .above(0)
+          .count_with_fractions()
           .may_change()
           .known_as({"num_train_epochs"}),
       key("train.steps", in(&TrainOptions::steps),
@@ -129,6 +131,10 @@ std::vector<Key> run_keys() {
       key("optimizer.warmup_epochs", in(&OptimizerOptions::warmup_epochs),
           "The warm-up in epochs, as in 0.1. optimizer.warmup_steps wins if it is above 0.")
           .at_most(1e6),
+      key("optimizer.warmup_ratio", in(&OptimizerOptions::warmup_ratio),
+          "The warm-up as a part of the run, as in 0.03, rounded up to whole steps. optimizer.warmup_steps and "
+          "optimizer.warmup_epochs win over it.")
+          .at_most(1),
       key("optimizer.min_lr_ratio", in(&OptimizerOptions::min_lr_ratio),
           "The part of the peak learning rate below which the linear and cosine schedules never go.")
           .at_most(1)

@@ -27,7 +27,7 @@ enum class Device { kCpu, kCuda };
 
 // In all of these an empty optional stands for `auto`, which plan/ resolves.
 struct TrainOptions {
-  std::optional<int64_t> epochs;
+  std::optional<double> epochs;
   std::optional<int64_t> steps;  // Wins over `epochs`.
   std::optional<int64_t> batch;
   std::optional<int64_t> micro_batch_tokens;

@@ -49,6 +49,7 @@ struct Key {
   std::vector<std::string> choices;   // The values of a kChoice, or the texts that mean something special.
   std::vector<std::string> known_as;  // Other tools' names, which are refused with this key as the suggestion.
   int64_t bytes_per_count = 1;        // What a kSize without a unit counts.
+  bool is_count = false;              // A kNumber that is written without a point if it is whole.
   bool takes_several = false;         // A key for a text also takes a list of them.
   bool takes_mix = false;             // And maps among them, which a Setting holds as mix_entry_text writes them.
   bool may_change = false;            // A run may continue with another value.
@@ -69,7 +70,10 @@ std::span<const Key> keys();
 const Key* find_key(std::string_view name);
 bool is_section(std::string_view name);
 
-// The key that `name` was most likely meant to be.
+// The key that is spelt most like `name`, however far that is.
 const Key& nearest_key(std::string_view name);
+
+// The key that `name` was likely meant to be, or null if none is close in spelling or in meaning.
+const Key* likely_key(std::string_view name);
 
 }  // namespace shardtune::recipe

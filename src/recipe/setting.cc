@@ -198,7 +198,7 @@ Setting parse_setting(const Assignment& assignment) {
     throw InputError("{}: {} has no value; give it {}, or leave it out", assignment.place, key.name,
                      accepted_values(key));
   }
-  if (key.type == Type::kInteger && read_number<double>(given) >= key.limits.highest) {
+  if ((key.type == Type::kInteger || key.is_count) && read_number<double>(given) >= key.limits.highest) {
     throw InputError("{}: {} is '{}', which is too large; the limit is {:.0f}", assignment.place, key.name, given,
                      key.limits.highest);
   }

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cmath>
 
 #include "recipe/list_text.h"
 #include "recipe/mix_entry.h"
@@ -59,6 +60,7 @@ struct YamlText {
   }
 
   std::string operator()(double number) const {
+    if (key.is_count && number == std::floor(number)) return fmt::format("{:.0f}", number);
     std::string text = fmt::format("{}", number);
     if (text.find('.') == std::string::npos) text.insert(std::min(text.find('e'), text.size()), ".0");
     return text;

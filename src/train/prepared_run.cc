@@ -77,7 +77,7 @@ void announce_resume(const planning::Plan& plan, const fs::path& checkpoint, con
   log::info("resuming from {}", checkpoint.string());
   if (plan.length.steps == earlier.steps) return;
   log::info("the run grows from {} to {}{}", format_count(earlier.steps), counted(plan.length.steps, "step"),
-            plan.optimizer.schedule == optim::Schedule::kConstant
+            plan.optimizer.schedule == optim::Schedule::kConstant && plan.optimizer.warmup_ratio == 0
                 ? ""
                 : ", which changes the schedule: the steps to come get the rates of the longer run");
 }
