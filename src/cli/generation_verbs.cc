@@ -2,11 +2,13 @@
 
 #include <CLI/CLI.hpp>
 #include <iostream>
+#include <memory>
 #include <mutex>
 
 #include "base/log.h"
 #include "cli/verbs.h"
 #include "infer/conversation.h"
+#include "infer/row_answers.h"
 
 namespace shardtune::cli {
 namespace {
@@ -22,7 +24,7 @@ std::optional<std::string> read_message() {
   static std::once_flag first;
   if (is_typed)
     std::call_once(first,
-                   [] { log::info("A line that ends in \\ goes on. /clear starts a new chat, and Ctrl-D leaves."); });
+                   [] { log::info("A line that ends in \\ goes on. /clear starts a new chat, and /exit leaves."); });
   std::optional<std::string> message;
   for (std::string line;;) {
     if (is_typed) std::fputs(message ? ". " : "> ", stderr);
@@ -37,6 +39,12 @@ std::optional<std::string> read_message() {
 void generate(const Arguments& arguments) {
   const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
   infer::generate_text(model, arguments.decoding, arguments.prompt, arguments.raw, print);
+}
+
+void generate_for_rows(const Arguments& arguments, infer::RowOptions options) {
+  options.is_raw = arguments.raw;
+  const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kAnswerRows);
+  infer::answer_rows(model, arguments.decoding, options, print);
 }
 
 void chat(const Arguments& arguments) {
@@ -69,13 +77,35 @@ void add_decoding(CLI::App& verb, Arguments& arguments) {
       ->trigger_on_parse();
 }
 
+void add_generate(CLI::App& app, Arguments& arguments) {
+  const auto rows = std::make_shared<infer::RowOptions>();
+  CLI::App& verb = *app.add_subcommand("generate", "Answer a prompt, or each row of a file");
+  CLI::Option* prompt = verb.add_option("--prompt", arguments.prompt, "The user's message");
+  CLI::Option* input =
+      verb.add_option("--input", rows->input, "A data file, for each row of which a line of JSON is printed")
+          ->type_name("FILE")
+          ->excludes(prompt);
+  verb.add_option("--batch", rows->batch, "The most rows that are answered at once")
+      ->check(CLI::Range(1, 4096))
+      ->capture_default_str()
+      ->needs(input);
+  verb.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
+  add_decoding(verb, arguments);
+  verb.footer(
+      "Examples:\n"
+      "  shardtune generate runs/mine --prompt 'What is 3 + 4?'\n"
+      "  shardtune generate runs/mine --input questions.csv > answers.jsonl");
+  verb.callback([rows, prompt, input, &arguments] {
+    if (input->count() > 0) return generate_for_rows(arguments, *rows);
+    if (prompt->count() == 0) throw InputError("there is nothing to answer; add --prompt TEXT or --input FILE");
+    generate(arguments);
+  });
+}
+
 }  // namespace
 
 void add_generation_verbs(CLI::App& app, Arguments& arguments) {
-  CLI::App& generate = add_verb(app, "generate", "Print a model's answer to a prompt", cli::generate, arguments);
-  generate.add_option("--prompt", arguments.prompt, "The user's message")->required();
-  generate.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
-  add_decoding(generate, arguments);
+  add_generate(app, arguments);
   CLI::App& chat = add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments);
   chat.add_flag("--json", arguments.json, "For programs: read whole chats and print answers as JSON lines");
   add_decoding(chat, arguments);

@@ -38,19 +38,6 @@ int64_t bytes_in(std::span<const DataFile> files) {
   return bytes;
 }
 
-Split::Rows rows_wanted(const Source& source, std::span<const DataFile> files, const DataOptions& options) {
-  if (!source.split.is_sliced()) return {0, std::numeric_limits<int64_t>::max()};
-  int64_t count = 0;
-  for (const DataFile& file : files) {
-    if (is_one_text(file, options)) {
-      throw InputError("{} is one text, with no rows to slice; use data.format=lines, or a fraction as data.validation",
-                       file.name);
-    }
-    for (const std::unique_ptr<Table> table = open_table(file, options); table->next();) ++count;
-  }
-  return source.split.rows_among(count);
-}
-
 // A value such as 1,250 can be read only in the light of its whole column.
 std::vector<DecimalMark> decimal_marks_in(const DataFile& file, const Row& first, const Columns& columns,
                                           DataOptions options) {
@@ -219,6 +206,19 @@ std::vector<fs::file_time_type> times_of(std::span<const DataFile> files) {
 }
 
 }  // namespace
+
+Split::Rows rows_wanted(const Source& source, std::span<const DataFile> files, const DataOptions& options) {
+  if (!source.split.is_sliced()) return {0, std::numeric_limits<int64_t>::max()};
+  int64_t count = 0;
+  for (const DataFile& file : files) {
+    if (is_one_text(file, options)) {
+      throw InputError("{} is one text, with no rows to slice; use data.format=lines, or a fraction as data.validation",
+                       file.name);
+    }
+    for (const std::unique_ptr<Table> table = open_table(file, options); table->next();) ++count;
+  }
+  return source.split.rows_among(count);
+}
 
 FileSamples read_samples(std::vector<Part> parts, const ChatFormat& format, int threads) {
   std::vector<std::vector<DataFile>> files;

@@ -11,6 +11,11 @@ namespace {
 // What half a character decodes to, until the next token completes it.
 constexpr std::string_view kReplacement = "\xEF\xBF\xBD";
 
+std::string_view without_half_character(std::string_view text) {
+  while (text.ends_with(kReplacement)) text.remove_suffix(kReplacement.size());
+  return text;
+}
+
 }  // namespace
 
 std::vector<int32_t> configured_stop_tokens(const fs::path& folder) {
@@ -47,6 +52,8 @@ CompletionText::CompletionText(data::ChatFormat format, const fs::path& model_fo
   }
 }
 
+size_t CompletionText::Decoded::whole_characters() const { return without_half_character(text).size(); }
+
 CompletionText::Decoded CompletionText::decode(std::span<const int32_t> completion,
                                                std::span<const int32_t> context) const {
   const text::Tokenizer& tokenizer = format_.tokenizer();
@@ -55,8 +62,7 @@ CompletionText::Decoded CompletionText::decode(std::span<const int32_t> completi
   const std::string whole = tokenizer.decode(ids, /*skip_special=*/true);
   const size_t start = std::min(tokenizer.decode(context, /*skip_special=*/true).size(), whole.size());
 
-  std::string_view sure = whole;
-  while (sure.ends_with(kReplacement)) sure.remove_suffix(kReplacement.size());
+  const std::string_view sure = without_half_character(whole);
   size_t end = std::string::npos;
   size_t settled = sure.size();
   for (const std::string_view stop : stop_texts_) {

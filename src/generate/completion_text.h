@@ -23,6 +23,8 @@ class CompletionText {
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }
 
   struct Decoded {
+    size_t whole_characters() const;  // In bytes: without the start of one that the next token may complete.
+
     std::string text;
     size_t settled = 0;    // The bytes that no later token can change.
     bool stopped = false;  // By a stop string or an end marker of several tokens, which `text` leaves out.

@@ -75,6 +75,9 @@ std::vector<Tokens> Generator::complete(std::span<const Request> requests, std::
       texts = start_round(requests, next, group.size());
       next += texts.size() * group.size();
       started += std::ssize(texts);
+      for (const Text& text : texts) {
+        if (text.done && listeners.on_end) listeners.on_end(text.request, {});
+      }
     }
     const std::vector<int64_t> by_rank = group.gather(started - std::ranges::count(texts, false, &Text::done));
     const int64_t finished = std::accumulate(by_rank.begin(), by_rank.end(), int64_t{0});
@@ -84,15 +87,19 @@ std::vector<Tokens> Generator::complete(std::span<const Request> requests, std::
       const std::span logits = std::span(host_logits_).subspan(row++ * logits_.cols, logits_.cols);
       if (text->cached < std::ssize(text->tokens)) continue;
       Tokens& completion = completions[text->request];
-      const int32_t token = choose_token(logits, text->tokens, sampling, text->request << 32 | completion.size());
+      const Request& request = requests[text->request];
+      if (listeners.on_logits) listeners.on_logits(text->request, logits);
+      const int32_t token = choose_token(logits, text->tokens, sampling, request.lane << 32 | completion.size());
       text->done = std::ranges::find(stop_tokens, token) != stop_tokens.end();
-      if (text->done) continue;
-      text->tokens.push_back(token);
-      if (std::ssize(text->tokens) == long_from_) text->cached = 0;
-      completion.push_back(token);
-      const bool is_refused = listeners.on_token && !listeners.on_token(text->request, completion);
-      const bool is_out_of_positions = position_limit_ > 0 && std::ssize(text->tokens) > position_limit_;
-      text->done = is_refused || is_out_of_positions || std::ssize(completion) == requests[text->request].max_tokens;
+      if (!text->done) {
+        text->tokens.push_back(token);
+        if (std::ssize(text->tokens) == long_from_) text->cached = 0;
+        completion.push_back(token);
+        const bool is_refused = listeners.on_token && !listeners.on_token(text->request, completion);
+        const bool is_out_of_positions = position_limit_ > 0 && std::ssize(text->tokens) > position_limit_;
+        text->done = is_refused || is_out_of_positions || std::ssize(completion) == request.max_tokens;
+      }
+      if (text->done && listeners.on_end) listeners.on_end(text->request, completion);
     }
     if (listeners.on_pass) listeners.on_pass(finished);
   }

@@ -19,6 +19,7 @@ struct Request {
 
   Tokens prompt;  // Not empty.
   int64_t max_tokens = 0;
+  uint64_t lane = 0;  // Requests with the same seed sample independently if these differ.
 };
 
 // What a rank generates at once.
@@ -35,6 +36,10 @@ struct Room {
 struct Listeners {
   // Hears each of this rank's completions after every new token, and returns whether to go on with it.
   std::function<bool(size_t request, std::span<const int32_t> completion)> on_token;
+  // Hears the model's own logits [vocabulary] before each of those tokens is chosen, and before a stop token.
+  std::function<void(size_t request, std::span<const float> logits)> on_logits;
+  // Hears each of this rank's completions once it is whole.
+  std::function<void(size_t request, std::span<const int32_t> completion)> on_end;
   // Called on every rank after each pass, with the requests that all have finished.
   std::function<void(int64_t finished)> on_pass;
 };

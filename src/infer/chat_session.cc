@@ -29,8 +29,6 @@ generate::Sampling sampling_of(const Decoding& decoding, uint64_t seed) {
     if (stop.empty() || !data::is_utf8(stop))
       throw InputError("--stop is empty or not UTF-8; give the text to stop at");
   }
-  if (sampling.temperature == 0 && (narrows || decoding.seed))
-    log::warn("--top-k, --top-p and --seed have no effect at a --temperature of 0, which takes the likeliest token");
   return sampling;
 }
 
@@ -44,6 +42,8 @@ ChatSession::ChatSession(const ModelInUse& model, const Decoding& decoding)
       format_(planning::load_format(settings_.source, model.recipe)),
       text_(text_for(decoding)) {
   format_.tokenizer();  // Throws now if there is none.
+  if (sampling_.temperature == 0 && (decoding.top_k || decoding.top_p || decoding.seed))
+    log::warn("--top-k, --top-p and --seed have no effect at a --temperature of 0, which takes the likeliest token");
 }
 
 generate::CompletionText ChatSession::text_for(const Decoding& decoding) const {
@@ -95,30 +95,91 @@ void ChatSession::with_model(const std::function<void()>& talk) {
   });
 }
 
-ChatSession::Answer ChatSession::answer(const generate::Tokens& prompt, bool continues, const Listener& listener) {
-  const generate::Request request{prompt, decoding_.max_tokens};
+// A lone text gets twice the room, so that a chat that grows keeps its cache for most turns.
+generate::Generator& ChatSession::generator_with(const generate::Room& room) {
   std::optional<generate::Generator>& generator = loaded_->generator;
-  const int64_t rows = generator ? generator->room().cache_rows : 0;
-  if (!generator || rows < request.cache_rows()) {
+  const generate::Room had = generator ? generator->room() : generate::Room();
+  if (!generator || had.requests < room.requests || had.cache_rows < room.cache_rows) {
+    const int64_t ample = room.requests == 1 ? std::min(2 * had.cache_rows, max_positions()) : had.cache_rows;
     generator.emplace(loaded_->config, loaded_->engine.decoder, *loaded_->engine.kernels,
-                      generate::Room{1, std::max(request.cache_rows(), 2 * rows)});
+                      generate::Room{std::max(room.requests, had.requests), std::max(room.cache_rows, ample)});
   }
-  const std::span<const int32_t> context = continues ? prompt : std::span<const int32_t>();
-  size_t told = 0;
-  const auto tell_up_to = [&](std::string_view all, size_t end) {
-    const size_t start = std::exchange(told, std::max(told, end));
-    return listener(end > start ? all.substr(start, end - start) : "");
+  return *generator;
+}
+
+generate::CompletionText::Decoded ChatSession::decode(const Prompt& prompt, std::span<const int32_t> completion) const {
+  return text_.decode(completion, prompt.continues ? prompt.request.prompt : std::span<const int32_t>());
+}
+
+ChatSession::Answer ChatSession::whole_answer(const Prompt& prompt, std::span<const int32_t> completion) const {
+  const generate::CompletionText::Decoded whole = decode(prompt, completion);
+  return {whole.text, std::ssize(completion), !whole.stopped && std::ssize(completion) == prompt.request.max_tokens};
+}
+
+ChatSession::Answer ChatSession::answer(const Prompt& prompt, std::optional<int64_t> likeliest,
+                                        const Listener& listener) {
+  std::vector<float> logits;
+  std::vector<generate::TokenScores> scores;
+  std::vector<size_t> starts = {0};  // Where each scored token begins in the text, and the next would.
+  size_t bytes_told = 0;
+  size_t scores_told = 0;
+  const auto tell_up_to = [&](std::string_view text, size_t end, bool with_all_scores) {
+    const size_t start = std::exchange(bytes_told, std::max(bytes_told, end));
+    const size_t first = scores_told;
+    while (scores_told < scores.size() && (with_all_scores || starts[scores_told] < end)) ++scores_told;
+    return listener(end > start ? text.substr(start, end - start) : "",
+                    std::span(scores).subspan(first, scores_told - first));
   };
-  const auto on_token = [&](size_t /*request*/, std::span<const int32_t> completion) {
-    const generate::CompletionText::Decoded decoded = text_.decode(completion, context);
-    return tell_up_to(decoded.text, decoded.settled) && !decoded.stopped;
+  generate::Listeners listeners;
+  if (likeliest)
+    listeners.on_logits = [&](size_t /*request*/, std::span<const float> row) {
+      logits.assign(row.begin(), row.end());
+    };
+  listeners.on_token = [&](size_t /*request*/, std::span<const int32_t> completion) {
+    const generate::CompletionText::Decoded decoded = decode(prompt, completion);
+    if (likeliest) {
+      scores.push_back(generate::TokenScores::of(completion.back(), logits, *likeliest));
+      starts.push_back(decoded.whole_characters());
+    }
+    return tell_up_to(decoded.text, decoded.settled, /*with_all_scores=*/false) && !decoded.stopped;
   };
   const generate::Tokens completion =
-      generator->complete({&request, 1}, text_.stop_tokens(), sampling_, loaded_->group, {on_token}).front();
+      generator_with({1, prompt.request.cache_rows()})
+          .complete({&prompt.request, 1}, text_.stop_tokens(), sampling_, loaded_->group, listeners)
+          .front();
   sampling_.seed = RandomStream(sampling_.seed).at("next answer").bits(0);
-  const generate::CompletionText::Decoded whole = text_.decode(completion, context);
-  tell_up_to(whole.text, whole.text.size());
-  return {whole.text, std::ssize(completion), !whole.stopped && std::ssize(completion) == request.max_tokens};
+  const generate::CompletionText::Decoded whole = decode(prompt, completion);
+  tell_up_to(whole.text, whole.text.size(), /*with_all_scores=*/!whole.stopped);
+  return whole_answer(prompt, completion);
+}
+
+void ChatSession::answer_each(std::span<const Prompt> prompts,
+                              const std::function<void(size_t, const Answer&)>& on_answer) {
+  std::vector<generate::Request> requests;
+  generate::Room room{.requests = std::ssize(prompts)};
+  for (const Prompt& prompt : prompts) room.cache_rows += requests.emplace_back(prompt.request).cache_rows();
+  const generate::Listeners listeners{
+      .on_token = [&](size_t i,
+                      std::span<const int32_t> completion) { return !decode(prompts[i], completion).stopped; },
+      .on_end = [&](size_t i,
+                    std::span<const int32_t> completion) { on_answer(i, whole_answer(prompts[i], completion)); }};
+  generator_with(room).complete(requests, text_.stop_tokens(), sampling_, loaded_->group, listeners);
+}
+
+// The generator keeps what it has seen, so each longer start costs one token's pass.
+void ChatSession::score(const generate::Tokens& text, int64_t likeliest,
+                        const std::function<bool(generate::TokenScores)>& take) {
+  generate::Generator& generator = generator_with({1, std::ssize(text)});
+  generate::Request start{.prompt = {text.front()}, .max_tokens = 1};
+  for (const int32_t next : std::span(text).subspan(1)) {
+    generate::TokenScores scores;
+    const auto on_logits = [&](size_t /*request*/, std::span<const float> logits) {
+      scores = generate::TokenScores::of(next, logits, likeliest);
+    };
+    generator.complete({&start, 1}, {}, {}, loaded_->group, {.on_logits = on_logits});
+    if (!take(std::move(scores))) return;
+    start.prompt.push_back(next);
+  }
 }
 
 }  // namespace shardtune::infer

@@ -1,5 +1,7 @@
 #include "infer/conversation.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/json.h"
@@ -8,16 +10,17 @@
 #include "data/schema/messages.h"
 #include "data/text_tools.h"
 #include "infer/chat_session.h"
-#include "infer/scoring.h"
+#include "infer/labeller.h"
 
 namespace shardtune::infer {
 namespace {
 
-std::string print_answer(ChatSession& session, const generate::Tokens& prompt, bool continues, const Printer& print) {
-  const ChatSession::Answer answer = session.answer(prompt, continues, [&](std::string_view text) {
-    if (!text.empty()) print(text);
-    return true;
-  });
+std::string print_answer(ChatSession& session, const ChatSession::Prompt& prompt, const Printer& print) {
+  const ChatSession::Answer answer =
+      session.answer(prompt, /*likeliest=*/std::nullopt, [&](std::string_view text, auto /*scores*/) {
+        if (!text.empty()) print(text);
+        return true;
+      });
   print("\n");
   if (answer.is_cut) log::info("stopped at --max-tokens {}", answer.tokens);
   return answer.text;
@@ -43,30 +46,38 @@ generate::Tokens prompt_that_fits(const ChatSession& session, int64_t max_tokens
 // The text goes in as the samples did: as it is, unless the model is a run on chats.
 void print_label(const ModelInUse& model, const ChatSession& session, const Decoding& decoding, const Json& messages,
                  const Printer& print) {
-  const data::Format trained_on = model.recipe.data.format;
-  const bool is_chat = trained_on == data::Format::kMessages || trained_on == data::Format::kShareGpt;
-  Decoding idle = decoding;
-  if (is_chat) idle.system.reset();
-  if (idle != Decoding()) log::warn("a head writes no text, so the flags for that have no effect");
-  generate::Tokens tokens = session.format().head_input(messages);
-  if (is_chat) tokens = session.format().head_input_of_chat(messages, Json::object());
+  warn_of_flags_for_text(model, decoding);
+  const generate::Tokens tokens = was_trained_on_chats(model)
+                                      ? session.format().head_input_of_chat(messages, Json::object())
+                                      : session.format().head_input(messages);
   session.check(tokens);
-  print(predict_label(model, session.settings(), tokens) + "\n");
+  with_labeller(model, session.settings(), std::ssize(tokens), [&](const Labeller& label) {
+    const std::span<const int32_t> text = tokens;
+    std::vector<std::string> words;
+    // A lone class or number iterates as a list of one.
+    for (const std::vector<Json> labels = label({&text, 1}); const Json& one : labels.front().at("answer"))
+      words.push_back(one.is_string() ? one.get<std::string>() : fmt::format("{}", one.get<float>()));
+    print(fmt::format("{}\n", fmt::join(words, ", ")));
+  });
 }
 
 }  // namespace
 
-void generate_text(const ModelInUse& model, const Decoding& decoding, const std::string& prompt, bool raw,
-                   const Printer& print) {
+void check_raw_has_no_system(bool raw, const Decoding& decoding) {
   if (raw && decoding.system)
     throw InputError("--raw skips the template, and so has no place for --system; leave one out");
+}
+
+void generate_text(const ModelInUse& model, const Decoding& decoding, const std::string& prompt, bool raw,
+                   const Printer& print) {
+  check_raw_has_no_system(raw, decoding);
   ChatSession session(model, decoding);
   Json messages = session.opening();
   messages.push_back(data::make_message("user", prompt));
   if (session.settings().config.head.outputs > 0) return print_label(model, session, decoding, messages, print);
   const generate::Tokens tokens = raw ? session.format().raw_prompt(prompt) : session.format().prompt_after(messages);
   session.check(tokens);
-  session.with_model([&] { print_answer(session, tokens, raw, print); });
+  session.with_model([&] { print_answer(session, {{tokens, decoding.max_tokens}, raw}, print); });
 }
 
 void chat(const ModelInUse& model, const Decoding& decoding, const std::function<std::optional<std::string>()>& read,
@@ -77,6 +88,7 @@ void chat(const ModelInUse& model, const Decoding& decoding, const std::function
   session.with_model([&] {
     while (const std::optional<std::string> line = read()) {
       if (data::is_blank(*line)) continue;
+      if (data::trimmed(*line) == "/exit") return;
       if (data::trimmed(*line) == "/clear") {
         messages = session.opening();
         continue;
@@ -84,7 +96,8 @@ void chat(const ModelInUse& model, const Decoding& decoding, const std::function
       messages.push_back(data::make_message("user", *line));
       const generate::Tokens prompt = prompt_that_fits(session, decoding.max_tokens, messages);
       session.check(prompt);
-      messages.push_back(data::make_message("assistant", print_answer(session, prompt, /*continues=*/false, print)));
+      messages.push_back(
+          data::make_message("assistant", print_answer(session, {{prompt, decoding.max_tokens}}, print)));
     }
   });
 }

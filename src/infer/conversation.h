@@ -13,11 +13,14 @@ namespace shardtune::infer {
 
 using Printer = std::function<void(std::string_view)>;
 
+// Throws InputError.
+void check_raw_has_no_system(bool raw, const Decoding& decoding);
+
 // With `raw` there is no chat template.
 void generate_text(const ModelInUse& model, const Decoding& decoding, const std::string& prompt, bool raw,
                    const Printer& print);
 
-// Answers each message that `read` gives, until it gives none. The message /clear starts a new chat.
+// Answers each message that `read` gives, until it gives none or /exit. The message /clear starts a new chat.
 void chat(const ModelInUse& model, const Decoding& decoding, const std::function<std::optional<std::string>()>& read,
           const Printer& print);
 

@@ -21,11 +21,17 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
                                           "parallel.offload="};
   heeded.insert(heeded.end(), {"data.system_prompt=", "data.default_system=", "data.date=", "data.thinking="});
   if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval."});
+  if (use == Use::kAnswerRows) {
+    heeded.insert(heeded.end(),
+                  {"data.format=", "data.prompt", "data.answer=", "data.label=", "data.system=", "data.parent=",
+                   "data.id=", "data.rename=", "data.replace=", "data.tools=", "data.empty_cells=", "data.encoding=",
+                   "data.delimiter=", "data.sheet=", "data.line_breaks=", "data.split=", "data.subset="});
+  }
   for (const std::string& given : overrides) {
     const auto is_heeded = [&](std::string_view start) { return given.starts_with(start); };
     const bool is_for_training = given.starts_with("eval.best=") || given.starts_with("objective.label_scale=");
     if (std::ranges::any_of(heeded, is_heeded) && !is_for_training) continue;
-    log::warn("{} has no effect on {}", given, use == Use::kScore ? "eval" : "generate or chat");
+    log::warn("{} has no effect on {}", given, use == Use::kScore ? "eval" : "generate, chat or serve");
   }
 }
 

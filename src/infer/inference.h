@@ -13,7 +13,7 @@
 // Runs a model without training it: the verbs `eval`, `generate` and `chat`. This file finds the model and loads it.
 namespace shardtune::infer {
 
-enum class Use : uint8_t { kScore, kGenerate };
+enum class Use : uint8_t { kScore, kGenerate, kAnswerRows };
 
 struct ModelInUse {
   recipe::Recipe recipe;

@@ -66,6 +66,7 @@ void chat_in_json(const ModelInUse& model, const Decoding& decoding,
   const auto emit = [&](const Json& event) {
     print(event.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n");
   };
+  int64_t most = 0;
   const auto accept = [&](const std::string& line) -> std::optional<generate::Tokens> {
     try {
       const Json request = Json::parse(line);
@@ -73,6 +74,7 @@ void chat_in_json(const ModelInUse& model, const Decoding& decoding,
       Decoding wanted = decoding_in(request, decoding);
       wanted.max_tokens = std::min(wanted.max_tokens, session.max_positions() - std::ssize(prompt));
       session.set_decoding(wanted);
+      most = wanted.max_tokens;
       return prompt;
     } catch (const Json::exception& error) {
       emit({{"error", "the request is malformed: " + json_error_text(error)}});
@@ -87,10 +89,11 @@ void chat_in_json(const ModelInUse& model, const Decoding& decoding,
       if (!prompt) continue;
       is_interrupted = false;
       emit({{"prompt_tokens", prompt->size()}});
-      const ChatSession::Answer answer = session.answer(*prompt, /*continues=*/false, [&](std::string_view text) {
-        if (!text.empty()) emit({{"text", text}});
-        return !is_interrupted;
-      });
+      const ChatSession::Answer answer =
+          session.answer({{*prompt, most}}, std::nullopt, [&](std::string_view text, auto /*scores*/) {
+            if (!text.empty()) emit({{"text", text}});
+            return !is_interrupted;
+          });
       emit({{"finish_reason", answer.is_cut ? "length" : "stop"}, {"completion_tokens", answer.tokens}});
     }
   });

@@ -3,7 +3,6 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <cmath>
 
 #include "base/log.h"
 #include "base/quantity.h"
@@ -154,30 +153,6 @@ eval::Report evaluate(const ModelInUse& model, const ScoringOptions& options) {
   };
   scored.run(engine_options, score, objective::make_objective(task.objective, task.tuning.head_outputs));
   return report;
-}
-
-std::string predict_label(const ModelInUse& model, const planning::ModelSettings& settings,
-                          std::span<const int32_t> text) {
-  const planning::Task asked = planning::task_for(model.recipe, settings);
-  const planning::Task task = planning::with_head(asked, asked.data.classes);
-  while (text.size() > 1 && text.back() == task.data.padding_id) text = text.first(text.size() - 1);
-  const planning::EngineOptions options = inference_options(model.recipe, std::ssize(text));
-  std::vector<double> outputs;
-  const auto score = [&](planning::Engine& engine, comm::Group& /*group*/) {
-    outputs = engine.stepper.score(std::vector<unit::Sample>{{{.ids = text}}});
-  };
-  InferenceModel(settings, model)
-      .run(options, score, objective::make_objective(task.objective, task.tuning.head_outputs));
-  if (!std::ranges::all_of(outputs, [](double output) { return std::isfinite(output); }))
-    throw RunError("the model's output is not finite; check its weights for NaN or infinity");
-  if (task.objective.name == objective::Loss::kRegression)
-    return fmt::format("{}", fmt::join(std::vector<float>(outputs.begin(), outputs.end()), ", "));
-  std::vector<std::string> present;
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    if (outputs[i] > 0) present.push_back(task.data.classes[i]);
-  }
-  if (task.objective.is_multi_label) return fmt::format("{}", fmt::join(present, ", "));
-  return task.data.classes[std::ranges::max_element(outputs) - outputs.begin()];
 }
 
 }  // namespace shardtune::infer

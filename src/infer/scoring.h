@@ -21,8 +21,4 @@ struct ScoringOptions {
 // Scores the recipe's validation set.
 eval::Report evaluate(const ModelInUse& model, const ScoringOptions& options);
 
-// The class or the number that a model with a head gives the text.
-std::string predict_label(const ModelInUse& model, const planning::ModelSettings& settings,
-                          std::span<const int32_t> text);
-
 }  // namespace shardtune::infer

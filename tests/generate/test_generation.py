@@ -117,7 +117,7 @@ def test_a_run_speaks_with_the_system_text_that_it_was_trained_with(letters, tmp
 def test_chat_remembers_until_it_is_cleared(letters):
     model, tokenizer = load_model(letters), AutoTokenizer.from_pretrained(letters)
     system = [{"role": "system", "content": "Be brief."}]
-    typed = "one\n\ntwo\\\nlines\r\nthree\nfour\n/clear\nfive"
+    typed = "one\n\ntwo\\\nlines\r\nthree\nfour\n/clear\nfive\n/exit\nsix"
     got = shardtune("chat", letters, "--system", "Be brief.", "--max-tokens", 9, stdin=typed).stdout
     want = converse(model, tokenizer, system, ["one", "two\nlines", "three", "four"], 9)
     assert got == want + converse(model, tokenizer, system, ["five"], 9)

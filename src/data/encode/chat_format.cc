@@ -446,6 +446,28 @@ std::vector<TokenId> ChatFormat::prompt_after(const Json& messages) const {
   return encoder.encode(parts_->required_layout().prompt_after(messages, thinking_));
 }
 
+std::vector<TokenId> ChatFormat::prompt_after(Json messages, const Json& variables) const {
+  remove_own_markers(messages);
+  if (needs_default_system(messages)) messages = opened(std::move(messages));
+  for (Json& message : messages) {
+    if (!has_tool_calls(message) && message.at("content").is_null()) message["content"] = "";
+  }
+  if (parts_->chat_template)
+    return tokenizer().encode(parts_->required_layout().whole_prompt_after(std::move(messages), variables, thinking_));
+  require_only_text(messages, variables, {.heeds_weights = false});
+  inline_reasoning(messages);
+  return prompt_after(messages);
+}
+
+std::optional<std::vector<TokenId>> ChatFormat::prompt_as_written(const Json& messages) const {
+  const std::optional<ChatLayout>& layout = parts_->layout;
+  if (!layout || messages.size() != 1 || !messages.front().at("content").is_string()) return std::nullopt;
+  const std::optional<SampleText> sample =
+      layout->as_it_is(messages.front().at("content").get_ref<const std::string&>(), "");
+  if (!sample) return std::nullopt;
+  return tokenizer().encode(std::string_view(sample->text).substr(0, sample->trained.front().begin));
+}
+
 std::vector<TokenId> ChatFormat::prompt(std::string_view user_text) const {
   return prompt_after(Json::array({make_message("user", user_text)}));
 }

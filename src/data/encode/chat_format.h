@@ -94,6 +94,12 @@ class ChatFormat {
   std::vector<TokenId> prompt_after(const Json& messages) const;
   std::vector<TokenId> prompt(std::string_view user_text) const;
 
+  // The same for a chat that may have tools and other `variables`. Throws InputError as encode_chat does.
+  std::vector<TokenId> prompt_after(Json messages, const Json& variables) const;
+
+  // Of a lone prompt that has the template's markers around it already, or nothing for any other chat.
+  std::optional<std::vector<TokenId>> prompt_as_written(const Json& messages) const;
+
   // Start tokens and text, with no template.
   std::vector<TokenId> raw_prompt(std::string_view text) const;
 

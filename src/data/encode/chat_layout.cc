@@ -149,6 +149,14 @@ std::string ChatLayout::prompt_after(Json messages, std::optional<bool> thinking
   return prompt;
 }
 
+std::string ChatLayout::whole_prompt_after(Json messages, Json variables, std::optional<bool> thinking) const {
+  if (thinking) variables.emplace(kThinkingVariable, *thinking);
+  fit(messages, variables);
+  const std::string prompt = AnswerWriter(template_, habits_).prompt_after(messages, variables);
+  check_nothing_is_lost(messages, 0, variables, prompt);
+  return prompt.substr(0, start_of_answer(prompt));
+}
+
 std::optional<SampleText> ChatLayout::as_it_is(std::string_view prompt, std::string_view answer) const {
   const std::string_view header = trimmed(habits_.before_answer);
   const std::string_view bare = trimmed(prompt.substr(0, habits_.marks.ending_of(prompt).begin));

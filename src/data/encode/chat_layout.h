@@ -36,6 +36,9 @@ class ChatLayout {
   // What a sample holds before the answer to `messages`.
   std::string prompt_after(Json messages, std::optional<bool> thinking) const;
 
+  // The same with the template's `variables`. Throws InputError if it leaves out a message, the tools or the documents.
+  std::string whole_prompt_after(Json messages, Json variables, std::optional<bool> thinking) const;
+
   // The sample of a prompt that has the template's markers around it already, or nothing for any other.
   std::optional<SampleText> as_it_is(std::string_view prompt, std::string_view answer) const;
 

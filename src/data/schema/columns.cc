@@ -37,8 +37,14 @@ class Chooser {
   Chooser(const std::string& file, const Json& row, const DataOptions& options)
       : file_(file), row_(row), options_(options), prompt_(options.prompt.empty() ? "" : options.prompt.front()) {}
 
-  Columns choose() const {
-    Columns columns = choose_main();
+  Columns for_training() const { return completed(choose_main(), /*judges_answers=*/true); }
+
+  Columns for_questions() const {
+    return completed(options_.is_labelled() ? choose_text_to_label() : choose_question(), /*judges_answers=*/false);
+  }
+
+ private:
+  Columns completed(Columns columns, bool judges_answers) const {
     if (options_.prompt.size() > 1) add_further_prompts(columns);
     const std::optional<std::string> input = find_column(row_, "input");
     if (columns.format == Format::kAlpaca && columns.more_inputs.empty() && input && *input != columns.input)
@@ -51,7 +57,8 @@ class Chooser {
     const bool has_turns = columns.format != Format::kText && columns.format != Format::kTokens && !columns.holds_ids;
     const bool takes_context = has_turns || (columns.format == Format::kText && options_.is_labelled());
     if (prompt_.empty() && takes_context) columns.context = unless_taken({"context"}, columns);
-    if (has_turns && !options_.is_labelled() && columns.format != Format::kPreference) choose_verdict(columns);
+    if (judges_answers && has_turns && !options_.is_labelled() && columns.format != Format::kPreference)
+      choose_verdict(columns);
     if (options_.system.empty() && has_turns) {
       columns.system = unless_taken(roles::kSystem.usual_names, columns);
     } else if (!options_.system.empty() && options_.system != "none") {
@@ -62,7 +69,6 @@ class Chooser {
     return columns;
   }
 
- private:
   // The row's spelling of one of the names, or else the first. Empty if that column has another use.
   std::string unless_taken(const Names& names, const Columns& columns) const {
     const Names found = columns_named(row_, names);
@@ -124,6 +130,47 @@ class Chooser {
     }
     columns.may_be_alpaca = columns.format == Format::kPromptAnswer && may_be_alpaca();
     return columns;
+  }
+
+  // The answer's column, if there is one, is named only so that it gets no other role.
+  Columns choose_question() const {
+    Columns columns{.format = options_.format == Format::kAuto ? find_question_format() : options_.format,
+                    .input_was_named = !prompt_.empty(),
+                    .answer_was_named = true};
+    if (columns.format == Format::kLines) columns.format = Format::kText;
+    const bool is_pair = columns.format == Format::kPreference;
+    const ColumnRole& answer = is_pair ? roles::kChosen : roles::kAnswer;
+    const Names answers =
+        columns_named(row_, options_.answer.empty() ? answer.usual_names : Names{column_key(options_.answer)});
+    columns.answer = answers.empty() ? answer.usual_names.front() : answers.front();
+
+    std::vector<const ColumnRole*> inputs = {&input_of(columns.format)};
+    if (is_pair) inputs = {&roles::kPromptIds, &roles::kPrompt, &roles::kEarlierTurns};
+    if (options_.format == Format::kAuto && columns.format == Format::kPromptAnswer)
+      inputs = {&roles::kPrompt, &roles::kPromptIds, &roles::kText};
+    const auto input = std::ranges::find_if(
+        inputs, [&](const ColumnRole* role) { return offers(row_, *role) || offers_rare(row_, *role); });
+    const bool lacks_prompt = input == inputs.end() && prompt_.empty();
+    if (lacks_prompt && is_pair && !answers.empty()) return columns;
+    columns.input = locate(input == inputs.end() ? input_of(columns.format) : **input, prompt_, columns.answer);
+    columns.holds_ids = columns.format == Format::kTokens || holds_ids(columns.input);
+    columns.may_be_alpaca = columns.format == Format::kPromptAnswer && may_be_alpaca();
+    return columns;
+  }
+
+  Format find_question_format() const {
+    if (!prompt_.empty()) return chat_format_of(prompt_).value_or(Format::kPromptAnswer);
+    const bool is_exchange = offers(row_, roles::kPrompt) && offers(row_, roles::kAnswer);
+    if (is_alpaca()) return Format::kAlpaca;
+    if (is_exchange && offers(row_, roles::kMessages))
+      refuse("it can be read in more than one way", "add data.format=prompt_answer or data.format=messages");
+    if (offers(row_, roles::kMessages)) return Format::kMessages;
+    if (may_be_alpaca() && (options_.prefers_alpaca || (is_filled("instruction") && is_filled("input"))))
+      return Format::kAlpaca;
+    if (!is_exchange && offers(row_, roles::kChosen)) return Format::kPreference;
+    if (offers(row_, roles::kPrompt)) return Format::kPromptAnswer;
+    if (offers(row_, roles::kConversations)) return Format::kShareGpt;
+    return offers(row_, roles::kInputIds) ? Format::kTokens : Format::kPromptAnswer;
   }
 
   void add_further_prompts(Columns& columns) const {
@@ -210,9 +257,26 @@ class Chooser {
           "a head learns from a text and its label, and has no use for answers; remove data.format, data.answer and "
           "data.rejected, and name the columns with data.prompt and data.label");
     }
-    Columns columns{.format = options_.format, .labels = label_columns()};
-    const std::string& label = columns.labels.front();
-    const ColumnRole* role = options_.format == Format::kText ? &roles::kLabelledText : &input_of(options_.format);
+    return with_labelled_text(Columns{.format = options_.format, .labels = label_columns()});
+  }
+
+  // The labels are only those that the row happens to have.
+  Columns choose_text_to_label() const {
+    Names labels = options_.label.empty() ? roles::kLabel.usual_names : Names{column_key(options_.label)};
+    for (const std::string& name : options_.task == Task::kClass ? options_.more_labels : options_.classes)
+      labels.push_back(column_key(name));
+    Columns columns{.format = options_.format == Format::kLines ? Format::kText : options_.format,
+                    .labels = columns_named(row_, labels)};
+    // A list without a header would lose its first row.
+    if (columns.labels.empty() && prompt_.empty() && columns.format != Format::kMessages &&
+        columns.format != Format::kShareGpt && !offers(row_, roles::kMessages) && !offers(row_, roles::kInputIds))
+      locate(roles::kLabelledText, "", "");
+    return with_labelled_text(std::move(columns));
+  }
+
+  Columns with_labelled_text(Columns columns) const {
+    const std::string label = columns.labels.empty() ? "" : columns.labels.front();
+    const ColumnRole* role = columns.format == Format::kText ? &roles::kLabelledText : &input_of(columns.format);
     if (options_.format == Format::kAuto) {
       role = &roles::kLabelledText;
       for (const ColumnRole* other : {&roles::kMessages, &roles::kInputIds}) {
@@ -368,7 +432,7 @@ class Chooser {
 }  // namespace
 
 Columns choose_columns(const std::string& file, const Json& first_row, const DataOptions& options) {
-  Columns columns = Chooser(file, first_row, options).choose();
+  Columns columns = Chooser(file, first_row, options).for_training();
   columns.holds_ids |= columns.format == Format::kTokens;
   if (columns.format == Format::kTokens || columns.format == Format::kMessages || columns.format == Format::kShareGpt)
     return columns;
@@ -386,6 +450,12 @@ Columns choose_columns(const std::string& file, const Json& first_row, const Dat
   for (const auto& cell : first_row.items()) {
     if (std::ranges::count(taken, cell.key()) == 0) columns.ignored.push_back(cell.key());
   }
+  return columns;
+}
+
+Columns choose_question_columns(const std::string& file, const Json& first_row, const DataOptions& options) {
+  Columns columns = Chooser(file, first_row, options).for_questions();
+  columns.holds_ids |= columns.format == Format::kTokens;
   return columns;
 }
 

@@ -43,6 +43,9 @@ struct Columns {
 // one way to read the file, throws an InputError with the file's columns and the overrides to choose from.
 Columns choose_columns(const std::string& file, const Json& first_row, const DataOptions& options);
 
+// The same for rows that are to be answered or labelled, and so need no answer and no label.
+Columns choose_question_columns(const std::string& file, const Json& first_row, const DataOptions& options);
+
 std::string format_name(Format format);
 
 }  // namespace shardtune::data

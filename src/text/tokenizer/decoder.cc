@@ -1,6 +1,5 @@
 #include "text/tokenizer/decoder.h"
 
-#include <charconv>
 #include <optional>
 
 #include "text/tokenizer/normalizer.h"
@@ -34,14 +33,6 @@ void undo_byte_level(Pieces& pieces) {
   // Added tokens need not be spelt in the alphabet.
   for (const std::string& piece : pieces) bytes += byte_level_bytes(piece).value_or(piece);
   pieces = {repair_utf8(bytes)};
-}
-
-// The byte that a token such as "<0x0A>" stands for.
-std::optional<char> fallback_byte(std::string_view token) {
-  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
-  unsigned char byte = 0;
-  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
-  return static_cast<char>(byte);
 }
 
 void undo_byte_fallback(Pieces& pieces) {

@@ -1,5 +1,7 @@
 #include "text/tokenizer/spelling.h"
 
+#include <charconv>
+
 #include "text/tokenizer/unicode.h"
 
 namespace shardtune::text::tokenizer {
@@ -42,6 +44,13 @@ const std::array<std::string, 256>& byte_level_alphabet() {
     return alphabet;
   }();
   return kAlphabet;
+}
+
+std::optional<char> fallback_byte(std::string_view token) {
+  if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
+  unsigned char byte = 0;
+  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  return static_cast<char>(byte);
 }
 
 std::optional<std::string> byte_level_bytes(std::string_view token) {

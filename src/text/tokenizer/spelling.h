@@ -16,6 +16,9 @@ const std::array<std::string, 256>& byte_level_alphabet();
 // Nothing if `token` has a character outside that alphabet.
 std::optional<std::string> byte_level_bytes(std::string_view token);
 
+// The byte that a token such as "<0x0A>" stands for.
+std::optional<char> fallback_byte(std::string_view token);
+
 // SentencePiece-style vocabularies spell a space as `marker`, and most put one before the text.
 struct Metaspace {
   enum class Prepend { kAlways, kFirst, kNever };  // kFirst: not after an added token.
