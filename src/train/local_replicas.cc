@@ -68,8 +68,9 @@ void ensure_secret() {
 
 class LocalJob {
  public:
-  LocalJob(const recipe::Recipe& recipe, launch::Launch launch, int replicas, int max_restarts)
-      : max_restarts_(max_restarts) {
+  LocalJob(const recipe::Recipe& recipe, launch::Launch launch, int replicas, int max_restarts,
+           const report::Reporter& reporter)
+      : max_restarts_(max_restarts), reporter_(reporter) {
     lighthouse_options_.bind.port = 0;
     lighthouse_options_.rules = {.heartbeat_timeout = kHeartbeatTimeout, .start_replicas = replicas};
     start_lighthouse();
@@ -105,7 +106,7 @@ class LocalJob {
     if (result_ && !replicas_.front().recipe.eval.best.empty())
       return run::furthest_local_replica(result_->parent_path().parent_path()) / result_->filename();
     if (result_) return *result_;
-    if (stopping) throw launch::Stopped("stopped by a signal; the same command continues the run");
+    if (stopping) throw launch::Interrupted("stopped by a signal; {}", how_to_continue());
     throw RunError("no replica finished; the last failure was: {}", last_failure_);
   }
 
@@ -140,6 +141,21 @@ class LocalJob {
     bool is_finishing = false;
   };
 
+  // From the newest checkpoint of any replica, since the others heal from that one.
+  std::string how_to_continue() const {
+    if (replicas_.front().recipe.checkpoint.every == 0) return "checkpoint.every is 0, so no checkpoint was saved";
+    int64_t newest = 0;
+    std::string start = "its start";
+    for (const Replica& replica : replicas_) {
+      const checkpoint::Directory saved = run::RunFolder::checkpoints_of(planning::output_folder(replica.recipe));
+      const std::vector<int64_t> steps = saved.steps();
+      if (steps.empty() || steps.back() <= newest) continue;
+      newest = steps.back();
+      start = saved.folder_of(newest);
+    }
+    return "the same command continues the run from " + start;
+  }
+
   void start_lighthouse() {
     const auto port = share_with_children<std::atomic<int>>(1);
     lighthouse_ = std::make_unique<launch::LabelledProcess>("lighthouse", [&] {
@@ -166,7 +182,7 @@ class LocalJob {
       launch::catch_stop_signals();
       replica.watch.keep_ticking();
       replica.trail.use();
-      train(replica.recipe, replica.launch);
+      train_for(reporter_, replica.recipe, replica.launch);
     });
     log::info("{} is process {}", replica.name(), replica.process->id());
   }
@@ -217,6 +233,7 @@ class LocalJob {
   }
 
   int max_restarts_;
+  const report::Reporter& reporter_;
   quorum::LighthouseOptions lighthouse_options_;
   std::unique_ptr<launch::LabelledProcess> lighthouse_;
   std::list<Replica> replicas_;
@@ -245,9 +262,12 @@ fs::path train_with_local_replicas(const recipe::Recipe& recipe, const launch::L
   // They need nothing but loopback.
   unsetenv("GLOO_SOCKET_IFNAME");
   ensure_secret();
+  report::Reporter reporter(recipe.report, /*has_local_replicas=*/true);
   torch_library::load();  // Once, and not at each start of a replica.
   launch::catch_stop_signals();
-  return LocalJob(recipe, launch, flags.local_replicas.value_or(1), flags.max_restarts.value_or(kUsualRestarts)).run();
+  const int max_restarts = flags.max_restarts.value_or(kUsualRestarts);
+  return reporter.report(
+      [&] { return LocalJob(recipe, launch, flags.local_replicas.value_or(1), max_restarts, reporter).run(); });
 }
 
 }  // namespace shardtune::training

@@ -11,6 +11,7 @@
 #include "launch/process_limits.h"
 #include "launch/rank_meeting.h"
 #include "launch/stop_request.h"
+#include "plan/plan_report.h"
 #include "train/announcements.h"
 #include "train/output_watch.h"
 #include "train/replica_settings.h"
@@ -62,8 +63,16 @@ recipe::Recipe with_least_memory(comm::Group& group, recipe::Recipe recipe, cons
   return recipe;
 }
 
+void start_reporting(const report::Reporter& reporter, const PreparedRun& run) {
+  using enum report::Start;
+  reporter.follow(run.output(), run.already_finished  ? kAlreadyFinished
+                                : run.first_step == 1 ? kFromStepOne
+                                                      : kResumed);
+}
+
 // As one of ranks that were started apart. Rank 0 prepares the run, and the others follow it.
-void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, comm::Group& group) {
+void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, comm::Group& group,
+                    const report::Reporter& reporter) {
   const bool leads = group.rank() == 0;
   std::optional<PreparedRun> run;
   launch::check_same_recipe(group, recipe);
@@ -73,6 +82,7 @@ void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, 
   launch::check_together(group, [&] {
     if (leads) run.emplace(PreparedRun::lead(for_all_hosts, launch));
   });
+  if (run) start_reporting(reporter, *run);
   // A run that has finished needs no followers.
   const std::string briefing = group.broadcast(run && !run->already_finished ? run->briefing() : "");
   if (!briefing.empty()) {
@@ -87,19 +97,20 @@ void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, 
   show_how_to_try(*run);
 }
 
-fs::path train_once(const recipe::Recipe& recipe, const launch::Launch& launch) {
+fs::path train_once(const recipe::Recipe& recipe, const launch::Launch& launch, const report::Reporter& reporter) {
   if (!launch.starts_all()) {
     // A process that forks must catch them first, to share them. A lone rank stays easy to end while it waits.
     if (launch.forks()) launch::catch_stop_signals();
     launch::run_ranks(launch, [&](comm::Group& group) {
       if (!launch.forks()) launch::catch_stop_signals();
-      join_and_train(recipe, launch, group);
+      join_and_train(recipe, launch, group, reporter);
     });
     return result_folder(recipe);
   }
 
   const PreparedRun run = PreparedRun::lead(recipe, launch);
   announce(run, launch);
+  start_reporting(reporter, run);
   if (!run.already_finished) {
     launch::catch_stop_signals();
     launch::run_ranks(launch, [&](comm::Group& group) { train_on_own_device(run, launch, group); });
@@ -108,14 +119,14 @@ fs::path train_once(const recipe::Recipe& recipe, const launch::Launch& launch) 
   return run.result();
 }
 
-fs::path train_with_restarts(recipe::Recipe recipe, launch::Launch launch) {
+fs::path train_with_restarts(recipe::Recipe recipe, launch::Launch launch, const report::Reporter& reporter) {
   if (!launch.longest_silence) launch.longest_silence = longest_silence(recipe.fault_tolerance, launch);
   const OutputTrail trail;
   if (launch.max_restarts > 0) trail.use();
   int ranks_before = launch.ranks;
   for (int restarts = 0;;) {
     try {
-      return train_once(recipe, launch);
+      return train_once(recipe, launch, reporter);
     } catch (const launch::ProcessLost& loss) {
       if (launch::stop_requested() || launch.max_restarts == 0) throw;
       if (restarts == launch.max_restarts)
@@ -138,6 +149,12 @@ fs::path train_with_restarts(recipe::Recipe recipe, launch::Launch launch) {
 }  // namespace
 
 fs::path train(const recipe::Recipe& given, const launch::Launch& launch) {
+  report::Reporter reporter(launch.first_rank == 0 ? given.report : recipe::ReportOptions(),
+                            /*has_local_replicas=*/false);
+  return reporter.report([&] { return train_for(reporter, given, launch); });
+}
+
+fs::path train_for(const report::Reporter& reporter, const recipe::Recipe& given, const launch::Launch& launch) {
   recipe::Recipe recipe;
   launch::check_before_meeting(launch, [&] {
     launch::require_device(given.device, launch);
@@ -146,7 +163,7 @@ fs::path train(const recipe::Recipe& given, const launch::Launch& launch) {
     if (!launch.starts_all()) planning::require_training_data(recipe);
     launch::require_open_files(launch.ranks);
   });
-  return train_with_restarts(recipe, launch);
+  return train_with_restarts(recipe, launch, reporter);
 }
 
 planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts) {

@@ -6,6 +6,7 @@
 #include "launch/launch.h"
 #include "plan/planner.h"
 #include "recipe/recipe.h"
+#include "report/reporter.h"
 
 // Carries out a run. `train` has it prepared (prepared_run.h) and starts its ranks, each of which takes the steps
 // (training_loop.h) and helps to save the result (result.h).
@@ -15,6 +16,9 @@ namespace shardtune::training {
 // dies or is silent, as often and on as few ranks as the launch allows. Returns the folder of the resulting model or
 // adapter.
 fs::path train(const recipe::Recipe& given, const launch::Launch& launch);
+
+// The same for one of the replicas of --local-replicas, which share a `reporter`.
+fs::path train_for(const report::Reporter& reporter, const recipe::Recipe& given, const launch::Launch& launch);
 
 // What `train` would plan on hosts like this one.
 planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts);

@@ -69,7 +69,7 @@ def test_each_key_has_a_fate(config):
     told = {key for key, fate in converted.fates.items() if fate in ("differing", "unknown")}
     assert told == {"val_set_size", "sequence_len", "sample_packing"}
     assert converted.has({"model": "some/model", "data.train": "some/rows", "data.template": "none", "seed": 42})
-    assert converted.has({"train.batch": 12, "optimizer.warmup_epochs": 0.5, "train.eval_epochs": 0.25})
+    assert converted.has({"train.batch": 12, "optimizer.warmup_ratio": 0.25, "train.eval_epochs": 0.25})
     assert converted.has({"lora.rank": 4, "lora.alpha": 12, "data.validation": 0.25, "data.max_length": 300})
 
 
@@ -77,17 +77,19 @@ def test_what_is_left_out_or_null_has_axolotls_default(tmp_path):
     (tmp_path / "a.yml").write_text("base_model: m\nsequence_len:\ndatasets: [{path: a/b, type: chat_template}]\n")
     converted = convert(tmp_path / "a.yml")
     assert converted.has({"train.batch": 1, "train.epochs": 1, "data.max_length": 512, "output": "model-out"})
-    assert converted.has({"lora.rank": 0, "optimizer.warmup_epochs": 0.03, "optimizer.schedule": "cosine"})
+    assert converted.has({"lora.rank": 0, "optimizer.warmup_ratio": 0.03, "optimizer.schedule": "cosine"})
 
 
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
         (["adapter=qlora", "optimizer=paged_adamw_8bit"], {"lora.quantize": "nf4", "optimizer.name": "adamw_8bit"}),
-        (["max_steps=20"], {"train.steps": 20, "optimizer.warmup_steps": 5}),
-        (["train.steps=8"], {"train.steps": 8, "optimizer.warmup_steps": 2, "optimizer.warmup_epochs": 0}),
-        (["train.epochs=4"], {"train.epochs": 4, "optimizer.warmup_epochs": 1}),
-        (["lr_scheduler=constant"], {"optimizer.schedule": "constant", "optimizer.warmup_epochs": 0}),
+        (["max_steps=20"], {"train.steps": 20, "optimizer.warmup_ratio": 0.25}),
+        (["train.steps=8", "eval_steps=0.3"], {"train.steps": 8, "train.eval_every": 3}),
+        (["train.epochs=4", "warmup_steps=0.1"], {"train.epochs": 4, "optimizer.warmup_ratio": 0.1}),
+        (["num_epochs=0.5"], {"train.epochs": 0.5}),
+        (["optimizer.warmup_steps=0"], {"optimizer.warmup_ratio": 0}),
+        (["lr_scheduler=constant"], {"optimizer.schedule": "constant", "optimizer.warmup_ratio": 0}),
         (["loraplus_lr_ratio=16"], {"optimizer.second_lr": 0.016, "optimizer.second_lr_for": ["lora_B"]}),
         (
             ["lora_target_linear=false", "lora_target_modules=[q_proj]", "lora_target_parameters=[experts.down_proj]"],
@@ -121,7 +123,6 @@ def test_overrides(config, overrides, expected):
         ("relora=true", "relora=true is refused: it is not offered"),
         ("plugins=[my.Plugin]", "runs no Python; remove my.Plugin"),
         ("datasets.0.type=my.strategy", "choose chat_template, alpaca"),
-        ("num_epochs=0.5", "give a whole number"),
         ("lora_rr=2", "the nearest valid key is lora_r"),
     ],
 )
@@ -182,6 +183,23 @@ def test_it_trains(adapter, result, config, llama, tmp_path):
     assert [line["samples"] for line in read_lines(tmp_path / "out/metrics.jsonl")] == [6, 6]
     first, *_, last = read_lines(tmp_path / "out/eval.jsonl")
     assert last["loss"] < first["loss"] and (tmp_path / "out" / result).is_dir()
+
+
+@pytest.mark.parametrize(
+    ("length", "stored_form"),
+    [({"num_epochs": 3}, "optimizer.warmup_epochs=1.35"), ({"max_steps": 6}, "optimizer.warmup_steps=3")],
+)
+def test_a_run_that_stored_its_warmup_ratio_in_another_form_resumes(length, stored_form, config, llama, tmp_path):
+    data = [{"path": str(write_jsonl(tmp_path / "tasks.jsonl", TASKS)), "type": "alpaca"}]
+    file = config(base_model=str(llama), datasets=data, warmup_ratio=0.45, micro_batch_size=1, save_steps=1, **length)
+    earlier = ["optimizer.warmup_ratio=0", stored_form]
+    shardtune("train", file, *earlier, "output=whole", cwd=tmp_path)
+    (tmp_path / "fail:forward:3").touch()
+    shardtune("train", file, *earlier, cwd=tmp_path, env={"SHARDTUNE_DRILL": tmp_path}, status=1)
+    assert "warmup" in shardtune("train", file, "warmup_ratio=0.9", cwd=tmp_path, status=2).stderr
+    assert "resuming from" in shardtune("train", file, cwd=tmp_path).stderr
+    resumed, whole = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("out", "whole"))
+    assert [(line["lr"], line["loss"]) for line in resumed] == [(line["lr"], line["loss"]) for line in whole]
 
 
 def test_dpo(config, llama, tmp_path):

@@ -86,7 +86,7 @@ def test_each_key_has_a_fate_and_the_rest_their_defaults():
     assert told == {"template", "bf16", "cutoff_len"}
     assert converted.has({"lora.rank": 8, "lora.alpha": 16, "lora.targets": ["q_proj", "v_proj"], "seed": 42})
     assert converted.has({"train.batch": 8, "train.epochs": 2, "checkpoint.every": 50, "data.max_length": 2048})
-    assert converted.has({"optimizer.schedule": "linear", "optimizer.warmup_epochs": 0.2, "train.clip": 1})
+    assert converted.has({"optimizer.schedule": "linear", "optimizer.warmup_ratio": 0.1, "train.clip": 1})
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/untrusted_json.h"
 #include "recipe/foreign/sharding_keys.h"
+#include "recipe/foreign/trackers.h"
 
 namespace shardtune::recipe::foreign {
 namespace {
@@ -169,6 +170,7 @@ void translate_deepspeed(Translation& keys, int ranks) {
   translate_optimizer(keys);
   translate_types(keys);
   copy(keys(kTop + "gradient_clipping"), "train.clip");
+  translate_deepspeed_tracker(keys);
   keys.no_effect("deepspeed",
                  {"steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler",
                   "comms_logger", "comms_config", "monitor_config", "tensorboard", "wandb", "csv_monitor", "comet"},

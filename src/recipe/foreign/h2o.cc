@@ -3,6 +3,8 @@
 
 #include <algorithm>
 
+#include "recipe/foreign/trackers.h"
+
 namespace shardtune::recipe::foreign {
 namespace {
 
@@ -266,10 +268,7 @@ int translate_h2o(Translation& keys) {
   translate_loss(keys, problem, gpus);
   translate_validation(keys, problem, validates);
   translate_layout(keys);
-  Value& logger = keys("logging.logger");
-  if (logger.is_set()) logger.differs("nothing is sent; see metrics.jsonl and TensorBoard's events");
-  keys.no_effect({"logging"}, "every step goes to metrics.jsonl and TensorBoard");
-  keys.no_effect({"experiment_name"}, "a run is known by its folder");
+  translate_h2o_tracker(keys);
   return static_cast<int>(listed.texts().size());
 }
 

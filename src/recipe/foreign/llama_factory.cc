@@ -31,7 +31,7 @@ constexpr std::string_view kOtherCommands =
     "max_new_tokens repetition_penalty length_penalty skip_special_tokens generation_* sortish_sampler";
 
 constexpr std::string_view kFactoryReports =
-    "plot_loss print_param_status disable_tqdm run_name project debug skip_memory_metrics enable_torch_profiler "
+    "plot_loss print_param_status disable_tqdm project debug skip_memory_metrics enable_torch_profiler "
     "profile_modules compute_accuracy do_eval eval_delay eval_on_each_dataset";
 
 FactoryStage translate_stage(Translation& keys) {

@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "base/untrusted_json.h"
 #include "recipe/foreign/sharding_keys.h"
+#include "recipe/foreign/trackers.h"
 
 namespace shardtune::recipe::foreign {
 namespace {
@@ -259,13 +260,7 @@ void translate_layout(Translation& keys, int ranks) {
 }
 
 void translate_logging(Translation& keys) {
-  Value& logger = keys("metric_logger._component_");
-  for (const char* service : {"WandBLogger", "CometLogger", "MLFlowLogger"}) {
-    if (component_name(logger) == service)
-      logger.differs("nothing is sent; see metrics.jsonl and TensorBoard's events");
-  }
-  keys.no_effect({"metric_logger", "log_every_n_steps", "log_peak_memory_stats", "log_level"},
-                 "every step goes to metrics.jsonl and TensorBoard");
+  translate_torchtune_tracker(keys, std::string(component_name(keys("metric_logger._component_"))));
   keys.no_effect({"profiler", "profile_memory"}, "`shardtune train --profile` profiles");
   keys.no_effect({"enable_async_checkpointing"}, "checkpoints are always written beside the next step");
   Value& collate = keys("collate_fn");

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "recipe/foreign/trackers.h"
 #include "recipe/setting.h"
 
 namespace shardtune::recipe::foreign {
@@ -26,8 +27,6 @@ RunLength translate_length(Translation& keys, Value& epochs) {
   if (is_limited) {
     limit.to("train.steps");
     epochs.no_effect("max_steps decides");
-  } else if (epochs.number() != std::floor(epochs.number()) && !keys("train.epochs").is_given()) {
-    epochs.refuse("give a whole number, or the length in steps as max_steps", "train.steps");
   } else {
     epochs.to("train.epochs");
   }
@@ -35,15 +34,6 @@ RunLength translate_length(Translation& keys, Value& epochs) {
   const Value& native = keys("train.steps");
   const double steps = number_or(native.is_given() ? native : limit, 0);
   return {.steps = steps, .epochs = steps > 0 ? 0 : number_or(keys("train.epochs"), epochs.number())};
-}
-
-void assign_share(Value& value, double share, RunLength length, const char* steps_key, const char* epochs_key) {
-  if (length.steps > 0) {
-    value.to(steps_key, fmt::format("{:.0f}", std::ceil(share * length.steps - 1e-6)));
-  } else {
-    value.to(epochs_key, fmt::format("{:.6g}", share * length.epochs)).honoured("rounded down to whole steps");
-  }
-  value.yields_to(steps_key);
 }
 
 void translate_batch(Translation& keys, const TrainerKeys& own) {
@@ -84,7 +74,7 @@ void translate_optimizer(Translation& keys, const TrainerKeys& own) {
     value->only_off("it is not offered; remove it");
 }
 
-void translate_schedule(Translation& keys, const TrainerKeys& own, RunLength length) {
+void translate_schedule(Translation& keys, const TrainerKeys& own) {
   own.schedule.to("optimizer.schedule", {{"cosine", "cosine"},
                                          {"cosine_with_min_lr", "cosine"},
                                          {"linear", "linear"},
@@ -104,17 +94,21 @@ void translate_schedule(Translation& keys, const TrainerKeys& own, RunLength len
   if (&warmup == &steps && !is_fraction(steps)) {
     steps.to("optimizer.warmup_steps");
   } else {
-    assign_share(warmup, warmup.number(), length, "optimizer.warmup_steps", "optimizer.warmup_epochs");
+    warmup.to("optimizer.warmup_ratio").yields_to("optimizer.warmup_steps");
   }
 }
 
 void translate_validation(Translation& keys, RunLength length) {
   Value& steps = keys("eval_steps").no_effect("it is not set");
-  if (is_fraction(steps)) {
-    assign_share(steps, steps.number(), length, "train.eval_every", "train.eval_epochs");
-  } else {
+  if (!is_fraction(steps)) {
     steps.to("train.eval_every");
+  } else if (length.steps > 0) {
+    steps.to("train.eval_every", fmt::format("{:.0f}", std::ceil(steps.number() * length.steps - 1e-6)));
+  } else {
+    steps.to("train.eval_epochs", fmt::format("{:.6g}", steps.number() * length.epochs))
+        .honoured("rounded down to whole steps");
   }
+  if (is_fraction(steps)) steps.yields_to("train.eval_every");
   for (Value* strategy : keys.rest_among("eval_strategy evaluation_strategy")) {
     strategy->no_effect("validation runs before step 1, at the end, and as eval_steps says");
     if (strategy->is("epoch")) strategy->to("train.eval_epochs", "1").yields_to("train.eval_every");
@@ -124,6 +118,26 @@ void translate_validation(Translation& keys, RunLength length) {
   Value& metric = keys("metric_for_best_model").or_else("loss");
   metric.to("eval.best", {{"loss", "loss"}, {"eval_loss", "loss"}});
   best.honoured("in eval.best");
+}
+
+// Axolotl's early_stopping_patience, or LLaMA-Factory's early_stopping_steps. Both count validations.
+void translate_patience(Translation& keys, bool validates) {
+  for (Value* patience : keys.rest_among("early_stopping_patience early_stopping_steps")) {
+    patience->no_effect("it is off, or no rows are validated on");
+    if (patience->is_off() || !validates) continue;
+    const Value& metric = keys("metric_for_best_model");
+    if (keys("save_strategy").is_among("no false") || keys("save_steps").is("0")) {
+      patience->differs("the run goes to its end, since eval.patience needs checkpoints");
+    } else if (metric.is_set() && !metric.is_among("loss eval_loss")) {
+      patience->differs("the run goes to its end; give eval.patience, and its metric in eval.best");
+    } else {
+      patience->to("eval.patience").honoured("and the best step is the result");
+    }
+  }
+  for (Value* value : keys.rest_among("early_stopping_*")) {
+    value->no_effect("it is off");
+    if (!value->is_off()) value->differs("any improvement counts");
+  }
 }
 
 void translate_checkpoints(Translation& keys) {
@@ -186,24 +200,12 @@ void translate_fsdp(Translation& keys) {
   }
 }
 
-void translate_services(Translation& keys) {
-  for (Value* value :
-       keys.rest_among("report_to wandb_project use_wandb use_mlflow use_comet use_swanlab use_trackio")) {
-    value->no_effect("the run writes metrics.jsonl and TensorBoard events");
-    if (!value->is_off() && !value->is_among("none [none] tensorboard [tensorboard]"))
-      value->differs("nothing is sent; see metrics.jsonl and TensorBoard's events");
-  }
-  for (Value* value : keys.rest_among("wandb_* mlflow_* hf_mlflow_* comet_* swanlab_* trackio_* logging_* log_*"))
-    value->no_effect("every step goes to metrics.jsonl and TensorBoard");
+void translate_upload(Translation& keys) {
   for (Value* value : keys.rest_among("push_to_hub hub_model_id")) {
     value->no_effect("it is off");
     if (!value->is_off()) value->differs("nothing is uploaded; `shardtune push` does that");
   }
   for (Value* value : keys.rest_among("hub_*")) value->no_effect("nothing is uploaded");
-  for (Value* value : keys.rest_among("early_stopping_*")) {
-    value->no_effect("it is off");
-    if (!value->is_off()) value->differs("the run goes to its end; eval.best=loss makes its best step the result");
-  }
 }
 
 }  // namespace
@@ -212,15 +214,17 @@ void translate_trainer(Translation& keys, const TrainerKeys& own) {
   const RunLength length = translate_length(keys, own.epochs);
   translate_batch(keys, own);
   translate_optimizer(keys, own);
-  translate_schedule(keys, own, length);
+  translate_schedule(keys, own);
   if (own.validates) translate_validation(keys, length);
   for (Value* value : keys.rest_among("eval_steps eval_strategy evaluation_strategy evals_per_epoch "
                                       "load_best_model_at_end metric_for_best_model greater_is_better"))
     value->no_effect("no rows are validated on, or no step is chosen by them");
   translate_checkpoints(keys);
+  translate_patience(keys, own.validates);
   translate_precision(keys);
   translate_fsdp(keys);
-  translate_services(keys);
+  translate_trainer_trackers(keys);
+  translate_upload(keys);
   for (Value* value : keys.rest_among("eval_on_start")) value->no_effect("validation always runs before step 1");
   for (Value* value : keys.rest_among("trust_remote_code")) value->no_effect("no model's code is ever run");
   for (Value* value : keys.rest_among("full_determinism")) value->no_effect("a run always repeats bit for bit");

@@ -47,7 +47,9 @@ bool matches(std::string_view text, std::string_view word) {
 }
 
 // Reports end up in logs and in recipes that are passed on.
-bool is_secret(std::string_view path) {
+bool is_secret(const Entry& entry) {
+  const std::string& path = entry.path;
+  if (path.ends_with("tracking_uri") && entry.text().find_first_of("@?") != std::string::npos) return true;
   return std::ranges::any_of(words_in("hub_token .token api_key _secret webhook_url"),
                              [&](const std::string& end) { return path.ends_with(end); });
 }
@@ -132,6 +134,11 @@ Value& Value::assign(const std::string& key, Texts texts, bool is_list) {
                           .is_list = is_list,
                           .is_override = entry_.is_override});
   return meets(Fate::kHonoured, "");
+}
+
+Texts Value::assigned(std::string_view key) const {
+  const auto found = std::ranges::find_if(assignments_, [&](const Assignment& one) { return one.key->name == key; });
+  return found == assignments_.end() ? Texts() : found->texts;
 }
 
 Value& Value::refuse(const std::string& why_and_fix, const std::string& unless) {
@@ -227,11 +234,12 @@ std::string Translation::suggestion_for(const std::string& path) {
   if (++suggestions_ > kMostRefusalsShown) return "";  // Each takes milliseconds.
   Texts names = known_;
   std::erase(names, path);
-  const std::string start = path.substr(0, kLongestShown / 2);
-  const Key& native = nearest_key(start);
-  const bool is_other_name = std::ranges::count(native.known_as, path) > 0 || native.leaf() == path;
-  names.push_back(native.name);
-  return "; the nearest valid key is " + (is_other_name ? native.name : nearest_word(start, names));
+  const Key* const native = likely_key(path);
+  const std::string native_name = native != nullptr ? native->name : "";
+  const bool is_other_name =
+      native != nullptr && (std::ranges::count(native->known_as, path) > 0 || native->leaf() == path);
+  const std::string meant = is_other_name ? native_name : near_word(path, names).value_or(native_name);
+  return meant.empty() ? "" : "; the nearest valid key is " + meant;
 }
 
 void Translation::unknown(Value& value, std::string_view tool) {
@@ -308,7 +316,7 @@ std::pair<std::vector<Assignment>, std::vector<Finding>> Translation::finish(con
 
 Finding Value::finding(const Winners& winners) const {
   Finding finding{entry_.path, shortened(entry_.text()), entry_.place, fate_.value_or(Fate::kRefused), note_};
-  if (is_set() && is_secret(entry_.path)) finding.value = "(hidden)";
+  if (is_set() && is_secret(entry_)) finding.value = "(hidden)";
   Texts kept;
   Texts replaced;
   for (const Assignment& own : assignments_) {

@@ -45,6 +45,8 @@ class Value {
   // Refuses any word but these.
   Value& to(const std::string& key, Words words);
 
+  Texts assigned(std::string_view key) const;  // What it gives that native key, if anything.
+
   Value& honoured(const std::string& how) { return meets(Fate::kHonoured, how); }
   Value& no_effect(const std::string& why) { return meets(Fate::kNoEffect, why); }
   Value& differs(const std::string& how) { return meets(Fate::kDiffers, how); }
