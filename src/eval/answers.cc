@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/caller.h"
 #include "base/progress.h"
 #include "base/quantity.h"
 #include "data/text_tools.h"
@@ -24,12 +25,14 @@ std::pair<int64_t, int64_t> last_answer(const data::Sample& sample) {
 }
 
 int64_t most_tokens(const recipe::EvalOptions& options, int64_t expected) {
-  const bool is_open_ended = wants(options, "bleu") || wants(options, "sentence_bleu") || wants(options, "judge");
+  const bool is_open_ended = wants(options, "bleu") || wants(options, "sentence_bleu") || wants(options, "judge") ||
+                             !Caller::get().metrics().empty();
   return options.max_tokens.value_or(std::max(expected + kSpareTokens, is_open_ended ? kOpenEndedTokens : 0));
 }
 
 int64_t answered(const data::Dataset& samples, const recipe::EvalOptions& options) {
-  return wants_answers(options) ? std::min(options.answers.value_or(samples.size()), samples.size()) : 0;
+  if (samples.is_labelled() || !wants_answers(options)) return 0;
+  return std::min(options.answers.value_or(samples.size()), samples.size());
 }
 
 }  // namespace

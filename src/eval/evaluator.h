@@ -35,8 +35,8 @@ class Evaluator {
   std::string method_of(std::string_view metric) const;
 
  private:
-  void judge(std::span<const Answer> answers, comm::Group& group, const std::function<void()>& between_passes,
-             Report& report) const;
+  void add_generated(const Subject& subject, const generate::CompletionText& text,
+                     const std::function<void()>& between_passes, Report& report) const;
 
   const data::Dataset& set_;
   recipe::EvalOptions options_;

@@ -163,6 +163,30 @@ void Report::add_judgement(const Judgement& judgement) {
   scores["judge_failures"] = judgement.verdicts.size() - scored;
 }
 
+Json Report::answers() const {
+  Json rows = Json::array();
+  for (const Json& row : predictions) {
+    if (!row.contains("answer")) break;
+    rows.push_back(
+        {{"prompt", row.value("prompt", "")}, {"expected", row.at("expected")}, {"answer", row.at("answer")}});
+  }
+  return rows;
+}
+
+void Report::add_score(const std::string& name, const Json& value) {
+  if (value.is_number()) scores[name] = value.get<double>();
+  if (!value.is_array()) return;
+  double sum = 0;
+  size_t scored = 0;
+  for (size_t i = 0; const Json& own : value) {
+    prediction_of(*this, i++)[name] = own;
+    if (own.is_null()) continue;
+    sum += own.get<double>();
+    ++scored;
+  }
+  if (scored > 0) scores[name] = mean(sum, scored);
+}
+
 void Report::save_predictions(const fs::path& file) const {
   std::string lines;
   for (const Json& row : predictions) lines += row.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";

@@ -22,6 +22,11 @@ struct Report {
   void add_bleu(std::span<const Answer> answers);
   void add_judgement(const Judgement& judgement);
 
+  // The `prompt`, `expected` and `answer` of each sample that has an answer, be that a text, a class or a number.
+  Json answers() const;
+  // `value` is a number, or one for each of those samples. Null stands for one that is unknown, and is left out.
+  void add_score(const std::string& name, const Json& value);
+
   // One JSON object a line, written whole or not at all.
   void save_predictions(const fs::path& file) const;
 

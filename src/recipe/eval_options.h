@@ -9,8 +9,12 @@ namespace shardtune::recipe {
 
 // The recipe's `eval` section.
 struct EvalOptions {
+  // Patience goes by the loss unless it is given another metric.
+  std::string best_metric() const { return best.empty() && patience ? "loss" : best; }
+
   std::vector<std::string> metrics;  // Beside those that cost nothing.
   std::string best;                  // The metric that picks the best checkpoint, or empty.
+  std::optional<int64_t> patience;   // Validations without a better one that end the run.
   std::optional<int64_t> answers;    // How many samples get a generated answer. Empty for all.
   std::optional<int64_t> max_tokens;
   int64_t batch = 16;

@@ -21,6 +21,12 @@ KeyBuilder with_task(Key key) {
   return KeyBuilder(std::move(key));
 }
 
+// A run's recipe names the metric that eval.patience implies.
+KeyBuilder with_implied_metric(Key key) {
+  key.get = [](const Recipe& recipe) { return Member<std::string>::load(recipe.eval.best_metric()); };
+  return KeyBuilder(std::move(key));
+}
+
 }  // namespace
 
 std::vector<Key> task_keys() {
@@ -77,10 +83,17 @@ std::vector<Key> task_keys() {
           "Metrics of generated answers, from exact_match, bleu and judge. The others are always computed.")
           .unset_by("none")
           .may_change(),
-      key("eval.best", in(&EvalOptions::best), "The metric by which to choose the step that becomes the result.")
+      with_implied_metric(
+          key("eval.best", in(&EvalOptions::best), "The metric by which to choose the step that becomes the result."))
           .unset_by("none")
           .may_change()
           .known_as({"metric_for_best_model"}),
+      key("eval.patience", in(&EvalOptions::patience),
+          "Early stopping: the run ends after this many validations without a better eval.best, or else loss.")
+          .unset_by("none")
+          .at_least(1)
+          .may_change()
+          .known_as({"early_stopping_patience"}),
       key("eval.answers", in(&EvalOptions::answers),
           "How many of the validation samples, from the first, get an answer.")
           .unset_by("all")

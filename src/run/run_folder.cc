@@ -31,9 +31,9 @@ void keep_lines_up_to(const fs::path& log, int64_t last_step) {
   if (!fs::exists(log) || kept != read_file(log)) write_file_atomically(log, kept);
 }
 
-void record(const fs::path& run, const Fingerprint& fingerprint, std::optional<int64_t> result_step) {
-  Json json = {{kRunVersionKey, kRunFormatVersion}, {"finished", result_step.has_value()}};
-  if (result_step) json["result_step"] = *result_step;
+void record(const fs::path& run, const Fingerprint& fingerprint, const Json& state) {
+  Json json = {{kRunVersionKey, kRunFormatVersion}};
+  json.update(state);
   json["fingerprint"] = fingerprint.to_json();
   write_json_file(run / RunFolder::kRunFile, json);
 }
@@ -124,11 +124,19 @@ void RunFolder::read() {
                      version.dump(), kRunFormatVersion, suggest_another());
   }
   finished_ = run.value("finished", Json()) == true;
+  ended_early_ = run.contains("last_step");
   // A run that never took a step has nothing to protect.
   const bool has_steps = fs::exists(path_ / kMetricsFile) && !fs::is_empty(path_ / kMetricsFile);
   if (has_steps || result()) earlier_ = fingerprint_in(run, file);
   const Json step = run.value("result_step", Json());
   result_step_ = step.is_number_integer() ? step.get<int64_t>() : earlier_ ? earlier_->steps : 0;
+}
+
+bool RunFolder::ended_sooner_than(const recipe::EvalOptions& wanted) const {
+  if (!ended_early_ || !earlier_) return false;
+  const recipe::EvalOptions had =
+      earlier_->recall({}, [](const std::string& key) { return key == "eval.best" || key == "eval.patience"; }).eval;
+  return !wanted.patience || wanted.patience > had.patience || wanted.best_metric() != had.best_metric();
 }
 
 bool RunFolder::holds_run(const fs::path& path) {
@@ -143,7 +151,8 @@ Fingerprint RunFolder::read_fingerprint(const fs::path& path) {
 bool RunFolder::is_own_file(const std::string& name) {
   constexpr std::array<std::string_view, 9> kFiles = {kRunFile,    kRecipeFile,  kMetricsFile, kEvalFile, kEventsFile,
                                                       kMemoryFile, kProfileFile, kTraceFile,   kLockFile};
-  return std::ranges::count(kFiles, name) > 0 || name.starts_with(kProbePrefix) || name.starts_with(kTensorBoardPrefix);
+  return std::ranges::count(kFiles, name) > 0 || name == kTrackers || name.starts_with(kProbePrefix) ||
+         name.starts_with(kTensorBoardPrefix);
 }
 
 bool RunFolder::is_predictions_file(const std::string& name) {
@@ -198,7 +207,7 @@ std::optional<fs::path> RunFolder::locate() const {
 }
 
 void RunFolder::start(const planning::Plan& plan, const Fingerprint& fingerprint, int64_t step) const {
-  record(path_, fingerprint, std::nullopt);
+  record(path_, fingerprint, {{"finished", false}});
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe_to_keep(plan, fingerprint)));
   keep_lines_up_to(path_ / kMetricsFile, step);
   for (const char* log : {kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
@@ -214,8 +223,10 @@ void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
   keep_predictions_up_to(path, step);
 }
 
-void RunFolder::finish(const fs::path& path, const Fingerprint& fingerprint, int64_t result_step) {
-  record(path, fingerprint, result_step);
+void RunFolder::finish(const fs::path& path, const Fingerprint& fingerprint, int64_t result_step, int64_t last_step) {
+  Json state = {{"finished", true}, {"result_step", result_step}};
+  if (last_step < fingerprint.steps) state["last_step"] = last_step;
+  record(path, fingerprint, state);
 }
 
 fs::path furthest_local_replica(const fs::path& output) {

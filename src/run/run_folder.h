@@ -39,6 +39,7 @@ class RunFolder {
   static constexpr const char* kLockFile = ".lock";
   static constexpr const char* kCheckpoints = "checkpoints";
   static constexpr const char* kPredictions = "predictions";
+  static constexpr const char* kTrackers = "trackers";
   static constexpr const char* kModel = "model";
   static constexpr const char* kAdapter = "adapter";
   static constexpr const char* kReplicaPrefix = "replica-";  // Of the runs inside the output of --local-replicas.
@@ -73,6 +74,9 @@ class RunFolder {
   bool is_finished() const { return finished_ && result(); }
   bool took_last_step() const { return finished_; }  // Even if its result has been moved away.
 
+  // Whether eval.patience ended it before its last step, and would now let it go on.
+  bool ended_sooner_than(const recipe::EvalOptions& wanted) const;
+
   int64_t result_step() const { return result_step_; }  // Of a finished run.
 
   // "choose a new folder, as in output=..."
@@ -90,8 +94,8 @@ class RunFolder {
   // For a run that goes back to `step` while it runs. The logs must then be opened anew.
   static void rewind_logs(const fs::path& path, int64_t step);
 
-  // Records that the result is that of this run after `result_step`.
-  static void finish(const fs::path& path, const Fingerprint& fingerprint, int64_t result_step);
+  // Records that the run ended after `last_step`, with the weights after `result_step` as its result.
+  static void finish(const fs::path& path, const Fingerprint& fingerprint, int64_t result_step, int64_t last_step);
 
  private:
   void read();
@@ -99,6 +103,7 @@ class RunFolder {
   fs::path path_;
   std::optional<Fingerprint> earlier_;
   bool finished_ = false;
+  bool ended_early_ = false;
   int64_t result_step_ = 0;
   std::optional<File> lock_;
   std::shared_ptr<DIR> claimed_;

@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "launch/free_space.h"
 #include "run/run_folder.h"
 
@@ -85,7 +86,7 @@ void RunLog::jump_to(int64_t step) {
   progress_.emplace("train", steps_, step);
 }
 
-void RunLog::stepped(int64_t step, const step::Totals& totals, double rate, const Json& details) {
+Json RunLog::stepped(int64_t step, const step::Totals& totals, double rate, const Json& details) {
   const Clock::time_point now = Clock::now();
   const double seconds = std::chrono::duration<double>(now - std::exchange(last_line_, now)).count();
   Json line = {{"step", step},
@@ -103,26 +104,29 @@ void RunLog::stepped(int64_t step, const step::Totals& totals, double rate, cons
   // The speed shown is that of the last ten steps or so.
   recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
   recent_seconds_ = 0.9 * recent_seconds_ + seconds;
-  if (!progress_) return;
+  if (!progress_) return line;
   progress_->update(step, fmt::format("step {}/{}  loss {:.4f}  {} tokens/s", step, steps_, totals.loss,
                                       format_count(std::llround(recent_tokens_ / recent_seconds_))));
+  return line;
 }
 
-void RunLog::validated(int64_t step, const Json& scores, const std::string& summary) const {
+Json RunLog::validated(int64_t step, const Json& scores, const std::string& summary) const {
   Json line = {{"step", step}};
   line.update(scores);
   if (tensorboard_) tensorboard_->add("eval", step, line);
   add(evaluations_, line);
-  log::info("validation {} {}", summary, step == 0 ? "before training" : fmt::format("after step {}", step));
+  log::summary("validation {} {}", summary, step == 0 ? "before training" : fmt::format("after step {}", step));
+  return line;
 }
 
-void RunLog::validated_result(int64_t step, const Json& scores, const std::string& summary) const {
+Json RunLog::validated_result(int64_t step, const Json& scores, const std::string& summary) const {
   Json line = {{"step", step}};
   line.update(scores);
   if (tensorboard_ && !has_validated(step)) tensorboard_->add("eval", step, line);
   line["result"] = true;
   add(evaluations_, line);
-  log::info("validation {} after step {}, as saved", summary, step);
+  log::summary("validation {} after step {}, as saved", summary, step);
+  return line;
 }
 
 bool RunLog::has_validated(int64_t step) const {
@@ -130,6 +134,14 @@ bool RunLog::has_validated(int64_t step) const {
   std::string lines(evaluations_->size(), '\0');
   evaluations_->read_at(0, std::as_writable_bytes(std::span(lines)));
   return lines.find(fmt::format("{{\"step\":{},", step)) != std::string::npos;
+}
+
+int64_t RunLog::validations_since(int64_t step, const std::string& metric) const {
+  if (!evaluations_) return 0;
+  int64_t count = 0;
+  std::istringstream lines(split_log(output_ / RunFolder::kEvalFile, step).later);
+  for (std::string line; std::getline(lines, line);) count += Json::parse(line).contains(metric) ? 1 : 0;
+  return count;
 }
 
 void RunLog::event_with(const char* name, int64_t step, const Json& details) const {
@@ -142,10 +154,10 @@ void RunLog::event(const char* name, int64_t step, const fs::path& path) const {
   event_with(name, step, path.empty() ? Json::object() : Json{{"path", path.string()}});
 }
 
-void RunLog::finished(const Json& traffic) const {
+void RunLog::finished(int64_t last_step, const Json& traffic) const {
   Json details = {{"planned_bytes", planned_bytes_}, {"peak_bytes", launch::peak_resident_bytes()}};
   details.update(traffic);
-  event_with("finish", steps_, details);
+  event_with("finish", last_step, details);
 }
 
 Json RunLog::describe(const shard::Traffic& traffic) {

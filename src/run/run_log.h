@@ -43,11 +43,14 @@ class RunLog {
   RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done, const planning::Footprint& planned);
 
   void begin_steps(int64_t done);
-  // `details` is null, or an object with more fields.
-  void stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
-  void validated(int64_t step, const Json& scores, const std::string& summary) const;
-  void validated_result(int64_t step, const Json& scores, const std::string& summary) const;
+  // These three return their line. `details` is null, or an object with more fields.
+  Json stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
+  Json validated(int64_t step, const Json& scores, const std::string& summary) const;
+  Json validated_result(int64_t step, const Json& scores, const std::string& summary) const;
   bool has_validated(int64_t step) const;
+
+  // How many validations after `step` have a value for the metric.
+  int64_t validations_since(int64_t step, const std::string& metric) const;
 
   // For a replica that heals before its first step; `jump_to` follows.
   void put_back(const LaterLines& lines) const;
@@ -62,7 +65,7 @@ class RunLog {
   // `path` is empty for an event that has none.
   void event(const char* name, int64_t step, const fs::path& path = {}) const;
   // `traffic` is as `describe` gives it.
-  void finished(const Json& traffic) const;
+  void finished(int64_t last_step, const Json& traffic) const;
   static Json describe(const shard::Traffic& traffic);
 
   // So that after a crash the logs are not behind a checkpoint.

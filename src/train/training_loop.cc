@@ -4,8 +4,11 @@
 #include <chrono>
 #include <cmath>
 
+#include "base/caller.h"
 #include "base/json.h"
 #include "base/log.h"
+#include "base/quantity.h"
+#include "base/wrap.h"
 #include "checkpoint/saved_state.h"
 #include "checkpoint/saver.h"
 #include "launch/stop_request.h"
@@ -40,9 +43,20 @@ bool streams_frozen_weights(const PreparedRun& run) {
 
 bool anyone(comm::Group& group, bool mine) { return std::ranges::count(group.gather(char{mine}), 1) > 0; }
 
+// For rank 0. Shows a line of the logs to a caller that watches, and returns whether that wants the run to end.
+bool show_to_caller(const char* kind, const Json& line) {
+  if (!Caller::get().watches()) return false;
+  const std::optional<Json> reply =
+      Caller::get().ask({{"kind", kind}, {"metrics", line}}, [] { return !launch::stop_requested(); });
+  return reply && reply->value("end", false);
+}
+
 // What training leaves to be done once its memory is free.
 struct Trained {
+  int64_t last_step = 0;
   int64_t result_step = 0;
+  bool is_finished = true;  // Unless its caller has ended it.
+  fs::path checkpoint;      // Of the last step, if there is one.
   bool needs_score = false;
   Json traffic;
 };
@@ -73,7 +87,7 @@ class TrainingLoop final : public quorum::Host {
       // The run before may have been stopped in the middle of this one.
       validate_unless_done();
       take_steps();
-      validate_unless_done();
+      if (done_ == steps_) validate_unless_done();
       save_now();
       check_last_update();
       heed_files(/*asks=*/false);
@@ -82,11 +96,12 @@ class TrainingLoop final : public quorum::Host {
     } catch (const OutputLost&) {
       throw;
     } catch (const BaseOverwritten& error) {
-      save_and_stop(fmt::format("{}; stopped", error.what()), "with the original restored, ");
-    } catch (const launch::Stopped&) {
-      save_and_stop("stopped by a signal");
+      throw launch::Stopped("{}",
+                            save_for_stop(fmt::format("{}; stopped", error.what()), "with the original restored, "));
+    } catch (const launch::Interrupted&) {
+      throw launch::Interrupted("{}", save_for_stop("stopped by a signal"));
     } catch (const quorum::GaveUp& error) {
-      save_and_stop(fmt::format("{}; stopped", error.what()));
+      throw launch::Stopped("{}", save_for_stop(fmt::format("{}; stopped", error.what())));
     }
   }
 
@@ -96,7 +111,7 @@ class TrainingLoop final : public quorum::Host {
   void take_steps() {
     log_.begin_steps(done_);
     if (plan_.fault_tolerance.is_replica()) join_quorum();
-    while (replica_ ? !replica_->has_finished() : done_ < steps_) {
+    while (replica_ ? !replica_->has_finished() : done_ < steps_ && !is_cut_short()) {
       profile_.begin_step();
       stop_if_asked();
       const quorum::Commit commit = replica_ ? replica_->attempt() : step_alone(done_ + 1);
@@ -108,6 +123,15 @@ class TrainingLoop final : public quorum::Host {
       if (done_ < steps_ && has_passed(plan_.length.eval_every, before)) validate();
     }
     if (replica_) leave_quorum();
+  }
+
+  bool is_cut_short() const { return is_out_of_patience_ || is_ended_by_caller_; }
+
+  // All ranks wait for the caller, so that the run ends or stops after this very step.
+  void heed_caller(const char* kind, const Json& line) {
+    if (!Caller::get().watches()) return;
+    if (anyone(group_.rank() == 0 && show_to_caller(kind, line))) is_ended_by_caller_ = true;
+    stop_if_asked();
   }
 
   quorum::Commit step_alone(int64_t step) {
@@ -130,7 +154,7 @@ class TrainingLoop final : public quorum::Host {
     for (const step::Totals& totals : commit.steps) {
       ++done_;
       if (&totals == &commit.steps.back()) add_figures_of_experts(details);
-      log_.stepped(done_, totals, rate_of(done_), details);
+      heed_caller("step", log_.stepped(done_, totals, rate_of(done_), details));
     }
   }
 
@@ -162,7 +186,7 @@ class TrainingLoop final : public quorum::Host {
   std::vector<unit::Sample> samples_of(int64_t step) const override { return supply_.of_step(step); }
 
   void stop_if_asked() override {
-    if (heed_files(launch::stop_requested())) throw launch::Stopped("");
+    if (heed_files(launch::stop_requested())) throw launch::Interrupted("");
   }
 
   int64_t newest_checkpoint() const override { return newest_.step; }
@@ -251,8 +275,9 @@ class TrainingLoop final : public quorum::Host {
   void validate_unless_done() {
     const bool due = done_ == 0 || done_ == steps_ || has_passed(plan_.length.eval_every, done_ - 1);
     // Unless it may be the best, the last step is scored only as it is saved.
-    if (done_ == steps_ && result_needs_own_score(run_) && plan_.eval.best.empty()) return;
+    if (done_ == steps_ && result_needs_own_score(run_) && plan_.eval.best_metric().empty()) return;
     if (due) validate();
+    check_patience();
   }
 
   void validate() {
@@ -264,18 +289,35 @@ class TrainingLoop final : public quorum::Host {
     follow_output();
     validation.keep(done_, report, [&] { save_now(); });
     // The line comes last, so that a run that is killed before it does all of this again.
-    log_.validated(done_, report.scores, report.summary());
+    heed_caller("validation", log_.validated(done_, report.scores, report.summary()));
+    check_patience();
+  }
+
+  void check_patience() {
+    is_out_of_patience_ = done_ < steps_ && validation_ && validation_->is_out_of_patience(log_);
   }
 
   Trained finish() {
     const int64_t best = validation_ ? validation_->best_step() : 0;
     const bool is_earlier = best != 0 && best != done_;
-    if (best != 0) log::info("{} was best after step {}, which is therefore the result", plan_.eval.best, best);
+    const std::string metric = plan_.eval.best_metric();
+    const bool is_finished = done_ == steps_ || is_out_of_patience_;
+    if (is_out_of_patience_) {
+      log::summary("ending after step {} of {}: no better {} in {} (eval.patience)", done_, steps_, metric,
+                   counted(plan_.eval.patience.value_or(0), "validation"));
+    }
+    if (!is_finished) log::summary("stopped by the caller after step {} of {}; {}", done_, steps_, how_to_go_on());
+    if (best != 0) log::info("{} was best after step {}, which is therefore the result", metric, best);
     const std::optional<fs::path> checkpoint =
         is_earlier ? std::optional(output_.checkpoints().best_folder()) : std::nullopt;
     save_result(run_, engine_, group_, output_, checkpoint);
-    Trained trained{is_earlier ? best : done_, validation_ && (is_earlier || result_needs_own_score(run_)),
-                    run::RunLog::describe(engine_.store.traffic())};
+    const bool is_unscored = !is_finished && !anyone(log_.has_validated(done_));
+    Trained trained{.last_step = done_,
+                    .result_step = is_earlier ? best : done_,
+                    .is_finished = is_finished,
+                    .checkpoint = newest_.folder,
+                    .needs_score = validation_ && (is_earlier || is_unscored || result_needs_own_score(run_)),
+                    .traffic = run::RunLog::describe(engine_.store.traffic())};
     if (anyone(trained.needs_score && !can_score_result(run_))) {
       log::warn("the base in {} has changed or gone, so the result cannot be scored as saved",
                 run_.settings.source.name());
@@ -305,7 +347,8 @@ class TrainingLoop final : public quorum::Host {
 
   bool anyone(bool mine) { return training::anyone(group_, mine); }
 
-  [[noreturn]] void save_and_stop(const std::string& cause, std::string_view condition = "") {
+  // Returns the message to stop with.
+  std::string save_for_stop(const std::string& cause, std::string_view condition = "") {
     // A replica may have committed a step with what it read from the new file.
     const bool is_whole = !replica_ || (replica_->settle() && condition.empty());
     // The others need not wait for the save.
@@ -319,13 +362,15 @@ class TrainingLoop final : public quorum::Host {
     profile_.report(output_.path());
     // A rank that left earlier would have the launcher kill rank 0 while it publishes.
     group_.broadcast("saved");
-    const char* const next = !saves() ? "checkpoint.every is 0, so nothing was saved"
-                             : plan_.checkpoint.resume == "none"
-                                 ? "the same command without checkpoint.resume continues the run"
-                                 : "the same command continues the run";
-    const bool has_moved = output_.path() != plan_.output;
-    throw launch::Stopped("{} after step {} of {}; {}{}{}", cause, done_, steps_, saves() ? condition : "", next,
-                          has_moved && saves() ? ", given output=" + output_.path().string() : "");
+    return fmt::format("{} after step {} of {}; {}{}", cause, done_, steps_, saves() ? condition : "", how_to_go_on());
+  }
+
+  std::string how_to_go_on() const {
+    if (!saves()) return "checkpoint.every is 0, so no checkpoint was saved";
+    return fmt::format("the same command{} continues the run{}{}",
+                       plan_.checkpoint.resume == "none" ? " without checkpoint.resume" : "",
+                       output_.path() != plan_.output ? ", given output=" + output_.path().string() + "," : "",
+                       newest_.step > 0 ? " from " + newest_.folder.string() : " from its start");
   }
 
   void save_now() {
@@ -376,6 +421,8 @@ class TrainingLoop final : public quorum::Host {
   int64_t saved_ = 0;          // and the last that is, or is being, saved.
   std::string lineage_;        // Only a replica has one.
   bool has_moved_on_ = false;  // From the checkpoint that it started with.
+  bool is_out_of_patience_ = false;
+  bool is_ended_by_caller_ = false;
   Clock::time_point last_save_ = Clock::now();
   std::optional<quorum::Replica> replica_;
 };
@@ -392,8 +439,9 @@ void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Gr
   if (trained.needs_score) {
     // Without a checkpoint there would be no going on.
     const auto stop_if_asked = [&] {
-      if (anyone(group, saves && launch::stop_requested()))
-        throw launch::Stopped("stopped by a signal while the result was scored; the same command finishes the run");
+      if (!anyone(group, saves && launch::stop_requested())) return;
+      throw launch::Interrupted("stopped by a signal while the result was scored; the same command finishes the run{}",
+                                trained.checkpoint.empty() ? "" : " from " + trained.checkpoint.string());
     };
     report = score_result(run, run.result_in(output.path()), group, saves || launch.starts_all(), stop_if_asked);
   }
@@ -401,11 +449,16 @@ void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Gr
   if (group.rank() != 0) return;
   if (trained.needs_score) {
     keep_predictions(output.path(), trained.result_step, report);
-    log.validated_result(trained.result_step, report.scores, report.summary());
+    show_to_caller("validation", log.validated_result(trained.result_step, report.scores, report.summary()));
   }
-  run::RunFolder::finish(output.path(), run.fingerprint, trained.result_step);
+  if (trained.is_finished)
+    run::RunFolder::finish(output.path(), run.fingerprint, trained.result_step, trained.last_step);
   log.event("save", trained.result_step, run.result_in(output.path()));
-  log.finished(trained.traffic);
+  if (trained.is_finished) {
+    log.finished(trained.last_step, trained.traffic);
+  } else {
+    log.event("stop", trained.last_step);
+  }
 }
 
 }  // namespace shardtune::training

@@ -6,7 +6,8 @@
 namespace shardtune::training {
 
 // One rank's whole run: load, step, validate, checkpoint and save the result. Throws Stopped, on every rank, once it
-// has saved after a signal, or after waiting in vain for other replicas.
+// has saved after a signal, or after waiting in vain for other replicas. A run that its caller ends early gets a result
+// but stays unfinished, so that it can be both used and continued.
 void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Group& group);
 
 }  // namespace shardtune::training

@@ -33,6 +33,9 @@ class Validation {
   // The step of the checkpoint that is kept as the best, or else 0.
   int64_t best_step() const;
 
+  // Whether eval.patience ends the run. It goes by the best checkpoint and the log, and so survives a resume.
+  bool is_out_of_patience(const run::RunLog& log) const;
+
  private:
   std::optional<checkpoint::Best> best() const;
   std::optional<checkpoint::Best> as_new_best(int64_t step, const eval::Report& report) const;
@@ -40,6 +43,7 @@ class Validation {
   const PreparedRun& run_;
   comm::Group& group_;
   const OutputWatch& output_;
+  const std::string metric_ = run_.plan.eval.best_metric();  // Empty if no best is kept.
   eval::Evaluator evaluator_;
 };
 
