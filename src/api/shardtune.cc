@@ -10,6 +10,7 @@
 #include "plan/plan_report.h"
 #include "publish/publish.h"
 #include "recipe/foreign/import.h"
+#include "run/starting_point.h"
 #include "train/train.h"
 
 namespace shardtune {
@@ -23,13 +24,13 @@ void check_range(std::string_view name, int value, int lowest, int highest) {
     throw BadInput(fmt::format("{} is {}, but must be from {} to {}", name, value, lowest, highest));
 }
 
-recipe::Recipe read_request(const Recipe& given, int ranks) {
+recipe::Recipe read_request(const Recipe& given, int ranks, const run::CheckpointWriter& write = nullptr) {
   const recipe::foreign::Imported imported = recipe::foreign::import_recipe({given.file, given.settings, ranks});
   if (!imported.report.findings.empty()) log::line(imported.report.summary());
   for (const std::string& warning : imported.report.warnings()) log::warn("{}", warning);
   if (imported.wants_gpus && !imported.recipe.device && launch::resolve_device({}) == recipe::Device::kCpu)
     log::warn("the recipe asks for a GPU, but runs on the CPU: {}", ops::find_gpus().why_none);
-  return imported.recipe;
+  return run::with_starting_point(imported.recipe, given.settings, write);
 }
 
 }  // namespace
@@ -60,7 +61,8 @@ fs::path train(const Recipe& recipe, const TrainOptions& options) {
     const auto launch = launch::Launch::detect({.ranks_per_host = options.ranks, .max_restarts = options.max_restarts});
     log::set_quiet(launch.first_rank != 0);
     recipe::Recipe request;
-    launch::check_before_meeting(launch, [&] { request = read_request(recipe, launch.ranks); });
+    launch::check_before_meeting(
+        launch, [&] { request = read_request(recipe, launch.ranks, publish::save_checkpoint_as_result); });
     return training::train(request, launch).string();
   };
   return api::call_isolated(work, {.should_stop = options.should_stop});

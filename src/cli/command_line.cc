@@ -1,24 +1,26 @@
 #include "cli/command_line.h"
 
-#include <fmt/ranges.h>
-
 #include <CLI/CLI.hpp>
 #include <charconv>
 #include <csignal>
 #include <cstdio>
 
+#include "base/caller.h"
 #include "base/error.h"
+#include "base/wrap.h"
+#include "cli/help.h"
+#include "cli/slips.h"
 #include "cli/verbs.h"
 #include "launch/process_limits.h"
 #include "launch/rank_meeting.h"
-#include "recipe/recipe.h"
+#include "launch/stop_request.h"
 
 namespace shardtune::cli {
 namespace {
 
 void add_recipe(CLI::App& verb, Arguments& arguments) {
-  add_words(verb, "recipe", "A YAML recipe, key=value overrides, or the one and then the others", arguments);
-  verb.footer(recipe::keys_help());
+  add_words(verb, "recipe", "A YAML file of keys, key=value words, or both", arguments);
+  verb.set_help_all_flag("--help-all", "Show every flag and every recipe key");
 }
 
 // Returns --nproc.
@@ -31,7 +33,7 @@ CLI::Option& add_rank_counts(CLI::App& verb, launch::LaunchFlags& launch) {
 }
 
 void add_fault_tolerance(CLI::App& train, CLI::Option& ranks, launch::LaunchFlags& launch) {
-  ranks.description("The ranks on each host. With MIN:MAX, each restart has one fewer, down to MIN");
+  ranks.description("The ranks on each host, one for each GPU. With MIN:MAX, each restart has one fewer");
   ranks.transform([&launch](const std::string& text) {
     const size_t colon = text.find(':');
     if (colon == std::string::npos) return text;
@@ -95,8 +97,11 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   train.add_option("--master-addr,--master_addr", launch.master_address, "The host of rank 0");
   train.add_option("--master-port,--master_port", launch.master_port, "The port on it at which the ranks meet (29500)")
       ->check(CLI::Range(1, 65535));
-  train.add_flag("--profile", arguments.profile,
-                 "Show the steps' time by kernel and by what they waited for, and write a Perfetto trace");
+  for (const char* flag :
+       {"--nnodes", "--max-restarts", "--local-replicas", "--node-rank", "--master-addr", "--master-port"})
+    train.get_option(flag)->group(kClusterFlags);
+  train.add_flag("--profile", arguments.profile, "Show where the steps' time goes, and write a Perfetto trace");
+  train.footer("If a run is stopped, the same command continues it.");
 
   CLI::App& plan =
       add_verb(app, "plan", "Predict a run's memory and traffic, without its weights", cli::plan, arguments);
@@ -140,29 +145,17 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
       "The model that dpo, ipo and hinge compare with, if not the one that the run or adapter started from");
 }
 
-void check_verb(CLI::App& app, std::string_view word) {
-  std::vector<std::string> verbs;
-  for (const CLI::App* verb : app.get_subcommands({})) verbs.push_back(verb->get_name());
-  if (word.starts_with('-') || std::ranges::find(verbs, word) != verbs.end()) return;
-  throw InputError("this version has no verb \"{}\"; it has {}, and --help describes them", word,
-                   fmt::join(verbs, ", "));
-}
-
-[[noreturn]] void refuse(std::span<const char* const> words, const CLI::ParseError& error) {
-  for (const std::string_view word : words) {
-    if (word.starts_with("--") && word.substr(0, word.find('=')).find('.') != std::string_view::npos &&
-        word.find(' ') == std::string_view::npos) {
-      throw InputError("a recipe key takes no dashes; write {} as {}", word, word.substr(2));
-    }
-  }
-  throw InputError("{}; see `shardtune {}--help`", error.what(), words[1][0] == '-' ? "" : std::string(words[1]) + " ");
+[[noreturn]] void refuse(const CLI::App& app, std::span<const char* const> words, const CLI::ParseError& error) {
+  if (words[1][0] == '-') throw InputError("{}; see `shardtune --help`", error.what());
+  check_flags(*app.get_subcommand(words[1]), words.subspan(2));
+  throw InputError("{}; see `shardtune {} --help`", error.what(), words[1]);
 }
 
 void parse_and_run(int argc, const char* const* argv) {
   CLI::App app("shardtune fine-tunes language models, sharded over as many ranks as you give it.", "shardtune");
   app.set_version_flag("--version", "shardtune " SHARDTUNE_VERSION);
   app.require_subcommand(1);
-  app.get_formatter()->enable_footer_formatting(false);
+  set_up_help(app);
   Arguments arguments;
   add_verbs(app, arguments);
   add_generation_verbs(app, arguments);
@@ -171,20 +164,24 @@ void parse_and_run(int argc, const char* const* argv) {
   add_studio_verb(app);
   add_completion_verb(app);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
-  check_verb(app, argv[1]);
-  // torchrun's flags may end with a --, but `run` still has --config to come.
   std::vector<const char*> words(argv, argv + argc);
+  if (std::string_view(argv[1]) == "help") {
+    words.erase(words.begin() + 1);
+    words.push_back("--help");
+  }
+  check_verb(app, words[1]);
+  // torchrun's flags may end with a --, but `run` still has --config to come.
   if (std::string_view(argv[1]) == "run") std::erase_if(words, [](std::string_view word) { return word == "--"; });
   try {
     app.parse(static_cast<int>(words.size()), words.data());
   } catch (const CLI::Success& request) {
     app.exit(request);
   } catch (const CLI::ExtrasError& error) {
-    if (std::string_view(argv[1]) != "train") refuse(words, error);
+    if (std::string_view(argv[1]) != "train") refuse(app, words, error);
     // The flags that it knows have all been read, so it can find the other ranks.
-    launch::check_before_meeting(launch::Launch::detect(arguments.launch), [&] { refuse(words, error); });
+    launch::check_before_meeting(launch::Launch::detect(arguments.launch), [&] { refuse(app, words, error); });
   } catch (const CLI::ParseError& error) {
-    refuse(words, error);
+    refuse(app, words, error);
   }
 }
 
@@ -192,7 +189,11 @@ void parse_and_run(int argc, const char* const* argv) {
 
 CLI::App& add_verb(CLI::App& app, const char* name, const char* description, void (*verb)(const Arguments&),
                    Arguments& arguments) {
-  return *app.add_subcommand(name, description)->callback([verb, &arguments] { verb(arguments); });
+  CLI::App& added = *app.add_subcommand(name, description);
+  return *added.callback([verb, &added, &arguments] {
+    check_no_flag_is_key(added, arguments.words);
+    verb(arguments);
+  });
 }
 
 void add_words(CLI::App& verb, const char* name, const char* description, Arguments& arguments) {
@@ -204,8 +205,12 @@ int run(int argc, const char* const* argv) noexcept {
   std::signal(SIGXFSZ, SIG_IGN);
   launch::adapt_to_ulimits();
   try {
+    Caller::end_with_it();
     parse_and_run(argc, argv);
     return 0;
+  } catch (const launch::Interrupted& stop) {
+    std::fprintf(stderr, "%s\n", wrap_clauses(stop.what()).c_str());
+    return 1;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", launch::explain(error).c_str());
     return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1;

@@ -1,8 +1,12 @@
 #include "cli/recipe_input.h"
 
+#include <absl/strings/str_split.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/wrap.h"
 #include "launch/device.h"
 #include "ops/gpu.h"
 
@@ -15,8 +19,8 @@ recipe::foreign::Imported import_words(std::span<const std::string> words, int r
   if (has_file && words.front().empty()) throw InputError("the recipe's name is empty; name a file, or leave it out");
   recipe::foreign::Imported imported = recipe::foreign::import_recipe(
       {has_file ? words.front() : "", words.subspan(has_file ? 1 : 0), ranks, tune_recipe});
-  if (!imported.report.findings.empty()) log::line(imported.report.summary());
-  for (const std::string& warning : imported.report.warnings()) log::warn("{}", warning);
+  if (!imported.report.findings.empty()) log::summary("{}", imported.report.summary());
+  for (const std::string& warning : imported.report.warnings()) log::summary("warning: {}", warning);
   return imported;
 }
 
@@ -33,6 +37,20 @@ recipe::Recipe recipe_for(std::span<const std::string> words, launch::LaunchFlag
     flags.ranks_per_host = present > 0 ? std::min(imported.listed_gpus, present) : imported.listed_gpus;
   }
   return imported.recipe;
+}
+
+std::string notes_as_comments(const recipe::foreign::Report& report) {
+  constexpr std::string_view kMargin = "#       ";
+  std::vector<std::string> lines = absl::StrSplit(report.as_comments(), '\n');
+  for (std::string& line : lines) {
+    // A key and the first word of its value may be too long together.
+    const size_t equals = line.find('=');
+    const bool is_long = equals != std::string::npos && std::min(line.find(' ', equals), line.size()) > kLineWidth;
+    line = is_long ? line.substr(0, equals + 1) + "\n" +
+                         wrap_clauses(std::string(kMargin) + line.substr(equals + 1), kMargin)
+                   : wrap_clauses(line, kMargin);
+  }
+  return fmt::format("{}", fmt::join(lines, "\n"));
 }
 
 }  // namespace shardtune::cli

@@ -18,4 +18,7 @@ recipe::foreign::Imported import_words(std::span<const std::string> words, int r
 recipe::Recipe recipe_for(std::span<const std::string> words, launch::LaunchFlags& flags, int ranks,
                           const std::string& tune_recipe = "");
 
+// What became of each foreign key, wrapped at 80 columns.
+std::string notes_as_comments(const recipe::foreign::Report& report);
+
 }  // namespace shardtune::cli

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/quantity.h"
+#include "base/wrap.h"
 
 namespace shardtune::cli {
 namespace {
@@ -66,7 +67,7 @@ std::string report_as_text(const eval::Report& report, int64_t shown) {
     const double rate = take("exact_match");
     text += fmt::format("exact match {:.1f}% ({:.0f} of {:.0f})\n", 100 * rate, rate * answers, answers);
   }
-  return rest.scores.empty() ? text : text + rest.summary() + "\n";
+  return rest.scores.empty() ? text : text + wrap_clauses(rest.summary()) + "\n";
 }
 
 }  // namespace shardtune::cli

@@ -11,7 +11,9 @@
 #include "launch/rank_meeting.h"
 #include "plan/data_view.h"
 #include "plan/plan_report.h"
+#include "publish/publish.h"
 #include "quorum/lighthouse.h"
+#include "run/starting_point.h"
 #include "train/local_replicas.h"
 #include "train/train.h"
 
@@ -47,8 +49,10 @@ void train(const Arguments& arguments) {
   log::set_quiet(launch.first_rank != 0);
   if (arguments.profile) profile::request();
   recipe::Recipe recipe;
-  launch::check_before_meeting(
-      launch, [&] { recipe = recipe_for(arguments.words, flags, launch.ranks, arguments.tune_recipe); });
+  launch::check_before_meeting(launch, [&] {
+    recipe = run::with_starting_point(recipe_for(arguments.words, flags, launch.ranks, arguments.tune_recipe),
+                                      arguments.words, publish::save_checkpoint_as_result);
+  });
   if (flags.ranks_per_host != arguments.launch.ranks_per_host) launch = launch::Launch::detect(flags);
   const fs::path result = arguments.launch.local_replicas
                               ? training::train_with_local_replicas(recipe, arguments.launch)
@@ -58,7 +62,8 @@ void train(const Arguments& arguments) {
 
 void plan(const Arguments& arguments) {
   launch::LaunchFlags flags = arguments.launch;
-  recipe::Recipe recipe = recipe_for(arguments.words, flags, ranks_of(flags));
+  recipe::Recipe recipe =
+      run::with_starting_point(recipe_for(arguments.words, flags, ranks_of(flags)), arguments.words);
   if (flags.local_replicas)
     recipe = training::as_local_replica(recipe, ranks_of(flags) * *flags.local_replicas, arguments.lighthouse.bind);
   const planning::Forecast forecast =
@@ -69,7 +74,7 @@ void plan(const Arguments& arguments) {
 
 void convert(const Arguments& arguments) {
   const recipe::foreign::Imported imported = import_words(arguments.words, ranks_of(arguments.launch));
-  print(recipe::to_yaml(imported.recipe) + imported.report.as_comments());
+  print(recipe::to_yaml(imported.recipe) + notes_as_comments(imported.report));
 }
 
 void lighthouse(const Arguments& arguments) {
@@ -79,7 +84,8 @@ void lighthouse(const Arguments& arguments) {
 }
 
 void data(const Arguments& arguments) {
-  const recipe::Recipe recipe = import_words(arguments.words, /*ranks=*/1).recipe;
+  const recipe::Recipe recipe =
+      run::with_starting_point(import_words(arguments.words, /*ranks=*/1).recipe, arguments.words);
   if (arguments.report) return print(planning::report_data(recipe, arguments.offset));
   planning::show_data(recipe, arguments.json);
 }

@@ -34,7 +34,7 @@ struct Arguments {
   bool raw = false;
 };
 
-constexpr const char* kModelHelp = "A model folder, a Hub id, an adapter folder, a run or a checkpoint";
+constexpr const char* kModelHelp = "A run, a checkpoint, a model or adapter folder, or a Hub id or address";
 
 CLI::App& add_verb(CLI::App& app, const char* name, const char* description, void (*verb)(const Arguments&),
                    Arguments& arguments);

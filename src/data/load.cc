@@ -10,6 +10,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "data/encode/built_in_templates.h"
 #include "data/file_reader.h"
 #include "data/schema/labels.h"
@@ -84,8 +85,8 @@ FileSamples read_nonempty(const DataOptions& options, bool is_validation, const 
 }
 
 void log_summary(std::string_view label, const Source& source, const FileSamples& file, const DataOptions& options) {
-  log::info("{}{} ({}): {}{}", label, source.name(), file.reading.summary, describe_size(file.dataset),
-            describe_rows(file, options));
+  log::summary("{}{} ({}): {}{}", label, source.name(), file.reading.summary, describe_size(file.dataset),
+               describe_rows(file, options));
 }
 
 void check_classes(const FileSamples& train, const DataOptions& options) {
@@ -207,7 +208,7 @@ LoadedData load_data(const DataOptions& options, const ChatFormat& given, uint64
   if (!system.empty()) data.resolved.default_system = escaped(system);
   if (given.lacks_template() && !data.format.lacks_template()) {
     data.resolved.chat_template = kPlainName;
-    log::info("the model has no chat template, so it gets a plain one; data.template=chatml is another");
+    log::summary("the model has no chat template, so it gets a plain one; data.template=chatml is another");
   }
   if (options.validation_fraction > 0) data.validation = hold_out(train.dataset, options, seed);
   augment_chains(train.dataset, data.validation, alike, format, seed, threads);
@@ -216,7 +217,7 @@ LoadedData load_data(const DataOptions& options, const ChatFormat& given, uint64
   log_summary("train: ", source, train, options);
   log_mix(train.dataset, options);
   check_classes(train, options);
-  if (data.validation) log::info("validation: held out {}", describe_size(*data.validation));
+  if (data.validation) log::summary("validation: held out {}", describe_size(*data.validation));
   if (validation) {
     log_summary("validation: ", validation_source, *validation, options);
     data.validation = std::move(validation->dataset);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/wrap.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -122,7 +123,8 @@ std::optional<int64_t> VocabularyTensors::settle(std::map<std::string, TensorPla
         "them; use the adapter with PEFT instead",
         embedding_);
   }
-  log::info("The adapter treats the tied embedding and head differently, so both are written and {} is false", kTieKey);
+  log::summary("The adapter treats the tied embedding and head differently, so both are written and {} is false",
+               kTieKey);
   config[kTieKey] = false;
   text_settings(config)[kTieKey] = false;
   return rows;

@@ -3,13 +3,17 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "base/json.h"
 #include "base/log.h"
+#include "base/near_path.h"
+#include "base/spelling.h"
 #include "base/untrusted_json.h"
 #include "hub/names.h"
 #include "hub/repo.h"
+#include "hub/web_address.h"
 
 namespace shardtune::hub {
 namespace {
@@ -32,8 +36,9 @@ bool is_named_template(const std::string& file) {
 }
 
 [[noreturn]] void fail_as_missing_folder(const std::string& name, std::string_view also) {
-  throw InputError("the model folder {} does not exist{}; name a folder that holds {}, or a Hub id as in owner/name",
-                   name, also, kConfig);
+  throw InputError(
+      "the model folder {} does not exist{}; {}", name, also,
+      near_path_or(name, fmt::format("name a folder that holds {}, or a Hub id as in owner/name", kConfig)));
 }
 
 std::set<std::string> files_in_index(const fs::path& path) {
@@ -56,12 +61,15 @@ std::set<std::string> files_in_index(const fs::path& path) {
 
 }  // namespace
 
-ModelSource::ModelSource(std::string name, const std::string& revision) : name_(std::move(name)), folder_(name_) {
+ModelSource::ModelSource(std::string name, const std::string& revision) : name_(std::move(name)) {
+  const ModelName named = without_web_address(name_, revision);
+  const bool is_address = std::exchange(name_, named.name) != named.name;
+  folder_ = name_;
   if (name_.empty()) throw InputError("the model's name is empty; name a folder, or a Hub id as in owner/name");
   std::error_code error;
   const fs::file_status status = fs::status(folder_, error);
-  if (fs::is_directory(status)) return;
-  if (fs::exists(status)) {
+  if (fs::is_directory(status) && !is_address) return;
+  if (fs::exists(status) && !is_address) {
     throw InputError("the model {} is a file, not a folder; name the folder that holds {} and the weights", name_,
                      kConfig);
   }
@@ -73,19 +81,27 @@ ModelSource::ModelSource(std::string name, const std::string& revision) : name_(
   }
 
   // "runs/first" is a valid id too, but beside a folder "runs" it is more likely a path.
-  const bool may_be_path = fs::is_directory(folder_.parent_path(), error);
+  const std::optional<fs::path> near = is_address ? std::nullopt : near_path(folder_);
+  const fs::path owner = folder_.parent_path();
+  const bool may_be_path = near || (!is_address && (owner == "runs" || fs::is_directory(owner, error)));
+  const auto as_missing_folder = [&](const std::exception& cause) {
+    return fmt::format("the model folder {} does not exist{}; as a Hub id: {}", name_,
+                       near ? fmt::format(" (did you mean {}?)", shell_quote(near->string())) : "", cause.what());
+  };
   const Settings settings = Settings::from_environment();
   try {
-    repo_ = std::make_shared<Repo>(settings, name_, revision);
+    repo_ = std::make_shared<Repo>(settings, name_, named.revision);
   } catch (const UnknownRepo&) {
-    if (!may_be_path) throw;
+    // No token would help with a name that has no owner.
+    if (!may_be_path && (is_address || !owner.empty())) throw;
     fail_as_missing_folder(name_, ", and the Hub has no such model");
   } catch (const Unreachable& cause) {
     if (!may_be_path) throw;
-    throw Unreachable("the model folder {} does not exist; as a Hub id: {}", name_, cause.what());
+    if (near) throw InputError("{}", as_missing_folder(cause));
+    throw Unreachable("{}", as_missing_folder(cause));
   } catch (const InputError& cause) {
     if (!may_be_path) throw;
-    throw InputError("the model folder {} does not exist; as a Hub id: {}", name_, cause.what());
+    throw InputError("{}", as_missing_folder(cause));
   }
   folder_ = repo_->folder();
   commit_ = repo_->commit();

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "base/wrap.h"
 #include "hub/download.h"
 #include "hub/names.h"
 #include "hub/offline.h"
@@ -151,7 +152,8 @@ void Repo::download_to_cache(const std::string& path) {
   std::error_code missing;
   const bool is_new = fs::file_size(cache_.blob(file.tag), missing) != static_cast<uintmax_t>(file.size);
   if (is_new) {
-    if (!std::exchange(has_announced_download_, true)) log::info("Downloading {} into {}", id_, cache_.root().string());
+    if (!std::exchange(has_announced_download_, true))
+      log::summary("Downloading {} into {}", id_, cache_.root().string());
     download(client_, file, cache_.blob(file.tag));
   }
   cache_.link(file.tag, commit_, path, is_new);

@@ -31,6 +31,7 @@ Training Training::of(const recipe::Recipe& request, const Task& task, const Ari
   training.lora = request.lora;
   training.optimizer = request.optimizer;
   training.eval = request.eval;
+  training.report = request.report;
   training.arithmetic = arithmetic;
   training.length = length;
   training.output = output_folder(request);
@@ -107,6 +108,7 @@ recipe::Recipe as_recipe(const Training& training) {
           .tuning = training.tuning,
           .objective = training.objective,
           .eval = training.eval,
+          .report = training.report,
           .checkpoint = training.checkpoint,
           .fault_tolerance = training.fault_tolerance};
 }

@@ -51,6 +51,7 @@ struct Training : Task {
   model::LoraOptions lora;
   optim::OptimizerOptions optimizer;
   recipe::EvalOptions eval;
+  recipe::ReportOptions report;
   Arithmetic arithmetic;
   Length length;
 

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "data/sources/mix.h"
 #include "hub/errors.h"
 #include "launch/launcher.h"
@@ -57,8 +58,8 @@ Training assume_longest_samples(const recipe::Recipe& request, const ModelSettin
   Task task = task_for(request, settings);
   if (request.data.length_limit() == recipe::kAnyLength) task.data.max_length.reset();
   task.data.max_length = task.data.piece_length();
-  log::info("with no data or no tokenizer to go by, every sample counts as data.max_length, {} tokens",
-            format_count(task.data.length_limit()));
+  log::summary("with no data or no tokenizer to go by, every sample counts as data.max_length, {} tokens",
+               format_count(task.data.length_limit()));
   // Only the data could tell how many classes a new head has, and it is too small for that to matter.
   const bool has_new_classes = task.data.classes.empty() && task.data.task == data::Task::kClass;
   const std::vector<std::string> classes = has_new_classes ? std::vector<std::string>{"0", "1"} : task.data.classes;
@@ -108,8 +109,8 @@ std::string describe_layout(const Plan& plan, const Machine& machine) {
 
 std::string forecast_as_text(const Forecast& forecast) {
   const Footprint& footprint = forecast.footprint;
-  std::string text = fmt::format("trained parameters: {}\nlayout: {}\n\n", format_count(forecast.trained_parameters),
-                                 describe_layout(forecast.plan, forecast.machine));
+  std::string text = fmt::format("trained parameters: {}\n{}\n\n", format_count(forecast.trained_parameters),
+                                 wrap_clauses("layout: " + describe_layout(forecast.plan, forecast.machine)));
   const auto add_row = [&](std::string_view label, const std::string& host, const std::string& device) {
     text += fmt::format("{:<22}{:>12}{}\n", label, host, forecast.machine.gpu ? fmt::format("{:>12}", device) : "");
   };
@@ -121,12 +122,14 @@ std::string forecast_as_text(const Forecast& forecast) {
   add_row("  peak", format_bytes(footprint.peak_host_bytes()), format_bytes(footprint.peak_device_bytes()));
   const std::string limit = format_bytes(forecast.plan.layout.memory_limit);
   add_row("  limit", forecast.machine.gpu ? "" : limit, limit);
-  text += fmt::format(
-      "\ntraffic of each rank in a step: {} to other ranks, {} between host and device, {} to and from disk\n",
-      format_bytes(footprint.traffic.network_bytes), format_bytes(footprint.traffic.host_bytes),
-      format_bytes(footprint.traffic.disk_bytes));
-  text += fmt::format("disk for offload, checkpoints and the result: {}\n", format_bytes(forecast.disk_bytes));
-  return text + (forecast.fits() ? "It fits.\n" : "It does not fit: " + forecast.obstacle + ".\n");
+  text += "\ntraffic of each rank in a step\n";
+  for (const auto& [label, bytes] : {std::pair{"  to other ranks", footprint.traffic.network_bytes},
+                                     {"  host and device", footprint.traffic.host_bytes},
+                                     {"  to and from disk", footprint.traffic.disk_bytes}}) {
+    text += fmt::format("{:<22}{:>12}\n", label, format_bytes(bytes));
+  }
+  text += fmt::format("\ndisk for offload, checkpoints and the result: {}\n", format_bytes(forecast.disk_bytes));
+  return text + wrap_clauses(forecast.fits() ? "It fits." : "It does not fit: " + forecast.obstacle + ".") + "\n";
 }
 
 std::string forecast_as_json(const Forecast& forecast) {

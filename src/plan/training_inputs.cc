@@ -5,6 +5,7 @@
 #include "base/local_path.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "eval/metrics.h"
 #include "generate/completion_text.h"
 #include "optim/schedule.h"
@@ -174,8 +175,8 @@ InputsAndWeights open_weights(const recipe::Recipe& request, TrainingInputs inpu
     return {std::move(inputs), std::move(files)};
   }
   for (const text::TokenId id : ids) training.lora.token_rows.push_back(std::to_string(id));
-  log::info("the base never learnt {}, so those rows of its vocabulary are trained too",
-            inputs.data.format.tokenizer().decode(ids, /*skip_special=*/false));
+  log::summary("the base never learnt {}, so those rows of its vocabulary are trained too",
+               inputs.data.format.tokenizer().decode(ids, /*skip_special=*/false));
   inputs.settings = ModelSettings(as_recipe(training));
   ModelFiles with_rows = ModelFiles::open(inputs.settings, request, /*training=*/true);
   return {std::move(inputs), std::move(with_rows)};

@@ -5,14 +5,17 @@
 #include <algorithm>
 #include <cctype>
 #include <map>
+#include <thread>
 
 #include "base/local_path.h"
 #include "base/log.h"
+#include "base/near_path.h"
 #include "base/quantity.h"
 #include "export/gguf/gguf_file.h"
 #include "export/model_folder.h"
 #include "export/model_upload.h"
 #include "hub/names.h"
+#include "launch/child.h"
 #include "launch/device.h"
 #include "launch/launcher.h"
 #include "ops/gpu.h"
@@ -121,11 +124,22 @@ fs::path export_model(const std::string& source, const fs::path& out, const Expo
   return gguf ? write_gguf(source, out, options) : write_folder(open_for_export, source, out, options);
 }
 
+void save_checkpoint_as_result(const run::PastRun& checkpoint, const std::string& base, const fs::path& out) {
+  // Its caller may fork ranks later, which it could not once a kernel had run in it.
+  launch::Child child("the export of a checkpoint", [&] {
+    export_model(checkpoint.checkpoint_folder(), out,
+                 {.base = base, .format = checkpoint.trained_adapter() ? "peft" : "hf"});
+  });
+  while (child.poll() == launch::Child::Ending::kNotYet) std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  if (child.poll() != launch::Child::Ending::kSuccess) child.report();
+}
+
 std::string push(const fs::path& named, const PushOptions& options) {
   hub::require_repo_id(options.upload.repo);
   const fs::path source = run::furthest_local_replica(named);
   if (!fs::exists(source)) {
-    throw InputError("{} does not exist; name a run, a checkpoint, a folder or a file", source.string());
+    throw InputError("{} does not exist; {}", source.string(),
+                     near_path_or(source, "name a run, a checkpoint, a folder or a file"));
   }
   const ExportOptions& model = options.model;
   if (!options.merge && !run::PastRun::is_at(source)) {

@@ -10,18 +10,26 @@
 namespace shardtune::recipe {
 namespace {
 
+std::string keys_of(std::string_view section) {
+  std::string names;
+  for (const Key& key : keys()) {
+    if (key.section() == section) names += fmt::format("{}{}", names.empty() ? "" : ", ", key.name);
+  }
+  return names;
+}
+
+std::string advice_for_unknown(std::string_view name) {
+  const Key* const key = likely_key(name);
+  return key != nullptr ? "the nearest valid key is " + key->name : "`shardtune train --help-all` lists the keys";
+}
+
 const Key& key_named(std::string_view name, std::string_view place) {
   if (const Key* key = find_key(name)) return *key;
-  if (!is_section(name)) {
-    throw InputError("{}: unknown key '{}'; the nearest valid key is {}", place, name, nearest_key(name).name);
-  }
-  std::string leaves;
-  for (const Key& key : keys()) {
-    if (key.section() == name) leaves += fmt::format("{}{}", leaves.empty() ? "" : ", ", key.name);
-  }
-  const Key& namesake = nearest_key(name);
+  if (!is_section(name)) throw InputError("{}: unknown key '{}'; {}", place, name, advice_for_unknown(name));
+  const Key* const namesake = likely_key(name);
+  const bool is_elsewhere = namesake != nullptr && namesake->leaf() == name;
   throw InputError("{}: {} is a section and takes no value itself; set {}one of its keys: {}", place, name,
-                   namesake.leaf() == name ? namesake.name + ", or " : "", leaves);
+                   is_elsewhere ? namesake->name + ", or " : "", keys_of(name));
 }
 
 Assignment assignment_of(const Key& key, const YamlNode& value, const std::string& place, const YamlTree& tree) {
@@ -91,7 +99,7 @@ class FileReader {
       } else if (is_map && !value.children.empty() && find_key(name) == nullptr) {
         // With its first key, a misspelt section gets a whole key as the suggestion.
         const std::string inner = name + "." + value.children[0]->text;
-        throw InputError("{}: unknown section '{}'; the nearest valid key is {}", place, name, nearest_key(inner).name);
+        throw InputError("{}: unknown section '{}'; {}", place, name, advice_for_unknown(inner));
       } else {
         assignments_.push_back(assignment_of(key_named(name, place), value, place, tree_));
       }

@@ -36,4 +36,7 @@ std::pair<std::string, std::string> split_override(std::string_view text);
 // Applies them in turn to `start`, or else to the defaults. Throws InputError for a bad value.
 Recipe apply_assignments(std::span<const Assignment> assignments, const std::optional<Recipe>& start = {});
 
+// For a run of all weights. `apply_assignments` leaves this to its caller if `model` is a folder but no whole model.
+void warn_of_idle_lora_keys(const model::LoraOptions& lora);
+
 }  // namespace shardtune::recipe

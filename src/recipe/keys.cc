@@ -25,7 +25,8 @@ KeyBuilder betas_key(std::string name, std::string help) {
 
 std::vector<Key> run_keys() {
   return {
-      key("model", in(&Recipe::model), "A Hub id or a model folder."),
+      key("model", in(&Recipe::model),
+          "A Hub id or address, a model folder, or a run, checkpoint or adapter to train further."),
       key("revision", in(&Recipe::revision), "The branch, tag or commit of a model on the Hub."),
       key("output", in(&Recipe::output), "The run's folder. auto is runs/<model>-<data>.")
           .unset_by("auto")

@@ -56,7 +56,8 @@ std::vector<Key> model_keys() {
              {{"none", LoraOptions::Quantize::kNone}, {"nf4", LoraOptions::Quantize::kNf4}},
              "nf4 keeps the layers' frozen matrices in 4 bits (QLoRA)."),
       key("lora.init", in(&LoraOptions::init),
-          "A PEFT folder to start from. Its settings replace the recipe's, except a lora.dropout above 0.")
+          "A LoRA run, a checkpoint of one or a PEFT folder to start from. Its settings replace the recipe's, except a "
+          "lora.dropout above 0.")
           .unset_by("none"),
   };
 }

@@ -24,7 +24,20 @@ void check_combinations(const Recipe& recipe, const Given& given) {
     throw InputError("{}lora.alpha is 0, so the adapters would learn nothing; set lora.alpha=auto or a number above 0",
                      given.contains("lora.alpha") ? given.at("lora.alpha").place + ": " : "");
   }
-  // These only warn, since one override should be enough to turn a LoRA recipe into one that trains all weights.
+  // A run or an adapter as `model` may yet bring a rank.
+  std::error_code unreadable;
+  const fs::path model = recipe.model;
+  if (!fs::is_directory(model, unreadable) || fs::exists(model / "config.json", unreadable))
+    warn_of_idle_lora_keys(recipe.lora);
+  if (recipe.train.steps && is_overridden(given, "train.epochs") && !is_overridden(given, "train.steps")) {
+    log::warn("train.epochs has no effect while train.steps is {}; add train.steps=none", *recipe.train.steps);
+  }
+}
+
+}  // namespace
+
+// These only warn, since one override should be enough to turn a LoRA recipe into one that trains all weights.
+void warn_of_idle_lora_keys(const model::LoraOptions& lora) {
   for (const auto& [name, is_set] : {std::pair{"alpha", lora.alpha != 0},
                                      {"targets", !lora.targets.empty()},
                                      {"dropout", lora.dropout > 0},
@@ -35,12 +48,7 @@ void check_combinations(const Recipe& recipe, const Given& given) {
     if (is_set && lora.init.empty() && lora.rank == 0)
       log::warn("lora.{} has no effect while lora.rank is 0, which trains all weights", name);
   }
-  if (recipe.train.steps && is_overridden(given, "train.epochs") && !is_overridden(given, "train.steps")) {
-    log::warn("train.epochs has no effect while train.steps is {}; add train.steps=none", *recipe.train.steps);
-  }
 }
-
-}  // namespace
 
 void assign(Recipe& recipe, const std::string& key_and_value) {
   const Assignment assignment = parse_override(key_and_value);

@@ -1,6 +1,7 @@
 #include "run/predecessor.h"
 
 #include "base/json.h"
+#include "recipe/foreign/stored_warmup.h"
 #include "recipe/schema.h"
 
 namespace shardtune::run {
@@ -111,7 +112,7 @@ recipe::Recipe with_earlier_choices(recipe::Recipe recipe, const Fingerprint& ea
     // New rows may have other columns and lengths.
     for (const char* key : {"data.system", "data.prompt", "data.label", "data.max_length"}) std::erase(keys, key);
   }
-  return earlier.fill(recipe, keys);
+  return earlier.fill(recipe::foreign::with_stored_warmup(recipe, earlier.settings, earlier.steps), keys);
 }
 
 std::vector<std::string> automatic_keys(const recipe::Recipe& given, std::span<const Predecessor> predecessors) {

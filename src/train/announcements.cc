@@ -5,6 +5,7 @@
 #include "base/log.h"
 #include "base/quantity.h"
 #include "base/spelling.h"
+#include "base/wrap.h"
 #include "plan/plan_report.h"
 
 namespace shardtune::training {
@@ -23,7 +24,7 @@ std::string describe_method(const model::Architecture& model) {
 
 void announce(const PreparedRun& run, const launch::Launch& launch) {
   if (run.already_finished) {
-    log::info("this run has already finished; its result is {}", run.result().string());
+    log::summary("this run has already finished; its result is {}", run.result().string());
     return;
   }
   const planning::Length& length = run.plan.length;
@@ -31,8 +32,8 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
   log::info("steps: {}, of {}; epochs: {:.3g}", format_count(length.steps),
             counted(std::min(length.batch, run.data.train.size()), "sample"),
             static_cast<double>(length.steps) / static_cast<double>(run.order.steps_per_epoch()));
-  log::info("trained parameters: {} ({})", format_count(model.trained_parameter_count()), describe_method(model));
-  log::info("layout: {}", planning::describe_layout(run.plan, {launch.ranks, launch.local_ranks}));
+  log::summary("trained parameters: {} ({})", format_count(model.trained_parameter_count()), describe_method(model));
+  log::summary("layout: {}", planning::describe_layout(run.plan, {launch.ranks, launch.local_ranks}));
   const planning::Footprint& footprint = run.footprint;
   const bool on_gpu = run.plan.engine.store.on_gpu;
   log::info("memory: {} {}, of {}", format_bytes(on_gpu ? footprint.peak_device_bytes() : footprint.peak_host_bytes()),
@@ -42,17 +43,16 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
 void show_how_to_try(const PreparedRun& run) {
   const bool is_library = !std::string_view(program_invocation_short_name).starts_with("shardtune");
   const std::string program = is_library ? "shardtune" : shell_quote(program_invocation_name);
-  std::string result = shell_quote(run.result().string());
+  const bool writes_text = run.data.format.has_tokenizer() && !run.plan.objective.has_head();
+  std::vector<std::string> command = {"try it: " + program, writes_text ? "generate" : "eval",
+                                      shell_quote(run.result().string())};
   // The original weights may well not fit.
-  if (run.plan.lora.quantize == model::LoraOptions::Quantize::kNf4) result += " lora.quantize=nf4";
-  if (!run.already_finished) log::info("saved {}", run.result().string());
-  if (!run.data.format.has_tokenizer() || run.plan.objective.has_head()) {
-    log::info("try it: {} eval {} data.validation=FILE", program, result);
-    return;
-  }
-  const bool chats = run.data.has_chats;
-  log::info("try it: {} generate {} {}", program, result,
-            chats ? "--prompt 'Your question'" : "--raw --prompt 'The start of a text'");
+  if (run.plan.lora.quantize == model::LoraOptions::Quantize::kNf4) command.emplace_back("lora.quantize=nf4");
+  command.emplace_back(!writes_text         ? "data.validation=FILE"
+                       : run.data.has_chats ? "--prompt 'Your question'"
+                                            : "--raw --prompt 'The start of a text'");
+  if (!run.already_finished) log::summary("saved {}", run.result().string());
+  log::line(wrap_command(command));
 }
 
 }  // namespace shardtune::training

@@ -5,6 +5,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "checkpoint/directory.h"
 #include "hub/offline.h"
 #include "launch/launcher.h"
@@ -44,7 +45,7 @@ planning::Forecast plan_layout(const Recipe& request, const planning::TrainingIn
 
 void settle_dropout(model::Config& config, const run::Fingerprint& run) {
   if (!config.unapplied_keys.empty())
-    log::info("training without the dropout that config.json gives ({})", fmt::join(config.unapplied_keys, ", "));
+    log::summary("training without the dropout that config.json gives ({})", fmt::join(config.unapplied_keys, ", "));
   if (run.ignores_attention_dropout) config.attention_dropout = 0;
 }
 
@@ -76,15 +77,16 @@ void claim_unless_used_since(run::RunFolder& folder) {
 void announce_resume(const planning::Plan& plan, const fs::path& checkpoint, const run::Fingerprint& earlier) {
   log::info("resuming from {}", checkpoint.string());
   if (plan.length.steps == earlier.steps) return;
-  log::info("the run grows from {} to {}{}", format_count(earlier.steps), counted(plan.length.steps, "step"),
-            plan.optimizer.schedule == optim::Schedule::kConstant && plan.optimizer.warmup_ratio == 0
-                ? ""
-                : ", which changes the schedule: the steps to come get the rates of the longer run");
+  log::summary("the run grows from {} to {}{}", format_count(earlier.steps), counted(plan.length.steps, "step"),
+               plan.optimizer.schedule == optim::Schedule::kConstant && plan.optimizer.warmup_ratio == 0
+                   ? ""
+                   : ", which changes the schedule: the steps to come get the rates of the longer run");
 }
 
 void announce_new_start(const planning::Plan& plan) {
   if (plan.fault_tolerance.is_replica())
-    return log::info("with no checkpoint of its own, this replica heals from another, or else starts again at step 1");
+    return log::summary(
+        "with no checkpoint of its own, this replica heals from another, or else starts again at step 1");
   log::warn("with no checkpoint to continue from, the run in {} starts again at step 1", plan.output.string());
 }
 
@@ -149,7 +151,8 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch)
     earlier.check_continued_by(read.training, fingerprint, nullptr, folder);
   settle_dropout(read.settings.config, fingerprint);
   check_can_finish(read);
-  const bool is_finished = folder.is_finished() && predecessors.front().fingerprint.steps == fingerprint.steps;
+  const bool is_finished = folder.is_finished() && predecessors.front().fingerprint.steps == fingerprint.steps &&
+                           !folder.ended_sooner_than(given.eval);
   const bool is_on_hub = !read.settings.source.commit().empty();
   if (!is_finished && is_on_hub) plan_layout(request, read, read.settings.describe(), launch);
 

@@ -210,3 +210,52 @@ def test_two_ranks_share_one_download_that_then_serves_offline(hub, folder, rows
 def test_a_missing_folder_is_not_looked_for_on_the_hub(hub, rows, tmp_path):
     assert "folder ./typo does not exist" in data("./typo", rows, env=hub.environment(), cwd=tmp_path, status=2).stderr
     assert hub.requests() == []
+
+
+def test_a_pasted_address_is_a_model_for_every_verb(hub, folder, rows, tmp_path):
+    options = {"env": hub.environment(), "cwd": tmp_path}
+    hub.publish(ID, {"config.json": b"{}"})
+    commit = hub.publish(ID, folder, revision="v2")
+    address = f"https://huggingface.co/{ID}/tree/v2?library=transformers"
+    assert generate(address, **options).stdout == generate(folder).stdout
+    assert shardtune("download", f"hf.co/{ID}/tree/v2/", **options).stdout.endswith(commit + "\n")
+    shardtune("export", f"{hub.url}/{ID}/blob/v2/config.json", "copy", **options)
+    recipe = [f"data.train={rows}", "train.steps=1"]
+    assert (
+        shardtune("train", f"model={address}", "lora.rank=2", *recipe, **options).stdout == "runs/tiny-rows/adapter\n"
+    )
+    further = shardtune("train", "model=runs/tiny-rows", *recipe, **options).stdout.strip()
+    recorded = json.loads((tmp_path / further / "adapter_config.json").read_text())
+    assert (recorded["base_model_name_or_path"], recorded["revision"]) == (ID, commit)
+    shardtune("merge", address, further, "merged", **options)
+
+
+def test_a_pasted_address_is_a_data_set(hub, folder, rows, tmp_path):
+    hub.publish("datasets/me/sums", {"train.jsonl": rows.read_bytes()})
+    hub.publish("datasets/me/sums", {"a b.jsonl": rows.read_bytes()}, revision="v2")
+    options = {"env": hub.environment(), "cwd": tmp_path}
+    page = "https://huggingface.co/datasets/me/sums"
+    for address in (page + "/viewer?row=1", page + "/blob/v2/a%20b.jsonl"):
+        assert data(folder, address, **options).stdout == data(folder, rows).stdout
+    trained = shardtune("train", f"model={ID}", f"data.train={page}/tree/main", "train.steps=1", **options)
+    assert trained.stdout == "runs/tiny-sums/model\n"
+    assert "is a data set, not a model" in data(page, rows, status=2, **options).stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("runs/mien", "runs/mine"), ("rnus/mine", "runs/mine"), ("./modle", "./model"), ("my-modle", "my-model")],
+)
+def test_a_mistyped_folder_is_not_a_missing_token(hub, tmp_path, typed, meant):
+    def message(**changes):
+        return generate(typed, env=hub.environment(**changes), cwd=tmp_path, status=2).stderr
+
+    (tmp_path / meant).mkdir(parents=True)
+    for text in (message(), message(HF_HUB_OFFLINE=1)):
+        assert text.startswith(f"error: the model folder {typed} does not exist")
+        assert f"did you mean {meant}?" in text and "token" not in text.lower()
+
+
+def test_a_name_without_an_owner_asks_for_no_token(hub, tmp_path):
+    message = generate("my-model", env=hub.environment(), cwd=tmp_path, status=2).stderr
+    assert "the model folder my-model does not exist" in message and "TOKEN" not in message

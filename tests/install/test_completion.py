@@ -90,16 +90,18 @@ def offers(*words):
 
 
 def test_every_verb_and_flag_of_the_help_is_offered():
-    verbs = set(re.findall(r"^  ([a-z]+)  ", shardtune("--help").stdout.partition("SUBCOMMANDS")[2], re.MULTILINE))
+    verbs = set(re.findall(r"^  ([a-z]+)  ", shardtune("--help").stdout, re.MULTILINE))
     assert {"train", "completion"} < verbs == offers("")
     assert offers("--v") == {"--version"}
-    for verb in ("train", "lighthouse", "push"):
-        flags = re.findall(r"^ {2,10}(?:-\w, +)?(--[\w-]+)", shardtune(verb, "--help").stdout, re.MULTILINE)
+    for verb, whole in {"train": "--help-all", "lighthouse": "--help", "push": "--help"}.items():
+        flags = re.findall(r"^ {2,10}(?:-\w, +)?(--[\w-]+)", shardtune(verb, whole).stdout, re.MULTILINE)
         assert len(flags) > 5 and set(flags) <= offers(verb, "--")
 
 
 def test_every_key_of_the_help_is_offered():
-    keys = re.findall(r"^  ([a-z_.0-9]+)[= ]", shardtune("train", "--help").stdout.partition("Recipe keys")[2], re.M)
+    keys = re.findall(
+        r"^  ([a-z_.0-9]+)[= ]", shardtune("train", "--help-all").stdout.partition("Recipe keys")[2], re.M
+    )
     first = offers("eval", "model", "")
     sections = {word for word in first if word.endswith(".")}
     assert (first - sections).union(*(offers("train", section) for section in sections)) - {"FILES"} == {

@@ -1,10 +1,13 @@
 """Warm-up and validation counted in epochs, and the floor under the learning rate."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
+import torch
 from harness import shardtune
 from reference import make_model, random_rows, read_lines, write_lines
+from transformers import TrainingArguments, get_cosine_schedule_with_warmup
 
 # Two epochs of five steps.
 RUN = ["train.batch=2", "train.epochs=2", "optimizer.lr=1e-3"]
@@ -63,3 +66,28 @@ def test_keys_in_steps_win_with_a_warning(inputs, tmp_path):
         assert f"{key} has no effect" in warnings
     assert rates(tmp_path) == [0] + [1e-3] * 9
     assert validated_steps(tmp_path) == [0, 7, 10]
+
+
+@pytest.mark.parametrize(("epochs", "ratio"), [(0.5, 0.1), (2.5, 0.25)])
+def test_fractions_are_rounded_up_as_by_transformers(epochs, ratio, inputs, tmp_path):
+    words = ["train", *inputs, f"optimizer.warmup_ratio={ratio}", f"output={tmp_path}"]
+
+    def expected(length):
+        steps = math.ceil(length * 5)
+        warmup = TrainingArguments.get_warmup_steps(SimpleNamespace(warmup_steps=ratio), steps)
+        schedule = get_cosine_schedule_with_warmup(torch.optim.SGD([torch.zeros(1)]), warmup, steps)
+        return [1e-3 * schedule.lr_lambdas[0](step) for step in range(steps)]
+
+    shardtune(*words, f"train.epochs={epochs}")
+    first = expected(epochs)
+    assert rates(tmp_path) == pytest.approx(first, rel=1e-12)
+    assert "warning" not in shardtune(*words, "train.epochs=4").stderr
+    assert rates(tmp_path) == pytest.approx(first + expected(4)[len(first) :], rel=1e-12)
+    assert "  epochs: 4\n" in (tmp_path / "recipe.yaml").read_text()
+
+
+@pytest.mark.parametrize("winner", ["warmup_steps=2", "warmup_epochs=0.4"])
+def test_a_ratio_yields_to_the_other_warm_ups(winner, inputs, tmp_path):
+    finished = shardtune("train", *inputs, "optimizer.warmup_ratio=0.9", f"optimizer.{winner}", f"output={tmp_path}")
+    assert f"warmup_ratio has no effect, as optimizer.{winner.partition('=')[0]} is given" in finished.stderr
+    assert rates(tmp_path)[:3] == pytest.approx([0, 5e-4, 1e-3])

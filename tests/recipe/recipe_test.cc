@@ -245,6 +245,14 @@ TEST(Recipe, SuggestsTheNearestKey) {
                        {"train.seed", "seed"},
                        {"optimizer.clip", "train.clip"},
                        {"train.batch_size", "train.batch"},
+                       {"lora_r", "lora.rank"},
+                       {"lora-alpha", "lora.alpha"},
+                       {"num_epochs", "train.epochs"},
+                       {"warmup", "optimizer.warmup_steps"},
+                       {"beta1", "optimizer.betas"},
+                       {"eval_steps", "train.eval_every"},
+                       {"patience", "eval.patience"},
+                       {"model.name", "model"},
                        {"optimizer.learning_rate", "optimizer.lr"}};
   for (const auto& [typed, key] : meant) {
     const std::string complaint = fmt::format("unknown key '{}'; the nearest valid key is {}", typed, key);
@@ -255,6 +263,16 @@ TEST(Recipe, SuggestsTheNearestKey) {
       {"lora:\n  alpha: 1\n  rnak: 2", ", line 3: unknown key 'lora.rnak'; the nearest valid key is lora.rank"},
       {"\noptimiser:\n  lr: 1", ", line 2: unknown section 'optimiser'; the nearest valid key is optimizer.lr"},
   });
+}
+
+TEST(Recipe, SuggestsNoUnrelatedKey) {
+  for (const char* typed : {"teacher",     "objective.teacher", "reward",    "temperature", "top_k",
+                            "tokenizer",   "packing",           "eos",       "name",        "x",
+                            "foo",         "workers",           "verbose",   "debug",       "token",
+                            "max",         "push_to_hub",       "lora.bias", "lora.task",   "lora.name",
+                            "train.exact", "logging_steps",     "a.b.c",     ".",           "_"}) {
+    expect_override_errors({{std::string(typed) + "=1", "; `shardtune train --help-all` lists the keys"}});
+  }
 }
 
 TEST(Recipe, ReadsFilesAsPeopleSaveThem) {

@@ -45,7 +45,7 @@ def test_a_bad_rate_is_refused(tmp_path, rate):
 
 
 def test_help_lists_every_key(tmp_path):
-    text = shardtune("train", "--help").stdout
+    text = shardtune("train", "--help-all").stdout
     keys = ["model", "revision", "output", "seed", "device"]
     for section in ["data", "train", "optimizer", "lora", "parallel", "checkpoint", "fault_tolerance"]:
         # Giving a section a value lists its keys.

@@ -8,7 +8,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from harness import shardtune
+from harness import shardtune, unwrapped
 from peft import AutoPeftModelForCausalLM
 from reference import (
     edit_json,
@@ -181,7 +181,7 @@ def test_train_on_a_csv_and_then_generate(tmp_path, tokenizer_name, vocabulary, 
     settings = [f"data.template={template}", "train.steps=80", "optimizer.lr=2e-2"]
     trained = shardtune("train", f"model={base}", "data.train=my.csv", "lora.rank=16", *settings, cwd=tmp_path)
 
-    suggested = shlex.split(trained.stderr.splitlines()[-1].removeprefix("try it: "))
+    suggested = shlex.split(unwrapped(trained.stderr).partition("try it: ")[2])
     assert suggested[1:4] == ["generate", "runs/base-my/adapter", "--prompt"]
     adapter = tmp_path / suggested[2]
     peer, tokenizer = load_model(base, adapter), AutoTokenizer.from_pretrained(adapter)

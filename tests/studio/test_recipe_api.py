@@ -13,7 +13,7 @@ from studio import SHORT, lines_of, overrides
 
 def test_the_schema_has_every_key_with_a_default_that_it_accepts(served):
     keys = served.get("/api/schema")["keys"]
-    in_help = re.findall(r"^  ([a-z_0-9.]+)[= ]", shardtune("train", "--help").stdout.split("Recipe keys")[1], re.M)
+    in_help = re.findall(r"^  ([a-z_0-9.]+)[= ]", shardtune("train", "--help-all").stdout.split("Recipe keys")[1], re.M)
     assert [key["name"] for key in keys] == [name for name in in_help if name != "output"]
     assert all(key["help"] and key["accepts"] for key in keys)
     assert [key["name"] for key in keys if key.get("common") == 1] == ["model"]

@@ -57,3 +57,8 @@ def run(program, *args, status=0, env=None, cwd=None, stdin=None, timeout=600):
 
 def shardtune(*args, program="shardtune", **options):
     return run(program, *args, **options)
+
+
+def unwrapped(text):
+    """With each summary that was wrapped at 80 columns on one line again."""
+    return text.replace(" \\\n  ", " ").replace("\n  ", " ")

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 import yaml
-from harness import shardtune
+from harness import shardtune, unwrapped
 
 FATES = {"with no effect on the result": "no effect"}
 
@@ -43,6 +43,8 @@ class Converted:
 
 def convert(*arguments, **options):
     finished = shardtune("convert", *arguments, **options)
+    finished.stdout = finished.stdout.replace("=\n#       ", "=").replace("\n#       ", " ")
+    finished.stderr = unwrapped(finished.stderr)
     fates = {}
     for fate, lines in re.findall(r"^# Keys (.*):\n((?:#   .*\n)+)", finished.stdout, re.M):
         for key in re.findall(r"^#   ([^=]*)=", lines, re.M):

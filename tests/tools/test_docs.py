@@ -45,11 +45,12 @@ def examples(page):
 
 @cache
 def help_of(*verb):
-    return shardtune(*verb, "--help").stdout
+    text = shardtune(*verb, "--help").stdout
+    return shardtune(*verb, "--help-all").stdout + text if "  --help-all" in text else text
 
 
 def verbs():
-    return set(re.findall(r"^  ([a-z]+) ", help_of().partition("SUBCOMMANDS:")[2], re.MULTILINE))
+    return set(re.findall(r"^  ([a-z]+)  ", help_of(), re.MULTILINE))
 
 
 def first_words_in_table(page, heading):

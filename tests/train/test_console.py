@@ -7,7 +7,7 @@ import re
 import subprocess
 
 import pytest
-from harness import BIN, shardtune
+from harness import BIN, shardtune, unwrapped
 from reference import read_tensors, train
 
 PROGRESS = r"step \d+/\d+  loss \d+\.\d+  [\d,]+ tokens/s  "
@@ -15,7 +15,7 @@ PROGRESS = r"step \d+/\d+  loss \d+\.\d+  [\d,]+ tokens/s  "
 
 def test_plain_lines_off_a_terminal(tiny, token_file, tmp_path):
     run = train(tiny, token_file, tmp_path, "train.steps=30", ranks=2)
-    before, after = run.stderr.split("train: step 1/30")
+    before, after = unwrapped(run.stderr).split("train: step 1/30")
     assert "steps: 30" in before
     assert f"trained parameters: {sum(tensor.numel() for tensor in read_tensors(tiny).values()):,}" in before
     assert re.search(r"layout: 2 ranks x \d+ threads?, sharding optim_grads_params; fp32 matmuls on tuned", before)

@@ -7,10 +7,13 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/near_path.h"
 #include "data/sources/path_pattern.h"
 #include "data/sources/split_files.h"
+#include "hub/errors.h"
 #include "hub/names.h"
 #include "hub/repo.h"
+#include "hub/web_address.h"
 
 namespace shardtune::data {
 namespace {
@@ -175,7 +178,7 @@ Paths named_paths(const std::string& entry) {
     return paths;
   }
   if (std::error_code error; fs::status(entry, error).type() != fs::file_type::not_found) return {entry};
-  throw InputError("{} does not exist; check the path", entry);
+  throw InputError("{} does not exist; {}", entry, near_path_or(entry, "check the path"));
 }
 
 Found find_here(const std::string& entry, const Source& source) {
@@ -185,6 +188,17 @@ Found find_here(const std::string& entry, const Source& source) {
   Found found;
   for (const std::string& path : named_paths(entry)) found.files.push_back(DataFile::at(path, path));
   return found;
+}
+
+Found find_entry(const std::string& entry, const Source& source, bool may_download) {
+  const std::optional<HubAddress> address = hub_address(entry);
+  if (!address) return find_here(entry, source);
+  try {
+    return find_on_hub(*address, source, may_download);
+  } catch (const hub::UnknownRepo&) {
+    if (!near_path(entry)) throw;
+    throw InputError("{} does not exist, and the Hub has no such data set; {}", entry, near_path_or(entry, ""));
+  }
 }
 
 }  // namespace
@@ -215,8 +229,7 @@ std::vector<DataFile> Source::files(bool may_download) const {
   std::vector<DataFile> all;
   bool has_data_set = false;
   for (const std::string& entry : entries) {
-    const std::optional<HubAddress> address = hub_address(entry);
-    Found found = address ? find_on_hub(*address, *this, may_download) : find_here(entry, *this);
+    Found found = find_entry(hub::data_set_at(entry).value_or(entry), *this, may_download);
     std::ranges::move(found.files, std::back_inserter(all));
     has_data_set = has_data_set || found.is_data_set;
   }
@@ -230,7 +243,8 @@ std::string Source::name() const {
 
 std::string short_name(const DataOptions& options) {
   if (options.train.empty()) return "";
-  const std::string& entry = options.train.front();
+  std::string entry = options.train.front();
+  if (const std::optional<std::string> on_hub = hub::data_set_at(entry)) entry = on_hub->substr(0, on_hub->find('@'));
   const fs::path first = (fs::path(entry.substr(0, entry.find("@refs"))) / "").parent_path();
   std::string name = first.stem();
   if (is_there(first)) return name;

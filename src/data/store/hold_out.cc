@@ -6,6 +6,7 @@
 #include <unordered_set>
 
 #include "base/log.h"
+#include "base/wrap.h"
 #include "data/store/sample_order.h"
 
 namespace shardtune::data {
@@ -60,14 +61,14 @@ std::function<bool(int64_t)> choose_held_out(const Dataset& set, const DataOptio
   };
   if (miss(held) > 1) {
     if (Groups finer = choose_groups(set, &Kin::family, wanted, random); miss(finer) < miss(held)) {
-      log::info("many samples open alike, so some that are held out share their first prompt with training");
+      log::summary("many samples open alike, so some that are held out share their first prompt with training");
       key = &Kin::family;
       held = std::move(finer);
     }
   }
   if (held.samples == count) {
     if (!options.parent.empty() || set.row_counts().split > 0) return nullptr;
-    log::info("all samples have the same prompt, so those that are held out share it with training");
+    log::summary("all samples have the same prompt, so those that are held out share it with training");
     return singly;
   }
   return [set, key, keys = std::move(held.keys)](int64_t index) { return keys.contains(set.kin(index).*key); };

@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "export/gguf/rearrangement.h"
 #include "export/tile_stream.h"
 #include "model/architecture.h"
@@ -200,8 +201,8 @@ class Describer {
       left_out.push_back(name);
     }
     if (left_out.empty()) return;
-    log::info("Writing the text model alone, without {} such as {}", counted(std::ssize(left_out), "tensor"),
-              left_out.front());
+    log::summary("Writing the text model alone, without {} such as {}", counted(std::ssize(left_out), "tensor"),
+                 left_out.front());
   }
 
   [[noreturn]] void refuse_to_leave_out(const std::string& name) const {

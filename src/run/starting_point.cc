@@ -1,0 +1,276 @@
+#include "run/starting_point.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "base/json.h"
+#include "base/log.h"
+#include "base/near_path.h"
+#include "base/spelling.h"
+#include "base/wrap.h"
+#include "data/sources/sources.h"
+#include "data/text_tools.h"
+#include "hub/names.h"
+#include "hub/web_address.h"
+#include "model/settings_file.h"
+#include "recipe/assignment.h"
+#include "run/run_folder.h"
+#include "weights/model_index.h"
+
+namespace shardtune::run {
+namespace {
+
+using recipe::Recipe;
+
+// In a run's folder: the copy of the checkpoint that it started from, and a record of which that was.
+constexpr const char* kStartFolder = "start";
+constexpr const char* kStartRecord = "start.json";
+
+bool is_present(const fs::path& path) {
+  std::error_code unreadable;
+  return !path.empty() && fs::exists(path, unreadable);
+}
+
+bool is_same_folder(const fs::path& first, const fs::path& second) {
+  std::error_code absent;
+  return fs::equivalent(first, second, absent);
+}
+
+fs::path whole_path(const fs::path& path) { return (fs::current_path() / path / "").lexically_normal().parent_path(); }
+
+// Some trainers leave the adapter beside its merged model.
+bool is_adapter_folder(const fs::path& folder) {
+  return !folder.empty() && is_present(folder / model::kAdapterConfigFile) &&
+         !is_present(folder / weights::kSingleFile) && !is_present(folder / weights::kIndexFile);
+}
+
+bool holds_any_run(const fs::path& folder) {
+  return RunFolder::holds_run(folder) || RunFolder::holds_run(folder / RunFolder::replica_name(0));
+}
+
+bool names_run(const std::string& name) { return !name.empty() && (holds_any_run(name) || PastRun::is_at(name)); }
+
+// The run that a result or a checkpoint is part of, or else the folder itself.
+fs::path run_around(const fs::path& named) {
+  const fs::path folder = whole_path(named);
+  const fs::path parent = folder.parent_path();
+  if (parent.filename() == RunFolder::kCheckpoints) return parent.parent_path();
+  return folder.filename() == RunFolder::kAdapter && RunFolder::holds_run(parent) ? parent : folder;
+}
+
+// What `model` or lora.init names, and the new run that starts from it.
+class StartingPoint {
+ public:
+  StartingPoint(Recipe request, bool is_model, const CheckpointWriter& write)
+      : request_(std::move(request)),
+        is_model_(is_model),
+        named_(std::exchange(is_model ? request_.model : request_.lora.init, "")),
+        write_(write) {}
+
+  Recipe resolve(std::span<const std::string> overrides) && {
+    if (request_.train.from_scratch)
+      throw InputError("train.from_scratch would discard what {} has learnt; set it to false", named_);
+    choose_output();
+    const fs::path folder = find_weights();
+    const bool is_adapter = folder.empty() ? past_->trained_adapter() : is_adapter_folder(folder);
+    if (is_adapter) {
+      start_from_adapter(folder, overrides);
+    } else {
+      start_from_model(folder);
+    }
+    if (folder.empty()) describe_checkpoint();
+    if (past_ && request_.data.default_system.empty() && past_->result())
+      request_.data.default_system = data::escaped(past_->fingerprint().system_text_to_add);
+    log::summary("starting from the {} of {}{}", is_adapter ? "adapter" : "model", named_,
+                 is_adapter ? ", on " + request_.model : "");
+    return std::move(request_);
+  }
+
+ private:
+  fs::path output() const { return planning::output_folder(request_); }
+
+  void choose_output() {
+    const fs::path run = run_around(named_);
+    if (!request_.output) {
+      const bool is_checkpoint = whole_path(named_).parent_path().filename() == RunFolder::kCheckpoints;
+      const std::string step = is_checkpoint ? "-" + whole_path(named_).filename().string() : "";
+      request_.output = fmt::format("runs/{}{}-{}", run.filename().string(), step, data::short_name(request_.data));
+    }
+    if (!is_same_folder(output(), run) || !holds_any_run(run)) return;
+    throw InputError("output: {} is the run that this one starts from; {}", output().string(),
+                     RunFolder(output()).suggest_another());
+  }
+
+  // The folder of the model or adapter. Empty for a checkpoint that is not to be written.
+  fs::path find_weights() {
+    const fs::path record = output() / kStartRecord;
+    const bool has_begun = holds_any_run(output());
+    // By now the checkpoint may be gone, or its run may have a later one.
+    if (has_begun && is_present(record) && copy_record().value("from", "") == whole_path(named_).string())
+      return output() / kStartFolder;
+    if (!is_present(named_))
+      throw InputError("the checkpoint {} does not exist; {}", named_, near_path_or(named_, "name its run instead"));
+    if (!names_run(named_)) return named_;
+    const PastRun& past = past_.emplace(furthest_local_replica(named_));
+    if (!is_model_ && !past.trained_adapter()) refuse_whole_model();
+    if (past.result()) return *past.result();
+    if (!write_) return {};
+    copy_checkpoint(past, has_begun);
+    return output() / kStartFolder;
+  }
+
+  // Empty while the copy is unfinished.
+  Json copy_record() const {
+    const Json record = Json::parse(read_file(output() / kStartRecord), nullptr, /*allow_exceptions=*/false);
+    return record.is_object() ? record : Json::object();
+  }
+
+  void copy_checkpoint(const PastRun& past, bool has_begun) const {
+    const fs::path copy = output() / kStartFolder;
+    const RunFolder folder(output());
+    if (request_.model == copy)
+      throw InputError("`model` and lora.init are both checkpoints; write one out with `shardtune export` first");
+    const bool has_record = is_present(output() / kStartRecord);
+    if (!has_record && is_present(copy)) {
+      throw InputError("output: a run would overwrite {}, which no run wrote; {}", copy.string(),
+                       folder.suggest_another());
+    }
+    std::vector<std::string> digests;
+    for (const checkpoint::Manifest::Entry& file : checkpoint::Manifest::read(past.checkpoint_folder()).files)
+      digests.push_back(file.sha256);
+    const auto is_copied = [&] { return copy_record().value("sha256", Json()) == Json(digests) && is_present(copy); };
+    if (has_begun && !(has_record && is_copied())) {
+      throw InputError("the run in {} did not start from {}; undo the change, or {}", output().string(),
+                       past.checkpoint_folder().string(), folder.suggest_another());
+    }
+    create_folder(output());
+    // Ranks that were started apart all come here.
+    const File record(output() / kStartRecord, File::Mode::kUpdate);
+    while (!record.try_lock()) std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    if (!is_copied()) {
+      record.resize(0);
+      fs::remove_all(copy);
+      write_(past, is_model_ ? "" : request_.model, copy);
+    }
+    const Json wanted = {{"shardtune_start_format", 1}, {"from", whole_path(named_).string()}, {"sha256", digests}};
+    if (copy_record() == wanted) return;
+    const std::string text = wanted.dump() + "\n";
+    record.write_at(0, std::as_bytes(std::span(text)));
+    record.resize(std::ssize(text));
+    record.sync();
+  }
+
+  [[noreturn]] void refuse_whole_model() const {
+    throw InputError(
+        "lora.init: {} trained all weights, so it has no adapter; write {}, with lora.rank=16 for a new one", named_,
+        shell_quote("model=" + named_));
+  }
+
+  void start_from_model(const fs::path& folder) {
+    if (!is_model_) refuse_whole_model();
+    recipe::warn_of_idle_lora_keys(request_.lora);
+    request_.model = folder.empty() ? past_->recipe().model : folder.string();
+    // The earlier run's recipe.yaml names its base's commit.
+    if (folder.empty() || hub::is_commit_hash(request_.revision))
+      request_.revision = folder.empty() ? past_->recipe().revision : "main";
+  }
+
+  void start_from_adapter(const fs::path& folder, std::span<const std::string> overrides) {
+    // The earlier run's recipe.yaml may name the adapter that it started from in turn.
+    const std::string& other = request_.lora.init;
+    const bool is_inherited = past_ && is_same_folder(other, past_->recipe().lora.init);
+    if (!other.empty() && !is_inherited && !is_same_folder(run_around(other), run_around(named_))) {
+      throw InputError("{} is an adapter, and lora.init names another; leave out one, or merge the first with {}",
+                       named_, export_command());
+    }
+    const int64_t rank =
+        folder.empty() ? past_->recipe().lora.rank : model::Settings(folder / model::kAdapterConfigFile).size("r", 8);
+    const bool names_rank =
+        std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("lora.rank="); });
+    if (request_.lora.rank != rank && (request_.lora.rank != 0 || names_rank)) {
+      throw InputError(
+          "lora.rank is {}, but {} has an adapter of rank {}; set lora.rank={} to train that further, or merge it with "
+          "{} and start from model=FOLDER",
+          request_.lora.rank, named_, rank, rank, export_command());
+    }
+    request_.lora.init = folder;
+    find_base(folder);
+  }
+
+  std::string export_command() const { return fmt::format("`shardtune export {} FOLDER`", shell_quote(named_)); }
+
+  void find_base(const fs::path& adapter) {
+    model::AdapterBase base = adapter.empty() ? model::AdapterBase() : model::AdapterBase::read(adapter);
+    // A run's own paths still hold if it has moved together with its base.
+    if (past_ && (past_->base_is_on_hub() || is_present(past_->recipe().model) || adapter.empty()))
+      base = {past_->recipe().model, past_->base_is_on_hub() ? past_->recipe().revision : ""};
+    const bool is_given = !request_.model.empty() && request_.model != base.name;
+    if (!is_given) {
+      const bool may_be_on_hub = past_ ? past_->base_is_on_hub() : hub::is_repo_id(base.name);
+      if (!may_be_on_hub && !is_present(base.name)) {
+        throw InputError("the base model of {} is not at \"{}\"; say where it is with {} model=FOLDER", named_,
+                         base.name, shell_quote("lora.init=" + named_));
+      }
+      request_.model = base.name;
+      if (request_.revision == "main" && !base.revision.empty()) request_.revision = base.revision;
+    }
+    // Newer adapters record their base themselves, and are checked once its weights are open.
+    if (!write_ || !past_ || is_present(adapter / model::kBaseDigestFile)) return;
+    const hub::ModelSource source = planning::fetch_model_settings(request_);
+    source.fetch_weights();
+    past_->check_base(source.folder());
+  }
+
+  // What a result's own files would say.
+  void describe_checkpoint() {
+    const Recipe& trained = past_->recipe();
+    if (past_->trained_adapter()) {
+      const model::LoraOptions::Quantize quantize = request_.lora.quantize;
+      request_.lora = trained.lora;
+      request_.lora.quantize = quantize;
+    }
+    model::TuningOptions tuning = trained.tuning;
+    std::ranges::copy(request_.tuning.added_tokens, std::back_inserter(tuning.added_tokens));
+    tuning.freeze = request_.tuning.freeze;
+    request_.tuning = tuning;
+    data::DataOptions& data = request_.data;
+    if (data.default_system.empty()) data.default_system = trained.data.default_system;
+    if (!data.thinking) data.thinking = trained.data.thinking;
+    if (data.chat_template != "auto") return;
+    data.chat_template = trained.data.chat_template;
+    data.markers = trained.data.markers;
+  }
+
+  Recipe request_;
+  bool is_model_;
+  std::string named_;
+  const CheckpointWriter& write_;
+  std::optional<PastRun> past_;
+};
+
+// A checkpoint that its run has deleted since is still the name of the copy.
+bool names_lost_checkpoint(const std::string& name) {
+  return !name.empty() && whole_path(name).parent_path().filename() == RunFolder::kCheckpoints &&
+         RunFolder::holds_run(run_around(name)) && !is_present(name);
+}
+
+}  // namespace
+
+Recipe with_starting_point(Recipe request, std::span<const std::string> overrides, const CheckpointWriter& write) {
+  const hub::ModelName named = hub::without_web_address(request.model, request.revision);
+  // A folder of the id's name would win over the bare id.
+  if (named.name != request.model) request.model = (is_present(named.name) ? "hf://" : "") + named.name;
+  request.revision = named.revision;
+  const auto is_of_run = [](const std::string& name) { return names_run(name) || names_lost_checkpoint(name); };
+  if (is_of_run(request.model) || is_adapter_folder(request.model))
+    request = StartingPoint(std::move(request), /*is_model=*/true, write).resolve(overrides);
+  const std::string init = request.lora.init;
+  if (is_of_run(init) || (request.model.empty() && is_adapter_folder(init)))
+    return StartingPoint(std::move(request), /*is_model=*/false, write).resolve(overrides);
+  if (init.empty() || is_present(init)) return request;
+  throw InputError("lora.init: the folder {} does not exist; {}", init,
+                   near_path_or(init, "name a run, or a folder that holds a PEFT adapter"));
+}
+
+}  // namespace shardtune::run
