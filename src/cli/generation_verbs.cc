@@ -6,9 +6,11 @@
 #include <mutex>
 
 #include "base/log.h"
+#include "cli/address_flags.h"
 #include "cli/verbs.h"
 #include "infer/conversation.h"
 #include "infer/row_answers.h"
+#include "serve/model_server.h"
 
 namespace shardtune::cli {
 namespace {
@@ -53,8 +55,7 @@ void chat(const Arguments& arguments) {
   infer::chat(model, arguments.decoding, read_message, print);
 }
 
-void add_decoding(CLI::App& verb, Arguments& arguments) {
-  infer::Decoding& decoding = arguments.decoding;
+void add_decoding(CLI::App& verb, Arguments& arguments, infer::Decoding& decoding) {
   verb.add_option("model", arguments.model, kModelHelp)->required();
   add_words(verb, "overrides", "key=value, as in data.template=none", arguments);
   verb.add_option("--system", decoding.system, "A system message");
@@ -69,12 +70,16 @@ void add_decoding(CLI::App& verb, Arguments& arguments) {
   verb.add_option("--repetition-penalty", decoding.repetition_penalty,
                   "Above 1, makes the tokens of the prompt and the answer so far less likely")
       ->capture_default_str();
-  verb.add_option("--seed", decoding.seed, "The same seed samples the same text");
   // One value each time, taken as it is: CLI11 would otherwise read [a,b] as a list.
   verb.add_option_function<std::string>(
           "--stop", [&decoding](const std::string& text) { decoding.stop.push_back(text); },
           "End the answer before this text. May be given several times")
       ->trigger_on_parse();
+}
+
+void add_seeded_decoding(CLI::App& verb, Arguments& arguments) {
+  add_decoding(verb, arguments, arguments.decoding);
+  verb.add_option("--seed", arguments.decoding.seed, "The same seed samples the same text");
 }
 
 void add_generate(CLI::App& app, Arguments& arguments) {
@@ -90,7 +95,7 @@ void add_generate(CLI::App& app, Arguments& arguments) {
       ->capture_default_str()
       ->needs(input);
   verb.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
-  add_decoding(verb, arguments);
+  add_seeded_decoding(verb, arguments);
   verb.footer(
       "Examples:\n"
       "  shardtune generate runs/mine --prompt 'What is 3 + 4?'\n"
@@ -102,13 +107,35 @@ void add_generate(CLI::App& app, Arguments& arguments) {
   });
 }
 
+void add_serve(CLI::App& app, Arguments& arguments) {
+  const auto options = std::make_shared<serve::Options>();
+  CLI::App& verb = *app.add_subcommand("serve", "Serve a model over OpenAI's API");
+  add_address_flags(verb, options->bind, options->host_names);
+  verb.get_option("--allow-host")->allow_extra_args(false);  // Or it would take the model for a second name.
+  verb.add_option("--name", options->name, "What requests call the model (as it is given here)");
+  add_decoding(verb, arguments, options->decoding);
+  verb.footer(
+      "A request's own fields override these flags. Beyond loopback it asks for a token\n"
+      "as the API key: SHARDTUNE_SERVE_TOKEN, or else a new one that it prints.\n\n"
+      "Example:\n"
+      "  shardtune serve runs/mine &\n"
+      "  curl http://127.0.0.1:8000/v1/chat/completions \\\n"
+      R"(    -d '{"messages": [{"role": "user", "content": "Hello"}]}')");
+  verb.callback([options, &arguments] {
+    if (options->name.empty()) options->name = arguments.model;
+    const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
+    serve::serve_model(model, *options, [](const std::string& url) { print(url + "\n"); });
+  });
+}
+
 }  // namespace
 
 void add_generation_verbs(CLI::App& app, Arguments& arguments) {
   add_generate(app, arguments);
   CLI::App& chat = add_verb(app, "chat", "Talk with a model, a message to a line", cli::chat, arguments);
   chat.add_flag("--json", arguments.json, "For programs: read whole chats and print answers as JSON lines");
-  add_decoding(chat, arguments);
+  add_seeded_decoding(chat, arguments);
+  add_serve(app, arguments);
 }
 
 }  // namespace shardtune::cli

@@ -1,8 +1,7 @@
-
 #include <CLI/CLI.hpp>
 #include <memory>
 
-#include "base/error.h"
+#include "cli/address_flags.h"
 #include "cli/verbs.h"
 #include "studio/studio.h"
 
@@ -12,21 +11,12 @@ void add_studio_verb(CLI::App& app) {
   const auto options = std::make_shared<studio::Options>();
   options->version = SHARDTUNE_VERSION;
   CLI::App& verb = *app.add_subcommand("studio", "Prepare data, train, chat and publish in the browser");
-  const auto set_address = [options](const std::string& text) {
-    const std::optional<comm::Address> address = comm::Address::parse(text);
-    if (!address) throw InputError("--bind is '{}', but must be HOST:PORT, as in 127.0.0.1:8765", text);
-    options->bind = *address;
-  };
-  verb.add_option_function<std::string>("--bind", set_address,
-                                        "Where to listen (127.0.0.1:8765). Port 0 is any that is free")
-      ->type_name("HOST:PORT");
+  add_address_flags(verb, options->bind, options->host_names);
   verb.add_option("--workspace", options->workspace, "The folder with the data and the runs (the current one)")
       ->type_name("FOLDER");
   verb.add_option("--allow-folder", options->other_folders,
                   "Another folder that recipes may name, such as one with models. May be given several times")
       ->type_name("FOLDER");
-  verb.add_option("--allow-host", options->host_names, "Another name that browsers may use, such as a proxy's")
-      ->type_name("NAME");
   verb.add_option("--max-upload", options->max_upload_bytes, "The largest file that may be uploaded (2GiB)")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
       ->check(CLI::Range(int64_t{1}, int64_t{1} << 50).description(""))

@@ -1,16 +1,18 @@
 #include "data/questions.h"
 
+#include <absl/strings/str_split.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <exception>
 #include <utility>
 
-#include "base/log.h"
 #include "base/quantity.h"
+#include "base/wrap.h"
 #include "data/column_roles.h"
 #include "data/file_reader.h"
 #include "data/read/cells.h"
+#include "data/read/header_row.h"
 #include "data/schema/conventions.h"
 #include "data/schema/unused_columns.h"
 #include "data/text_tools.h"
@@ -71,12 +73,28 @@ std::vector<DataOptions> readings_to_try(const QuestionOptions& given) {
   return readings;
 }
 
-// A text file is a question to a line, unless a key asks for its columns.
+// Excel calls its tab-separated files .txt.
+bool opens_with_header(const DataFile& file, const DataOptions& options) {
+  const std::optional<Row> first = open_lines(file, options)->next();
+  if (!first) return false;
+  const std::vector<std::string> wanted = wanted_columns(options);
+  const std::vector<std::string> cells = absl::StrSplit(text_cell(first->cells, "text"), '\t');
+  return std::ranges::any_of(cells, [&](const std::string& cell) { return is_wanted_name(cell, wanted); });
+}
+
+// A text file is a question to a line, unless a key or its first line says that it has columns.
 DataOptions with_lines(DataOptions options, const DataFile& file) {
+  if (file.type != FileType::kText) {
+    if (options.format == Format::kLines) options.format = Format::kText;
+    return options;
+  }
   const bool is_plain = options.format == Format::kAuto || options.format == Format::kText;
-  if (file.type == FileType::kText && is_plain && options.prompt.empty() && options.delimiter.empty())
+  if (!is_plain || !options.prompt.empty() || !options.delimiter.empty()) return options;
+  if (opens_with_header(file, options)) {
+    options.delimiter = R"(\t)";
+  } else {
     options.format = Format::kLines;
-  if (file.type != FileType::kText && options.format == Format::kLines) options.format = Format::kText;
+  }
   return options;
 }
 
@@ -93,7 +111,8 @@ Questions::Questions(QuestionOptions options, ChatFormat format)
     reading_ = std::move(reading);
     try {
       check_rows();
-      log::info("{} ({}): {}", given_.input, summary_, counted(size_, "row"));
+      if (size_ == 0) throw InputError("{} is empty: it has no rows; give a file with some", given_.input);
+      log::summary("{} ({}): {}", given_.input, summary_, counted(size_, "row"));
       return;
     } catch (const InputError&) {
       if (failure && std::pair(has_columns_, rows_seen_) <= furthest) continue;
@@ -107,7 +126,7 @@ Questions::Questions(QuestionOptions options, ChatFormat format)
 void Questions::check_rows() {
   has_columns_ = false;
   rows_seen_ = size_ = faults_ = 0;
-  summary_ = "empty";
+  summary_.clear();
   wanted_ = rows_wanted(source_of_questions(given_), files_, with_lines(reading_, files_.front()));
   try {
     for_each([&](const QuestionRow& row) {
@@ -140,9 +159,7 @@ void Questions::read_file(const DataFile& file, const std::function<void(Questio
       take({.fault = Place{.file = file.name, .row = number}.text() + ": the row is empty, or holds only totals"});
     take(encode(*row, columns));
   }
-  for (const std::string& note : table->notes()) {
-    if (!note.starts_with("skipped")) summary_ += "; " + note;
-  }
+  for (const std::string& note : table->notes()) summary_ += "; " + note;
 }
 
 Columns Questions::columns_of(const DataFile& file, Row& first) {

@@ -37,19 +37,23 @@ std::vector<int32_t> configured_stop_tokens(const fs::path& folder) {
   return {};
 }
 
-CompletionText::CompletionText(data::ChatFormat format, const fs::path& model_folder,
-                               std::span<const std::string> stop_strings)
+CompletionText::CompletionText(data::ChatFormat format, const fs::path& model_folder)
     : format_(std::move(format)), stop_tokens_(format_.stop_tokens()) {
   for (const int32_t id : configured_stop_tokens(model_folder)) {
     if (std::ranges::find(stop_tokens_, id) == stop_tokens_.end()) stop_tokens_.push_back(id);
   }
   if (!format_.stop_text().empty()) stop_texts_.push_back(format_.stop_text());
+}
+
+CompletionText CompletionText::stopping_at(std::span<const std::string> stop_strings) const {
+  CompletionText sooner = *this;
   for (const std::string& text : stop_strings) {
     // Special tokens never show in the decoded text.
     const std::optional<int32_t> id = format_.tokenizer().find_token(text);
-    if (id && format_.tokenizer().is_special(*id)) stop_tokens_.push_back(*id);
-    stop_texts_.push_back(text);
+    if (id && format_.tokenizer().is_special(*id)) sooner.stop_tokens_.push_back(*id);
+    sooner.stop_texts_.push_back(text);
   }
+  return sooner;
 }
 
 size_t CompletionText::Decoded::whole_characters() const { return without_half_character(text).size(); }

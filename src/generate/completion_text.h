@@ -16,8 +16,11 @@ std::vector<int32_t> configured_stop_tokens(const fs::path& folder);
 class CompletionText {
  public:
   // Stops where `format` ends an answer, and at the EOS tokens of the generation_config.json, or else the config.json,
-  // of `model_folder`, and at each of `stop_strings`, which may also spell a special token.
-  CompletionText(data::ChatFormat format, const fs::path& model_folder, std::span<const std::string> stop_strings = {});
+  // of `model_folder`.
+  CompletionText(data::ChatFormat format, const fs::path& model_folder);
+
+  // The same, but it also stops at each of `stop_strings`, which may spell a special token.
+  CompletionText stopping_at(std::span<const std::string> stop_strings) const;
 
   const data::ChatFormat& format() const { return format_; }
   const std::vector<int32_t>& stop_tokens() const { return stop_tokens_; }

@@ -40,19 +40,16 @@ ChatSession::ChatSession(const ModelInUse& model, const Decoding& decoding)
       sampling_(sampling_of(decoding, model.recipe.seed)),
       settings_(model.recipe),
       format_(planning::load_format(settings_.source, model.recipe)),
-      text_(text_for(decoding)) {
+      models_text_(format_, planning::folder_with("generation_config.json", settings_.source, model.recipe)),
+      text_(models_text_.stopping_at(decoding.stop)) {
   format_.tokenizer();  // Throws now if there is none.
   if (sampling_.temperature == 0 && (decoding.top_k || decoding.top_p || decoding.seed))
     log::warn("--top-k, --top-p and --seed have no effect at a --temperature of 0, which takes the likeliest token");
 }
 
-generate::CompletionText ChatSession::text_for(const Decoding& decoding) const {
-  return {format_, planning::folder_with("generation_config.json", settings_.source, model_.recipe), decoding.stop};
-}
-
 void ChatSession::set_decoding(const Decoding& decoding) {
   sampling_ = sampling_of(decoding, model_.recipe.seed);
-  text_ = text_for(decoding);
+  text_ = models_text_.stopping_at(decoding.stop);
   decoding_ = decoding;
 }
 

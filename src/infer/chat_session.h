@@ -70,7 +70,6 @@ class ChatSession {
     std::optional<generate::Generator> generator;
   };
 
-  generate::CompletionText text_for(const Decoding& decoding) const;
   generate::Generator& generator_with(const generate::Room& room);
   generate::CompletionText::Decoded decode(const Prompt& prompt, std::span<const int32_t> completion) const;
   Answer whole_answer(const Prompt& prompt, std::span<const int32_t> completion) const;
@@ -80,8 +79,9 @@ class ChatSession {
   generate::Sampling sampling_;
   planning::ModelSettings settings_;
   data::ChatFormat format_;
-  generate::CompletionText text_;
-  Loaded* loaded_ = nullptr;  // Only within `with_model`.
+  generate::CompletionText models_text_;
+  generate::CompletionText text_;  // With the decoding's stop strings.
+  Loaded* loaded_ = nullptr;       // Only within `with_model`.
 };
 
 }  // namespace shardtune::infer

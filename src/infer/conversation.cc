@@ -1,7 +1,5 @@
 #include "infer/conversation.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "base/json.h"
@@ -53,11 +51,7 @@ void print_label(const ModelInUse& model, const ChatSession& session, const Deco
   session.check(tokens);
   with_labeller(model, session.settings(), std::ssize(tokens), [&](const Labeller& label) {
     const std::span<const int32_t> text = tokens;
-    std::vector<std::string> words;
-    // A lone class or number iterates as a list of one.
-    for (const std::vector<Json> labels = label({&text, 1}); const Json& one : labels.front().at("answer"))
-      words.push_back(one.is_string() ? one.get<std::string>() : fmt::format("{}", one.get<float>()));
-    print(fmt::format("{}\n", fmt::join(words, ", ")));
+    print(label_as_text(label({&text, 1}).front()) + "\n");
   });
 }
 

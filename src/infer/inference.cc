@@ -19,12 +19,13 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
                                           "device=",          "data.template=", "lora.quantize=",
                                           "train.precision=", "train.kernels=", "train.micro_batch_tokens=",
                                           "parallel.offload="};
-  heeded.insert(heeded.end(), {"data.system_prompt=", "data.default_system=", "data.date=", "data.thinking="});
+  heeded.insert(heeded.end(),
+                {"data.system_prompt=", "data.default_system=", "data.date=", "data.thinking=", "data.tools="});
   if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval."});
   if (use == Use::kAnswerRows) {
     heeded.insert(heeded.end(),
                   {"data.format=", "data.prompt", "data.answer=", "data.label=", "data.system=", "data.parent=",
-                   "data.id=", "data.rename=", "data.replace=", "data.tools=", "data.empty_cells=", "data.encoding=",
+                   "data.id=", "data.rename=", "data.replace=", "data.empty_cells=", "data.encoding=",
                    "data.delimiter=", "data.sheet=", "data.line_breaks=", "data.split=", "data.subset="});
   }
   for (const std::string& given : overrides) {

@@ -1,5 +1,7 @@
 #include "infer/labeller.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -57,6 +59,14 @@ void with_labeller(const ModelInUse& model, const planning::ModelSettings& setti
   };
   InferenceModel(settings, model)
       .run(inference_options(model.recipe, longest), with_engine, objective::make_objective(task.objective, outputs));
+}
+
+std::string label_as_text(const Json& label) {
+  std::vector<std::string> words;
+  // A lone class or number iterates as a list of one.
+  for (const Json& one : label.at("answer"))
+    words.push_back(one.is_string() ? one.get<std::string>() : fmt::format("{}", one.get<float>()));
+  return fmt::format("{}", fmt::join(words, ", "));
 }
 
 bool was_trained_on_chats(const ModelInUse& model) {

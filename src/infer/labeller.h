@@ -19,6 +19,9 @@ using Labeller = std::function<std::vector<Json>(std::span<const std::span<const
 void with_labeller(const ModelInUse& model, const planning::ModelSettings& settings, int64_t longest,
                    const std::function<void(const Labeller&)>& work);
 
+// The `answer` of one of those objects, with commas between several.
+std::string label_as_text(const Json& label);
+
 bool was_trained_on_chats(const ModelInUse& model);
 
 void warn_of_flags_for_text(const ModelInUse& model, Decoding decoding);

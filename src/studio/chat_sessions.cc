@@ -4,7 +4,7 @@
 #include <csignal>
 
 #include "base/json.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 
 namespace shardtune::studio {
 namespace {
@@ -39,7 +39,7 @@ Json ChatSessions::Answer::next(const Abandoned& is_abandoned) {
     throw Refusal(Status::kFailure, "the model's process ended without an answer; ask again");
   }
   Json event = Json::parse(*line);
-  has_ended_ = event.contains("finish_reason") || event.contains("error");
+  has_ended_ = (event.contains("finish_reason") && !event.contains("more")) || event.contains("error");
   if (event.contains("error")) throw Refusal(Status::kBadInput, event.at("error").get<std::string>(), "messages");
   return event;
 }

@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "hub/names.h"
 #include "run/run_folder.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 #include "studio/own_files.h"
 
 namespace shardtune::studio {

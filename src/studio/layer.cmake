@@ -1,5 +1,4 @@
-shardtune_layer(studio USES train publish LINKS absl::strings reproc++ LibArchive::LibArchive ALONE "/http_server")
-target_include_directories(shardtune_studio SYSTEM PRIVATE ${HTTPLIB_INCLUDE_DIR})
+shardtune_layer(studio USES train publish serve LINKS absl::strings reproc++ LibArchive::LibArchive)
 
 set(page ${CMAKE_CURRENT_LIST_DIR}/web)
 set(embedded ${PROJECT_BINARY_DIR}/generated/page_files.cc)

@@ -23,9 +23,10 @@ Kind kind_in_run(const std::string& name) {
   if (name.starts_with(RunFolder::kReplicaPrefix)) return Kind::kRun;
   if (name == RunFolder::kModel || name == RunFolder::kAdapter) return Kind::kResult;
   if (name == "exports") return Kind::kExports;
+  if (name == "start") return Kind::kExport;  // The copy of a checkpoint that the run started from.
   if (name == RunFolder::kCheckpoints) return Kind::kCheckpoints;
   if (name == RunFolder::kPredictions) return Kind::kPredictions;
-  return own_if(name == ".studio" || RunFolder::is_own_file(name));
+  return own_if(name == ".studio" || name == "start.json" || RunFolder::is_own_file(name));
 }
 
 bool is_of_model(const std::string& name) {

@@ -120,7 +120,8 @@ Words Piped::messages() const {
 Program::Program() : path_(fs::read_symlink("/proc/self/exe")), turns_(kMostAtOnce) {
   // If whoever started us ignores this signal, the status of each process would be thrown away.
   std::signal(SIGCHLD, SIG_DFL);
-  secrets_ = {environment_variable("SHARDTUNE_JUDGE_KEY").value_or("")};
+  for (const char* name : {"SHARDTUNE_JUDGE_KEY", "WANDB_API_KEY", "MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"})
+    secrets_.push_back(environment_variable(name).value_or(""));
   learn_own_token();
 }
 

@@ -8,7 +8,7 @@
 #include "crypto/sha256.h"
 #include "recipe/write.h"
 #include "run/run_folder.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 #include "studio/lock_holders.h"
 
 namespace shardtune::studio {
@@ -191,7 +191,8 @@ std::string Run::failure_of(Wish wish) const {
     return "it finished, but its result is no longer in its folder; put that back";
   const bool last_ran_here = modified_at(training_.log_file()).value_or(-1) >= folders_.front().began_at();
   std::string error = last_ran_here ? training_.error() : "";
-  if (error.starts_with("stopped by a signal")) return "";
+  // Older logs have a stop as an error.
+  if (error.starts_with(Task::kStopMark) || (error.empty() && last_ran_here && training_.was_stopped())) return "";
   // A stop that could not save is a failure too.
   if (!error.empty() || wish == Wish::kStop) return error;
   if (last_ran_here) return kVanished;

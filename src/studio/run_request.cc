@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "data/text_tools.h"
 #include "plan/plan.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 
 namespace shardtune::studio {
 namespace {

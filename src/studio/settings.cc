@@ -10,7 +10,7 @@
 #include "recipe/mix_entry.h"
 #include "recipe/setting.h"
 #include "recipe/write.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 
 namespace shardtune::studio {
 namespace {

@@ -5,9 +5,8 @@
 #include <csignal>
 #include <thread>
 
-#include "base/error.h"
 #include "base/log.h"
-#include "studio/guard.h"
+#include "serve/guard.h"
 #include "studio/routes/routes.h"
 
 namespace shardtune::studio {
@@ -34,40 +33,16 @@ void keep_house(const std::stop_token& stop, Services& services) {
   }
 }
 
-Response answer(const Request& request, const Guard& guard, const Handler& handler) {
-  try {
-    guard.check(request);
-    return handler(request);
-  } catch (const Refusal& refusal) {
-    return Response::of(refusal);
-  } catch (const InputError& error) {
-    return Response::of(Refusal(Status::kBadInput, error.what()));
-  } catch (const std::exception& error) {
-    return Response::of(Refusal(Status::kFailure, error.what()));
-  }
-}
-
-Response secured(Response response, const Program& program) {
-  response.body = program.without_secrets(std::move(response.body));
-  response.headers.insert(
-      response.headers.end(),
-      {{"Content-Security-Policy",
-        "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; form-action 'self'; "
-        "frame-ancestors 'none'"},
-       {"X-Content-Type-Options", "nosniff"},
-       {"Cross-Origin-Resource-Policy", "same-origin"},
-       {"Referrer-Policy", "same-origin"},
-       {"Cache-Control", "no-store"}});
-  return response;
-}
-
 }  // namespace
 
 void serve(const Options& options, const std::function<void(const std::string& url)>& on_listening) {
-  const Guard guard(options);
+  const serve::Guard guard(
+      {"studio", options.bind, options.host_names, serve::kStudioTokenVariable, /*has_page=*/true});
   Services services(options);
-  Server server([&](const Request& request, const Handler& handler) {
-    return secured(answer(request, guard, handler), services.program);
+  Server server("the studio", [&](const Request& request, const Handler& handler) {
+    Response response = guard.answer(request, handler);
+    response.body = services.program.without_secrets(std::move(response.body));
+    return response;
   });
   server.route("POST", "/api/login", [&](const Request& request) { return guard.log_in(request); });
   add_page_routes(server);
@@ -80,13 +55,12 @@ void serve(const Options& options, const std::function<void(const std::string& u
   std::jthread housekeeper;
   // An upload that is too large is still read, up to a point, so that the browser gets to see the refusal.
   const int64_t most_body_bytes = options.max_upload_bytes + (int64_t{1} << 30);
-  server.serve(options.bind, most_body_bytes, [&](comm::Address address) {
+  server.serve(options.bind, most_body_bytes, [&](const comm::Address& address) {
     housekeeper = std::jthread([&](const std::stop_token& stop) { keep_house(stop, services); });
-    const bool is_everywhere = address.host == "0.0.0.0" || address.host == "::";
-    if (is_everywhere) address.host = "localhost";
     log::info("the studio of {} is ready{}; open this address, and press Ctrl-C to end it",
-              services.workspace.root().string(), is_everywhere ? " on every address of this host" : "");
-    on_listening(address.url() + (guard.new_token().empty() ? "" : "/#token=" + guard.new_token()));
+              services.workspace.root().string(),
+              serve::is_every_address(address) ? " on every address of this host" : "");
+    on_listening(guard.url_to_open(address));
   });
 }
 

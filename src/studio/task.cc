@@ -71,6 +71,8 @@ std::string Task::last_message() const { return last_line_of(messages()); }
 
 std::string Task::error() const { return error_in(messages()); }
 
+bool Task::was_stopped() const { return ("\n" + messages()).find(fmt::format("\n{}", kStopMark)) != std::string::npos; }
+
 Words Task::warnings() const {
   constexpr std::string_view kMark = "warning: ";
   Words found;

@@ -11,6 +11,8 @@ namespace shardtune::studio {
 // A verb that outlives the studio. All that is known of it is in its folder, so any later studio knows as much.
 class Task {
  public:
+  static constexpr std::string_view kStopMark = "stopped by a signal";  // Opens the message of a deliberate stop.
+
   Task(const fs::path& run, const std::string& name);
 
   // `note` is the caller's to read back. The log of earlier attempts stays.
@@ -27,6 +29,7 @@ class Task {
   Json progress() const;
   std::string last_message() const;
   std::string error() const;
+  bool was_stopped() const;
   Words warnings() const;
   std::string result() const;
 

@@ -109,6 +109,18 @@ def test_a_failure_says_why_and_the_run_can_be_tried_again(served):
     assert "killed" in served.wait_for(killed, "failed")["error"]
 
 
+def test_a_signal_from_elsewhere_is_a_stop_and_a_new_run_can_start_from_it(served):
+    first = served.submit("first", ENDLESS)
+    served.wait_for(first, has_stepped)
+    os.kill(served.descendants()[0], signal.SIGTERM)
+    assert served.wait_for(first, "stopped")["error"] is None
+    settings = SHORT | {"model": "runs/first", "train.steps": None, "train.epochs": 0.5, "optimizer.warmup_ratio": 0.3}
+    second = served.submit("second", settings)
+    assert served.wait_for(second, "finished")["step"] == 3
+    served.call("DELETE", second)
+    assert not (served.workspace / "runs/second").exists()
+
+
 def test_a_frozen_run_can_be_stopped_by_force(served):
     run = served.submit("frozen", ENDLESS, nproc=2)
     served.wait_for(run, has_stepped)

@@ -86,6 +86,9 @@ def test_the_openai_client_gets_transformers_answers_from_both_models(served, ru
     assert sample(temperature=2, seed=1) == sample(temperature=2, seed=1) != sample(temperature=2, seed=2)
     assert sample(temperature=2, top_p=0) == sample(temperature=2, extra_body={"top_k": 1}) == base[0]
 
+    two = client.chat.completions.create(model="tuned", messages=chat, max_tokens=3, n=2, logprobs=True).choices
+    assert ["".join(entry.token for entry in choice.logprobs.content) for choice in two] == [tuned[0][:3]] * 2
+
     # A run needs their memory.
     served.wait_for(served.submit("next", SHORT), "finished")
     assert served.descendants() == []
@@ -93,8 +96,8 @@ def test_the_openai_client_gets_transformers_answers_from_both_models(served, ru
 
 def test_bad_chats_are_refused_and_the_model_goes_on(served, run, client):
     for changes, cause in [
-        ({"n": 2}, "n is not supported"),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"presence_penalty": 1}, "presence_penalty is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools must be"),
         ({"temperature": -1}, "temperature must be"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "wizard"),
         ({"messages": [{"role": "user", "content": "x" * 3000}], "stream": True}, "leaves no room"),

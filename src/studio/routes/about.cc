@@ -10,7 +10,7 @@
 #include "hub/names.h"
 #include "launch/free_space.h"
 #include "launch/launcher.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 #include "studio/routes/routes.h"
 
 namespace shardtune::studio {

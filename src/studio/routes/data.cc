@@ -10,7 +10,7 @@
 #include "data/read/table.h"
 #include "data/sources/sources.h"
 #include "data/text_tools.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 #include "studio/routes/routes.h"
 
 namespace shardtune::studio {

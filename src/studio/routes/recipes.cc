@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "data/text_tools.h"
 #include "recipe/assignment.h"
-#include "studio/fields.h"
+#include "studio/http.h"
 #include "studio/routes/routes.h"
 #include "studio/run_request.h"
 

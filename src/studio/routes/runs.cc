@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <charconv>
 
-#include "studio/fields.h"
+#include "studio/http.h"
 #include "studio/routes/routes.h"
 #include "studio/run_request.h"
 

@@ -1,12 +1,12 @@
-#include "studio/fields.h"
+#include "serve/fields.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 
-#include "studio/http.h"
+#include "serve/http.h"
 
-namespace shardtune::studio {
+namespace shardtune::serve {
 
 void refuse_field(const std::string& name, std::string_view wanted) {
   throw Refusal(Status::kBadInput, fmt::format("{} must be {}", name, wanted), name);
@@ -20,7 +20,7 @@ void refuse_other_fields(const Json& body, std::initializer_list<std::string_vie
   }
 }
 
-const Json& field_of(const Json& body, const std::string& name) {
+const Json& field_of(const Json& body, std::string_view name) {
   static const Json absent;
   return body.contains(name) ? body.at(name) : absent;
 }
@@ -61,4 +61,4 @@ Json object_field(const Json& body, const std::string& name) {
   return value;
 }
 
-}  // namespace shardtune::studio
+}  // namespace shardtune::serve

@@ -12,9 +12,9 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/socket_owner.h"
-#include "studio/http.h"
+#include "serve/http.h"
 
-namespace shardtune::studio {
+namespace shardtune::serve {
 namespace {
 
 // An open connection holds a thread, and each tab of a browser opens up to six.
@@ -99,7 +99,8 @@ httplib::Server::HandlerResponse refuse_needless_body(const httplib::Request& re
 
 struct Server::Library : httplib::Server {};
 
-Server::Server(Middleware middleware) : middleware_(std::move(middleware)), library_(std::make_unique<Library>()) {}
+Server::Server(std::string subject, Middleware middleware)
+    : subject_(std::move(subject)), middleware_(std::move(middleware)), library_(std::make_unique<Library>()) {}
 
 Server::~Server() = default;
 
@@ -144,8 +145,8 @@ void Server::refuse_what_has_no_route() {
   }
   const std::string any_path = R"([\s\S]*)";  // A dot would not match a line break.
   for (const std::string_view method : kMethods) {
-    add(method, any_path, [](const Request& request) -> Response {
-      throw Refusal(Status::kNotFound, fmt::format("the studio has nothing at {}", request.path));
+    add(method, any_path, [this](const Request& request) -> Response {
+      throw Refusal(Status::kNotFound, fmt::format("{} has nothing at {}", subject_, request.path));
     });
   }
 }
@@ -184,4 +185,4 @@ void Server::serve(comm::Address address, int64_t most_body_bytes,
   throw RunError("stopped listening on {}: {}", address.text(), std::strerror(errno));
 }
 
-}  // namespace shardtune::studio
+}  // namespace shardtune::serve

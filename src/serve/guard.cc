@@ -1,4 +1,4 @@
-#include "studio/guard.h"
+#include "serve/guard.h"
 
 #include <absl/strings/ascii.h>
 #include <arpa/inet.h>
@@ -13,12 +13,10 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "crypto/sha256.h"
-#include "studio/fields.h"
+#include "serve/fields.h"
 
-namespace shardtune::studio {
+namespace shardtune::serve {
 namespace {
-
-constexpr const char* kTokenVariable = "SHARDTUNE_STUDIO_TOKEN";
 
 std::string digest(std::string_view text) {
   crypto::Sha256 hash;
@@ -29,10 +27,10 @@ std::string digest(std::string_view text) {
 // The time that it takes tells nothing of the secret.
 bool is_same_secret(std::string_view given, std::string_view secret) { return digest(given) == digest(secret); }
 
-std::string random_token() {
+std::string random_token(const char* variable) {
   std::array<char, 32> bytes{};
   if (getrandom(bytes.data(), bytes.size(), 0) != std::ssize(bytes))
-    throw RunError("cannot draw a token: {}; set {}", std::strerror(errno), kTokenVariable);
+    throw RunError("cannot draw a token: {}; set {}", std::strerror(errno), variable);
   return digest({bytes.data(), bytes.size()}).substr(0, 32);
 }
 
@@ -60,34 +58,68 @@ std::string own_name() {
 
 }  // namespace
 
-Guard::Guard(const Options& options)
-    : is_local_(is_loopback(absl::AsciiStrToLower(options.bind.host))),
-      bound_name_(absl::AsciiStrToLower(options.bind.host)),
-      token_(environment_variable(kTokenVariable).value_or("")) {
-  for (const std::string& given : options.host_names) {
+Guard::Guard(GuardOptions options)
+    : options_(std::move(options)),
+      is_local_(is_loopback(absl::AsciiStrToLower(options_.bind.host))),
+      bound_name_(absl::AsciiStrToLower(options_.bind.host)),
+      token_(environment_variable(options_.token_variable).value_or("")) {
+  for (const std::string& given : options_.host_names) {
     host_names_.push_back(name_in(given));
     origins_.insert(origins_.end(), {host_names_.back(), absl::AsciiStrToLower(given)});
     if (host_names_.back().empty())
-      throw InputError("--allow-host is '{}', but must be a name such as studio.example.org", given);
+      throw InputError("--allow-host is '{}', but must be a name such as {}.example.org", given, options_.what);
   }
   // Another name means a proxy, which brings other hosts to loopback.
   is_token_new_ = token_.empty() && (!is_local_ || !host_names_.empty());
-  if (is_token_new_) token_ = random_token();
-  unsetenv(kTokenVariable);
+  if (is_token_new_) token_ = random_token(options_.token_variable);
+  unsetenv(options_.token_variable);
+}
+
+std::string Guard::url_to_open(const comm::Address& listening) const {
+  return url_of(listening) + (is_token_new_ ? "/#token=" + token_ : "");
+}
+
+Response Guard::answer(const Request& request, const Handler& handler) const {
+  Response response = answer_or_refusal(request, handler);
+  response.headers.insert(
+      response.headers.end(),
+      {{"Content-Security-Policy",
+        "default-src 'self'; img-src 'self' data:; object-src 'none'; base-uri 'none'; form-action 'self'; "
+        "frame-ancestors 'none'"},
+       {"X-Content-Type-Options", "nosniff"},
+       {"Cross-Origin-Resource-Policy", "same-origin"},
+       {"Referrer-Policy", "same-origin"},
+       {"Cache-Control", "no-store"}});
+  return response;
+}
+
+Response Guard::answer_or_refusal(const Request& request, const Handler& handler) const {
+  try {
+    check(request);
+    return handler(request);
+  } catch (const Refusal& refusal) {
+    return Response::of(refusal);
+  } catch (const InputError& error) {
+    return Response::of(Refusal(Status::kBadInput, error.what()));
+  } catch (const std::exception& error) {
+    return Response::of(Refusal(Status::kFailure, error.what()));
+  }
 }
 
 void Guard::check(const Request& request) const {
   if (token_.empty() && !request.is_from_owner) {
     throw Refusal(Status::kForbidden,
-                  fmt::format("this studio answers only the user who started it; if that is you, and a proxy or a "
+                  fmt::format("this {} answers only the user who started it; if that is you, and a proxy or a "
                               "virtual machine is in between, start it with {} set",
-                              kTokenVariable));
+                              options_.what, options_.token_variable));
   }
   check_host(request);
-  if (!request.path.starts_with("/api/") && !request.path.starts_with("/v1/")) return;
+  if (options_.has_page && !request.path.starts_with("/api/") && !request.path.starts_with("/v1/")) return;
   check_origin(request);
-  if (token_.empty() || request.path == "/api/login" || has_token(request)) return;
-  throw Refusal(Status::kNeedsToken, "this studio needs its token; send it as Authorization: Bearer TOKEN");
+  if (token_.empty() || (options_.has_page && request.path == "/api/login") || has_token(request)) return;
+  throw Refusal(
+      Status::kNeedsToken,
+      fmt::format("this {} needs its token; send it as the API key, or as Authorization: Bearer TOKEN", options_.what));
 }
 
 // A stranger's page can point its own name at this host, but cannot change the name that the browser then sends.
@@ -97,8 +129,8 @@ void Guard::check_host(const Request& request) const {
   const bool names_this_host = !name.empty() && (is_numeric(name) || name == bound_name_ || name == own_name());
   if (!is_local_ && names_this_host) return;
   throw Refusal(Status::kForbidden,
-                fmt::format("this studio does not answer to the host '{}'; to allow it, start it with --allow-host",
-                            request.header("host")));
+                fmt::format("this {} does not answer to the host '{}'; to allow it, start it with --allow-host",
+                            options_.what, request.header("host")));
 }
 
 void Guard::check_origin(const Request& request) const {
@@ -111,7 +143,8 @@ void Guard::check_origin(const Request& request) const {
   }
   const bool is_cross_site = !site.empty() && site != "same-origin" && site != "none";
   if (is_own && !is_cross_site) return;
-  throw Refusal(Status::kForbidden, "the studio answers only its own page, and this request comes from another");
+  throw Refusal(Status::kForbidden,
+                fmt::format("this {} answers no other site's page, and the request comes from one", options_.what));
 }
 
 bool Guard::has_token(const Request& request) const {
@@ -138,4 +171,4 @@ Response Guard::log_in(const Request& request) const {
   return response;
 }
 
-}  // namespace shardtune::studio
+}  // namespace shardtune::serve

@@ -1,4 +1,4 @@
-#include "studio/http.h"
+#include "serve/http.h"
 
 #include <fmt/format.h>
 
@@ -10,7 +10,7 @@
 #include "base/quantity.h"
 #include "base/untrusted_json.h"
 
-namespace shardtune::studio {
+namespace shardtune::serve {
 namespace {
 
 constexpr int64_t kMostJsonBytes = 4 << 20;
@@ -30,6 +30,13 @@ const char* openai_type(Status status) {
 }  // namespace
 
 std::string to_text(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
+bool is_every_address(const comm::Address& address) { return address.host == "0.0.0.0" || address.host == "::"; }
+
+std::string url_of(comm::Address address) {
+  if (is_every_address(address)) address.host = "localhost";
+  return address.url();
+}
 
 std::string Request::header(const std::string& lower_case_name) const {
   const auto found = headers.find(lower_case_name);
@@ -92,7 +99,8 @@ Response Response::of(const Json& value) { return {.body = to_text(value)}; }
 Response Response::of(const Refusal& refusal) {
   const Json error = {{"message", refusal.what()},
                       {"type", openai_type(refusal.status())},
-                      {"param", refusal.field().empty() ? Json() : Json(refusal.field())}};
+                      {"param", refusal.field().empty() ? Json() : Json(refusal.field())},
+                      {"code", nullptr}};
   return {.status = refusal.status(), .body = to_text({{"error", error}})};
 }
 
@@ -103,4 +111,4 @@ Response Response::saved_as(std::string_view name) && {
   return std::move(*this);
 }
 
-}  // namespace shardtune::studio
+}  // namespace shardtune::serve
