@@ -75,7 +75,10 @@ def _text(key: str, value: object) -> str:
     if not isinstance(value, str | int | float | Decimal) and not hasattr(value, "isoformat"):
         if getattr(value, "shape", None) == ():
             return _text(key, value.tolist())  # type: ignore[attr-defined]
-        raise InputError(f"{key} is a {type(value).__name__}; give a text, a number, a path or a list of those")
+        raise InputError(
+            f"{key} holds a value of the type {type(value).__name__}; give a text, a number, a path or a list of "
+            "those, and pass rows as data=rows or data={'train': rows, 'validation': others}"
+        )
     text = str(value)
     if "\0" in text:
         raise InputError(f"{key} has a null character; remove it")

@@ -175,7 +175,8 @@ def test_local_replicas_leave_no_process_behind(cluster, ending):
         process.popen.terminate()
         process.says(r"replica-\d: stopped by a signal")
         run.release()
-        assert "error: stopped by a signal; the same command continues the run" in process.ends(1)
+        messages = process.ends(1)
+        assert "\nstopped by a signal;" in messages and "error:" not in messages
         assert len(list(run.output.glob("replica-*/checkpoints/step-2"))) == 2
     else:
         assert "the job finished without replica-" in process.ends()

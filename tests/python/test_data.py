@@ -112,6 +112,7 @@ def test_rows_may_have_a_column_named_path(api, letters):
         ([{"text": "a", "image": object()}], r"data.train\[0\]\['image'\] holds a value of the type object"),
         ([{"text": "\ud83d"}], r"data.train\[0\] has half of a surrogate pair"),
         (pd.DataFrame([["a", "b"]], columns=["text", "text"]), "two columns named 'text'"),
+        ({"train": [{"text": "a"}], "test": [{"text": "b"}]}, "data.test holds .* 'validation': others"),
         ({"train": {"text": ["a"]}}, "data.train is a dict"),
         (datasets.DatasetDict(other=datasets.Dataset.from_dict({"text": ["a"]})), "no split named train"),
         ([{"prompt": "a", "answer": "b"}, {"prompt": "a"}], 'line 2: the row has no "answer"'),
