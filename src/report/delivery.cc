@@ -67,7 +67,7 @@ class Delivery {
         self_.exit(0);
       } catch (const std::exception& error) {
         if (is_last_try) self_.exit(1, error.what());
-        if (!std::exchange(is_down_, true))
+        if (!ending() && !std::exchange(is_down_, true))
           say(fmt::format("warning: {} will get the steps later, and training goes on: {}", title_, error.what()));
         tracker_.reset();
         pause = std::min(2 * pause, kLongestRetryPause);

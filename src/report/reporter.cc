@@ -58,10 +58,9 @@ void Reporter::finish(Ending ending) {
   const auto deadline = std::chrono::steady_clock::now() + kLongestWait + std::chrono::seconds(1);
   const bool was_stopped = launch::stop_requested();
   for (auto& [title, process] : senders_) {
-    while (!process.poll() && std::chrono::steady_clock::now() < deadline && launch::stop_requested() == was_stopped) {
-      log::status(fmt::format("sending the last steps to {}", title));
-      std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    }
+    log::status(fmt::format("sending the last steps to {}", title));
+    while (!process.poll() && std::chrono::steady_clock::now() < deadline && launch::stop_requested() == was_stopped)
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
     log::status("");
     const std::optional<ProcessExit> exit = process.poll();
     if (!news_[0].has_started || (exit && exit->status == 0 && exit->signal == 0)) continue;

@@ -194,8 +194,9 @@ def test_a_run_that_stored_its_warmup_ratio_in_another_form_resumes(length, stor
     file = config(base_model=str(llama), datasets=data, warmup_ratio=0.45, micro_batch_size=1, save_steps=1, **length)
     earlier = ["optimizer.warmup_ratio=0", stored_form]
     shardtune("train", file, *earlier, "output=whole", cwd=tmp_path)
-    (tmp_path / "fail:forward:3").touch()
-    shardtune("train", file, *earlier, cwd=tmp_path, env={"SHARDTUNE_DRILL": tmp_path}, status=1)
+    (drills := tmp_path / "drills").mkdir()
+    (drills / "fail:forward:3").touch()
+    shardtune("train", file, *earlier, cwd=tmp_path, env={"SHARDTUNE_DRILL": drills}, status=1)
     assert "warmup" in shardtune("train", file, "warmup_ratio=0.9", cwd=tmp_path, status=2).stderr
     assert "resuming from" in shardtune("train", file, cwd=tmp_path).stderr
     resumed, whole = (read_lines(tmp_path / name / "metrics.jsonl") for name in ("out", "whole"))
@@ -207,6 +208,6 @@ def test_dpo(config, llama, tmp_path):
     rows = [{"conversation": chat(f"Pick {i}")} | sides for i in range(4)]
     data = {"path": str(write_jsonl(tmp_path / "pairs.jsonl", rows)), "field_messages": "conversation"}
     file = config(base_model=str(llama), datasets=[data | {"type": "chat_template.default"}], rl="dpo", val_set_size=0)
-    shardtune("train", file, cwd=tmp_path)
+    shardtune("train", file, "warmup_ratio=0", cwd=tmp_path)
     first, second = read_lines(tmp_path / "out/metrics.jsonl")
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5) and second["loss"] < first["loss"]

@@ -151,6 +151,6 @@ def test_it_trains_and_validates_on_another_kind(llama, tmp_path):
 
 
 def test_dpo(llama, tmp_path):
-    shardtune("train", "sft.yaml", f"model_name_or_path={llama}", "stage=dpo", "dataset=pairs")
+    shardtune("train", "sft.yaml", f"model_name_or_path={llama}", "stage=dpo", "dataset=pairs", "warmup_ratio=0")
     first, second = read_lines(tmp_path / "out/metrics.jsonl")
     assert first["loss"] == pytest.approx(math.log(2), abs=1e-5) and second["loss"] < first["loss"]

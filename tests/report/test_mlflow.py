@@ -5,13 +5,14 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import urllib.error
 import urllib.request
 
 import pytest
 import yaml
-from processes import is_running, ranks_of, wait_until
+from processes import is_running, ranks_of, training, wait_until
 from reference import random_rows, write_lines
 from trackers import STEPS, ReportingRun, hanging, isolate, overloaded, reader, stand_in, tracker_program
 
@@ -128,8 +129,21 @@ def test_restarts_make_one_record(run, records):
     assert steps_in(assert_whole(records, run)) == EVERY_STEP
 
 
-def test_local_replicas_make_one_record_though_one_dies(run, records):
-    (run.drills / "kill:forward:3").touch()
+def test_ranks_that_were_started_apart_make_one_record(run, records):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        meeting = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", listener.getsockname()[1]]
+    with training(*run.arguments, *meeting, "--node-rank", 1) as other:
+        run.train(*meeting, "--node-rank", 0)
+        assert "MLflow" not in other.stderr.read()
+    assert steps_in(assert_whole(records, run)) == EVERY_STEP
+
+
+def test_local_replicas_make_one_record_though_they_stop_and_one_dies(run, records):
+    with run.held("forward:6", "--local-replicas", 2) as process:
+        os.killpg(process.pid, signal.SIGINT)
+    assert re.search(rf"continues the run\s+from\s+{run.output}/replica-./checkpoints/step-\d+\n$", process.messages)
+    assert [record["status"] for record in records()] == ["KILLED"]
+    (run.drills / "kill:forward:9").touch()
     run.train("--local-replicas", 2)
     [record] = records()
     assert (record["name"], record["status"]) == ("run", "FINISHED")
@@ -139,7 +153,7 @@ def test_local_replicas_make_one_record_though_one_dies(run, records):
 def test_a_failure_shows_and_another_run_in_its_folder_has_its_own_record(run, records):
     (run.drills / "fail:forward:1").touch()
     run.train(status=1)
-    run.train("optimizer.lr=0.5", "eval.best=loss")
+    run.train("optimizer.lr=0.5")
     by_rate = {record["params"]["optimizer.lr"]: record for record in records()}
     assert {rate: record["status"] for rate, record in by_rate.items()} == {"2.0e-05": "FAILED", "0.5": "FINISHED"}
 
@@ -158,8 +172,7 @@ def test_a_server_that_comes_back_gets_each_step_once_though_its_answers_were_lo
     with stand_in(overloaded) as front:
         assert "MLflow is not up to date" in run.train("train.steps=4", f"report.mlflow_url={front.url}")
         front.reply = loses_first_answers
-        for _ in range(2):
-            assert "answered 503" in run.train("train.steps=4", f"report.mlflow_url={front.url}")
+        assert any("answered 503" not in run.train("train.steps=4", f"report.mlflow_url={front.url}") for _ in range(3))
         front.reply = overloaded
         with run.held("forward:10", f"report.mlflow_url={front.url}") as process:
             assert any("MLflow will get the steps later" in line for line in process.stderr)

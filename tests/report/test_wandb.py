@@ -64,6 +64,8 @@ class Service:
         if "UpsertBucket" in query:
             self.places.add((project["name"], bucket["name"]))
             return {"upsertBucket": {"bucket": bucket | {"project": project}}}
+        if "CreateRunFiles" in query:
+            return {"createRunFiles": {"runID": "b", "uploadHeaders": [], "files": []}}
         if "viewer" in query:
             return {"viewer": {"id": "u", "entity": "me", "username": "me", "flags": "{}"}}
         return {}
