@@ -7,22 +7,23 @@
 namespace shardtune {
 namespace {
 
-// The marks after which a space may become a break, from the best to the worst. The last is any space.
-constexpr std::array<char, 4> kBreakMarks = {';', ':', ',', '\0'};
+// The marks beside which a space may become a break, from the best to the worst. The last is any space.
+constexpr std::array<char, 5> kBreakMarks = {';', ':', ',', '(', '\0'};
 
 size_t columns_of(std::string_view text) {
   return std::ranges::count_if(text, [](unsigned char byte) { return (byte & 0xC0) != 0x80; });
 }
 
 // What is in brackets counts as one clause.
-std::vector<std::string_view> split_after(std::string_view text, char mark) {
+std::vector<std::string_view> split_at_mark(std::string_view text, char mark) {
   std::vector<std::string_view> pieces;
   size_t start = 0;
   int depth = 0;
   for (size_t i = 1; i < text.size(); ++i) {
     depth += text[i - 1] == '(' ? 1 : text[i - 1] == ')' && depth > 0 ? -1 : 0;
     if (text[i] != ' ' || text[i - 1] == ' ') continue;
-    if (mark != '\0' && (text[i - 1] != mark || depth > 0)) continue;
+    const bool is_at_mark = mark == '(' ? text.substr(i).starts_with(" (") : text[i - 1] == mark;
+    if (mark != '\0' && (!is_at_mark || depth > 0)) continue;
     pieces.push_back(text.substr(start, i - start));
     start = i + 1;
   }
@@ -53,7 +54,7 @@ class LineFiller {
   void add_split(std::string_view piece, std::span<const char> marks) {
     const size_t start = text_.empty() ? 0 : margin_.size();
     if (marks.empty() || start + columns_of(piece) <= kLineWidth) return add(piece);
-    for (const std::string_view part : split_after(piece, marks.front())) add_split(part, marks.subspan(1));
+    for (const std::string_view part : split_at_mark(piece, marks.front())) add_split(part, marks.subspan(1));
   }
 
   const std::string& text() const { return text_; }

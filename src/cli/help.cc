@@ -55,6 +55,13 @@ VerbGuide guide_to(const std::string& verb) {
         {"model", "data.train", "data.validation", "data.format", "data.prompt", "data.answer", "data.system_prompt",
          "data.split", "data.template", "data.train_on", "data.max_length"}}},
       {"eval", {"  shardtune eval runs/mine data.validation=test.csv --exact-match --show 5\n"}},
+      {"generate", {R"(  shardtune generate runs/mine --prompt 'What is a shard?'
+  shardtune generate runs/mine --input questions.csv > answers.jsonl
+)"}},
+      {"serve", {R"(  shardtune serve runs/mine &
+  curl http://127.0.0.1:8000/v1/chat/completions \
+    -d '{"messages": [{"role": "user", "content": "Hello"}]}'
+)"}},
       {"export",
        {"  shardtune export runs/mine my-model\n  shardtune export runs/mine my-model.gguf --dtype q4_k_m\n"}},
   };
@@ -147,18 +154,15 @@ std::string arguments_of(const CLI::App& verb, bool shows_all) {
 std::string verb_help(const CLI::App& verb, bool shows_all) {
   const VerbGuide guide = guide_to(verb.get_name());
   std::string text = wrap_words(verb.get_description(), "") + "\n\n" + usage_of(verb);
-  std::string footer = verb.get_footer().empty() ? "" : "\n";
-  for (const std::string_view line : absl::StrSplit(verb.get_footer(), '\n')) {
-    if (!footer.empty()) footer += wrap_words(line, "") + "\n";
-  }
-  const bool opens_with_examples = footer.starts_with("\nExample");
-  if (opens_with_examples) text += footer;
   if (!guide.examples.empty()) text += fmt::format("\nExamples:\n{}", guide.examples);
   if (!guide.keys.empty() && !shows_all)
     text += "\nCommon keys, with their defaults:\n" + recipe::brief_keys_help(guide.keys);
   text += arguments_of(verb, shows_all);
   if (!guide.keys.empty() && shows_all) text += "\n" + recipe::keys_help();
-  if (!opens_with_examples) text += footer;
+  const std::string footer = verb.get_footer();
+  if (!footer.empty()) text += "\n";
+  for (const std::string_view line : absl::StrSplit(footer, '\n', absl::SkipEmpty()))
+    text += wrap_words(line, "") + "\n";
   return text;
 }
 

@@ -95,6 +95,11 @@ ModelSource::ModelSource(std::string name, const std::string& revision) : name_(
     // No token would help with a name that has no owner.
     if (!may_be_path && (is_address || !owner.empty())) throw;
     fail_as_missing_folder(name_, ", and the Hub has no such model");
+  } catch (const Denied& cause) {
+    // Some mirrors refuse an id that they do not know. But a gated model may well be named like a folder.
+    if (near && (owner.empty() || owner == "runs")) fail_as_missing_folder(name_, ", and the Hub refuses that id");
+    if (!may_be_path) throw;
+    throw InputError("{}", as_missing_folder(cause));
   } catch (const Unreachable& cause) {
     if (!may_be_path) throw;
     if (near) throw InputError("{}", as_missing_folder(cause));

@@ -21,23 +21,25 @@ const std::map<std::string_view, std::vector<std::string>>& usual_names() {
       {"train.epochs", {"num_epochs", "n_epochs", "max_epochs"}},
       {"train.steps", {"num_steps", "iters"}},
       {"train.batch", {"bs", "global_batch_size", "train_batch_size", "per_device_train_batch_size"}},
-      {"train.micro_batch_tokens", {"micro_batch_size", "gradient_accumulation_steps"}},
+      {"train.micro_batch_tokens", {"micro_batch", "micro_batch_size", "gradient_accumulation_steps"}},
       {"train.precision", {"bf16", "fp32", "int8", "dtype", "torch_dtype", "mixed_precision"}},
       {"train.recompute", {"activation_checkpointing"}},
       {"train.clip", {"grad_clip", "gradient_clipping", "clip_grad_norm"}},
       {"train.eval_every", {"eval_steps", "eval_interval"}},
-      {"objective.name", {"objective", "loss", "task"}},
+      {"objective.name", {"objective"}},
       {"optimizer.name", {"optimizer", "optim"}},
       {"optimizer.betas", {"beta1", "beta2", "adam_beta1", "adam_beta2"}},
       {"optimizer.eps", {"epsilon", "adam_epsilon"}},
       {"optimizer.weight_decay", {"wd"}},
       {"optimizer.schedule", {"scheduler", "lr_scheduler", "lr_scheduler_type"}},
+      {"optimizer.warmup_steps", {"warmup"}},
       {"lora.rank", {"lora", "use_lora", "use_peft"}},
       {"lora.init", {"adapter", "adapter_path"}},
       {"lora.quantize", {"qlora", "nf4", "load_in_4bit", "quantization"}},
       {"eval.patience", {"early_stopping", "early_stopping_patience"}},
       {"report.to", {"wandb", "mlflow", "logger"}},
       {"parallel.sharding", {"fsdp", "zero", "zero_stage"}},
+      {"parallel.memory_limit", {"memory", "max_memory"}},
       {"checkpoint.every", {"save_every"}},
       {"checkpoint.keep", {"save_total_limit"}},
       {"checkpoint.resume", {"resume_from_checkpoint"}},
@@ -72,15 +74,6 @@ class Spellings {
     return near.size() > 3 && absl::ascii_tolower(near.front()) == word.front() ? exactly(near) : nullptr;
   }
 
-  // As "warmup" is of optimizer.warmup_steps.
-  const Key* by_first_words(const std::string& word) const {
-    const auto found = std::ranges::find_if(words_, [&](const std::string& name) {
-      return name.starts_with(word + "_") && owners_.at(name)->leaf() == name;
-    });
-    const bool is_vague = word == "max" || word == "min" || word == "from" || word == "new" || is_section(word);
-    return found == words_.end() || is_vague ? nullptr : exactly(*found);
-  }
-
  private:
   void add(const std::string& name, const Key& key) {
     if (owners_.emplace(name, &key).second) words_.push_back(name);
@@ -113,7 +106,6 @@ const Key* likely_key(std::string_view name) {
     for (const Key* key : {own.exactly(leaf), all.exactly(section + "_" + leaf), own.nearly(leaf)}) {
       if (key != nullptr) return key;
     }
-    if (const Key* key = own.by_first_words(leaf)) return key;
   }
   if (!leaf.empty() && word[cut] == '.') {
     word[cut] = '_';
@@ -122,8 +114,7 @@ const Key* likely_key(std::string_view name) {
     }
     return all.nearly(leaf);
   }
-  const Key* const key = all.nearly(word);
-  return key != nullptr ? key : all.by_first_words(word);
+  return all.nearly(word);
 }
 
 }  // namespace shardtune::recipe

@@ -70,9 +70,6 @@ std::span<const Key> keys();
 const Key* find_key(std::string_view name);
 bool is_section(std::string_view name);
 
-// The key that is spelt most like `name`, however far that is.
-const Key& nearest_key(std::string_view name);
-
 // The key that `name` was likely meant to be, or null if none is close in spelling or in meaning.
 const Key* likely_key(std::string_view name);
 

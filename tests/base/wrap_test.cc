@@ -11,6 +11,7 @@ TEST(Wrap, KeepsEachClauseOnOneLine) {
   const std::string first = "train: " + std::string(60, 'a');
   EXPECT_EQ(wrap_clauses(first + "; cut 2 rows"), first + "; cut 2 rows");
   EXPECT_EQ(wrap_clauses(first + "; cut 2 long rows, of 9"), first + ";\n  cut 2 long rows, of 9");
+  EXPECT_EQ(wrap_clauses(first + " (text, with a label)"), first + "\n  (text, with a label)");
   EXPECT_EQ(wrap_words(first + "; cut 2 long rows, of 9"), first + "; cut 2 long\n  rows, of 9");
 }
 

@@ -256,6 +256,13 @@ def test_a_mistyped_folder_is_not_a_missing_token(hub, tmp_path, typed, meant):
         assert f"did you mean {meant}?" in text and "token" not in text.lower()
 
 
+def test_nor_is_it_where_a_mirror_refuses_unknown_ids(hub, tmp_path):
+    (tmp_path / "runs/mine").mkdir(parents=True)
+    hub.faults = [Fault("/api/", status=403)]
+    message = generate("runs/mien", env=hub.environment(), cwd=tmp_path, status=2).stderr
+    assert message.endswith("does not exist, and the Hub refuses that id; did you mean runs/mine?\n")
+
+
 def test_a_name_without_an_owner_asks_for_no_token(hub, tmp_path):
     message = generate("my-model", env=hub.environment(), cwd=tmp_path, status=2).stderr
     assert "the model folder my-model does not exist" in message and "TOKEN" not in message

@@ -8,8 +8,8 @@
 namespace shardtune::hub {
 namespace {
 
-using testing::HasSubstr;
-using testing::ThrowsMessage;
+using ::testing::HasSubstr;
+using ::testing::ThrowsMessage;
 
 std::string model_at(const std::string& address, const std::string& revision = "main") {
   const ModelName model = without_web_address(address, revision);

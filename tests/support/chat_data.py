@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from harness import shardtune
+from harness import shardtune, unwrapped
 from vocabularies import prose
 
 
@@ -42,7 +42,9 @@ def reference_tokenizer(folder: Path):
 
 
 def run_data(model, file, *arguments, **options):
-    return shardtune("data", f"model={model}", f"data.train={file}", *arguments, **options)
+    result = shardtune("data", f"model={model}", f"data.train={file}", *arguments, **options)
+    result.stderr = unwrapped(result.stderr)
+    return result
 
 
 def samples_and_log(model, file, *overrides):

@@ -179,6 +179,8 @@ class MockHub(contextlib.ExitStack):
         match [unquote(part) for part in urlsplit(request.path).path.split("/")[1:]]:
             case ["storage" | "small" as place, commit, *path]:
                 return self.serve_file(request, place, commit, "/".join(path))
+            case ["api", "models", _, "revision", _]:  # An id without an owner.
+                return 401, {"X-Error-Code": "RepoNotFound"}, b""
             case ["api", "models" | "datasets" as kind, owner, name, *rest]:
                 action, revision, *path = rest or ["revision", "main"]
                 owner = owner if kind == "models" else f"datasets/{owner}"
