@@ -55,7 +55,7 @@ void Curves::read(const fs::path& log, bool is_training) {
   struct stat held{};
   if (stat(log.c_str(), &named) != 0) return;
   if (!tail.file || fstat(tail.file->descriptor(), &held) != 0 || held.st_ino != named.st_ino)
-    tail = {.file = File(log, File::Mode::kRead)};
+    tail = {.file = std::make_unique<File>(log, File::Mode::kRead)};
   std::string text(std::max<int64_t>(tail.file->size() - tail.offset, 0), '\0');
   tail.file->read_at(tail.offset, std::as_writable_bytes(std::span(text)));
   text.resize(text.rfind('\n') + 1);  // Without a line that is still being written.

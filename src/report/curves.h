@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <ranges>
 #include <string>
@@ -46,7 +47,7 @@ class Curves {
  private:
   // A log only grows, until a rollback replaces it.
   struct Tail {
-    std::optional<File> file;
+    std::unique_ptr<File> file;
     int64_t offset = 0;
   };
 

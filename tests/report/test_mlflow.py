@@ -1,6 +1,7 @@
 """Runs in a real MLflow server, read back with MLflow's own client."""
 
 import base64
+import importlib
 import json
 import os
 import re
@@ -12,7 +13,9 @@ import urllib.request
 
 import pytest
 import yaml
+from letters import make_letters_model, text_rows
 from processes import is_running, ranks_of, training, wait_until
+from python_package import site_folder
 from reference import random_rows, write_lines
 from trackers import STEPS, ReportingRun, hanging, isolate, overloaded, reader, stand_in, tracker_program
 
@@ -148,6 +151,23 @@ def test_local_replicas_make_one_record_though_they_stop_and_one_dies(run, recor
     [record] = records()
     assert (record["name"], record["status"]) == ("run", "FINISHED")
     assert (steps_in(record), steps_in(record, "eval/loss")) == (EVERY_STEP, [0, 4, 8, 12])
+
+
+def test_a_run_that_its_caller_ends_is_stopped_and_has_the_callers_metric(records, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(site_folder())
+    api = importlib.import_module("shardtune")
+    api.train(
+        make_letters_model(tmp_path / "letters"),
+        text_rows(12, "prompt", "answer"),
+        output=tmp_path / "run",
+        callbacks=lambda event: event.step == 2 and event.stop(),
+        metrics={"pass@1": lambda answers, expected: 0.5},
+        report={"to": ["mlflow"]},
+        **{"data.validation": 0.2, "train.steps": STEPS, "eval.max_tokens": 2},
+    )
+    [record] = records()
+    assert (record["status"], steps_in(record)) == ("KILLED", [1, 2])
+    assert record["curves"]["eval/pass_1"] == [[0, 0.5], [2, 0.5]]
 
 
 def test_a_failure_shows_and_another_run_in_its_folder_has_its_own_record(run, records):
