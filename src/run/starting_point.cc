@@ -39,6 +39,12 @@ bool is_same_folder(const fs::path& first, const fs::path& second) {
 
 fs::path whole_path(const fs::path& path) { return (fs::current_path() / path / "").lexically_normal().parent_path(); }
 
+// From the current folder if it is inside, so that the recipe still holds once that has moved.
+fs::path short_path(const fs::path& path) {
+  const fs::path inside = path.lexically_relative(fs::current_path());
+  return *inside.begin() == ".." ? path : inside;
+}
+
 // Some trainers leave the adapter beside its merged model.
 bool is_adapter_folder(const fs::path& folder) {
   return !folder.empty() && is_present(folder / model::kAdapterConfigFile) &&
@@ -212,7 +218,7 @@ class StartingPoint {
         throw InputError("the base model of {} is not at \"{}\"; say where it is with {} model=FOLDER", named_,
                          base.name, shell_quote("lora.init=" + named_));
       }
-      request_.model = base.name;
+      request_.model = fs::path(base.name).is_absolute() ? short_path(base.name).string() : base.name;
       if (request_.revision == "main" && !base.revision.empty()) request_.revision = base.revision;
     }
     // Newer adapters record their base themselves, and are checked once its weights are open.
