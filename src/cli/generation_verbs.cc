@@ -96,10 +96,6 @@ void add_generate(CLI::App& app, Arguments& arguments) {
       ->needs(input);
   verb.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
   add_seeded_decoding(verb, arguments);
-  verb.footer(
-      "Examples:\n"
-      "  shardtune generate runs/mine --prompt 'What is 3 + 4?'\n"
-      "  shardtune generate runs/mine --input questions.csv > answers.jsonl");
   verb.callback([rows, prompt, input, &arguments] {
     if (input->count() > 0) return generate_for_rows(arguments, *rows);
     if (prompt->count() == 0) throw InputError("there is nothing to answer; add --prompt TEXT or --input FILE");
@@ -116,11 +112,7 @@ void add_serve(CLI::App& app, Arguments& arguments) {
   add_decoding(verb, arguments, options->decoding);
   verb.footer(
       "A request's own fields override these flags. Beyond loopback it asks for a token\n"
-      "as the API key: SHARDTUNE_SERVE_TOKEN, or else a new one that it prints.\n\n"
-      "Example:\n"
-      "  shardtune serve runs/mine &\n"
-      "  curl http://127.0.0.1:8000/v1/chat/completions \\\n"
-      R"(    -d '{"messages": [{"role": "user", "content": "Hello"}]}')");
+      "as the API key: SHARDTUNE_SERVE_TOKEN, or else a new one that it prints.");
   verb.callback([options, &arguments] {
     if (options->name.empty()) options->name = arguments.model;
     const infer::ModelInUse model = infer::find_model(arguments.model, arguments.words, infer::Use::kGenerate);
