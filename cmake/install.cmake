@@ -32,7 +32,10 @@ add_executable(fine_tune EXCLUDE_FROM_ALL examples/fine_tune.cc)
 target_link_libraries(fine_tune PRIVATE shardtune_api shardtune_warnings)
 
 # Libraries come from the prefix if it has them, as a conda environment does, or else from where the build found them.
-set(binaries shardtune shardtune_engine shardtune_torch)
+set(binaries shardtune shardtune_engine shardtune_torch shardtune_arrow)
+if(SHARDTUNE_CUDA)
+  list(APPEND binaries shardtune_cuda)
+endif()
 set_target_properties(${binaries} PROPERTIES INSTALL_RPATH "$ORIGIN/../lib;${CMAKE_BUILD_RPATH}")
 if(NOT CMAKE_BUILD_RPATH OR SHARDTUNE_CUDA)
   set_target_properties(${binaries} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)

@@ -9,9 +9,10 @@ file(MAKE_DIRECTORY ${torch_headers})
 foreach(name ATen c10 torch)
   file(CREATE_LINK ${TORCH_INCLUDE_DIR}/${name} ${torch_headers}/${name} SYMBOLIC)
 endforeach()
-include_directories(BEFORE SYSTEM ${torch_headers} ${torch_headers}/torch/csrc/api/include)
 
 add_library(torch INTERFACE)
+set(torch_includes ${torch_headers} ${torch_headers}/torch/csrc/api/include)
+target_include_directories(torch SYSTEM INTERFACE ${torch_includes})
 foreach(name torch_cpu c10)
   # conda's package has links here, from whose place the libraries would not find their own.
   file(REAL_PATH ${torch_folder}/lib/lib${name}.so library)

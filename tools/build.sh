@@ -24,12 +24,16 @@ job_count() {
   echo $((jobs > 0 ? jobs : 1))
 }
 
-# From now on, builds against the CUDA libtorch in pip's PyTorch.
+# use_torch_of ENVIRONMENT FOLDER: from now on, builds in that folder against the CUDA libtorch in pip's PyTorch.
+use_torch_of() {
+  export SHARDTUNE_TORCH=$1/lib/python3.13/site-packages/torch
+  PRESET=cuda
+  SHARDTUNE_BUILD=$PWD/$2
+}
+
 use_cuda() {
   find_environment cuda envs/cuda.yml
-  export SHARDTUNE_TORCH=$ENVIRONMENT/lib/python3.13/site-packages/torch
-  PRESET=cuda
-  SHARDTUNE_BUILD=$PWD/build-cuda
+  use_torch_of "$ENVIRONMENT" build-cuda
 }
 
 has_nvidia_driver() { nvidia-smi --list-gpus >/dev/null 2>&1; }
@@ -61,6 +65,6 @@ build() {
   configure
   (
     hold_lock "$SHARDTUNE_BUILD/.lock" "building"
-    "$SHARDTUNE_ENV/bin/cmake" --build --preset "$PRESET" --parallel "$(job_count)" --target "$1" >&2
+    "$SHARDTUNE_ENV/bin/cmake" --build "$SHARDTUNE_BUILD" --parallel "$(job_count)" --target "$1" >&2
   )
 }

@@ -5,32 +5,56 @@
 #include <atomic>
 
 #include "base/error.h"
+#include "base/libraries.h"
 
 namespace shardtune::torch_library {
 namespace {
 
+constexpr std::string_view kCudaLibrary = "libshardtune_cuda.so";
+
 std::atomic<bool> loaded = false;
 
-void* handle() {
-  static void* const library = [] {
-    // Found by this library's own search path.
-    void* const opened = dlopen("libshardtune_torch.so", RTLD_LAZY);
-    if (opened == nullptr) throw RunError("cannot load libtorch: {}; install shardtune again", dlerror());
+struct Handles {
+  void* torch = nullptr;
+  void* cuda = nullptr;
+};
+
+const Handles& handles() {
+  static const Handles all = [] {
+    // ATen looks for its CUDA part only once, so that comes now or never. It is over a gigabyte of libraries.
+    const bool with_cuda = !why_no_cuda();
+    if (libraries::is_wheel())
+      libraries::load_from_package("torch", with_cuda ? "lib/libtorch.so" : "lib/libtorch_cpu.so");
+    void* const cuda = with_cuda ? libraries::load_own(kCudaLibrary) : nullptr;
+    const Handles opened{libraries::load_own("libshardtune_torch.so"), cuda};
     loaded = true;
     return opened;
   }();
-  return library;
+  return all;
 }
 
 }  // namespace
 
-void load() { handle(); }
+void load() { handles(); }
 bool is_loaded() { return loaded; }
+const void* find(const char* symbol) { return libraries::find(handles().torch, symbol); }
 
-const void* find(const char* symbol) {
-  const void* const address = dlsym(handle(), symbol);
-  expect(address != nullptr, "a libshardtune_torch.so of the same build");
-  return address;
+bool has_nvidia_driver() {
+  static const bool found = dlopen("libcuda.so.1", RTLD_LAZY) != nullptr;
+  return found;
+}
+
+std::optional<std::string> why_no_cuda() {
+  if (!libraries::has_own(kCudaLibrary)) return "this build has no CUDA; the wheel has, as has `./run build-cuda`";
+  if (!has_nvidia_driver()) return "this machine has no NVIDIA driver";
+  if (libraries::is_wheel() && !fs::exists(libraries::package_folder("torch") / "lib/libtorch_cuda.so"))
+    return "the PyTorch that is installed has no CUDA; install the same version for CUDA";
+  return std::nullopt;
+}
+
+const void* find_for_cuda(const char* symbol) {
+  if (const std::optional<std::string> cause = why_no_cuda()) throw RunError("{}", *cause);
+  return libraries::find(handles().cuda, symbol);
 }
 
 }  // namespace shardtune::torch_library

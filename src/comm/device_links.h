@@ -10,6 +10,9 @@ namespace shardtune::comm {
 // its GPU already the current one. The links are NCCL's, or those of the tests' stand-in.
 std::unique_ptr<Group> with_device_links(Group& hosts);
 
+using LinkDevices = decltype(&with_device_links);
+extern "C" const LinkDevices shardtune_nccl_links;  // In libshardtune_cuda.so.
+
 // What those definitions share.
 class DeviceLinks : public AbandonableGroup {
  public:

@@ -1,6 +1,7 @@
 #include "comm/torch_backend.h"
 
 #include "base/torch_library.h"
+#include "comm/device_links.h"
 
 namespace shardtune::comm {
 namespace {
@@ -19,7 +20,10 @@ std::unique_ptr<AbandonableGroup> connect_gloo(Noticeboard board, const std::str
   return connect_gloo(std::move(board), GlooOptions{.own_address = own_address}, rank, size);
 }
 
-std::unique_ptr<Group> with_device_links(Group& hosts) { return backend().with_device_links(hosts); }
+std::unique_ptr<Group> with_device_links(Group& hosts) {
+  return (*static_cast<const LinkDevices*>(torch_library::find_for_cuda("shardtune_nccl_links")))(hosts);
+}
+
 void publish_port(const Rendezvous& store, uint16_t port) { backend().publish_port(store, port); }
 
 std::function<uint16_t()> follow_published_port(const Rendezvous& store) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "comm/device_links.h"
 #include "comm/gloo_group.h"
 #include "comm/launcher_store.h"
 
@@ -9,13 +8,11 @@
 namespace shardtune::comm::torch_backend {
 
 std::unique_ptr<AbandonableGroup> connect_gloo(Noticeboard board, const GlooOptions& options, int rank, int size);
-std::unique_ptr<Group> with_device_links(Group& hosts);
 void publish_port(const Rendezvous& store, uint16_t port);
 std::function<uint16_t()> follow_published_port(const Rendezvous& store);
 
 struct Table {
   decltype(&torch_backend::connect_gloo) connect_gloo;
-  decltype(&torch_backend::with_device_links) with_device_links;
   decltype(&torch_backend::publish_port) publish_port;
   decltype(&torch_backend::follow_published_port) follow_published_port;
 };

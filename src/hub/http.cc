@@ -10,6 +10,7 @@
 #include <set>
 
 #include "base/environment.h"
+#include "base/libraries.h"
 
 namespace shardtune::hub {
 namespace {
@@ -191,6 +192,12 @@ void Http::trust_certificates() {
     curl_blob blob{certificates_->data(), certificates_->size(), CURL_BLOB_NOCOPY};
     curl_easy_setopt(handle_.get(), CURLOPT_CAINFO_BLOB, &blob);
     curl_easy_setopt(handle_.get(), CURLOPT_PROXY_CAINFO_BLOB, &blob);
+  } else if (libraries::is_wheel()) {
+    for (const CURLoption file : {CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO})
+      curl_easy_setopt(handle_.get(), file, libraries::wheel_certificates().c_str());
+    // An organisation's own are in the system's folder, where pip finds them too.
+    for (const CURLoption folder : {CURLOPT_CAPATH, CURLOPT_PROXY_CAPATH})
+      curl_easy_setopt(handle_.get(), folder, "/etc/ssl/certs");
   }
   if (const auto folder = environment_variable("SSL_CERT_DIR")) {
     curl_easy_setopt(handle_.get(), CURLOPT_CAPATH, folder->c_str());

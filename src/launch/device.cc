@@ -4,8 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 
+#include "base/libraries.h"
+#include "base/log.h"
 #include "base/quantity.h"
+#include "base/torch_library.h"
 #include "comm/device_links.h"
 #include "ops/gpu.h"
 
@@ -22,11 +26,36 @@ int rank_on_host(comm::Group& group) {
   return static_cast<int>(std::count(hosts.begin(), hosts.begin() + group.rank(), host));
 }
 
+// The CPU may be a hundred times slower, so a GPU that is there is never passed over in silence.
+Device automatic_device() {
+  try {
+    const ops::Gpus& gpus = ops::find_gpus();
+    if (gpus.count > 0) return Device::kCuda;
+    static std::once_flag once;
+    if (torch_library::has_nvidia_driver())
+      std::call_once(once, [&] { log::warn("computing on the CPU, as {}", gpus.why_none); });
+    return Device::kCpu;
+  } catch (const InputError& error) {
+    throw InputError("cannot use the GPU, as {}; or compute on one CPU rank with device=cpu", error.what());
+  }
+}
+
+// One rank on the CPU calls no libtorch, so it can go on.
+void warn_of_other_pytorch() {
+  try {
+    if (libraries::is_wheel()) libraries::package_folder("torch");
+  } catch (const InputError& error) {
+    log::warn("only one rank on the CPU can work, as {}", error.what());
+  }
+}
+
 }  // namespace
 
 Device resolve_device(const std::optional<Device>& given) {
-  if (given) return *given;
-  return ops::find_gpus().count > 0 ? Device::kCuda : Device::kCpu;
+  const Device device = given ? *given : automatic_device();
+  static std::once_flag once;
+  std::call_once(once, warn_of_other_pytorch);
+  return device;
 }
 
 void require_device(const std::optional<Device>& device, const Launch& launch) {

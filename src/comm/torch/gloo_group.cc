@@ -178,6 +178,6 @@ std::unique_ptr<AbandonableGroup> connect_gloo(Noticeboard board, const GlooOpti
   }
 }
 
-const Table shardtune_comm_backend = {connect_gloo, with_device_links, publish_port, follow_published_port};
+const Table shardtune_comm_backend = {connect_gloo, publish_port, follow_published_port};
 
 }  // namespace shardtune::comm::torch_backend

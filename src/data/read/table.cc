@@ -1,5 +1,7 @@
 #include "data/read/table.h"
 
+#include "base/libraries.h"
+#include "data/read/arrow/arrow_library.h"
 #include "data/read/json_row.h"
 #include "data/read/text_stream.h"
 #include "data/text_tools.h"
@@ -7,12 +9,21 @@
 namespace shardtune::data {
 namespace {
 
+const ArrowReaders& arrow_readers(const DataFile& file) {
+  static const auto* const readers = at_place({file.name}, [] {
+    if (libraries::is_wheel()) libraries::load_from_package("pyarrow", SHARDTUNE_PARQUET_LIBRARY);
+    void* const library = libraries::load_own("libshardtune_arrow.so");
+    return static_cast<const ArrowReaders*>(libraries::find(library, "shardtune_arrow_readers"));
+  });
+  return *readers;
+}
+
 std::unique_ptr<Table> open_rows(const DataFile& file, const DataOptions& options) {
   switch (file.type) {
     case FileType::kParquet:
-      return open_parquet(file);
+      return arrow_readers(file).parquet(file);
     case FileType::kArrow:
-      return open_arrow(file);
+      return arrow_readers(file).arrow(file);
     case FileType::kJson:
       return open_json(file, options);
     case FileType::kWorkbook:

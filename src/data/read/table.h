@@ -83,8 +83,6 @@ std::unique_ptr<Table> open_table(const DataFile& file, const DataOptions& given
 std::unique_ptr<Table> open_json(const DataFile& file, const DataOptions& options);
 std::unique_ptr<Table> open_csv(const DataFile& file, const DataOptions& options);
 std::unique_ptr<Table> open_workbook(const DataFile& file, const DataOptions& options);
-std::unique_ptr<Table> open_parquet(const DataFile& file);
-std::unique_ptr<Table> open_arrow(const DataFile& file);  // An IPC file or stream, as datasets' save_to_disk writes.
 std::unique_ptr<Table> open_lines(const DataFile& file, const DataOptions& options);
 std::unique_ptr<Table> open_passages(const DataFile& file, const DataOptions& options);
 

@@ -1,11 +1,5 @@
 #include "data/read/text_stream.h"
 
-#include <arrow/io/compressed.h>
-#include <arrow/io/file.h>
-#include <arrow/memory_pool.h>
-#include <arrow/result.h>
-#include <arrow/util/compression.h>
-
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -26,13 +20,6 @@ int64_t count_line_breaks(std::string_view text) {
   return count;
 }
 
-std::string start_of(const DataFile& file) {
-  const File opened(file.path, File::Mode::kRead);
-  std::string start(std::min<int64_t>(opened.size(), 64), '\0');
-  opened.read_at(0, std::as_writable_bytes(std::span(start)));
-  return start;
-}
-
 void refuse_other_contents(const DataFile& file, std::string_view start) {
   constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kSignatures = {{
       {"PK\x03\x04", "a zip archive or a workbook; unpack it, or end a workbook's name in .xlsx"},
@@ -46,24 +33,11 @@ void refuse_other_contents(const DataFile& file, std::string_view start) {
   }
 }
 
-template <typename T>
-T checked(arrow::Result<T> result, const DataFile& file) {
-  if (!result.ok()) throw RunError("cannot read {}: {}", file.name, result.status().message());
-  return *std::move(result);
-}
-
 }  // namespace
 
 TextStream::TextStream(const DataFile& file, const DataOptions& options, bool unify_line_breaks)
-    : file_(file), decoder_(options.encoding) {
-  const std::string start = start_of(file);
-  refuse_other_contents(file, start);
-  bytes_ = stored_ = checked(arrow::io::ReadableFile::Open(file.path, arrow::system_memory_pool()), file);
-  const bool is_gzip = start.starts_with("\x1f\x8b");
-  if (is_gzip || start.starts_with("\x28\xb5\x2f\xfd")) {
-    codec_ = checked(arrow::util::Codec::Create(is_gzip ? arrow::Compression::GZIP : arrow::Compression::ZSTD), file);
-    bytes_ = checked(arrow::io::CompressedInputStream::Make(codec_.get(), stored_, arrow::system_memory_pool()), file);
-  }
+    : file_(file), bytes_(file.path), decoder_(options.encoding) {
+  refuse_other_contents(file, bytes_.start());
   if (unify_line_breaks && !options.keeps_line_breaks) learn_line_breaks(options);
 }
 
@@ -96,13 +70,13 @@ void TextStream::unify(std::string& block) {
 // A fault waits until the reader comes to it, so that the first bad row is the one reported.
 bool TextStream::read_block() {
   if (has_ended_ || !fault_.empty()) return false;
-  std::string bytes(kBlockBytes, '\0');
-  const arrow::Result<int64_t> count = bytes_->Read(kBlockBytes, bytes.data());
-  if (!count.ok()) {
-    fault_ = fmt::format("the file is damaged or cut short after here ({}); fetch it again", count.status().message());
+  std::string bytes;
+  try {
+    bytes = bytes_.read(kBlockBytes);
+  } catch (const InputError& damage) {
+    fault_ = fmt::format("the file is damaged or cut short after here ({}); fetch it again", damage.what());
     return false;
   }
-  bytes.resize(*count);
   has_ended_ = bytes.empty();
   std::string block;
   try {
@@ -187,7 +161,7 @@ Place TextStream::place_at(size_t position) const {
 }
 
 double TextStream::share_read() const {
-  return static_cast<double>(stored_->Tell().ValueOr(0)) / static_cast<double>(std::max<int64_t>(file_.bytes, 1));
+  return static_cast<double>(bytes_.stored_bytes_read()) / static_cast<double>(std::max<int64_t>(file_.bytes, 1));
 }
 
 }  // namespace shardtune::data

@@ -1,21 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <string_view>
 
 #include "data/options.h"
+#include "data/read/byte_stream.h"
 #include "data/read/row_limits.h"
 #include "data/read/table.h"
 #include "data/read/text_decoder.h"
-
-namespace arrow::io {
-class InputStream;
-}
-namespace arrow::util {
-class Codec;
-}
 
 namespace shardtune::data {
 
@@ -68,9 +61,7 @@ class TextStream {
   void unify(std::string& block);
 
   const DataFile& file_;
-  std::shared_ptr<arrow::util::Codec> codec_;
-  std::shared_ptr<arrow::io::InputStream> stored_;
-  std::shared_ptr<arrow::io::InputStream> bytes_;
+  ByteStream bytes_;
   TextDecoder decoder_;
   std::string text_;
   size_t begin_ = 0;

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <span>
 
-// The little about a GPU that ATen has no device-neutral call for. A program links one definition of these: CUDA's,
-// the one that finds no GPU, or the tests' stand-in. All throw RunError.
+// The little about a GPU that ATen has no device-neutral call for. The engine's definitions call CUDA's runtime, and
+// the tests' stand-in replaces them. All throw RunError.
 namespace shardtune::ops::gpu::driver {
 
-// A c10::DeviceType. Looking for GPUs must not need libtorch.
+// A c10::DeviceType.
 int8_t device_type();
 
 // At least 1. Otherwise the error says why there is none, and what to do.

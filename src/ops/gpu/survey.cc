@@ -4,6 +4,7 @@
 
 #include "base/process.h"
 #include "base/shared_memory.h"
+#include "base/torch_library.h"
 #include "ops/gpu.h"
 #include "ops/gpu/driver.h"
 
@@ -33,6 +34,7 @@ Answer ask_in_a_child(const Question& question) {
 }
 
 Gpus survey() {
+  if (!torch_library::why_no_cuda()) torch_library::load();  // Once, and not in each child.
   try {
     const Answer answer = ask_in_a_child([](Answer& found) {
       found.count = gpu::driver::count();

@@ -1,4 +1,4 @@
-#include "data/read/arrow_rows.h"
+#include "data/read/arrow/arrow_rows.h"
 
 #include <arrow/util/key_value_metadata.h>
 
@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/quantity.h"
-#include "data/read/arrow_cells.h"
+#include "data/read/arrow/arrow_cells.h"
 #include "data/read/json_row.h"
 #include "data/text_tools.h"
 

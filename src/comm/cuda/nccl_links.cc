@@ -8,9 +8,9 @@
 #include <thread>
 
 #include "base/log.h"
-#include "comm/torch_backend.h"
+#include "comm/device_links.h"
 
-namespace shardtune::comm::torch_backend {
+namespace shardtune::comm {
 namespace {
 
 constexpr auto kWatchInterval = std::chrono::milliseconds(200);
@@ -94,8 +94,10 @@ class NcclLinks final : public DeviceLinks {
   std::jthread watchdog_;
 };
 
+std::unique_ptr<Group> with_nccl_links(Group& hosts) { return std::make_unique<NcclLinks>(hosts); }
+
 }  // namespace
 
-std::unique_ptr<Group> with_device_links(Group& hosts) { return std::make_unique<NcclLinks>(hosts); }
+const LinkDevices shardtune_nccl_links = with_nccl_links;
 
-}  // namespace shardtune::comm::torch_backend
+}  // namespace shardtune::comm

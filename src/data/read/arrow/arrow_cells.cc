@@ -1,4 +1,4 @@
-#include "data/read/arrow_cells.h"
+#include "data/read/arrow/arrow_cells.h"
 
 #include <arrow/array.h>
 #include <arrow/extension_type.h>

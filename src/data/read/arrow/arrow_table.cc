@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <set>
 
-#include "data/read/arrow_rows.h"
+#include "data/read/arrow/arrow_library.h"
+#include "data/read/arrow/arrow_rows.h"
 #include "data/read/row_limits.h"
 #include "data/text_tools.h"
 

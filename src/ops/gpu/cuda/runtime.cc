@@ -1,0 +1,78 @@
+// Uses only calls whose symbols are the same in CUDA 12 and 13, since the headers may be of another version than the
+// runtime that libtorch brings.
+#include <c10/core/DeviceType.h>
+#include <cuda_runtime_api.h>
+
+#include "base/error.h"
+#include "base/quantity.h"
+#include "ops/gpu/cuda_driver.h"
+
+namespace shardtune::ops::gpu {
+namespace {
+
+void check(cudaError_t status, int index) {
+  if (status != cudaSuccess) throw RunError("GPU {}: {}; see nvidia-smi", index, cudaGetErrorString(status));
+}
+
+// Such as 86 for compute capability 8.6.
+int capability_of(int index) {
+  int major = 0;
+  int minor = 0;
+  check(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index), index);
+  check(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index), index);
+  return 10 * major + minor;
+}
+
+// PyTorch's wheels for CUDA 13 have no kernels for GPUs before Turing.
+void require_kernels_for(int index) {
+  int runtime = 0;
+  check(cudaRuntimeGetVersion(&runtime), index);
+  if (runtime < 13000 || capability_of(index) >= 75) return;
+  throw RunError("GPU {} is older than CUDA 13 supports; leave it out of CUDA_VISIBLE_DEVICES", index);
+}
+
+int8_t device_type() { return static_cast<int8_t>(c10::DeviceType::CUDA); }
+
+int count() {
+  int found = 0;
+  const cudaError_t status = cudaGetDeviceCount(&found);
+  if (status == cudaSuccess && found > 0) {
+    for (int index = 0; index < found; ++index) require_kernels_for(index);
+    return found;
+  }
+  if (status == cudaErrorInsufficientDriver) {
+    throw RunError(
+        "the NVIDIA driver is too old for this PyTorch's CUDA; update it, or install the same PyTorch for an earlier "
+        "CUDA");
+  }
+  throw RunError("CUDA finds no GPU ({}); see nvidia-smi and CUDA_VISIBLE_DEVICES", cudaGetErrorString(status));
+}
+
+bool has_bf16(int index) {
+  constexpr int kAmpere = 80;
+  return capability_of(index) >= kAmpere;
+}
+
+int64_t free_bytes(int index) {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaSetDevice(index), index);
+  check(cudaMemGetInfo(&free, &total), index);
+  return static_cast<int64_t>(free);
+}
+
+void pin(std::span<std::byte> memory) {
+  const cudaError_t status = cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterPortable);
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw RunError("cannot pin {} of host memory: {}; free some, or use parallel.offload=disk",
+                 format_bytes(std::ssize(memory)), cudaGetErrorString(status));
+}
+
+void unpin(std::byte* start) noexcept { cudaHostUnregister(start); }
+
+}  // namespace
+
+const CudaDriver shardtune_cuda_driver = {device_type, count, has_bf16, free_bytes, pin, unpin};
+
+}  // namespace shardtune::ops::gpu
