@@ -90,7 +90,7 @@ class Contents:
         subprocess.run([strip, "--strip-unneeded", "-o", file, source], check=True)
         binary = read(file)
         has_changed = forget_new_versions(binary)
-        for name in map(str, binary.libraries):
+        for name in [str(name) for name in binary.libraries]:
             library = self.environment / "lib" / name
             if FROM_PACKAGES.fullmatch(name):
                 unlink(binary, name)

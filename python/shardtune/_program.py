@@ -10,7 +10,7 @@ PROGRAM = Path(__file__).parent / "bin" / "shardtune"
 
 def environment() -> dict[str, str]:
     """This process's variables, with the folders of the packages whose libraries the program loads."""
-    variables = {**os.environ, "SHARDTUNE_PYTHON": sys.executable}
+    variables = {"SHARDTUNE_PYTHON": sys.executable, **os.environ}
     for package in ("torch", "pyarrow"):
         if (spec := find_spec(package)) and spec.origin:
             variables[f"SHARDTUNE_{package.upper()}_PACKAGE"] = str(Path(spec.origin).parent)

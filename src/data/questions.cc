@@ -150,7 +150,7 @@ void Questions::read_file(const DataFile& file, const std::function<void(Questio
   std::optional<Row> row = table->next();
   if (!row) return;
   const Columns columns = columns_of(file, *row);
-  int64_t next_number = file.type == FileType::kWorkbook ? row->place.row : 1;
+  int64_t next_number = table->first_row();
   for (; row && rows_seen_ < wanted_.end; row = table->next(), ++rows_seen_) {
     const int64_t first_skipped = std::exchange(next_number, row->place.row + 1);
     if (rows_seen_ < wanted_.begin) continue;

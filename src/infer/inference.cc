@@ -30,7 +30,8 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
   }
   for (const std::string& given : overrides) {
     const auto is_heeded = [&](std::string_view start) { return given.starts_with(start); };
-    const bool is_for_training = given.starts_with("eval.best=") || given.starts_with("objective.label_scale=");
+    const bool is_for_training = given.starts_with("eval.best=") || given.starts_with("eval.patience=") ||
+                                 given.starts_with("objective.label_scale=");
     if (std::ranges::any_of(heeded, is_heeded) && !is_for_training) continue;
     log::warn("{} has no effect on {}", given, use == Use::kScore ? "eval" : "generate, chat or serve");
   }

@@ -150,7 +150,8 @@ PastRun::PastRun(const fs::path& path) {
       result_ = run.result();
       fingerprint_ = *earlier;
       if (run.is_finished()) step_ = run.result_step();
-      if (!run.is_finished()) log::warn("the run in {} has gone on since it saved its result", path.string());
+      if (!run.is_finished())
+        log::warn("the run in {} has not finished; using the result that it saved", path.string());
     } else {
       throw InputError("the run in {} has neither a result nor a checkpoint yet; train it further", path.string());
     }

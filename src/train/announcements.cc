@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/libraries.h"
 #include "base/log.h"
 #include "base/quantity.h"
 #include "base/spelling.h"
@@ -41,8 +42,10 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
 }
 
 void show_how_to_try(const PreparedRun& run) {
-  const bool is_library = !std::string_view(program_invocation_short_name).starts_with("shardtune");
-  const std::string program = is_library ? "shardtune" : shell_quote(program_invocation_name);
+  // The library's caller is another program, and a wheel's own file is not on PATH.
+  const bool is_called =
+      !std::string_view(program_invocation_short_name).starts_with("shardtune") || libraries::is_wheel();
+  const std::string program = is_called ? "shardtune" : shell_quote(program_invocation_name);
   const bool writes_text = run.data.format.has_tokenizer() && !run.plan.objective.has_head();
   std::vector<std::string> command = {"try it: " + program, writes_text ? "generate" : "eval",
                                       shell_quote(run.result().string())};

@@ -28,7 +28,7 @@ std::string id_in(const Json& cells, const std::string& column, std::string_view
 // A parent may come after its child, so all rows are first copied to a scratch file.
 class ChainTable final : public Table {
  public:
-  ChainTable(Table& rows, const DataOptions& options) : options_(options) {
+  ChainTable(Table& rows, const DataOptions& options) : first_row_(rows.first_row()), options_(options) {
     Appender copy(file_);
     std::unordered_map<std::string, int64_t> indices;
     std::vector<std::string> parents;
@@ -82,6 +82,7 @@ class ChainTable final : public Table {
     return row;
   }
 
+  int64_t first_row() const override { return first_row_; }
   double share_read() const override { return static_cast<double>(next_) / static_cast<double>(links_.size() + 1); }
   std::vector<std::string> notes() const override { return notes_; }
 
@@ -137,6 +138,7 @@ class ChainTable final : public Table {
     return Json::from_cbor(bytes);
   }
 
+  int64_t first_row_;
   DataOptions options_;
   File file_ = scratch_file();
   std::vector<Link> links_;

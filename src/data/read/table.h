@@ -66,6 +66,9 @@ class Table {
 
   virtual double share_read() const = 0;
 
+  // The Place::row of the first row, or of an empty one that was skipped before it.
+  virtual int64_t first_row() const { return 1; }
+
   // What the reader has assumed or left out so far, for the summary.
   virtual std::vector<std::string> notes() const { return {}; }
 

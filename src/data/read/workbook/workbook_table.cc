@@ -141,6 +141,7 @@ class WorkbookTable final : public Table {
     return std::nullopt;
   }
 
+  int64_t first_row() const override { return first_row_; }
   double share_read() const override { return reader_.share_read(); }
 
   std::vector<std::string> notes() const override {
@@ -175,6 +176,7 @@ class WorkbookTable final : public Table {
       for (const auto& [column, cell] : ahead_.front().cells) {
         if (!stripped(text_of(cell)).empty()) lowest[column] = text_of(cell);
       }
+      first_row_ = ahead_.front().number + 1;
       ahead_.pop_front();
     } while (!ahead_.empty() && ahead_.front().continues_merge &&
              std::ranges::any_of(ahead_.front().cells, continues_name));
@@ -214,6 +216,7 @@ class WorkbookTable final : public Table {
   Totals totals_;
   int64_t header_row_ = 1;
   int64_t totals_row_ = 0;
+  int64_t first_row_ = 1;
   int64_t hidden_rows_ = 0;
   std::optional<int64_t> unnamed_column_;  // The first that was seen to hold something.
 };
