@@ -28,6 +28,8 @@ dependencies:
       - ipywidgets==8.*
       - nbclient==0.*
       - auditwheel==6.*
+      - hatchling==1.*  # These two for their types.
+      - lief==1.*
       - playwright==1.*
       - jinja2==3.1.*
       - pytest==9.*

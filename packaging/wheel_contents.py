@@ -63,7 +63,8 @@ def unlink(binary: ELF.Binary, library: str) -> None:
 
 def do_without(binary: ELF.Binary, library: Path) -> None:
     unlink(binary, library.name)
-    defined = {symbol.name for symbol in read(library).exported_symbols}
+    unused = read(library)  # Its symbols last only as long as it does.
+    defined = {symbol.name for symbol in unused.exported_symbols}
     for symbol in binary.imported_symbols:
         if symbol.name in defined:
             symbol.binding = ELF.Symbol.BINDING.WEAK
@@ -125,7 +126,8 @@ class Contents:
 
 def arrow_version(reader: Path) -> str:
     """libarrow.so.2500 is 25.0."""
-    (number,) = (int(name.split(".")[-1]) for name in map(str, read(reader).libraries) if name.startswith("libarrow."))
+    binary = read(reader)
+    (number,) = (int(name.split(".")[-1]) for name in map(str, binary.libraries) if name.startswith("libarrow."))
     return f"{number // 100}.{number % 100}"
 
 

@@ -17,6 +17,7 @@ from harness import unavailable
 # These start first and in this order, so that no worker ends long after the others. Those that mostly wait lead.
 LONGEST_FILES = [
     "launch/test_silence.py",
+    "install/test_wheel.py",
     "install/test_install.py",
     "e2e/test_demo.py",
     "quorum/test_replicas.py",

@@ -1,4 +1,4 @@
-shardtune_layer(studio USES train publish serve serve LINKS absl::strings reproc++ LibArchive::LibArchive)
+shardtune_layer(studio USES train publish serve LINKS absl::strings reproc++ LibArchive::LibArchive)
 
 set(page ${CMAKE_CURRENT_LIST_DIR}/web)
 set(embedded ${PROJECT_BINARY_DIR}/generated/page_files.cc)

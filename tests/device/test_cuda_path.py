@@ -171,7 +171,7 @@ def test_the_planner_goes_by_the_gpus_free_memory(tiny, tmp_path):
         (
             "shardtune",
             [],
-            "device is cuda, but this build has no CUDA; `./run build-cuda` makes one that has; to compute",
+            "device is cuda, but this build has no CUDA; the wheel has, as has `./run build-cuda`; to compute",
         ),
         (PROGRAM, ["--nproc=5"], "this host has 4 GPUs for 5 ranks, each of which needs its own"),
         (PROGRAM, ["lora.rank=2", "train.precision=int8"], "int8, which only CPUs have kernels for"),

@@ -160,6 +160,14 @@ def test_a_row_without_an_answer_keeps_its_line(letters, expected, tmp_path):
         assert all(name in error for error in errors) and "is empty" in errors[1] and "604 tokens" in errors[3]
 
 
+def test_an_empty_row_under_a_workbooks_header_keeps_its_line(letters, expected, tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["question", "id"], [None, None], ["one", 1]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    assert [line["answer"] for line in lines(letters, tmp_path / "a.xlsx")] == [None, expected[0]]
+
+
 def test_a_bad_row_is_refused_before_any_answer(letters, tmp_path):
     file = write_lines(tmp_path / "a.jsonl", [{"prompt": "one"}] * 40 + [{"other": "two"}])
     refused = shardtune("generate", letters, "--input", file, status=2)

@@ -51,7 +51,7 @@ class Machine:
 
     def new_clone(self, name):
         clone = self.home / name
-        for folder in ("tools", "envs", ".ci"):
+        for folder in ("tools", "envs", "packaging", ".ci"):
             shutil.copytree(ROOT / folder, clone / folder)
         for file in ("run", "environment.yml", "CMakePresets.json"):
             shutil.copy(ROOT / file, clone)
@@ -135,7 +135,7 @@ def test_demo_installs_only_what_the_build_needs_from_conda_forge(bare_machine, 
     assert "--override-channels --channel conda-forge" in create
     assert create.endswith(" ".join(dependencies("environment.yml")))
     assert configure.startswith("cmake --preset release")
-    assert re.fullmatch(r"cmake --build --preset release --parallel [1-9]\d* --target shardtune", build)
+    assert re.fullmatch(rf"cmake --build {bare_machine.clone}/build --parallel [1-9]\d* --target shardtune", build)
     assert demo == f"demo {bare_machine.clone}/build/bin/shardtune"
 
 
@@ -143,15 +143,23 @@ def test_demo_installs_only_what_the_build_needs_from_conda_forge(bare_machine, 
 def test_demo_builds_for_cuda_if_the_driver_answers(machine, status, preset, folder):
     machine.install("nvidia-smi", f"#!/usr/bin/env bash\nexit {status}\n")
     machine.run("demo")
-    assert machine.calls(f"--build --preset {preset}")
+    assert machine.calls(f"--preset {preset} -B {machine.clone}/{folder} ")
     assert machine.calls()[-1] == f"demo {machine.clone}/{folder}/bin/shardtune"
 
 
 def test_build_cuda_takes_libtorch_from_pip(machine):
     machine.run("build-cuda")
     assert machine.calls("pip install")[0].endswith(" ".join(dependencies("envs/cuda.yml")[-1]["pip"]))
-    assert machine.calls()[-1].startswith("cmake --build --preset cuda")
+    assert machine.calls()[-1].startswith(f"cmake --build {machine.clone}/build-cuda ")
     assert re.search(r"/envs/cuda-\w+/lib/.*/torch$", machine.last_environment()["SHARDTUNE_TORCH"])
+
+
+def test_wheel_takes_a_version_of_pytorch(machine):
+    machine.run("wheel", "2.11.0")
+    assert " torch==2.11.* " in machine.calls("pip install")[0]
+    assert "pip wheel" in machine.calls()[-1]
+    assert "needs PyTorch 2.11 or later, not 2.9" in machine.run("wheel", "2.9", status=2)
+    assert "takes a version of PyTorch" in machine.run("wheel", "latest", status=2)
 
 
 def test_bench_gets_the_oracles_and_its_arguments(machine):
