@@ -120,6 +120,7 @@ class Responder:
     def __init__(self, callbacks: Any = None, metrics: Iterable[Metric] = ()) -> None:
         self._callbacks = list(callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else [])
         self._metrics = list(metrics)
+        self.was_asked = False
         for callback in self._callbacks:
             if not callable(callback) or isinstance(callback, type):
                 raise InputError(f"callbacks has {callback!r}; give functions, or instances of shardtune.Callback")
@@ -129,6 +130,7 @@ class Responder:
         return {"watches": bool(self._callbacks), "metrics": metrics}
 
     def reply(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        self.was_asked = True
         if request["kind"] == "score":
             scores = {metric.name: metric._score(request["samples"]) for metric in self._metrics}
             return {"id": request["id"], "scores": scores}

@@ -20,7 +20,8 @@ _SPLITS = {"data.train": ("train",), "data.validation": ("validation", "test")}
 def data_section(data: Any, role: str) -> Any:
     """The `data` argument as a recipe's section. Unless it is one already, it is that section's `role`."""
     if has_splits(data):
-        has_validation = role == "train" and any(split in data for split in _SPLITS["data.validation"])
+        # Never the test split, on which no step must be chosen unless the caller says so.
+        has_validation = role == "train" and "validation" in data
         return {role: data, "validation": data} if has_validation else {role: data}
     if data is None or isinstance(data, Mapping):
         return data
@@ -30,11 +31,13 @@ def data_section(data: Any, role: str) -> Any:
 
 
 @contextmanager
-def stored(settings: Mapping[str, Any], folder: Path) -> Iterator[dict[str, Any]]:
+def stored(
+    settings: Mapping[str, Any], folder: Path, is_in_use: Callable[[], bool] = lambda: False
+) -> Iterator[dict[str, Any]]:
     """Yields the flat `settings` with a file in `folder` for each table.
 
     The files are named after the contents of them all, and so is a run's default output. They stay, unless the call is
-    refused.
+    refused before `is_in_use` holds.
     """
     store = _Store(folder.absolute())
     try:
@@ -42,7 +45,8 @@ def stored(settings: Mapping[str, Any], folder: Path) -> Iterator[dict[str, Any]
         store.publish()
         yield {**settings, **staged}
     except InputError:
-        store.undo()
+        if not is_in_use():
+            store.undo()
         raise
     finally:
         store.remove_drafts()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,10 @@ class Run:
         """The folder of the trained model or adapter, which transformers or PEFT can load."""
         for name in ("adapter", "model"):
             if (self.folder / name).is_dir():
+                if self._has_gone_past(name):
+                    warnings.warn(
+                        f"{self.folder} has trained on since it saved its result; finish the run", stacklevel=2
+                    )
                 return self.folder / name
         raise InputError(f"the run in {self.folder} has no result yet; train it further, or export its checkpoint")
 
@@ -42,6 +47,14 @@ class Run:
     def finished(self) -> bool:
         """False if the run was interrupted or a callback stopped it, so that the same call would continue it."""
         return json.loads((self.folder / "run.json").read_bytes()).get("finished") is True
+
+    def _has_gone_past(self, result: str) -> bool:
+        for event in reversed(self._lines("events.jsonl")):
+            if event["event"] == "save" and Path(event.get("path", "")).name == result:
+                return False
+            if event["event"] == "resume":
+                return True
+        return False
 
     def _lines(self, name: str) -> list[dict[str, Any]]:
         file = self.folder / name

@@ -67,7 +67,7 @@ def train(
     flags = options(nnodes=1, nproc=nproc, max_restarts=max_restarts, local_replicas=local_replicas, profile=profile)
     output = positional("output", flat.get("output", "auto"))
     start = Path.cwd()  # A callback may change it.
-    with stored(flat, Path("runs" if output == "auto" else output) / ".data") as in_files:
+    with stored(flat, Path("runs" if output == "auto" else output) / ".data", lambda: responder.was_asked) as in_files:
         result = call(["train", *flags, *_recipe_words(recipe, in_files)], quiet=quiet, responder=responder)
     return Run(start / Path(result.removesuffix("\n")).parent)
 

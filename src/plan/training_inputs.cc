@@ -88,7 +88,10 @@ int64_t validation_interval(const data::LoadedData& data, const recipe::EvalOpti
   const int64_t answers = std::min(options.answers.value_or(data.validation->size()), data.validation->size());
   const int64_t written =
       eval::wants_answers(options) ? data.validation->trained_tokens() * answers / data.validation->size() : 0;
-  return std::max(ceil_div(steps, 10), ceil_div(3 * (data.validation->tokens() + 5 * written), step_tokens));
+  const int64_t interval =
+      std::max(ceil_div(steps, 10), ceil_div(3 * (data.validation->tokens() + 5 * written), step_tokens));
+  // Patience must be able to run out by a third of the run, whatever that costs.
+  return options.patience ? std::clamp<int64_t>(steps / 3 / (*options.patience + 1), 1, interval) : interval;
 }
 
 int64_t resolve_eval_every(const recipe::Recipe& request, const data::LoadedData& data, const data::SampleOrder& order,

@@ -29,6 +29,10 @@ void check_combinations(const Recipe& recipe, const Given& given) {
   const fs::path model = recipe.model;
   if (!fs::is_directory(model, unreadable) || fs::exists(model / "config.json", unreadable))
     warn_of_idle_lora_keys(recipe.lora);
+  for (const char* name : {"report.project", "report.name", "report.mlflow_url", "report.wandb_entity"}) {
+    if (recipe.report.to.empty() && is_overridden(given, name) && !is_overridden(given, "report.to"))
+      log::warn("{} has no effect without report.to=mlflow or report.to=wandb", name);
+  }
   if (recipe.train.steps && is_overridden(given, "train.epochs") && !is_overridden(given, "train.steps")) {
     log::warn("train.epochs has no effect while train.steps is {}; add train.steps=none", *recipe.train.steps);
   }

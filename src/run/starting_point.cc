@@ -113,8 +113,13 @@ class StartingPoint {
     const fs::path record = output() / kStartRecord;
     const bool has_begun = holds_any_run(output());
     // By now the checkpoint may be gone, or its run may have a later one.
-    if (has_begun && is_present(record) && copy_record().value("from", "") == whole_path(named_).string())
+    if (has_begun && is_present(record) && copy_record().value("from", "") == whole_path(named_).string()) {
+      if (has_moved_on()) {
+        log::warn("{} has changed since the run in {} started from it; to start from it as it is now, {}", named_,
+                  output().string(), RunFolder(output()).suggest_another());
+      }
       return output() / kStartFolder;
+    }
     if (!is_present(named_))
       throw InputError("the checkpoint {} does not exist; {}", named_, near_path_or(named_, "name its run instead"));
     if (!names_run(named_)) return named_;
@@ -129,7 +134,28 @@ class StartingPoint {
   // Empty while the copy is unfinished.
   Json copy_record() const {
     const Json record = Json::parse(read_file(output() / kStartRecord), nullptr, /*allow_exceptions=*/false);
-    return record.is_object() ? record : Json::object();
+    if (!record.is_object()) return Json::object();
+    if (record.value("shardtune_start_format", 1) != 1)
+      throw InputError("{} is newer than this shardtune; upgrade it", (output() / kStartRecord).string());
+    return record;
+  }
+
+  static Json digests_of(const fs::path& checkpoint) {
+    Json digests = Json::array();
+    for (const checkpoint::Manifest::Entry& file : checkpoint::Manifest::read(checkpoint).files)
+      digests.push_back(file.sha256);
+    return digests;
+  }
+
+  // Whether what is named now has other weights than the copy.
+  bool has_moved_on() const {
+    if (!is_present(named_)) return false;
+    try {
+      const PastRun past(furthest_local_replica(named_));
+      return past.result() || digests_of(past.checkpoint_folder()) != copy_record().value("sha256", Json());
+    } catch (const InputError&) {
+      return true;
+    }
   }
 
   void copy_checkpoint(const PastRun& past, bool has_begun) const {
@@ -142,10 +168,8 @@ class StartingPoint {
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", copy.string(),
                        folder.suggest_another());
     }
-    std::vector<std::string> digests;
-    for (const checkpoint::Manifest::Entry& file : checkpoint::Manifest::read(past.checkpoint_folder()).files)
-      digests.push_back(file.sha256);
-    const auto is_copied = [&] { return copy_record().value("sha256", Json()) == Json(digests) && is_present(copy); };
+    const Json digests = digests_of(past.checkpoint_folder());
+    const auto is_copied = [&] { return copy_record().value("sha256", Json()) == digests && is_present(copy); };
     if (has_begun && !(has_record && is_copied())) {
       throw InputError("the run in {} did not start from {}; undo the change, or {}", output().string(),
                        past.checkpoint_folder().string(), folder.suggest_another());

@@ -88,6 +88,8 @@ class TrainingLoop final : public quorum::Host {
       validate_unless_done();
       take_steps();
       if (done_ == steps_) validate_unless_done();
+      // Or the steps since the last validation could not be in the result.
+      if (is_ended_by_caller_ && !plan_.eval.best_metric().empty()) validate();
       save_now();
       check_last_update();
       heed_files(/*asks=*/false);

@@ -72,3 +72,9 @@ def test_it_is_refused_or_warned_of_where_it_cannot_work(tiny, token_file, tmp_p
     assert "eval.patience keeps a checkpoint" in shardtune(*words, "checkpoint.every=0", status=2).stderr
     assert "cannot agree to end early" in shardtune(*words, "--local-replicas", 2, status=2).stderr
     assert "eval.patience has no effect" in shardtune(*words).stderr
+
+
+def test_by_default_the_run_validates_often_enough_for_it(tiny, token_file, tmp_path):
+    words = [f"model={tiny}", f"data.train={token_file}", f"output={tmp_path}", "data.validation=0.5", "train.batch=1"]
+    assert "no effect" not in shardtune("train", *words, "train.steps=18", "eval.patience=2").stderr
+    assert [line["step"] for line in read_lines(tmp_path / "eval.jsonl")[:3]] == [0, 2, 4]

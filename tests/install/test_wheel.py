@@ -5,6 +5,7 @@ SHARDTUNE_TEST_INSTALL names something else to give pip: a wheel for another PyT
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -100,7 +101,8 @@ def test_it_is_one_small_manylinux_wheel_for_all_pythons(wheel):
     assert wheel.name.endswith("-py3-none-manylinux_2_28_x86_64.whl")
     assert wheel.stat().st_size < 55e6
     verdict = " ".join(call(sys.executable, "-m", "auditwheel", "show", wheel).stdout.split())
-    assert 'is consistent with the following platform tag: "manylinux_2_28_x86_64"' in verdict
+    glibc = re.search(r'is consistent with the following platform tag: "manylinux_2_(\d+)_x86_64"', verdict)
+    assert glibc and int(glibc[1]) <= 28, verdict
 
 
 def test_it_takes_only_the_c_library_from_the_system(installed, tmp_path):

@@ -56,6 +56,37 @@ def test_a_stopped_run_is_usable_and_continues_as_if_unbroken(api, letters, data
     assert have_same_weights(run.result, whole.result)
 
 
+def test_the_step_of_a_stop_may_be_the_best(api, letters, data):
+    def stop(event):
+        if event.step == 3:
+            event.stop()
+
+    run = api.train(letters, data, callbacks=[stop], eval={"best": "loss"}, **SIX_STEPS)
+    scores = {line["step"]: line["loss"] for line in run.validations}
+    assert scores[3] < scores[2]
+    assert api.evaluate(run.result, data["validation"])["loss"] == pytest.approx(scores[3])
+
+
+def test_a_refusal_in_mid_run_keeps_the_rows_and_an_old_result_says_so(api, letters, data):
+    def stop(event):
+        if event.step == 1:
+            event.stop()
+
+    def refuse(event):
+        if event.step == 3:
+            raise api.InputError("not this")
+
+    with pytest.raises(api.InputError, match="not this"):
+        api.train(letters, data, output="refused", callbacks=[refuse], **SIX_STEPS)
+    assert api.train(recipe="refused/recipe.yaml", quiet=True).finished
+
+    run = api.train(letters, data, callbacks=[stop], **SIX_STEPS)
+    with pytest.raises(api.InputError, match="not this"):
+        api.train(letters, data, callbacks=[refuse], **SIX_STEPS)
+    with pytest.warns(UserWarning, match="has trained on since"):
+        assert run.result.is_dir()
+
+
 @pytest.mark.parametrize(("step", "saved"), [(0, []), (2, ["step-2"])])
 def test_a_validation_may_stop_the_run(api, letters, data, step, saved):
     def stop(event):

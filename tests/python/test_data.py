@@ -86,7 +86,7 @@ def test_a_dataset_dict_brings_its_splits_and_class_names(api, letters):
     names = ["worst", "fair", "best"]
     dataset = datasets.Dataset.from_dict({"text": [f"t{i}" for i in range(10)], "label": [0, 1, 2] * 3 + [-1]})
     dataset = dataset.cast_column("label", datasets.ClassLabel(names=names))
-    splits = datasets.DatasetDict(train=dataset.select(range(3, 10)), test=dataset.select(range(3)))
+    splits = datasets.DatasetDict(train=dataset.select(range(3, 10)), validation=dataset.select(range(3)))
     seen = []
 
     def note(answers, expected):

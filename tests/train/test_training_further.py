@@ -104,7 +104,8 @@ def test_an_unfinished_run_lends_its_newest_checkpoint_once(here):
     assert "using its checkpoint of step 2" in shardtune("train", "model=runs/lora", *MORE).stderr
     assert losses(here / "runs/lora-new")[0] == pytest.approx(losses(here / "runs/lora")[2], rel=1e-6)
     (here / "later").rename(here / "runs/lora/checkpoints/step-4")
-    assert "resuming" in shardtune("train", "model=runs/lora", *MORE, "train.steps=3").stderr
+    said = shardtune("train", "model=runs/lora", *MORE, "train.steps=3").stderr
+    assert "resuming" in said and "runs/lora has changed since the run in runs/lora-new started" in said
 
 
 def test_a_runs_own_recipe_serves_for_the_next(here):
