@@ -83,10 +83,15 @@ def median_speed(steps: Sequence[Line]) -> float:
 
 
 def measure_training(
-    model: Path, data: Path, settings: Sequence[str], untimed_steps: int, threads: int | None = None
+    model: Path,
+    data: Path,
+    settings: Sequence[str],
+    untimed_steps: int,
+    threads: int | None = None,
+    program: Path = PROGRAM,
 ) -> Measurement:
     with scratch_folder() as output:
-        command: list[str | Path] = [PROGRAM, "train", "--profile", f"model={model}", f"data.train={data}"]
+        command: list[str | Path] = [program, "train", "--profile", f"model={model}", f"data.train={data}"]
         command += [f"output={output}", "data.shuffle=false", "optimizer.lr=1e-5", "checkpoint.every=0"]
         _, peak_mib = run_measuring_memory([*command, *settings], threads)
         steps = read_lines(output / "metrics.jsonl")

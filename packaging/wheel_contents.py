@@ -49,7 +49,7 @@ def forget_new_versions(binary: ELF.Binary) -> bool:
     names = {name for _, name in too_new}
     for symbol in binary.dynamic_symbols if names else []:
         version = symbol.symbol_version
-        if version and version.has_auxiliary_version and version.symbol_version_auxiliary.name in names:
+        if version and (named := version.symbol_version_auxiliary) and str(named.name) in names:
             version.as_global()
     for library, name in too_new:
         library.remove_aux_requirement(name)

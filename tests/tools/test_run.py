@@ -182,7 +182,7 @@ def test_micromamba_is_fetched_and_run_only_if_its_hash_is_right(bare_machine, d
     bare_machine.edit("tools/environments.sh", "[0-9a-f]{64}", hashlib.sha256(STAND_IN.encode()).hexdigest())
     bare_machine.run("test")
     assert len(bare_machine.calls("github.com")) == 1
-    assert len(bare_machine.calls("create --prefix")) == 4
+    assert len(bare_machine.calls("create --prefix")) == 5
 
 
 def test_a_new_clone_reuses_the_environment_and_the_compiler_cache(machine, tmp_path):
