@@ -52,6 +52,7 @@ void with_labeller(const ModelInUse& model, const planning::ModelSettings& setti
       }
       const std::vector<double> scores = engine.stepper.score(samples);  // [texts, outputs]
       std::vector<Json> labels;
+      labels.reserve(texts.size());
       for (size_t i = 0; i < texts.size(); ++i)
         labels.push_back(label_of(std::span(scores).subspan(i * outputs, outputs), task));
       return labels;

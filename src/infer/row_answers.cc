@@ -101,6 +101,7 @@ void label_rows(const ModelInUse& model, const planning::ModelSettings& settings
   with_labeller(model, settings, questions.longest(), [&](const Labeller& label) {
     answer_in_batches(questions, options.input, print, has_room, [&](const Batch& batch, Lines& lines) {
       std::vector<std::span<const int32_t>> texts;
+      texts.reserve(batch.questions.size());
       for (const data::Question& question : batch.questions) texts.emplace_back(question.tokens);
       for (size_t i = 0; const Json& line : label(texts)) lines.set(batch.indices[i++], line);
     });

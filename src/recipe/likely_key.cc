@@ -103,7 +103,8 @@ const Key* likely_key(std::string_view name) {
   const std::string section = leaf.empty() ? "" : section_meant_by(word.substr(0, cut));
   if (!section.empty()) {
     const Spellings own(section);
-    for (const Key* key : {own.exactly(leaf), all.exactly(section + "_" + leaf), own.nearly(leaf)}) {
+    const std::string joined = section + "_" + leaf;
+    for (const Key* key : {own.exactly(leaf), all.exactly(joined), own.nearly(leaf)}) {
       if (key != nullptr) return key;
     }
   }

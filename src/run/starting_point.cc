@@ -79,7 +79,7 @@ class StartingPoint {
       throw InputError("train.from_scratch would discard what {} has learnt; set it to false", named_);
     choose_output();
     const fs::path folder = find_weights();
-    const bool is_adapter = folder.empty() ? past_->trained_adapter() : is_adapter_folder(folder);
+    const bool is_adapter = folder.empty() ? earlier_run().trained_adapter() : is_adapter_folder(folder);
     if (is_adapter) {
       start_from_adapter(folder, overrides);
     } else {
@@ -95,6 +95,11 @@ class StartingPoint {
 
  private:
   fs::path output() const { return planning::output_folder(request_); }
+
+  const PastRun& earlier_run() const {
+    if (!past_) report_bug("a run behind a checkpoint", std::source_location::current());
+    return *past_;
+  }
 
   void choose_output() {
     const fs::path run = run_around(named_);
@@ -133,7 +138,7 @@ class StartingPoint {
 
   // Empty while the copy is unfinished.
   Json copy_record() const {
-    const Json record = Json::parse(read_file(output() / kStartRecord), nullptr, /*allow_exceptions=*/false);
+    Json record = Json::parse(read_file(output() / kStartRecord), nullptr, /*allow_exceptions=*/false);
     if (!record.is_object()) return Json::object();
     if (record.value("shardtune_start_format", 1) != 1)
       throw InputError("{} is newer than this shardtune; upgrade it", (output() / kStartRecord).string());
@@ -200,10 +205,10 @@ class StartingPoint {
   void start_from_model(const fs::path& folder) {
     if (!is_model_) refuse_whole_model();
     recipe::warn_of_idle_lora_keys(request_.lora);
-    request_.model = folder.empty() ? past_->recipe().model : folder.string();
+    request_.model = folder.empty() ? earlier_run().recipe().model : folder.string();
     // The earlier run's recipe.yaml names its base's commit.
     if (folder.empty() || hub::is_commit_hash(request_.revision))
-      request_.revision = folder.empty() ? past_->recipe().revision : "main";
+      request_.revision = folder.empty() ? earlier_run().recipe().revision : "main";
   }
 
   void start_from_adapter(const fs::path& folder, std::span<const std::string> overrides) {
@@ -214,8 +219,8 @@ class StartingPoint {
       throw InputError("{} is an adapter, and lora.init names another; leave out one, or merge the first with {}",
                        named_, export_command());
     }
-    const int64_t rank =
-        folder.empty() ? past_->recipe().lora.rank : model::Settings(folder / model::kAdapterConfigFile).size("r", 8);
+    const int64_t rank = folder.empty() ? earlier_run().recipe().lora.rank
+                                        : model::Settings(folder / model::kAdapterConfigFile).size("r", 8);
     const bool names_rank =
         std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("lora.rank="); });
     if (request_.lora.rank != rank && (request_.lora.rank != 0 || names_rank)) {
@@ -254,8 +259,8 @@ class StartingPoint {
 
   // What a result's own files would say.
   void describe_checkpoint() {
-    const Recipe& trained = past_->recipe();
-    if (past_->trained_adapter()) {
+    const Recipe& trained = earlier_run().recipe();
+    if (earlier_run().trained_adapter()) {
       const model::LoraOptions::Quantize quantize = request_.lora.quantize;
       request_.lora = trained.lora;
       request_.lora.quantize = quantize;
