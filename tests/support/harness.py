@@ -46,12 +46,20 @@ def session_folder(name):
     return folder
 
 
+class Messages(str):
+    """Standard error, in which `in` also finds a phrase that wraps. Where lines break depends on the paths in them."""
+
+    def __contains__(self, phrase):
+        return phrase in str(self) or phrase in unwrapped(str(self))
+
+
 def run(program, *args, status=0, env=None, cwd=None, stdin=None, timeout=600):
     """Runs a built program and checks its exit status. A None in `env` removes that variable."""
     merged = {key: str(value) for key, value in (os.environ | (env or {})).items() if value is not None}
     command = [str(BIN / program), *map(str, args)]
     result = subprocess.run(command, input=stdin, capture_output=True, text=True, env=merged, cwd=cwd, timeout=timeout)
     assert result.returncode == status, f"{command} exited {result.returncode}:\n{result.stderr}"
+    result.stderr = Messages(result.stderr)
     return result
 
 
