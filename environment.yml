@@ -11,11 +11,13 @@ dependencies:
   - libtorch=2.14.*=cpu_mkl*
   - onednn=3.13.*=omp*
   - libhwy=1.4
-  - libarrow=25.*=*cpu
-  - libparquet=25.*=*cpu
+  - libarrow=25.0.*=*cpu
+  - libparquet=25.0.*=*cpu
   - libiconv=1
   - libarchive=3
   - expat=2
+  - zlib=1
+  - zstd=1
   - nlohmann_json=3.12
   - oniguruma=6.9
   - libutf8proc=2

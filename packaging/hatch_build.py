@@ -26,7 +26,7 @@ def numbers(version: str) -> tuple[int, ...]:
 
 USUAL_TORCH = stated("envs/wheel.yml", r"torch==([\d.]+)\.\*")
 OLDEST_TORCH = stated("packaging/wheel.sh", r"OLDEST_TORCH=(\S+)")
-ARROW = "25.0"  # That of environment.yml.
+ARROW = stated("environment.yml", r"libarrow=([\d.]+)\.\*")
 GLIBC = stated("run", r"OLDEST_GLIBC=(\S+)")
 
 
