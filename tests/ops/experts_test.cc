@@ -7,8 +7,8 @@
 namespace shardtune::ops {
 namespace {
 
-// Empty groups at both ends and between, a lone row, and enough rows for several strips.
-constexpr std::array<int64_t, 8> kStarts = {0, 0, 1, 8, 8, 71, 84, 84};
+// Empty groups at both ends and between, a lone row, and enough rows for panels.
+constexpr std::array<int64_t, 8> kStarts = {0, 0, 1, 8, 8, 141, 154, 154};
 constexpr RowGroups kGroups{kStarts};
 constexpr int64_t kGroupCount = kStarts.size() - 1;
 constexpr int64_t kGroupedRows = kStarts.back();

@@ -116,10 +116,15 @@ HWY_EXPORT(attend_head);
 
 void TunedKernels::attention(const Attention& call) {
   if (call.dropout > 0) return portable().attention(call);
+  const auto is_cached = [&](const Segment& segment) { return goes_on_by_one(call, segment); };
+  if (std::ranges::any_of(call.segments, is_cached)) attend_to_cache(call, per_thread_);
+  if (std::ranges::all_of(call.segments, is_cached)) return;
   const ScratchPlan plan(call, /*per_key=*/2, /*per_query=*/2, /*scores=*/1);
   float* const scratch = per_thread_.get<float>(thread_count() * plan.floats);
   parallel_tasks(HeadTask::count(call), [&](int64_t task) {
-    HWY_DYNAMIC_DISPATCH(attend_head)(call, {call, task}, plan, scratch + thread_index() * plan.floats);
+    const HeadTask head(call, task);
+    if (is_cached(head.segment)) return;
+    HWY_DYNAMIC_DISPATCH(attend_head)(call, head, plan, scratch + thread_index() * plan.floats);
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/quantity.h"
 #include "ops/kernels.h"
+#include "ops/tuned/scratch.h"
 
 namespace shardtune::ops::tuned {
 
@@ -22,6 +23,12 @@ constexpr int64_t padded_width(int64_t head_dim) { return round_up(head_dim, kCo
 inline int64_t first_seen_block(const Attention& call, int64_t position) {
   return call.window == 0 ? 0 : std::max<int64_t>(position - call.window + 1, 0) / kAttentionBlock * kAttentionBlock;
 }
+
+// Whether `attend_to_cache` takes the segment. It leaves the others alone.
+inline bool goes_on_by_one(const Attention& call, const Segment& segment) {
+  return segment.queries == 1 && segment.keys > 1 && call.head_dim % kColumnGroup == 0;
+}
+void attend_to_cache(const Attention& call, Scratch& per_thread);
 
 // One query head of one segment, which is what a thread takes at a time.
 struct HeadTask {

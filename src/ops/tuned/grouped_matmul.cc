@@ -67,8 +67,17 @@ void multiply_all(std::span<const MatmulCall> calls, Scratch& per_thread) {
     Span cols;
   };
   const auto has_pairs = [](const MatmulCall& call) { return call.a.matrix.type == DType::kBF16; };
+  const auto is_in_place = [&](const MatmulCall& call) { return !has_pairs(call) && has_few_rows(call.a, call.b); };
   std::vector<Block> blocks;
   for (const MatmulCall& call : calls) {
+    if (is_in_place(call)) {
+      const int64_t parts = ceil_div(int64_t{2} * thread_count(), std::ssize(calls));
+      for (int64_t part = 0; part < parts; ++part) {
+        const Span cols = part_of(call.out.cols, kPanelCols, parts, part);
+        if (cols.count > 0) blocks.push_back({&call, {0, call.out.rows}, cols});
+      }
+      continue;
+    }
     const int64_t most_cols = most_block_cols(call.a.cols() / (has_pairs(call) ? 2 : 1));
     const int64_t col_parts = ceil_div(ceil_div(call.out.cols, kPanelCols), most_cols / kPanelCols);
     // Each cut of the rows packs the right operand again, and so is made only to give every thread a few blocks.
@@ -82,11 +91,12 @@ void multiply_all(std::span<const MatmulCall> calls, Scratch& per_thread) {
   // With the largest first, the threads end together.
   std::ranges::stable_sort(blocks, std::greater(),
                            [](const Block& block) { return block.rows.count * block.call->a.cols(); });
-  float* const scratch = per_thread.get<float>(thread_count() * kThreadFloats);
+  float* const scratch = per_thread.get<float>(thread_count() * kFewRowsFloats);
   parallel_tasks(std::ssize(blocks), [&](int64_t task) {
     const auto& [call, rows, cols] = blocks[task];
-    (has_pairs(*call) ? multiply_pair_block : multiply_block)(*call, rows, cols,
-                                                              scratch + thread_index() * kThreadFloats);
+    float* const own = scratch + thread_index() * kFewRowsFloats;
+    if (is_in_place(*call)) return multiply_few_rows(*call, cols, own);
+    (has_pairs(*call) ? multiply_pair_block : multiply_block)(*call, rows, cols, own);
   });
 }
 
@@ -101,9 +111,10 @@ HWY_EXPORT(multiply_all);
 
 namespace {
 
+// Pairs need panels, which few rows do not repay.
 bool can_multiply_pairs(const Matrix& in, const Matrix& weights) {
-  return in.type == DType::kBF16 && weights.type == DType::kBF16 && in.cols % 2 == 0 && in.stride % 2 == 0 &&
-         weights.stride % 2 == 0;
+  return in.rows > kFewRows && in.type == DType::kBF16 && weights.type == DType::kBF16 && in.cols % 2 == 0 &&
+         in.stride % 2 == 0 && weights.stride % 2 == 0;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
+#include "ops/cpu.h"
 #include "ops/tuned/panel_matmul.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
@@ -57,7 +58,18 @@ bool has_fp32_activations(const Matrix& in, const Matrix& out) {
   return in.type == DType::kF32 && out.type == DType::kF32;
 }
 
-bool is_fusable(const ThinMatmul& thin) { return thin.a.type == DType::kF32 && thin.a.cols <= kDeepestAddition; }
+// False, with nothing done, where oneDNN is the better choice.
+bool multiply_in_fp32(const MatmulCall& call, Scratch& per_thread) {
+  if (!has_few_rows(call.a, call.b)) return multiply_in_fp32_panels(call, per_thread);
+  multiply_few_rows(call, per_thread);
+  return true;
+}
+
+// Once the arithmetic bounds it, instructions for bf16 outrun fp32's.
+bool is_faster_widened(const Operand& a, const Operand& b) {
+  constexpr int64_t kRowsAtMemorySpeed = 8;
+  return has_few_rows(a, b) && (a.rows() <= kRowsAtMemorySpeed || !has_bf16_instructions());
+}
 
 }  // namespace
 
@@ -134,21 +146,22 @@ void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float s
     if (write == Write::kOverwrite) zero(out);
     return;
   }
-  if (has_fp32_activations(a.matrix, out) && multiply_in_fp32_panels({a, b, out, write, scale}, per_thread_)) return;
+  if (has_fp32_activations(a.matrix, out) && multiply_in_fp32({a, b, out, write, scale}, per_thread_)) return;
 
   if (!compiled_) compiled_ = std::make_shared<MatmulCache>();
   if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type, 2);
-  if (compiled_->run(a, b, out, write, scale)) return;
+  const bool in_place = is_faster_widened(a, b);
+  if (!in_place && compiled_->run(a, b, out, write, scale)) return;
 
   // Widening is exact, so this is the same matmul on a CPU that lacks the narrow type.
   a.matrix = converted(a.matrix, DType::kF32, 0);
-  b.matrix = converted(b.matrix, DType::kF32, 1);
-  if (out.type == DType::kF32) {
-    compiled_->run(a, b, out, write, scale);
-    return;
-  }
+  const auto multiply_wide = [&](const Matrix& result, Write result_write) {
+    if (in_place) return multiply_few_rows({a, b, result, result_write, scale}, per_thread_);
+    compiled_->run(a, {converted(b.matrix, DType::kF32, 1), b.transposed}, result, result_write, scale);
+  };
+  if (out.type == DType::kF32) return multiply_wide(out, write);
   const Matrix wide = host_matrix(std::span(partial_sums_.get<float>(out.size()), out.size()), out.rows);
-  compiled_->run(a, b, wide, Write::kOverwrite, scale);
+  multiply_wide(wide, Write::kOverwrite);
   copy(wide, out, write);
 }
 
@@ -159,13 +172,10 @@ void TunedKernels::multiply_by_weight(const WeightMatmul& call) {
   if (out.size() == 0) return;
   const bool in_panels = has_fp32_activations(call.in, out) && call.in.cols > 0;
   expect(in_panels || !call.int8, "fp32 activations to round to 8 bits");
-  MatmulCall panels{call.in, call.weight, out, call.write, 1};
-  if (std::ssize(call.additions) <= kMostAdditions && std::ranges::all_of(call.additions, is_fusable)) {
-    panels.additions = call.additions;
-  }
+  MatmulCall panels{call.in, call.weight, out, call.write, 1, fusable_additions(call)};
   if (call.int8) {
     multiply_in_int8_panels(panels, partial_sums_, per_thread_);
-  } else if (!in_panels || !multiply_in_fp32_panels(panels, per_thread_)) {
+  } else if (!in_panels || !multiply_in_fp32(panels, per_thread_)) {
     matmul(call.in, call.weight, out, call.write, 1);
     panels.additions = {};
   }

@@ -16,6 +16,15 @@ namespace shardtune::ops::tuned {
 constexpr int64_t kMostAdditions = 3;
 constexpr int64_t kDeepestAddition = 64;
 
+// All of them, or else none.
+inline std::span<const ThinMatmul> fusable_additions(const WeightMatmul& call) {
+  const auto fits = [](const ThinMatmul& thin) {
+    return thin.a.type == DType::kF32 && thin.a.cols <= kDeepestAddition;
+  };
+  const bool all_fit = std::ssize(call.additions) <= kMostAdditions && std::ranges::all_of(call.additions, fits);
+  return call.additions.first(all_fit ? call.additions.size() : 0);
+}
+
 // out = scale * a b + the additions, with activations in fp32 and nothing empty.
 struct MatmulCall {
   Operand a;
@@ -37,6 +46,20 @@ struct Span {
 
   int64_t end() const { return first + count; }
 };
+
+// Up to this many rows, a weight is better read where it lies than laid out in panels.
+constexpr int64_t kFewRows = 128;
+// The same for a weight [inputs, outputs], whose panels take no transposing.
+constexpr int64_t kFewRowsUntransposed = 5;
+
+inline bool has_few_rows(const Operand& a, const Operand& b) {
+  return !a.transposed && a.rows() <= (b.transposed ? kFewRows : kFewRowsUntransposed);
+}
+
+// For operands of which that holds. The second does one thread's share, in scratch memory of kFewRowsFloats.
+constexpr int64_t kFewRowsFloats = 208 << 10;
+void multiply_few_rows(const MatmulCall& call, Scratch& per_thread);
+void multiply_few_rows(const MatmulCall& call, Span cols, float* scratch);
 
 // The `index`th of `parts` nearly equal spans of [0, count), cut at multiples of `unit`. It may be empty.
 inline Span part_of(int64_t count, int64_t unit, int64_t parts, int64_t index) {
