@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "objective/grpo.h"
+#include "objective/kto.h"
 #include "objective/preference.h"
 
 namespace shardtune::objective {
@@ -95,6 +97,15 @@ class Regression final : public Objective {
 
 }  // namespace
 
+void Objective::place_values(const unit::Sample& sample, int64_t first, std::vector<int64_t>& places) const {
+  const int64_t outputs = width();
+  for (const unit::Sequence& sequence : sample) {
+    const int64_t values = sequence.trained_tokens() * outputs;
+    for (int64_t i = 0; i < values; ++i) places.push_back(first + i % outputs);
+    first += outputs;
+  }
+}
+
 double TokenCrossEntropy::count(const unit::Sample& sample) const {
   int64_t tokens = 0;
   for (const unit::Sequence& sequence : sample) tokens += sequence.trained_tokens();
@@ -117,6 +128,8 @@ double log_sum_exp(std::span<const double> logits) {
 
 std::unique_ptr<Objective> make_objective(const ObjectiveOptions& options, int64_t head_outputs) {
   if (options.is_preference()) return std::make_unique<Preference>(options);
+  if (options.name == Loss::kKto) return std::make_unique<Kto>(options);
+  if (options.name == Loss::kGrpo) return std::make_unique<Grpo>(options);
   if (options.is_multi_label) return std::make_unique<MultiLabel>(head_outputs, options.label_smoothing);
   if (options.name == Loss::kClassification)
     return std::make_unique<Classification>(head_outputs, options.label_smoothing);

@@ -5,6 +5,8 @@
 
 #include "base/quantity.h"
 #include "eval/answers.h"
+#include "eval/prompt_answers.h"
+#include "objective/kto.h"
 #include "plan/engine.h"
 
 namespace shardtune::planning {
@@ -13,39 +15,100 @@ namespace {
 // A longer run is planned from its start, with room for the worst step that its samples could make.
 constexpr int64_t kMostSamplesPartitioned = 20'000;
 
+// From about so many texts on, a pass takes as long as its arithmetic, and no longer as reading the weights.
+constexpr int64_t kSampledAtOnce = 64;
+constexpr int64_t kSampledAtOnceOnGpu = 512;
+
+// KTO also scores each prompt with another's answer.
+int64_t longest_mismatch(const data::Dataset& samples, int64_t limit) {
+  int64_t prompt = 0;
+  int64_t answer = 0;
+  for (int64_t i = 0; i < samples.size(); ++i) {
+    const int64_t own = objective::Kto::prompt_length({samples[i].input_ids, samples[i].labels});
+    prompt = std::max(prompt, own);
+    answer = std::max(answer, samples[i].size() - own);
+  }
+  return std::min(prompt + answer, limit);
+}
+
 }  // namespace
 
 Workload::Workload(const TrainingInputs& inputs, int ranks)
     : ranks_(ranks),
       sequences_(inputs.data.train.sequences_per_sample()),
       longest_sample_(inputs.data.train.longest_sample()) {
+  const Training& training = inputs.training;
+  const objective::ObjectiveOptions& objective = training.objective;
+  if (objective.name == objective::Loss::kKto)
+    longest_sample_ = std::max(longest_sample_, longest_mismatch(inputs.data.train, objective.max_length));
   if (const std::optional<data::Dataset>& validation = inputs.data.validation) {
     longest_sample_ = std::max(longest_sample_, validation->longest_sample());
-    answers_ = eval::answer_room(*validation, inputs.training.eval, ranks);
+    validation_ = objective.samples() ? eval::prompt_room(*validation, training.eval, objective, ranks)
+                                      : eval::answer_room(*validation, training.eval, ranks);
   }
-  for (int64_t given = 0; std::ssize(steps_) < inputs.training.length.steps && given < kMostSamplesPartitioned;
-       given += std::ssize(steps_.back().lengths)) {
-    Step& step = steps_.emplace_back();
-    for (const int64_t index : inputs.order.samples(std::ssize(steps_))) {
-      int64_t& length = step.lengths.emplace_back();
-      int64_t& trained = step.trained.emplace_back();
-      for (const unit::Sequence& sequence : sample_at(inputs.data.train, index)) {
-        length += sequence.useful_length(/*whole=*/inputs.training.objective.router_weight > 0);
-        trained += sequence.trained_tokens();
-      }
-    }
-  }
-  is_exact_ = std::ssize(steps_) == inputs.training.length.steps && !inputs.training.fault_tolerance.is_replica();
+  if (objective.samples()) plan_sampling(training, inputs.data.train.longest_sample());
+  const int64_t steps = ceil_div(training.length.steps, objective.steps_per_round());
+  for (int64_t given = 0; std::ssize(steps_) < steps && given < kMostSamplesPartitioned;
+       given += std::ssize(steps_.back().lengths))
+    steps_.push_back(step_of(inputs.order.samples(std::ssize(steps_) + 1), inputs));
+  // Nobody knows how long a completion will be.
+  is_exact_ = std::ssize(steps_) == steps && !training.fault_tolerance.is_replica() && !objective.samples();
 }
 
 Workload::Workload(const Training& training, int ranks)
     : ranks_(ranks),
       longest_sample_(training.data.length_limit()),
-      answers_(eval::answer_room(training.data.length_limit(), training.eval)) {
+      validation_(eval::answer_room(training.data.length_limit(), training.eval)) {
   if (training.objective.is_preference() || training.data.format == data::Format::kPreference) sequences_ = 2;
   longest_sample_ *= sequences_;
-  const std::vector lengths(training.length.batch, longest_sample_);
+  if (training.objective.samples()) plan_sampling(training, training.data.prompt_limit());
+  const std::vector lengths(training.length.batch * std::max<int64_t>(sampling_.generations, 1), longest_sample_);
   steps_.push_back({lengths, lengths});
+}
+
+void Workload::plan_sampling(const Training& training, int64_t longest_prompt) {
+  const objective::ObjectiveOptions& objective = training.objective;
+  const int64_t usual = training.arithmetic.on_gpu() ? kSampledAtOnceOnGpu : kSampledAtOnce;
+  const int64_t of_rank = ceil_div(training.length.batch * objective.completions(), ranks_);
+  sampling_ = {longest_prompt, objective.completions(), std::min(objective.max_tokens, training.data.context),
+               std::min(objective.sampling_batch.value_or(usual), of_rank)};
+  longest_sample_ = std::min(longest_sample_ + objective.max_tokens, training.data.context);
+}
+
+Workload::Step Workload::step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) const {
+  const objective::ObjectiveOptions& options = inputs.training.objective;
+  const std::unique_ptr<objective::Objective> objective = objective::make_objective(options, 1);
+  Step step;
+  for (const int64_t index : indices) {
+    const unit::Sample sample = sample_at(inputs.data.train, index);
+    if (options.samples()) {
+      const int64_t prompt = std::ssize(sample.front().ids);
+      const int64_t length = std::min(prompt + options.max_tokens, longest_sample_);
+      step.lengths.insert(step.lengths.end(), options.completions(), length);
+      step.trained.insert(step.trained.end(), options.completions(), length - prompt);
+      continue;
+    }
+    int64_t& length = step.lengths.emplace_back();
+    int64_t& trained = step.trained.emplace_back();
+    for (size_t which = 0; which < sample.size(); ++which) {
+      length += sample[which].useful_length(/*whole=*/options.router_weight > 0);
+      trained += objective->as_scored(sample, which).trained_tokens();
+    }
+  }
+  return step;
+}
+
+generate::Room Workload::answers() const {
+  if (sampling_.at_once == 0) return {};
+  return generate::Room::for_groups(std::vector(sampling_.at_once, sampling_.longest_prompt), sampling_.generations,
+                                    sampling_.max_tokens, sampling_.at_once);
+}
+
+Workload Workload::sampling_at_once(int64_t texts) const {
+  Workload other = *this;
+  other.demands_.clear();
+  other.sampling_.at_once = texts;
+  return other;
 }
 
 Workload Workload::cut_at(int64_t length) const {
@@ -67,7 +130,12 @@ const Demand& Workload::demand(const step::Batching& batching) const {
 
 Demand Workload::partition_all(const step::Batching& batching) const {
   // Validation must have room for its longest sample too.
-  Demand demand{.micro_batch_tokens = longest_sample_, .pass_tokens = longest_sample_, .answers = answers_};
+  Demand demand{.micro_batch_tokens = longest_sample_, .pass_tokens = longest_sample_};
+  // The two are never there together.
+  const generate::Room sampled = answers();
+  demand.answers = {std::max(sampled.requests, validation_.requests),
+                    std::max(sampled.cache_rows, validation_.cache_rows),
+                    std::max(sampled.prompt_rows, validation_.prompt_rows)};
   const double share = 1.0 / static_cast<double>(steps_.size());
   std::set<int64_t> sizes;
   for (const Step& step : steps_) {
@@ -102,6 +170,7 @@ Demand Workload::partition_all(const step::Batching& batching) const {
   demand.micro_batch_tokens = std::clamp(batching.micro_batch_tokens, longest_sample_, batch * longest_sample_);
   demand.pass_tokens = std::min(demand.micro_batch_tokens * batching.micro_batches, batch * longest_sample_);
   demand.trained_tokens = demand.pass_tokens;
+  if (sampling_.at_once > 0) demand.sizes = demand.micro_batch_tokens;
   return demand;
 }
 

@@ -16,7 +16,7 @@ struct Demand {
   int64_t pass_tokens = 0;
   int64_t trained_tokens = 0;
   int64_t sizes = 1;       // How many the run's micro-batches come in.
-  generate::Room answers;  // For the metrics that generate, beside all that a step takes.
+  generate::Room answers;  // For sampling and for the metrics that generate, beside all that a step takes.
 
   // In an average step, on its busiest rank.
   double tokens = 0;
@@ -40,18 +40,33 @@ class Workload {
 
   const Demand& demand(const step::Batching& batching) const;
 
+  // The completions that a rank samples at once for a step, or 0; their room; and the workload with another number.
+  int64_t sampling_batch() const { return sampling_.at_once; }
+  generate::Room answers() const;
+  Workload sampling_at_once(int64_t texts) const;
+
  private:
+  struct Sampling {
+    int64_t longest_prompt = 0;
+    int64_t generations = 0;
+    int64_t max_tokens = 0;
+    int64_t at_once = 0;
+  };
+
   struct Step {
     std::vector<int64_t> lengths;
     std::vector<int64_t> trained;
   };
 
+  void plan_sampling(const Training& training, int64_t longest_prompt);
+  Step step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) const;
   Demand partition_all(const step::Batching& batching) const;
 
   int ranks_;
   int64_t sequences_ = 1;  // Of a sample.
   int64_t longest_sample_;
-  generate::Room answers_;
+  generate::Room validation_;
+  Sampling sampling_;
   std::vector<Step> steps_;
   bool is_exact_ = true;
   mutable std::map<std::pair<int64_t, int64_t>, Demand> demands_;

@@ -40,7 +40,7 @@ Replica::Replica(ReplicaOptions options, const Trainee& trainee, comm::Group& ra
 
 Commit Replica::attempt() {
   ask();
-  if (const std::optional<Share> share = std::exchange(expected_share_, std::nullopt)) compute(*share);
+  if (const std::optional<Share> share = std::exchange(expected_share_, std::nullopt)) begin_early(*share);
   finished_ = !await_round();
   if (finished_) return {};
   asking_ = false;
@@ -165,7 +165,7 @@ Commit Replica::play(const Round& round) {
   faults_.reach(FaultInjector::Phase::kUpdate, made.step);
   // At once, so that the lighthouse does not take a long validation for straggling.
   ask();
-  return {std::move(steps), made.lineage, round.link->size(), std::exchange(attempts_, 0)};
+  return {std::move(steps), made.lineage, round.link->size(), std::exchange(attempts_, 0), figures_};
 }
 
 void Replica::recover(const std::string& reason) {

@@ -39,6 +39,12 @@ class Host {
   virtual std::vector<unit::Sample> samples_of(int64_t step) const = 0;
   virtual void stop_if_asked() = 0;
 
+  // A step that begins a round of sampling has its samples only once every participant has sampled its share of the
+  // prompts, and the host has accepted all the shares. That may change the state.
+  virtual bool begins_round(int64_t step) const = 0;
+  virtual std::string sample(int64_t step, const Share& share) = 0;
+  virtual void accept(int64_t step, std::span<const std::string> shares) = 0;
+
   virtual int64_t newest_checkpoint() const = 0;  // Its step, or 0.
   virtual State load_newest_checkpoint() = 0;
   virtual void finish_checkpoint() = 0;  // Comes before any change to the state.
@@ -62,6 +68,7 @@ struct Commit {
   std::string lineage;
   int64_t replicas = 0;
   int64_t attempts = 0;  // How often this replica began to compute them.
+  std::optional<objective::Figures> figures;
 };
 
 // One rank of a replica, from its first request for a quorum until it leaves the job. All ranks make the same calls.
@@ -104,6 +111,8 @@ class Replica {
   void serve(const Round& round);
   void heal(const Round& round);
 
+  void begin_early(const Share& share);
+  void share_completions(const Round& round, const Share& share);
   void compute(const Share& share);
   bool is_pointless(const Share& share) const;
   std::vector<step::Totals> take_step(const Round& round);
@@ -132,6 +141,7 @@ class Replica {
   bool within_interval_ = false;
   Team participants_;
   std::optional<Share> expected_share_;         // Begun while the quorum is on its way.
+  std::optional<objective::Figures> figures_;   // Of the step under way, over all members.
   std::optional<Computed> computed_;            // What the store's gradients are, until a reduction changes them.
   std::map<std::string, std::string> members_;  // Names by id.
   std::set<std::string> refused_;
@@ -147,7 +157,7 @@ class Replica {
   std::stop_source leaving_;
   bool asking_ = false;
   std::shared_future<Round> round_;
-  std::future<void> serving_;
+  std::shared_future<void> serving_;
   Reduction reduction_;
   Worker worker_{ops::run_kernels_on_this_thread_only};
 };

@@ -21,6 +21,7 @@ std::vector<step::Totals> Replica::take_step(const Round& round) {
   const int64_t step = round.plan.front.step + 1;
   const Share share = Share::of(round.own, round.plan.participants);
   participants_ = share.count > 0 ? round.plan.participant_team : Team();
+  if (host_.begins_round(step)) share_completions(round, share);
   compute(share);
   together(round, [&] { serving_.get(); });
   if (!computed_) report_bug("a share that is dropped only when the link breaks", std::source_location::current());
@@ -30,9 +31,34 @@ std::vector<step::Totals> Replica::take_step(const Round& round) {
   host_.finish_checkpoint();
   reduce(round, 1);
   own.grad_norm = trainee_.store.gradient_norm();
+  if (const std::optional<objective::Figures>& figures = trainee_.stepper.figures())
+    together(round, [&] { figures_ = objective::Figures::sum(round.link->gather(*figures)); });
   const step::Totals totals = vote(round, {own}).front();
   trainee_.stepper.commit(totals, trainee_.optimizer, step, rate_of(step));
   return {totals};
+}
+
+// Does what it can of the next step while the quorum is on its way.
+void Replica::begin_early(const Share& share) {
+  if (state_ && host_.begins_round(state_->step + 1)) {
+    host_.sample(state_->step + 1, share);
+  } else {
+    compute(share);
+  }
+}
+
+// Advantages and the loss's divisor are of the whole step, so every member needs every completion.
+void Replica::share_completions(const Round& round, const Share& share) {
+  const int64_t step = round.plan.front.step + 1;
+  // Another member may now sample what a lost one did, and a reward need not give the same twice.
+  computed_.reset();
+  const std::string own = host_.sample(step, share);
+  std::vector<std::string> shares;
+  together(round, [&] {
+    serving_.get();
+    shares = round.link->gather_texts(own);
+  });
+  host_.accept(step, shares);
 }
 
 // Keeps what it has, if an attempt failed before its reduction and the share is the same.

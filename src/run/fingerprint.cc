@@ -34,11 +34,12 @@ WeightsAtHand WeightsAtHand::of(const planning::ModelSettings& settings, const p
 
 Fingerprint Fingerprint::from_json(const Json& json, int64_t version, const std::string& origin) {
   try {
-    return migrate({json.at("recipe").get<std::map<std::string, std::string>>(), json.at("steps"), json.at("ranks"),
-                    json.at("data"), json.at("model"), json.value("classes", std::vector<std::string>()),
-                    json.value("automatic", std::vector<std::string>()), json.value("base", ""),
-                    json.value("format", ""), json.value("ignores_attention_dropout", false)},
-                   version);
+    return migrate(
+        {json.at("recipe").get<std::map<std::string, std::string>>(), json.at("steps"), json.at("ranks"),
+         json.at("data"), json.at("model"), json.value("classes", std::vector<std::string>()),
+         json.value("automatic", std::vector<std::string>()), json.value("base", ""), json.value("format", ""),
+         json.value("ignores_attention_dropout", false), json.value("teacher", "")},
+        version);
   } catch (const Json::exception& error) {
     throw InputError("{} is damaged: {}; restore it, or choose a new output", origin, json_error_text(error));
   }
@@ -48,6 +49,7 @@ Json Fingerprint::to_json() const {
   Json json = {{"steps", steps}, {"ranks", ranks},   {"data", data},           {"model", model},
                {"base", base},   {"format", format}, {"automatic", automatic}, {"recipe", settings}};
   if (!classes.empty()) json["classes"] = classes;
+  if (!teacher.empty()) json["teacher"] = teacher;
   if (ignores_attention_dropout) json["ignores_attention_dropout"] = true;
   return json;
 }
@@ -100,7 +102,10 @@ std::string digest(const data::LoadedData& data) {
         add(hash, sample.input_ids);
         add(hash, sample.labels);
       }
-      if (set->is_labelled()) hash.add(fmt::format("={};", fmt::join(set->targets(index), ",")));
+      if (set->is_labelled())
+        hash.add(fmt::format("={};", fmt::join(set->targets(index), ",")));
+      else
+        hash.add(set->attachment(index));
     }
     hash.add("end");
   }
@@ -116,6 +121,15 @@ std::string digest(const data::ChatFormat& format) {
   crypto::Sha256 hash;
   hash.add(planning::digest_of_tokenizer(format) + format.template_source());
   return hash.finish();
+}
+
+std::string digest_of_teacher(const planning::Training& training) {
+  if (!training.second || !training.second->is_teacher()) return "";
+  const planning::ModelSettings& teacher = training.second->settings;
+  const std::string base = digest_of_model(teacher.source.folder());
+  if (!teacher.adapter_folder) return base;
+  check_adapter_base(*teacher.adapter_folder, teacher.source.folder(), teacher.source.name());
+  return base + "+" + digest_of_adapter(*teacher.adapter_folder);
 }
 
 }  // namespace shardtune::run

@@ -18,6 +18,8 @@ inline constexpr std::array<std::string_view, 8> kDataPathKeys = {
     "data.train",     "data.validation", "data.template",    "data.encoding",
     "data.delimiter", "data.sheet",      "data.line_breaks", "data.message_weights"};
 inline constexpr std::array<std::string_view, 2> kModelPathKeys = {"model", "lora.init"};
+inline constexpr std::array<std::string_view, 3> kTeacherPathKeys = {"objective.teacher", "objective.teacher_revision",
+                                                                     "objective.teacher_adapter"};
 
 // The keys whose `auto` is resolved when a run begins, and means that value from then on.
 inline constexpr std::array<std::string_view, 9> kChosenOnceKeys = {
@@ -72,6 +74,7 @@ struct Fingerprint {
   std::string base;                        // Empty if it is unknown, like the next.
   std::string format;                      // Of the tokenizer and the template.
   bool ignores_attention_dropout = false;  // Whatever config.json asks for.
+  std::string teacher;  // Of its weights and its adapter, or empty if there is none.
 
   // Only the migration sets these, and they are not stored.
   bool samples_may_differ = false;     // The same files and settings need not give the run's samples again.
@@ -83,5 +86,8 @@ std::map<std::string, std::string> settings_of(const planning::Plan& plan);
 
 std::string digest(const data::LoadedData& data);
 std::string digest(const data::ChatFormat& format);
+
+// Empty without one. Its weights must be at hand. Throws InputError if its adapter was trained on another base.
+std::string digest_of_teacher(const planning::Training& training);
 
 }  // namespace shardtune::run

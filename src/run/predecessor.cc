@@ -42,12 +42,16 @@ void Predecessor::check_continued_by(const planning::Training& training, const F
   const bool same_data = now.data == fingerprint.data || takes_new;
   const bool same_model =
       weights != nullptr ? fingerprint.started_from(*weights) : fingerprint.has("revision", training.revision);
+  const bool same_teacher = weights != nullptr
+                                ? now.teacher == fingerprint.teacher
+                                : fingerprint.has("objective.teacher_revision", training.objective.teacher_revision);
   // Inputs may move, or be spelt another way, as long as their contents stay. The result's type is no part of the
   // state.
   std::vector<std::string_view> ignored;
   if (same_data) ignored.insert(ignored.end(), kDataPathKeys.begin(), kDataPathKeys.end());
   if (same_data) ignored.insert(ignored.end(), {"data.label", "data.prefix_space"});  // Other tools' recipes set them.
   if (same_model) ignored.insert(ignored.end(), kModelPathKeys.begin(), kModelPathKeys.end());
+  if (same_teacher) ignored.insert(ignored.end(), kTeacherPathKeys.begin(), kTeacherPathKeys.end());
   if (is_checkpoint || weights == nullptr) ignored.emplace_back("train.save_dtype");
 
   std::vector<std::string_view> with_data = ignored;
@@ -67,6 +71,8 @@ void Predecessor::check_continued_by(const planning::Training& training, const F
   }
   if (!obstacle && !same_model)
     obstacle = "started from other weights: the contents of `model` or lora.init have changed";
+  if (!obstacle && !same_teacher)
+    obstacle = "learnt from another teacher: the contents of objective.teacher or its adapter have changed";
   if (!obstacle) return;
   const bool could_take_new = !same_data && !beside_data && same_classes;
   throw InputError("{} {}; undo the change, {}or {}{}", place, *obstacle,
@@ -103,7 +109,12 @@ std::optional<checkpoint::Checkpoint> choose_checkpoint(const std::string& resum
 recipe::Recipe with_earlier_choices(recipe::Recipe recipe, const Fingerprint& earlier) {
   if (earlier.has("model", recipe.model) && recipe.revision == "main")
     recipe.revision = earlier.settings.at("revision");
+  objective::ObjectiveOptions& objective = recipe.objective;
+  if (earlier.has("objective.teacher", objective.teacher) && objective.teacher_revision == "main")
+    objective.teacher_revision = earlier.settings.at("objective.teacher_revision");
   std::vector<std::string> keys = earlier.automatic;
+  // It can name code to run, and a checkpoint may be a stranger's.
+  std::erase(keys, "objective.reward");
   keys.insert(keys.end(), {"data.date", "data.line_breaks", "data.message_weights", "train.epochs", "train.precision",
                            "train.eval_every"});
   if (recipe.checkpoint.new_samples) {

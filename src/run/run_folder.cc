@@ -38,14 +38,18 @@ void record(const fs::path& run, const Fingerprint& fingerprint, const Json& sta
   write_json_file(run / RunFolder::kRunFile, json);
 }
 
-void keep_predictions_up_to(const fs::path& run, int64_t last_step) {
-  std::error_code absent;
-  const fs::directory_iterator files(run / RunFolder::kPredictions, absent);
-  for (const fs::path& file : std::vector<fs::path>(files, fs::directory_iterator())) {
-    const std::string name = file.filename();
-    int64_t step = 0;
-    std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), step);
-    if (step > last_step && file == RunFolder::predictions_of(run, step)) fs::remove(file);
+std::string file_of_step(int64_t step) { return fmt::format("step-{}.jsonl", step); }
+
+void keep_step_files_up_to(const fs::path& run, int64_t last_step) {
+  for (const char* folder : {RunFolder::kPredictions, RunFolder::kCompletions}) {
+    std::error_code absent;
+    const fs::directory_iterator files(run / folder, absent);
+    for (const fs::path& file : std::vector<fs::path>(files, fs::directory_iterator())) {
+      const std::string name = file.filename();
+      int64_t step = 0;
+      std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), step);
+      if (step > last_step && name == file_of_step(step)) fs::remove(file);
+    }
   }
 }
 
@@ -107,8 +111,9 @@ void RunFolder::read() {
       throw InputError("output: {} is a model's own folder; {}", path_.string(), suggest_another());
     }
     const std::string first_predictions = predictions_of("", 0);
+    const std::string first_completions = completions_of("", 1);
     for (const char* name : {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kMemoryFile, kModel, kAdapter,
-                             first_predictions.c_str()}) {
+                             first_predictions.c_str(), first_completions.c_str()}) {
       if (!fs::exists(path_ / name)) continue;
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", (path_ / name).string(),
                        suggest_another());
@@ -211,16 +216,20 @@ void RunFolder::start(const planning::Plan& plan, const Fingerprint& fingerprint
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe_to_keep(plan, fingerprint)));
   keep_lines_up_to(path_ / kMetricsFile, step);
   for (const char* log : {kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
-  keep_predictions_up_to(path_, step == 0 ? -1 : step);
+  keep_step_files_up_to(path_, step == 0 ? -1 : step);
 }
 
 fs::path RunFolder::predictions_of(const fs::path& path, int64_t step) {
-  return path / kPredictions / fmt::format("step-{}.jsonl", step);
+  return path / kPredictions / file_of_step(step);
+}
+
+fs::path RunFolder::completions_of(const fs::path& path, int64_t step) {
+  return path / kCompletions / file_of_step(step);
 }
 
 void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
   for (const char* log : {kMetricsFile, kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path / log, step);
-  keep_predictions_up_to(path, step);
+  keep_step_files_up_to(path, step);
 }
 
 void RunFolder::finish(const fs::path& path, const Fingerprint& fingerprint, int64_t result_step, int64_t last_step) {

@@ -39,12 +39,13 @@ class RunFolder {
   static constexpr const char* kLockFile = ".lock";
   static constexpr const char* kCheckpoints = "checkpoints";
   static constexpr const char* kPredictions = "predictions";
+  static constexpr const char* kCompletions = "completions";
   static constexpr const char* kTrackers = "trackers";
   static constexpr const char* kModel = "model";
   static constexpr const char* kAdapter = "adapter";
   static constexpr const char* kReplicaPrefix = "replica-";  // Of the runs inside the output of --local-replicas.
 
-  // Whether a run writes a file of this name into its folder, or into kPredictions.
+  // Whether a run writes a file of this name into its folder, or into kPredictions and kCompletions.
   static bool is_own_file(const std::string& name);
   static bool is_predictions_file(const std::string& name);
 
@@ -53,6 +54,7 @@ class RunFolder {
   }
   static fs::path result_of(const fs::path& path, bool is_adapter) { return path / (is_adapter ? kAdapter : kModel); }
   static fs::path predictions_of(const fs::path& path, int64_t step);
+  static fs::path completions_of(const fs::path& path, int64_t step);
   static std::string replica_name(int64_t index);
 
   // Changes nothing on disk. Throws InputError if the folder holds something that a run would overwrite or hide, and

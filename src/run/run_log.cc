@@ -105,9 +105,18 @@ Json RunLog::stepped(int64_t step, const step::Totals& totals, double rate, cons
   recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
   recent_seconds_ = 0.9 * recent_seconds_ + seconds;
   if (!progress_) return line;
-  progress_->update(step, fmt::format("step {}/{}  loss {:.4f}  {} tokens/s", step, steps_, totals.loss,
+  // GRPO's loss stays near 0, however well it learns.
+  const char* const shown = line.contains("reward") ? "reward" : "loss";
+  progress_->update(step, fmt::format("step {}/{}  {} {:.4f}  {} tokens/s", step, steps_, shown, line.value(shown, 0.0),
                                       format_count(std::llround(recent_tokens_ / recent_seconds_))));
   return line;
+}
+
+void RunLog::sampled(int64_t step, const std::string& completions) const {
+  if (!metrics_ || completions.empty()) return;
+  const fs::path file = RunFolder::completions_of(output_, step);
+  create_folder(file.parent_path());
+  write_file_atomically(file, completions);
 }
 
 Json RunLog::validated(int64_t step, const Json& scores, const std::string& summary) const {

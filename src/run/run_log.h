@@ -43,6 +43,7 @@ class RunLog {
   RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done, const planning::Footprint& planned);
 
   void begin_steps(int64_t done);
+  void sampled(int64_t step, const std::string& completions) const;  // Lines of JSON, or none.
   // These three return their line. `details` is null, or an object with more fields.
   Json stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
   Json validated(int64_t step, const Json& scores, const std::string& summary) const;

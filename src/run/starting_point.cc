@@ -23,9 +23,18 @@ namespace {
 
 using recipe::Recipe;
 
-// In a run's folder: the copy of the checkpoint that it started from, and a record of which that was.
-constexpr const char* kStartFolder = "start";
-constexpr const char* kStartRecord = "start.json";
+// What a named model is to the new run.
+struct Role {
+  // In the run's folder: the copy of a checkpoint, and a record of which that was.
+  const char* folder;
+  const char* record;
+  const char* doing;
+  std::string_view model_key;
+  std::string_view adapter_key;
+};
+
+constexpr Role kStartRole{"start", "start.json", "starting", "model", "lora.init"};
+constexpr Role kTeacherRole{"teacher-copy", "teacher-copy.json", "learning", "objective.teacher", "objective.teacher_adapter"};
 
 bool is_present(const fs::path& path) {
   std::error_code unreadable;
@@ -68,8 +77,9 @@ fs::path run_around(const fs::path& named) {
 // What `model` or lora.init names, and the new run that starts from it.
 class StartingPoint {
  public:
-  StartingPoint(Recipe request, bool is_model, const CheckpointWriter& write)
+  StartingPoint(Recipe request, const Role& role, bool is_model, const CheckpointWriter& write)
       : request_(std::move(request)),
+        role_(role),
         is_model_(is_model),
         named_(std::exchange(is_model ? request_.model : request_.lora.init, "")),
         write_(write) {}
@@ -88,7 +98,7 @@ class StartingPoint {
     if (folder.empty()) describe_checkpoint();
     if (past_ && request_.data.default_system.empty() && past_->result())
       request_.data.default_system = data::escaped(past_->fingerprint().system_text_to_add);
-    log::summary("starting from the {} of {}{}", is_adapter ? "adapter" : "model", named_,
+    log::summary("{} from the {} of {}{}", role_.doing, is_adapter ? "adapter" : "model", named_,
                  is_adapter ? ", on " + request_.model : "");
     return std::move(request_);
   }
@@ -115,7 +125,7 @@ class StartingPoint {
 
   // The folder of the model or adapter. Empty for a checkpoint that is not to be written.
   fs::path find_weights() {
-    const fs::path record = output() / kStartRecord;
+    const fs::path record = output() / role_.record;
     const bool has_begun = holds_any_run(output());
     // By now the checkpoint may be gone, or its run may have a later one.
     if (has_begun && is_present(record) && copy_record().value("from", "") == whole_path(named_).string()) {
@@ -123,7 +133,7 @@ class StartingPoint {
         log::warn("{} has changed since the run in {} started from it; to start from it as it is now, {}", named_,
                   output().string(), RunFolder(output()).suggest_another());
       }
-      return output() / kStartFolder;
+      return output() / role_.folder;
     }
     if (!is_present(named_))
       throw InputError("the checkpoint {} does not exist; {}", named_, near_path_or(named_, "name its run instead"));
@@ -133,15 +143,15 @@ class StartingPoint {
     if (past.result()) return *past.result();
     if (!write_) return {};
     copy_checkpoint(past, has_begun);
-    return output() / kStartFolder;
+    return output() / role_.folder;
   }
 
   // Empty while the copy is unfinished.
   Json copy_record() const {
-    Json record = Json::parse(read_file(output() / kStartRecord), nullptr, /*allow_exceptions=*/false);
+    Json record = Json::parse(read_file(output() / role_.record), nullptr, /*allow_exceptions=*/false);
     if (!record.is_object()) return Json::object();
     if (record.value("shardtune_start_format", 1) != 1)
-      throw InputError("{} is newer than this shardtune; upgrade it", (output() / kStartRecord).string());
+      throw InputError("{} is newer than this shardtune; upgrade it", (output() / role_.record).string());
     return record;
   }
 
@@ -164,11 +174,12 @@ class StartingPoint {
   }
 
   void copy_checkpoint(const PastRun& past, bool has_begun) const {
-    const fs::path copy = output() / kStartFolder;
+    const fs::path copy = output() / role_.folder;
     const RunFolder folder(output());
     if (request_.model == copy)
-      throw InputError("`model` and lora.init are both checkpoints; write one out with `shardtune export` first");
-    const bool has_record = is_present(output() / kStartRecord);
+      throw InputError("`{}` and {} are both checkpoints; write one out with `shardtune export` first", role_.model_key,
+                       role_.adapter_key);
+    const bool has_record = is_present(output() / role_.record);
     if (!has_record && is_present(copy)) {
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", copy.string(),
                        folder.suggest_another());
@@ -181,7 +192,7 @@ class StartingPoint {
     }
     create_folder(output());
     // Ranks that were started apart all come here.
-    const File record(output() / kStartRecord, File::Mode::kUpdate);
+    const File record(output() / role_.record, File::Mode::kUpdate);
     while (!record.try_lock()) std::this_thread::sleep_for(std::chrono::milliseconds(50));
     if (!is_copied()) {
       record.resize(0);
@@ -197,6 +208,8 @@ class StartingPoint {
   }
 
   [[noreturn]] void refuse_whole_model() const {
+    if (&role_ == &kTeacherRole)
+      throw InputError("{}: {} has no adapter; name it as {} instead", role_.adapter_key, named_, role_.model_key);
     throw InputError(
         "lora.init: {} trained all weights, so it has no adapter; write {}, with lora.rank=16 for a new one", named_,
         shell_quote("model=" + named_));
@@ -216,8 +229,8 @@ class StartingPoint {
     const std::string& other = request_.lora.init;
     const bool is_inherited = past_ && is_same_folder(other, past_->recipe().lora.init);
     if (!other.empty() && !is_inherited && !is_same_folder(run_around(other), run_around(named_))) {
-      throw InputError("{} is an adapter, and lora.init names another; leave out one, or merge the first with {}",
-                       named_, export_command());
+      throw InputError("{} is an adapter, and {} names another; leave out one, or merge the first with {}", named_,
+                       role_.adapter_key, export_command());
     }
     const int64_t rank = folder.empty() ? earlier_run().recipe().lora.rank
                                         : model::Settings(folder / model::kAdapterConfigFile).size("r", 8);
@@ -244,8 +257,8 @@ class StartingPoint {
     if (!is_given) {
       const bool may_be_on_hub = past_ ? past_->base_is_on_hub() : hub::is_repo_id(base.name);
       if (!may_be_on_hub && !is_present(base.name)) {
-        throw InputError("the base model of {} is not at \"{}\"; say where it is with {} model=FOLDER", named_,
-                         base.name, shell_quote("lora.init=" + named_));
+        throw InputError("the base model of {} is not at \"{}\"; say where it is with {} {}=FOLDER", named_, base.name,
+                         shell_quote(fmt::format("{}={}", role_.adapter_key, named_)), role_.model_key);
       }
       request_.model = fs::path(base.name).is_absolute() ? short_path(base.name).string() : base.name;
       if (request_.revision == "main" && !base.revision.empty()) request_.revision = base.revision;
@@ -278,6 +291,7 @@ class StartingPoint {
   }
 
   Recipe request_;
+  const Role& role_;
   bool is_model_;
   std::string named_;
   const CheckpointWriter& write_;
@@ -290,22 +304,50 @@ bool names_lost_checkpoint(const std::string& name) {
          RunFolder::holds_run(run_around(name)) && !is_present(name);
 }
 
-}  // namespace
-
-Recipe with_starting_point(Recipe request, std::span<const std::string> overrides, const CheckpointWriter& write) {
+Recipe resolve_names(Recipe request, const Role& role, std::span<const std::string> overrides,
+                     const CheckpointWriter& write) {
   const hub::ModelName named = hub::without_web_address(request.model, request.revision);
   // A folder of the id's name would win over the bare id.
   if (named.name != request.model) request.model = (is_present(named.name) ? "hf://" : "") + named.name;
   request.revision = named.revision;
   const auto is_of_run = [](const std::string& name) { return names_run(name) || names_lost_checkpoint(name); };
   if (is_of_run(request.model) || is_adapter_folder(request.model))
-    request = StartingPoint(std::move(request), /*is_model=*/true, write).resolve(overrides);
+    request = StartingPoint(std::move(request), role, /*is_model=*/true, write).resolve(overrides);
   const std::string init = request.lora.init;
   if (is_of_run(init) || (request.model.empty() && is_adapter_folder(init)))
-    return StartingPoint(std::move(request), /*is_model=*/false, write).resolve(overrides);
+    return StartingPoint(std::move(request), role, /*is_model=*/false, write).resolve(overrides);
   if (init.empty() || is_present(init)) return request;
-  throw InputError("lora.init: the folder {} does not exist; {}", init,
+  throw InputError("{}: the folder {} does not exist; {}", role.adapter_key, init,
                    near_path_or(init, "name a run, or a folder that holds a PEFT adapter"));
+}
+
+Recipe with_teacher(Recipe request, const CheckpointWriter& write) {
+  objective::ObjectiveOptions& objective = request.objective;
+  if (objective.name != objective::Loss::kDistill) return request;
+  Recipe teacher{.model = objective.teacher,
+                 .revision = objective.teacher_revision,
+                 .output = planning::output_folder(request).string()};
+  teacher.lora.init = objective.teacher_adapter;
+  teacher = resolve_names(std::move(teacher), kTeacherRole, {}, write);
+  objective.teacher = teacher.model;
+  objective.teacher_revision = teacher.revision;
+  objective.teacher_adapter = teacher.lora.init;
+  return request;
+}
+
+}  // namespace
+
+Recipe with_starting_point(Recipe request, std::span<const std::string> overrides, const CheckpointWriter& write) {
+  return with_teacher(resolve_names(std::move(request), kStartRole, overrides, write), write);
+}
+
+Recipe with_lasting_teacher(Recipe request) {
+  for (const std::string& name : {request.objective.teacher, request.objective.teacher_adapter}) {
+    if (!names_run(name) || PastRun(furthest_local_replica(name)).result()) continue;
+    throw InputError("objective.teacher: {0} is only a checkpoint; write it out with `shardtune export {0} FOLDER`",
+                     shell_quote(name));
+  }
+  return with_teacher(std::move(request), nullptr);
 }
 
 }  // namespace shardtune::run

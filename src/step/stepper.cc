@@ -40,6 +40,12 @@ std::span<T> take(std::span<T>& rest, size_t count) {
   return std::exchange(rest, rest.subspan(count)).first(count);
 }
 
+// A step whose completions are all masked has nothing to count.
+objective::StepSize divisor(objective::StepSize size) {
+  size.count = std::max(size.count, 1.0);
+  return size;
+}
+
 }  // namespace
 
 Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const objective::Objective& objective,
@@ -64,7 +70,7 @@ objective::StepSize Stepper::count(std::span<const unit::Sample> samples) const 
   objective::StepSize size;
   for (const unit::Sample& sample : samples) {
     size.count += objective_.count(sample);
-    size.first_tokens += static_cast<double>(sample.front().trained_tokens());
+    size.first_tokens += static_cast<double>(objective_.as_scored(sample, 0).trained_tokens());
   }
   return size;
 }
@@ -87,19 +93,20 @@ void Stepper::commit(const Totals& computed, const optim::OptimizerOptions& opti
 }
 
 std::vector<double> Stepper::score(std::span<const unit::Sample> samples, const PassListener& on_progress,
-                                   bool adapters) {
+                                   bool of_reference) {
   // It fills whatever room the steps needed.
   const model::DecoderOptions& room = decoder_.options();
   const std::vector<std::vector<Pass>> by_rank = partition(
       lengths_of(samples), group_.size(), {room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens});
   std::vector<double> own;
   for (int64_t done = 0; const Pass& pass : by_rank[group_.rank()]) {
-    sum_by_sequence(decoder_.score(pack(samples, pass), adapters), own);
+    const model::Decoder::Batches batches = pack(samples, pass);
+    add_scores(of_reference ? references_of(batches) : decoder_.score(batches), own);
     if (on_progress) on_progress(++done, std::ssize(by_rank[0]));
   }
 
   std::vector<size_t> starts = {0};
-  for (const unit::Sample& sample : samples) starts.push_back(starts.back() + sample.size() * objective_.width());
+  for (const unit::Sample& sample : samples) starts.push_back(starts.back() + objective_.score_count(sample));
   std::vector<double> scores(starts.back());
   std::span<const double> rest = own;
   for (const int64_t i : by_rank[group_.rank()] | std::views::join | std::views::join)
@@ -117,21 +124,23 @@ Evaluation Stepper::evaluate(std::span<const unit::Sample> samples, const PassLi
     if (on_progress) on_progress(++done, sweeps * passes);
   };
   if (sweeps == 2) {
-    evaluation.references = score(samples, count_pass, /*adapters=*/false);
+    evaluation.references = score(samples, count_pass, /*of_reference=*/true);
   } else if (objective_.needs_reference()) {
     for (const unit::Sample& sample : samples) append_references(sample, evaluation.references);
   }
-  evaluation.scores = score(samples, count_pass);
+  const std::vector<double> all_scores = score(samples, count_pass);
 
   const objective::StepSize size = count(samples);
-  std::span<const double> scores = evaluation.scores;
+  std::span<const double> scores = all_scores;
   std::span<const double> references = evaluation.references;
   for (const unit::Sample& sample : samples) {
-    slopes_.resize(sample.size() * objective_.width());
-    const double loss =
-        objective_.loss({sample, take(scores, slopes_.size()), take(references, sample.size()), size}, slopes_);
+    slopes_.resize(objective_.score_count(sample));
+    const objective::Scored scored{sample, take(scores, slopes_.size()), take(references, slopes_.size()), size};
+    const double loss = objective_.loss(scored, slopes_);
     evaluation.totals.loss += loss;
     evaluation.losses.push_back(loss / objective_.count(sample));
+    std::ranges::copy(scored.scores | std::views::take(sample.size() * objective_.width()),
+                      std::back_inserter(evaluation.scores));
   }
   evaluation.totals.loss /= size.count;
   return evaluation;
@@ -139,9 +148,13 @@ Evaluation Stepper::evaluate(std::span<const unit::Sample> samples, const PassLi
 
 Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
                     const PassListener& on_progress) {
-  const objective::StepSize size = count(whole);
+  objective::StepSize size = divisor(count(whole));
+  size.baseline = measure_baseline(whole, on_progress);
+  std::vector<unit::Sample> active;
+  std::ranges::copy_if(samples, std::back_inserter(active),
+                       [&](const unit::Sample& sample) { return balances() || !objective_.is_idle(sample); });
   const std::vector<Pass> passes =
-      std::move(partition(lengths_of(samples, balances()), group_.size(), batching_)[group_.rank()]);
+      std::move(partition(lengths_of(active, balances()), group_.size(), batching_)[group_.rank()]);
   const double loss_scale = store_.begin_step(size.count);
   if (balances()) {
     measure_balance(whole, on_progress);
@@ -152,14 +165,15 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
     decoder_.expert_load().set_slopes(slopes);
   }
   decoder_.expert_load().clear(/*with_shares=*/false);
-  const bool asks_base = lacks_references(samples);
+  const bool asks_reference = lacks_references(active);
+  if (objective_.has_figures()) figures_.emplace();
   loss_sum_ = 0;
   late_loss_.clear();
   for (int64_t done = 0; const Pass& pass : passes) {
-    const model::Decoder::Batches batches = pack(samples, pass, balances());
+    const model::Decoder::Batches batches = pack(active, pass, balances());
     references_.clear();
-    if (asks_base) {
-      sum_by_sequence(decoder_.score(batches, /*adapters=*/false), references_);
+    if (asks_reference) {
+      add_scores(references_of(batches), references_);
     } else if (objective_.needs_reference()) {
       for (const unit::Sample* sample : pass_samples_) append_references(*sample, references_);
     }
@@ -169,7 +183,25 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
   }
   if (const model::ExpertLoad& load = decoder_.expert_load(); load.experts() > 0)
     expert_load_ = LoadSummary::of(count_over_ranks(load.counts()), load.experts());
+  if (figures_) figures_ = objective::Figures::sum(group_.gather(*figures_));
   return sizes_of(samples);
+}
+
+// Like the balance, it is of the whole step on every replica.
+double Stepper::measure_baseline(std::span<const unit::Sample> step, const PassListener& on_progress) {
+  const std::vector<unit::OwnedSequence> texts = objective_.baseline_sequences(step);
+  if (texts.empty()) return 0;
+  std::vector<unit::Sample> samples;
+  samples.reserve(texts.size());
+  for (const unit::OwnedSequence& text : texts) samples.push_back({text.view()});
+  const auto not_done = [&](int64_t /*done*/, int64_t passes) {
+    if (on_progress) on_progress(0, passes);
+  };
+  const std::vector<double> scores = score(samples, not_done);
+  const std::vector<double> references = score(samples, not_done, /*of_reference=*/true);
+  double sum = 0;
+  for (size_t i = 0; i < scores.size(); ++i) sum += scores[i] - references[i];
+  return sum / static_cast<double>(scores.size());
 }
 
 // A replica that computes only a part of the step still routes all of it, and so needs no word from the others.
@@ -205,11 +237,11 @@ void Stepper::run_pass(model::Decoder::Batches batches, const objective::StepSiz
   scores_.clear();
   if (objective_.is_linear()) {
     const ops::Matrix log_probs = decoder_.start_forward(batches);
-    for (const unit::Sample* sample : pass_samples_) scores_.resize(scores_.size() + sample->size());
+    scores_.resize(score_count_);
     weigh(size);
     late_loss_.add(log_probs, token_weights_);
   } else {
-    sum_by_sequence(decoder_.forward(batches), scores_);
+    add_scores(decoder_.forward(batches), scores_);
     loss_sum_ += weigh(size);
   }
   for (float& weight : token_weights_) weight = static_cast<float>(weight * loss_scale);
@@ -220,24 +252,22 @@ void Stepper::run_pass(model::Decoder::Batches batches, const objective::StepSiz
 double Stepper::weigh(const objective::StepSize& size) {
   std::span<const double> scores = scores_;
   std::span<const double> references = references_;
-  token_weights_.clear();
+  slopes_.resize(score_count_);
+  std::span<double> slopes = slopes_;
   double sum = 0;
   for (const unit::Sample* sample : pass_samples_) {
-    slopes_.resize(sample->size() * objective_.width());
-    sum += objective_.loss({*sample, take(scores, slopes_.size()), take(references, sample->size()), size}, slopes_);
-    std::span<const double> slopes = slopes_;
-    for (const unit::Sequence& sequence : *sample) {
-      const std::span<const double> own = take(slopes, objective_.width());
-      for (int64_t row = sequence.trained_tokens(); row > 0; --row) {
-        for (const double slope : own) token_weights_.push_back(static_cast<float>(-slope));
-      }
-    }
+    const int64_t count = objective_.score_count(*sample);
+    const objective::Scored scored{*sample, take(scores, count), take(references, count), size};
+    sum += objective_.loss(scored, take(slopes, count));
+    if (figures_) *figures_ += objective_.figures(scored);
   }
+  token_weights_.clear();
+  for (const int64_t place : places_) token_weights_.push_back(static_cast<float>(-slopes_[place]));
   return sum;
 }
 
 double Stepper::collect_loss(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole) {
-  const objective::StepSize size = count(whole);
+  const objective::StepSize size = divisor(count(whole));
   double loss = 0;
   for (const double part : group_.gather(loss_sum_ - late_loss_.value())) loss += part;
   if (!balances()) return loss / size.count;
@@ -251,29 +281,31 @@ bool Stepper::lacks_references(std::span<const unit::Sample> samples) const {
 model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, const Pass& pass, bool whole) {
   if (batches_.size() < pass.size()) batches_.resize(pass.size());
   pass_samples_.clear();
+  places_.clear();
+  score_count_ = 0;
   for (size_t i = 0; i < pass.size(); ++i) {
     batches_[i].clear();
-    for (const int64_t sample : pass[i]) {
-      pass_samples_.push_back(&samples[sample]);
-      for (const unit::Sequence& sequence : samples[sample]) batches_[i].add(sequence, whole);
+    for (const int64_t index : pass[i]) {
+      const unit::Sample& sample = *pass_samples_.emplace_back(&samples[index]);
+      for (size_t which = 0; which < sample.size(); ++which)
+        batches_[i].add(objective_.as_scored(sample, which), whole);
+      objective_.place_values(sample, score_count_, places_);
+      score_count_ += objective_.score_count(sample);
     }
   }
   return std::span(batches_).first(pass.size());
 }
 
-// Appends, for each sequence of the pass, the sum of its scored rows.
-void Stepper::sum_by_sequence(std::span<const float> values, std::vector<double>& sums) const {
-  const int64_t width = objective_.width();
-  for (const unit::Sample* sample : pass_samples_) {
-    for (const unit::Sequence& sequence : *sample) {
-      const size_t first = sums.size();
-      const int64_t count = sequence.trained_tokens() * width;
-      expect(count <= std::ssize(values), "as many outputs as the objective takes");
-      sums.resize(first + width);
-      for (int64_t i = 0; const float value : take(values, count)) sums[first + i++ % width] += value;
-    }
-  }
-  expect(values.empty(), "no more outputs than the objective takes");
+std::span<const float> Stepper::references_of(model::Decoder::Batches batches) {
+  return reference_ != nullptr ? reference_->score(batches) : decoder_.score(batches, /*adapters=*/false);
+}
+
+// Appends the scores of the pass that was last packed.
+void Stepper::add_scores(std::span<const float> values, std::vector<double>& scores) const {
+  expect(values.size() == places_.size(), "as many outputs as the objective takes");
+  const size_t first = scores.size();
+  scores.resize(first + score_count_);
+  for (size_t i = 0; i < values.size(); ++i) scores[first + places_[i]] += values[i];
 }
 
 }  // namespace shardtune::step

@@ -29,18 +29,22 @@ struct Totals {
 // What the model makes of a set of samples. The same on every rank.
 struct Evaluation {
   Totals totals;
-  std::vector<double> scores;      // Those of each sample in turn, as Scored has them.
+  std::vector<double> scores;  // For each sequence in turn, its trained tokens' log-probability or a head's outputs.
   std::vector<double> references;  // Likewise, or none.
   std::vector<double> losses;      // Each sample's, per unit of its count.
 };
 
 // Runs samples through a sharded model. Every rank passes all the samples, and works on its share of them. Where an
-// objective needs references that the samples lack, they come from the model with its adapters off.
+// objective needs references that the samples lack, they come from a second model, or else from this one with its
+// adapters off.
 class Stepper {
  public:
   // The decoder must have room for what `batching` makes of each step.
   Stepper(model::Decoder& decoder, shard::ShardedStore& store, const objective::Objective& objective,
           ops::Kernels& kernels, comm::Group& group, const Batching& batching);
+
+  // `reference` must have as much room as the decoder, and outlive this.
+  void refer_to(model::Decoder& reference) { reference_ = &reference; }
 
   // Hears after each pass how many of how many are done. If it throws on every rank, the work is dropped cleanly.
   using PassListener = std::function<void(int64_t done, int64_t passes)>;
@@ -61,18 +65,23 @@ class Stepper {
   const std::optional<LoadSummary>& expert_load() const { return expert_load_; }
   std::optional<double> balancing_loss() const { return balances() ? std::optional(balance_.loss) : std::nullopt; }
 
+  // Of the samples that were last computed, if the objective has any.
+  const std::optional<objective::Figures>& figures() const { return figures_; }
+
   // Applies the gradients of the last `compute`. If they or its loss are not finite, throws and changes nothing.
   void commit(const Totals& computed, const optim::OptimizerOptions& optimizer, int64_t step, double rate);
 
-  // Both run forward only. The first gives each sequence's scores, and does not ask the objective for a loss.
+  // Both run forward only. The first gives each sample's scores, or its references, and does not ask the objective for
+  // a loss. The second has no baseline, which only a step's samples give.
   std::vector<double> score(std::span<const unit::Sample> samples, const PassListener& on_progress = {},
-                            bool adapters = true);
+                            bool of_reference = false);
   Evaluation evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
  private:
   // The loss in what it returns is left for `collect_loss`.
   Totals run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
              const PassListener& on_progress);
+  double measure_baseline(std::span<const unit::Sample> step, const PassListener& on_progress);
   bool balances() const { return decoder_.options().router_weight > 0; }
   void measure_balance(std::span<const unit::Sample> samples, const PassListener& on_progress);
   std::vector<double> count_over_ranks(std::span<const double> counts);
@@ -83,7 +92,8 @@ class Stepper {
 
   bool lacks_references(std::span<const unit::Sample> samples) const;
   model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Pass& pass, bool whole = false);
-  void sum_by_sequence(std::span<const float> values, std::vector<double>& sums) const;
+  std::span<const float> references_of(model::Decoder::Batches batches);
+  void add_scores(std::span<const float> values, std::vector<double>& scores) const;
 
   model::Decoder& decoder_;
   shard::ShardedStore& store_;
@@ -91,15 +101,19 @@ class Stepper {
   ops::Kernels& kernels_;
   comm::Group& group_;
   Batching batching_;
+  model::Decoder* reference_ = nullptr;
 
   std::vector<unit::PackedBatch> batches_;
   std::vector<const unit::Sample*> pass_samples_;
+  std::vector<int64_t> places_;  // For each of the decoder's values in the pass, the score that it adds to,
+  int64_t score_count_ = 0;      // of these.
   std::vector<double> scores_;
   std::vector<double> references_;
   std::vector<double> slopes_;
   std::vector<float> token_weights_;
   double loss_sum_ = 0;
   LateSum late_loss_;
+  std::optional<objective::Figures> figures_;
   Balance balance_;
   std::optional<LoadSummary> expert_load_;
 };

@@ -30,10 +30,20 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
   }
   const planning::Length& length = run.plan.length;
   const model::Architecture& model = run.files.architecture;
-  log::info("steps: {}, of {}; epochs: {:.3g}", format_count(length.steps),
-            counted(std::min(length.batch, run.data.train.size()), "sample"),
-            static_cast<double>(length.steps) / static_cast<double>(run.order.steps_per_epoch()));
+  const objective::ObjectiveOptions& objective = run.plan.objective;
+  const int64_t batch = std::min(length.batch, run.data.train.size());
+  const std::string step = objective.samples() ? fmt::format("{} with {} each", counted(batch, "prompt"),
+                                                             counted(objective.completions(), "completion"))
+                                               : counted(batch, "sample");
+  log::info("steps: {}, of {}; epochs: {:.3g}", format_count(length.steps), step,
+            static_cast<double>(length.steps) /
+                static_cast<double>(run.order.steps_per_epoch() * objective.steps_per_round()));
   log::summary("trained parameters: {} ({})", format_count(model.trained_parameter_count()), describe_method(model));
+  if (const planning::SecondModel* second = run.plan.second.get()) {
+    log::summary("{}: {}, with {} frozen parameters", second->is_teacher() ? "teacher" : "reference",
+                 second->is_teacher() ? objective.teacher : "the model as it starts",
+                 format_count(second->architecture.parameter_count()));
+  }
   log::summary("layout: {}", planning::describe_layout(run.plan, {launch.ranks, launch.local_ranks}));
   const planning::Footprint& footprint = run.footprint;
   const bool on_gpu = run.plan.engine.store.on_gpu;

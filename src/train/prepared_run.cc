@@ -34,7 +34,7 @@ planning::Forecast plan_layout(const Recipe& request, const planning::TrainingIn
   if (earlier != nullptr && earlier->ranks == launch.ranks) {
     // The free memory varies from day to day, and the same layout as before gives the same bits.
     std::vector<std::string> keys = {"parallel.sharding", "train.recompute", "train.micro_batch_tokens",
-                                     "train.micro_batches_per_pass"};
+                                     "train.micro_batches_per_pass", "objective.sampling_batch"};
     // Elsewhere auto is no choice, but always 1.
     if (forecast.machine.gpu && launch.ranks > launch.local_ranks) keys.emplace_back("parallel.replicas");
     planning::Forecast as_before = planning::choose_layout(earlier->fill(request, keys), job);
@@ -117,11 +117,13 @@ std::optional<std::string> obstacle_to_following(const run::Fingerprint& leader,
   const int64_t steps = inputs.training.length.steps;
   std::vector<std::string_view> paths(run::kDataPathKeys.begin(), run::kDataPathKeys.end());
   paths.insert(paths.end(), run::kModelPathKeys.begin(), run::kModelPathKeys.end());
+  paths.insert(paths.end(), run::kTeacherPathKeys.begin(), run::kTeacherPathKeys.end());
   if (auto obstacle = leader.obstacle_to(planning::as_recipe(inputs.training), leader.steps, paths)) return obstacle;
   if (run::digest(inputs.data) != leader.data) return "has other samples in data.train or data.validation";
   if (steps != leader.steps) return fmt::format("has {}, not {}", counted(leader.steps, "step"), steps);
   if (!leader.started_from(run::WeightsAtHand::of(inputs.settings, opened.files, inputs.training.from_scratch)))
     return "has other weights in `model` or lora.init";
+  if (run::digest_of_teacher(inputs.training) != leader.teacher) return "has other weights in objective.teacher";
   return std::nullopt;
 }
 
@@ -163,7 +165,9 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   check_can_finish(read);
   const bool is_finished = folder.is_finished() && predecessors.front().fingerprint.steps == fingerprint.steps &&
                            !folder.ended_sooner_than(given.eval);
-  const bool is_on_hub = !read.settings.source.commit().empty();
+  const planning::SecondModel* second = read.training.second.get();
+  const bool is_on_hub =
+      !read.settings.source.commit().empty() || (second != nullptr && !second->settings.source.commit().empty());
   if (!is_finished && is_on_hub) plan_layout(request, read, read.settings.describe(), launch);
 
   // The weights.
@@ -173,6 +177,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   const run::WeightsAtHand weights = run::WeightsAtHand::of(settings, opened.files, training.from_scratch);
   fingerprint.base = weights.base;
   fingerprint.model = weights.model;
+  fingerprint.teacher = run::digest_of_teacher(training);
   for (const run::Predecessor& earlier : predecessors)
     earlier.check_continued_by(training, fingerprint, &weights, folder);
   if (settings.adapter_folder)

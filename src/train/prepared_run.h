@@ -28,6 +28,9 @@ struct PreparedRun {
   // After running out of device memory, of which there was `available_bytes` in all: advice, as a clause.
   std::string what_would_fit(int64_t available_bytes) const;
 
+  // A file of the weights, or of a second model's, that has been written to since it was opened.
+  std::optional<fs::path> overwritten() const { return planning::overwritten_file(files, plan.second.get()); }
+
   // For the leader, where the folder is now.
   fs::path output() const;
   fs::path result() const { return result_in(output()); }

@@ -24,7 +24,7 @@ constexpr std::array<std::string_view, 7> kSharedKeys = {
 
 bool is_path(std::string_view key) {
   return key == "revision" || std::ranges::count(run::kDataPathKeys, key) > 0 ||
-         std::ranges::count(run::kModelPathKeys, key) > 0;
+         std::ranges::count(run::kModelPathKeys, key) > 0 || std::ranges::count(run::kTeacherPathKeys, key) > 0;
 }
 
 quorum::JobSettings job_settings(const PreparedRun& run, const shard::ShardedStore& store) {
@@ -41,6 +41,8 @@ quorum::JobSettings job_settings(const PreparedRun& run, const shard::ShardedSto
                    {"weights in `model` or lora.init", run.fingerprint.model, /*is_digest=*/true},
                    {"a step count of", std::to_string(run.plan.length.steps)},
                    {"shard boundaries", quorum::shard_boundaries(store), /*is_digest=*/true}});
+  if (!run.fingerprint.teacher.empty())
+    settings.push_back({"weights in objective.teacher", run.fingerprint.teacher, /*is_digest=*/true});
   return settings;
 }
 

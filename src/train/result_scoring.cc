@@ -32,11 +32,14 @@ planning::EngineOptions scoring_options(const PreparedRun& run, const model::Arc
   const planning::EngineOptions& training = run.plan.engine;
   planning::EngineOptions options = training;
   options.decoder.compute = options.store.compute = scoring_type(training);
-  options.decoder.int8 = false;
+  options.decoder.int8 = options.store.keeps_int8 = false;
   options.decoder.trained_tokens = 0;
   options.store.gather_type.reset();
+  if (options.second && !options.second->is_teacher()) options.second.reset();  // A reference is scored by itself.
   if (ranks != run.fingerprint.ranks) options.store.replicas = 1;
-  if (bytes_for(model, options, ranks) > bytes_for(run.files.architecture, training, run.fingerprint.ranks)) {
+  const int64_t room = bytes_for(run.files.architecture, training, run.fingerprint.ranks);
+  if (bytes_for(model, options, ranks) > room) options.store.holds_round = false;
+  if (bytes_for(model, options, ranks) > room) {
     options.store.offload = shard::Offload::kDisk;
     options.store.reshard_after_forward = true;
   }
@@ -59,13 +62,14 @@ infer::ModelInUse result_of(const PreparedRun& run, const fs::path& result) {
 }
 
 eval::Report score_on(comm::Group& group, const PreparedRun& run, const data::Dataset& set, const fs::path& result,
-                      const std::function<void()>& between_passes) {
+                      const std::function<void()>& between_passes, reward::Rewards* rewards) {
   objective::ObjectiveOptions objective = run.plan.objective;
   objective.label_scale.reset();
   const infer::ModelInUse saved = result_of(run, result);
   const infer::InferenceModel scored(planning::ModelSettings(saved.recipe), saved);
   std::vector<unit::Sample> samples = planning::all_samples(set);
-  if (objective.needs_reference() && !planning::refers_to_base(objective, scored.architecture())) {
+  if (objective.needs_reference() && !objective.samples() &&
+      !planning::refers_to_base(objective, scored.architecture())) {
     const infer::ModelInUse start = start_of(run);
     const infer::InferenceModel reference(planning::ModelSettings(start.recipe), start);
     reference.run_on(group, scoring_options(run, reference.architecture(), group.size()),
@@ -75,7 +79,7 @@ eval::Report score_on(comm::Group& group, const PreparedRun& run, const data::Da
   eval::Report report;
   const auto score = [&](planning::Engine& engine) {
     report = evaluator.run({scored.architecture().config, engine.decoder, engine.stepper, *engine.kernels, group},
-                           samples, between_passes);
+                           samples, between_passes, rewards);
   };
   scored.run_on(group, scoring_options(run, scored.architecture(), group.size()), score,
                 objective::make_objective(objective, run.plan.tuning.head_outputs));
@@ -96,6 +100,7 @@ bool result_needs_own_score(const PreparedRun& run) {
 }
 
 bool can_score_result(const PreparedRun& run) {
+  if (run.plan.second && run.overwritten()) return false;
   if (!run.files.architecture.adapter && !run.plan.objective.needs_reference()) return true;
   try {
     const infer::ModelInUse start = start_of(run);
@@ -108,12 +113,12 @@ bool can_score_result(const PreparedRun& run) {
 }
 
 eval::Report score_result(const PreparedRun& run, const fs::path& result, comm::Group& group, bool all_see_it,
-                          const std::function<void()>& between_passes) {
+                          const std::function<void()>& between_passes, reward::Rewards* rewards) {
   const std::optional<data::Dataset>& set = run.data.validation;
   if (!set || (!all_see_it && group.rank() != 0)) return {};
-  if (all_see_it) return score_on(group, run, *set, result, between_passes);
+  if (all_see_it) return score_on(group, run, *set, result, between_passes, rewards);
   comm::Alone alone;
-  return score_on(alone, run, *set, result, [] {});
+  return score_on(alone, run, *set, result, [] {}, rewards);
 }
 
 }  // namespace shardtune::training

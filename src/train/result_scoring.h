@@ -5,6 +5,7 @@
 #include "comm/group.h"
 #include "eval/report.h"
 #include "plan/engine.h"
+#include "reward/rewards.h"
 #include "train/prepared_run.h"
 
 // Scores a run's result as it was saved.
@@ -20,6 +21,6 @@ bool can_score_result(const PreparedRun& run);
 // Every rank calls it, once training has given back its memory. Only the report of rank 0 is whole. Unless all ranks
 // see the `result` folder, rank 0 does the work alone.
 eval::Report score_result(const PreparedRun& run, const fs::path& result, comm::Group& group, bool all_see_it,
-                          const std::function<void()>& between_passes);
+                          const std::function<void()>& between_passes, reward::Rewards* rewards);
 
 }  // namespace shardtune::training

@@ -24,7 +24,7 @@ int64_t places_in(const data::LoadedData& data) {
 
 int64_t SampleSupply::carried_floats(const PreparedRun& run) {
   const objective::ObjectiveOptions& objective = run.plan.objective;
-  const bool carries = objective.needs_reference() && !planning::refers_to_base(objective, run.files.architecture);
+  const bool carries = objective.has_paired_reference() && !planning::refers_to_base(objective, run.files.architecture);
   return carries ? 2 * places_in(run.data) : 0;
 }
 
@@ -77,7 +77,7 @@ std::vector<unit::Sample> SampleSupply::for_validation(bool before_training) {
 
 std::vector<int64_t> SampleSupply::missing_places(bool with_training) {
   const std::span<float> carried = engine_.store.carried();
-  if (carried.empty()) return {};
+  if (carried_floats(run_) == 0) return {};
   std::vector<int64_t> places;
   // An epoch that leaves out samples may leave out others the next time.
   const data::SampleOrder& order = run_.order;
@@ -129,7 +129,7 @@ unit::Sample SampleSupply::sample_in(int64_t place) const {
 unit::Sample SampleSupply::with_references(int64_t place) const {
   unit::Sample sample = sample_in(place);
   const std::span<float> carried = engine_.store.carried();
-  for (size_t which = 0; !carried.empty() && which < sample.size(); ++which) {
+  for (size_t which = 0; carried_floats(run_) > 0 && which < sample.size(); ++which) {
     expect(carried[2 * place + which] != 0, "a reference for every sample that the run uses");
     sample[which].reference = carried[2 * place + which];
   }

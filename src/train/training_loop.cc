@@ -1,6 +1,7 @@
 #include "train/training_loop.h"
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 
@@ -20,7 +21,9 @@
 #include "train/replica_settings.h"
 #include "train/result_saving.h"
 #include "train/result_scoring.h"
+#include "train/run_ending.h"
 #include "train/sample_supply.h"
+#include "train/sampling_rounds.h"
 #include "train/validation.h"
 
 namespace shardtune::training {
@@ -30,47 +33,29 @@ using Clock = std::chrono::steady_clock;
 using Phase = quorum::FaultInjector::Phase;
 constexpr auto kAutomaticInterval = std::chrono::minutes(10);
 
-planning::EngineOptions with_room_for_references(const PreparedRun& run) {
+planning::EngineOptions with_room_for_carried(const PreparedRun& run) {
   planning::EngineOptions options = run.plan.engine;
-  options.store.carried_floats = SampleSupply::carried_floats(run);
+  options.store.carried_floats = SampleSupply::carried_floats(run) + SamplingRounds::carried_floats(run);
   return options;
 }
 
 bool streams_frozen_weights(const PreparedRun& run) {
   const model::Architecture& model = run.files.architecture;
   return run.plan.engine.store.offload == shard::Offload::kDisk &&
-         model.trained_parameter_count() < model.parameter_count();
+         (run.plan.second || model.trained_parameter_count() < model.parameter_count());
 }
-
-bool anyone(comm::Group& group, bool mine) { return std::ranges::count(group.gather(char{mine}), 1) > 0; }
-
-// For rank 0. Shows a line of the logs to a caller that watches, and returns whether that wants the run to end.
-bool show_to_caller(const char* kind, const Json& line) {
-  if (!Caller::get().watches()) return false;
-  const std::optional<Json> reply =
-      Caller::get().ask({{"kind", kind}, {"metrics", line}}, [] { return !launch::stop_requested(); });
-  return reply && reply->value("end", false);
-}
-
-// What training leaves to be done once its memory is free.
-struct Trained {
-  int64_t last_step = 0;
-  int64_t result_step = 0;
-  bool is_finished = true;  // Unless its caller has ended it.
-  fs::path checkpoint;      // Of the last step, if there is one.
-  bool needs_score = false;
-  Json traffic;
-};
 
 class TrainingLoop final : public quorum::Host {
  public:
-  TrainingLoop(const PreparedRun& run, comm::Group& group, OutputWatch& output, run::RunLog& log)
+  TrainingLoop(const PreparedRun& run, comm::Group& group, OutputWatch& output, run::RunLog& log,
+               reward::Rewards* rewards)
       : run_(run),
         plan_(run.plan),
         group_(group),
         output_(output),
         log_(log),
-        engine_(run.files.architecture, with_room_for_references(run), group, planning::Engine::kReal,
+        rewards_(rewards),
+        engine_(run.files.architecture, with_room_for_carried(run), group, planning::Engine::kReal,
                 objective::make_objective(run.plan.objective, run.plan.tuning.head_outputs)),
         supply_(run, engine_, group, [this] { stop_if_asked(); }),
         profile_(group),
@@ -78,7 +63,9 @@ class TrainingLoop final : public quorum::Host {
                *engine_.kernels, group),
         faults_(group.rank()),
         newest_{run.first_step - 1, run.resumed_from} {
-    if (run_.data.validation) validation_.emplace(run, *run_.data.validation, group, output);
+    if (run_.data.validation) validation_.emplace(run, *run_.data.validation, group, output, rewards);
+    if (plan_.objective.samples())
+      rounds_ = std::make_unique<SamplingRounds>(run, engine_, group, rewards, [this] { stop_if_asked(); });
   }
 
   Trained run(const std::string& restart_cause) {
@@ -103,6 +90,8 @@ class TrainingLoop final : public quorum::Host {
                             save_for_stop(fmt::format("{}; stopped", error.what()), "with the original restored, "));
     } catch (const launch::Interrupted&) {
       throw launch::Interrupted("{}", save_for_stop("stopped by a signal"));
+    } catch (const reward::Failed& error) {
+      throw launch::Stopped("{}", save_for_stop(fmt::format("{}; stopped", error.what())));
     } catch (const quorum::GaveUp& error) {
       throw launch::Stopped("{}", save_for_stop(fmt::format("{}; stopped", error.what())));
     }
@@ -138,6 +127,7 @@ class TrainingLoop final : public quorum::Host {
   }
 
   quorum::Commit step_alone(int64_t step) {
+    if (begins_round(step)) accept(step, std::array{sample(step, {.index = 0, .count = 1})});
     faults_.reach(Phase::kForward, step);
     // The forward and backward passes, and the reduction of the gradients over the ranks.
     const step::Totals totals = engine_.stepper.compute(samples_of(step), [&](int64_t done, int64_t passes) {
@@ -147,7 +137,7 @@ class TrainingLoop final : public quorum::Host {
     if (streams_) heed_files(/*asks=*/false);
     engine_.stepper.commit(totals, plan_.optimizer, step, rate_of(step));  // Clips, and updates.
     faults_.reach(Phase::kUpdate, step);
-    return {.steps = {totals}};
+    return {.steps = {totals}, .figures = engine_.stepper.figures()};
   }
 
   void advance(const quorum::Commit& commit) {
@@ -157,8 +147,20 @@ class TrainingLoop final : public quorum::Host {
     for (const step::Totals& totals : commit.steps) {
       ++done_;
       if (&totals == &commit.steps.back()) add_figures_of_experts(details);
+      if (rounds_) report_round(*rounds_, details);
+      if (commit.figures) add_figures_of_objective(*commit.figures, details);
       heed_caller("step", log_.stepped(done_, totals, rate_of(done_), details));
     }
+  }
+
+  void report_round(const SamplingRounds& rounds, Json& details) const {
+    details.update(rounds.figures(done_));
+    if (group_.rank() == 0) log_.sampled(done_, rounds.completions_to_show(done_));
+  }
+
+  void add_figures_of_objective(const objective::Figures& figures, Json& details) const {
+    if (plan_.objective.needs_reference()) details["kl"] = figures.kl;
+    if (plan_.objective.steps_per_round() > 1) details["clipped"] = figures.clipped;
   }
 
   void add_figures_of_experts(Json& details) const {
@@ -186,7 +188,21 @@ class TrainingLoop final : public quorum::Host {
   }
 
   // The overrides are what a replica asks of its host.
-  std::vector<unit::Sample> samples_of(int64_t step) const override { return supply_.of_step(step); }
+  std::vector<unit::Sample> samples_of(int64_t step) const override {
+    return rounds_ ? rounds_->samples_of(step) : supply_.of_step(step);
+  }
+
+  bool begins_round(int64_t step) const override { return rounds_ && rounds_->begins_round(step); }
+
+  std::string sample(int64_t step, const quorum::Share& share) override {
+    tell_rewards_of_progress();
+    return rounds_->sample(step, share);
+  }
+
+  void accept(int64_t step, std::span<const std::string> shares) override {
+    if (plan_.objective.steps_per_round() > 1) finish_checkpoint();
+    rounds_->accept(step, shares);
+  }
 
   void stop_if_asked() override {
     if (heed_files(launch::stop_requested())) throw launch::Interrupted("");
@@ -214,6 +230,7 @@ class TrainingLoop final : public quorum::Host {
     // A checkpoint of this very step would be of another lineage.
     saved_ = std::min(saved_, std::max<int64_t>(done_ - 1, 0));
     supply_.forget();
+    if (rounds_) rounds_->forget();
     if (!std::exchange(has_moved_on_, true)) log_.put_back(run_.later_lines);
     log_.jump_to(done_);
   }
@@ -232,8 +249,7 @@ class TrainingLoop final : public quorum::Host {
       bool moved;
       bool overwritten;
     };
-    const std::vector<Alarms> all =
-        group_.gather(Alarms{asks, output_.has_moved(), streams_ && run_.files.weights.overwritten()});
+    const std::vector<Alarms> all = group_.gather(Alarms{asks, output_.has_moved(), streams_ && run_.overwritten()});
     if (all.front().moved) follow_output();
     if (std::ranges::any_of(all, &Alarms::overwritten)) throw BaseOverwritten("{}", describe_overwritten());
     return std::ranges::any_of(all, &Alarms::asked);
@@ -241,7 +257,7 @@ class TrainingLoop final : public quorum::Host {
 
   std::string describe_overwritten() const {
     return fmt::format("{} was overwritten while the run read from it",
-                       run_.files.weights.overwritten().value_or("a file of the base").string());
+                       run_.overwritten().value_or("a file of the base").string());
   }
 
   void follow_output() {
@@ -253,8 +269,9 @@ class TrainingLoop final : public quorum::Host {
   }
 
   void load() {
+    if (rounds_) rounds_->forget();
     load_state();
-    if (anyone(run_.files.weights.overwritten().has_value()))
+    if (anyone(run_.overwritten().has_value()))
       throw RunError("{}; run the same command once it is complete", describe_overwritten());
   }
 
@@ -268,6 +285,12 @@ class TrainingLoop final : public quorum::Host {
     const checkpoint::SavedState state(newest_.folder, checkpoint::SavedState::kOpenFilesOfARank);
     supply_.load([&](const shard::StateRange& range, const ops::Matrix& values) { state.read(range, values); });
     log_.event("resume", done_, newest_.folder);
+  }
+
+  void tell_rewards_of_progress() const {
+    if (rewards_ == nullptr) return;
+    const int64_t per_epoch = run_.order.steps_per_epoch() * plan_.objective.steps_per_round();
+    rewards_->set_progress(done_, steps_, static_cast<double>(done_) / static_cast<double>(per_epoch));
   }
 
   double rate_of(int64_t step) const { return optim::learning_rate(plan_.optimizer, step, steps_); }
@@ -288,6 +311,7 @@ class TrainingLoop final : public quorum::Host {
     const Validation& validation = *validation_;
     follow_output();
     if (anyone(log_.has_validated(done_))) return;
+    tell_rewards_of_progress();
     const eval::Report report = validation.score(engine_, supply_.for_validation(done_ == 0), [&] { stop_if_asked(); });
     follow_output();
     validation.keep(done_, report, [&] { save_now(); });
@@ -412,9 +436,11 @@ class TrainingLoop final : public quorum::Host {
   comm::Group& group_;
   OutputWatch& output_;
   run::RunLog& log_;
+  reward::Rewards* rewards_;  // Only on rank 0 of a run that has any.
   const bool streams_ = streams_frozen_weights(run_);
   planning::Engine engine_;
-  mutable SampleSupply supply_;  // It computes references when they are first asked for.
+  mutable SampleSupply supply_;             // It computes references when they are first asked for.
+  std::unique_ptr<SamplingRounds> rounds_;  // If the run trains on its own completions.
   std::optional<Validation> validation_;
   run::RunProfile profile_;
   checkpoint::Saver saver_;
@@ -436,32 +462,10 @@ void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Gr
   OutputWatch output(run, group);
   output.follow();
   run::RunLog log(group.rank() == 0, output.path(), run.plan.length.steps, run.first_step - 1, run.footprint);
-  const Trained trained = TrainingLoop(run, group, output, log).run(launch.restart_cause);
-  const bool saves = run.plan.checkpoint.every != 0;
-  eval::Report report;
-  if (trained.needs_score) {
-    // Without a checkpoint there would be no going on.
-    const auto stop_if_asked = [&] {
-      if (!anyone(group, saves && launch::stop_requested())) return;
-      throw launch::Interrupted("stopped by a signal while the result was scored; the same command finishes the run{}",
-                                trained.checkpoint.empty() ? "" : " from " + trained.checkpoint.string());
-    };
-    report = score_result(run, run.result_in(output.path()), group, saves || launch.starts_all(), stop_if_asked);
-  }
-  output.follow();
-  if (group.rank() != 0) return;
-  if (trained.needs_score) {
-    keep_predictions(output.path(), trained.result_step, report);
-    show_to_caller("validation", log.validated_result(trained.result_step, report.scores, report.summary()));
-  }
-  if (trained.is_finished)
-    run::RunFolder::finish(output.path(), run.fingerprint, trained.result_step, trained.last_step);
-  log.event("save", trained.result_step, run.result_in(output.path()));
-  if (trained.is_finished) {
-    log.finished(trained.last_step, trained.traffic);
-  } else {
-    log.event("stop", trained.last_step);
-  }
+  const bool has_rewards = group.rank() == 0 && run.plan.objective.name == objective::Loss::kGrpo;
+  const auto rewards = has_rewards ? std::make_unique<reward::Rewards>(run.plan.objective, run.plan.eval) : nullptr;
+  const Trained trained = TrainingLoop(run, group, output, log, rewards.get()).run(launch.restart_cause);
+  end_run(run, trained, launch, group, output, log, rewards.get());
 }
 
 }  // namespace shardtune::training

@@ -27,6 +27,11 @@ void check_for_replica(const recipe::EvalOptions& options) {
         "replicas under a lighthouse take no callbacks or metric functions; leave those out, or use max_restarts in "
         "place of replicas");
   }
+  if (!Caller::get().rewards().empty()) {
+    throw InputError(
+        "replicas under a lighthouse cannot share this Python's reward functions; name their file, as in "
+        "\"rewards.py:my_reward\", or use max_restarts in place of replicas");
+  }
 }
 
 }  // namespace
@@ -60,16 +65,18 @@ void keep_predictions(const fs::path& output, int64_t step, const eval::Report& 
   report.save_predictions(file);
 }
 
-Validation::Validation(const PreparedRun& run, const data::Dataset& set, comm::Group& group, const OutputWatch& output)
+Validation::Validation(const PreparedRun& run, const data::Dataset& set, comm::Group& group, const OutputWatch& output,
+                       reward::Rewards* rewards)
     : run_(run),
       group_(group),
       output_(output),
+      rewards_(rewards),
       evaluator_(evaluator_for(set, run.plan, run.settings.source, run.data.format, group.rank() == 0)) {}
 
 eval::Report Validation::score(planning::Engine& engine, std::span<const unit::Sample> samples,
                                const std::function<void()>& between_passes) const {
   return evaluator_.run({run_.files.architecture.config, engine.decoder, engine.stepper, *engine.kernels, group_},
-                        samples, between_passes);
+                        samples, between_passes, rewards_);
 }
 
 void Validation::keep(int64_t step, const eval::Report& report, const std::function<void()>& save) const {

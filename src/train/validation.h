@@ -6,6 +6,7 @@
 #include "checkpoint/directory.h"
 #include "eval/evaluator.h"
 #include "plan/engine.h"
+#include "reward/rewards.h"
 #include "train/output_watch.h"
 #include "train/prepared_run.h"
 
@@ -20,7 +21,9 @@ void keep_predictions(const fs::path& output, int64_t step, const eval::Report& 
 // Scores a run's validation set, and keeps its predictions and its best checkpoint. Every rank makes the same calls.
 class Validation {
  public:
-  Validation(const PreparedRun& run, const data::Dataset& set, comm::Group& group, const OutputWatch& output);
+  // Only rank 0 of a run with rewards has `rewards`.
+  Validation(const PreparedRun& run, const data::Dataset& set, comm::Group& group, const OutputWatch& output,
+             reward::Rewards* rewards);
 
   // Only rank 0 gets the metrics in full.
   eval::Report score(planning::Engine& engine, std::span<const unit::Sample> samples,
@@ -43,6 +46,7 @@ class Validation {
   const PreparedRun& run_;
   comm::Group& group_;
   const OutputWatch& output_;
+  reward::Rewards* rewards_;
   const std::string metric_ = run_.plan.eval.best_metric();  // Empty if no best is kept.
   eval::Evaluator evaluator_;
 };
