@@ -16,6 +16,7 @@ ROWS = [
     ["plan"],
     ["launch"],
     ["export", "quorum", "eval"],
+    ["reward"],
     ["generate", "recipe"],
     ["step", "data"],
     ["objective", "optim", "checkpoint", "hub"],

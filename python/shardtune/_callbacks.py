@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ._errors import InputError
+from ._reward_calls import BadRewardError, describe_failure, score
+from ._rewards import Rewards
 
 
 @dataclass
@@ -117,20 +119,24 @@ def _as_metric(item: Any, name: str | None = None) -> Metric:
 class Responder:
     """This side of the channel to the program."""
 
-    def __init__(self, callbacks: Any = None, metrics: Iterable[Metric] = ()) -> None:
+    def __init__(self, callbacks: Any = None, metrics: Iterable[Metric] = (), rewards: Rewards | None = None) -> None:
         self._callbacks = list(callbacks if isinstance(callbacks, Iterable) else [callbacks] if callbacks else [])
         self._metrics = list(metrics)
+        self._rewards = rewards or {}
         self.was_asked = False
+        self.reward_failure: Exception | None = None
         for callback in self._callbacks:
             if not callable(callback) or isinstance(callback, type):
                 raise InputError(f"callbacks has {callback!r}; give functions, or instances of shardtune.Callback")
 
     def describe(self) -> dict[str, Any]:
         metrics = [{"name": metric.name, "greater_is_better": metric.greater_is_better} for metric in self._metrics]
-        return {"watches": bool(self._callbacks), "metrics": metrics}
+        return {"watches": bool(self._callbacks), "metrics": metrics, "rewards": list(self._rewards)}
 
     def reply(self, request: Mapping[str, Any]) -> dict[str, Any]:
         self.was_asked = True
+        if request["kind"] == "reward":
+            return {"id": request["id"], **self._reward(request)}
         if request["kind"] == "score":
             scores = {metric.name: metric._score(request["samples"]) for metric in self._metrics}
             return {"id": request["id"], "scores": scores}
@@ -138,3 +144,11 @@ class Responder:
         for callback in self._callbacks:
             callback(event)
         return {"id": request["id"], "end": event._is_stopped}
+
+    def _reward(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """A failure goes to the program, which knows the row's place, and saves before it ends."""
+        try:
+            return score(self._rewards[request["name"]], request)
+        except Exception as error:
+            self.reward_failure = None if isinstance(error, BadRewardError) else error
+            return describe_failure(error)

@@ -11,11 +11,13 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from ._callbacks import Responder
 from ._display import Display, choose_display, is_in_notebook
 from ._errors import Error, InputError, RunError, Stopped
 from ._program import PROGRAM, environment
+from ._withdrawal import Withdrawn, unless_withdrawn
 
 _POLL_MS = 100
 # As the program has it: an interrupt that comes sooner after the first is an echo, and a later one gives up the save.
@@ -55,7 +57,7 @@ def call(arguments: Sequence[str], *, quiet: bool, responder: Responder | None =
             its_channel.close()
         _Conversation(process, messages, channel, display, responder).run()
         if process.returncode != 0:
-            raise _failure(process.returncode, display)
+            raise _failure(process.returncode, display) from responder.reward_failure
         display.release_error()
         printed.seek(0)
         return printed.read().decode(errors="surrogateescape")
@@ -139,6 +141,12 @@ class _Conversation:
             self._has_messages = bool(written)
             self._display.feed(written)
 
+    def _reply(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._display.make_way()
+        if request["kind"] != "reward":
+            return self._responder.reply(request)
+        return unless_withdrawn(self._channel, lambda: self._responder.reply(request))
+
     def _read_requests(self) -> None:
         try:
             written = self._channel.recv(1 << 20)
@@ -154,8 +162,10 @@ class _Conversation:
                 request = json.loads(line)
             except ValueError:
                 continue
-            self._display.make_way()
-            reply = json.dumps(self._responder.reply(request))
+            try:
+                reply = json.dumps(self._reply(request))
+            except Withdrawn:
+                continue
             with suppress(ConnectionError):
                 self._channel.sendall(f"\n{reply}\n".encode(), socket.MSG_NOSIGNAL)
         self._display.draw_bar()

@@ -10,8 +10,9 @@ from typing import Any
 from ._errors import InputError
 
 SOURCE_KEYS = ("data.train", "data.validation")
+_REWARD_KEYS = ("objective.reward", "objective.reward_command")
 # These take one text or a list, whose items may be quoted. Other lists hold plain names or numbers.
-_TEXT_LIST_KEYS = (*SOURCE_KEYS, "data.prompt", "data.label", "data.rename", "data.replace")
+_TEXT_LIST_KEYS = (*SOURCE_KEYS, "data.prompt", "data.label", "data.rename", "data.replace", *_REWARD_KEYS)
 # These are lists of OLD=NEW, and may be given as a dict.
 _PAIR_KEYS = ("data.rename", "data.replace")
 # In these the program reads a backslash as an escape, and `none` as the empty text.

@@ -11,6 +11,7 @@ from ._callbacks import Event, Metric, Responder, take_metrics
 from ._data import data_section, has_splits, stored, stored_briefly
 from ._errors import InputError
 from ._process import call
+from ._rewards import take_rewards
 from ._rows import is_a
 from ._run import Run
 from ._samples import Samples
@@ -52,17 +53,18 @@ def train(
         local_replicas: Trains this many fault-tolerant replicas of `nproc` ranks.
         profile: Reports where the time goes.
         quiet: Shows only warnings.
-        **settings: Recipe keys, as in `output="runs/mine", lora={"rank": 8}, train={"epochs": 2}`.
+        **settings: Recipe keys, as in `output="runs/mine", lora={"rank": 8}, train={"epochs": 2}`. The list in
+            `objective={"name": "grpo", "reward": [...]}` may hold reward functions with TRL's signature.
 
     Raises:
         InputError: For a setting, a model or data that you must correct.
-        RunError: For any other failure.
+        RunError: For any other failure. A reward function's exception is its `__cause__`.
         KeyboardInterrupt: Once a checkpoint is saved, like any exception of a callback or a metric.
     """
     if os.environ.get("RANK", "0") != "0" and "WORLD_SIZE" in os.environ:
         raise InputError("train() starts its own ranks; run the script with plain `python`, and pass nproc=N")
     flat = _recipe_keys(model, data, settings)
-    responder = Responder(callbacks, take_metrics(flat, metrics))
+    responder = Responder(callbacks, take_metrics(flat, metrics), take_rewards(flat))
     # With --nnodes, the program leaves alone what a Slurm job or another launcher has put in the environment.
     flags = options(nnodes=1, nproc=nproc, max_restarts=max_restarts, local_replicas=local_replicas, profile=profile)
     output = positional("output", flat.get("output", "auto"))
@@ -89,7 +91,7 @@ def plan(
         What `shardtune plan --json` prints: `fits`, `obstacle`, `layout`, `peak_host_bytes` and more.
     """
     flat = _recipe_keys(model, data, settings)
-    responder = Responder(metrics=take_metrics(flat, flat.pop("metrics", None)))
+    responder = Responder(metrics=take_metrics(flat, flat.pop("metrics", None)), rewards=take_rewards(flat))
     flags = options(json=True, nproc=nproc, nnodes=nnodes, local_replicas=local_replicas)
     with stored_briefly(flat) as in_files:
         printed = call(["plan", *flags, *_recipe_words(recipe, in_files)], quiet=quiet, responder=responder)
@@ -109,8 +111,11 @@ def samples(
 
     The other arguments are those of `train`.
     """
-    with stored_briefly(_recipe_keys(model, data, settings)) as in_files:
-        printed = call(["data", *options(report=True, offset=offset), *_recipe_words(recipe, in_files)], quiet=quiet)
+    flat = _recipe_keys(model, data, settings)
+    responder = Responder(rewards=take_rewards(flat))
+    with stored_briefly(flat) as in_files:
+        words = ["data", *options(report=True, offset=offset), *_recipe_words(recipe, in_files)]
+        printed = call(words, quiet=quiet, responder=responder)
     return Samples(json.loads(printed))
 
 
@@ -136,10 +141,10 @@ def evaluate(
         **settings: Recipe keys, as in `eval={"max_tokens": 64}`.
 
     Returns:
-        `loss` and the other metrics, by name.
+        `loss`, or for GRPO `reward`, and the other metrics, by name.
     """
     flat = flatten({**settings, "data": data_section(data, "validation")})
-    responder = Responder(metrics=take_metrics(flat, metrics))
+    responder = Responder(metrics=take_metrics(flat, metrics), rewards=take_rewards(flat))
     flags = options(json=True, predictions=predictions, reference=reference)
     with stored_briefly(flat) as in_files:
         words = ["eval", *flags, positional("model", model), *overrides(in_files)]

@@ -9,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <csignal>
+#include <mutex>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -55,6 +56,7 @@ Caller::Caller() {
     watches_ = json.value("watches", false);
     for (const Json& metric : json.value("metrics", Json::array()))
       metrics_.push_back({metric.at("name"), metric.at("greater_is_better")});
+    rewards_ = json.value("rewards", std::vector<std::string>());
   } catch (const Json::exception& error) {
     throw InputError("the environment variable {} is malformed: {}; unset it", kCallerVariable, json_error_text(error));
   }
@@ -77,6 +79,8 @@ void Caller::end_with_it() {
 }
 
 std::optional<Json> Caller::ask(Json request, const std::function<bool()>& keeps_waiting) const {
+  static std::mutex turn;
+  const std::scoped_lock lock(turn);
   // A restarted rank must not take the reply that its predecessor was waiting for.
   static int64_t asked = 0;
   const std::string id = fmt::format("{}.{}", getpid(), ++asked);
@@ -87,7 +91,9 @@ std::optional<Json> Caller::ask(Json request, const std::function<bool()>& keeps
   while (move_bytes(socket_, unsent, received)) {
     if (std::optional<Json> reply = take_reply(received, id)) return reply;
     pollfd wanted{.fd = socket_, .events = static_cast<short>(unsent.empty() ? POLLIN : POLLIN | POLLOUT)};
-    if (poll(&wanted, 1, kCallerPollMs) <= 0 && !keeps_waiting()) return std::nullopt;
+    if (poll(&wanted, 1, kCallerPollMs) > 0 || keeps_waiting()) continue;
+    send(socket_, "\n", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+    return std::nullopt;
   }
   std::raise(SIGTERM);
   return std::nullopt;

@@ -71,6 +71,7 @@ class Pipe {
   Pipe& operator=(const Pipe&) = delete;
   ~Pipe();
 
+  int reading_end() const { return ends_[0]; }
   int writing_end() const { return ends_[1]; }
   void close_reading_end();
   void close_writing_end();

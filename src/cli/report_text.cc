@@ -1,5 +1,7 @@
 #include "cli/report_text.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -19,7 +21,7 @@ std::vector<Json> first_predictions(const eval::Report& report, int64_t count) {
   std::vector<Json> rows;
   for (int64_t i = 0; i < std::min(count, std::ssize(report.predictions)); ++i) {
     Json& row = rows.emplace_back();
-    for (const char* key : {"expected", "answer", "chosen_reward", "rejected_reward"}) {
+    for (const char* key : {"expected", "answer", "reward", "chosen_reward", "rejected_reward"}) {
       if (report.predictions[i].contains(key)) row[key] = report.predictions[i].at(key);
     }
   }
@@ -38,12 +40,18 @@ std::string report_as_json(const eval::Report& report, int64_t shown) {
 std::string report_as_text(const eval::Report& report, int64_t shown) {
   std::string text;
   for (const Json& row : first_predictions(report, shown)) {
-    if (row.contains("chosen_reward")) {
-      text += fmt::format(" rewards: {} chosen, {} rejected\n", on_one_line(row.at("chosen_reward")),
-                          on_one_line(row.at("rejected_reward")));
+    std::vector<std::string> sides;
+    for (const std::string side : {"chosen", "rejected"}) {
+      if (row.contains(side + "_reward")) sides.push_back(on_one_line(row.at(side + "_reward")) + " " + side);
     }
+    if (!sides.empty()) text += fmt::format(" rewards: {}\n", fmt::join(sides, ", "));
     if (!row.contains("answer")) continue;
     const Json& answer = row.at("answer");
+    if (row.contains("reward")) {
+      text += fmt::format("expected: {}\n  answer: {}\n  reward: {}\n\n", on_one_line(row.at("expected")),
+                          on_one_line(answer), row.at("reward").is_null() ? "none" : on_one_line(row.at("reward")));
+      continue;
+    }
     const char* const verdict = answer.is_number()             ? "  answer:"
                                 : answer == row.at("expected") ? "   right:"
                                                                : "   wrong:";

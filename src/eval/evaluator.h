@@ -27,23 +27,29 @@ class Evaluator {
             data::ChatFormat format, const fs::path& model_folder, bool leads = true);
 
   // `samples` are the set's. Every rank makes the same call, and calls `between_passes` equally often. Only the report
-  // of rank 0 is whole. Throws RunError unless the loss is finite.
-  Report run(const Subject& subject, std::span<const unit::Sample> samples,
-             const std::function<void()>& between_passes) const;
+  // of rank 0 is whole. Throws RunError unless the loss is finite. A set of prompts is scored by the model's greedy
+  // completions: under GRPO by the `rewards` that rank 0 has, which may throw reward::Failed, and otherwise by their
+  // loss.
+  Report run(const Subject& subject, std::span<const unit::Sample> samples, const std::function<void()>& between_passes,
+             reward::Rewards* rewards = nullptr) const;
 
   // The settings that the metric's value depends on.
   std::string method_of(std::string_view metric) const;
 
  private:
-  void add_generated(const Subject& subject, const generate::CompletionText& text,
-                     const std::function<void()>& between_passes, Report& report) const;
+  Report score_samples(const Subject& subject, std::span<const unit::Sample> samples,
+                       const std::function<void()>& between_passes) const;
+  Report score_prompts(const Subject& subject, const generate::CompletionText& text, reward::Rewards* rewards,
+                       const std::function<void()>& between_passes) const;
+  void add_text_metrics(std::span<const Answer> answers, comm::Group& group,
+                        const std::function<void()>& between_passes, Report& report) const;
 
   const data::Dataset& set_;
   recipe::EvalOptions options_;
   objective::ObjectiveOptions objective_;
   data::ChatFormat format_;
   std::optional<generate::CompletionText> text_;  // If answers are wanted.
-  std::optional<Judge> judge_;
+  std::optional<reward::Judge> judge_;
 };
 
 // Calls `work` with a listener that shows its passes as a bar, and calls `between_passes`.

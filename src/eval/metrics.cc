@@ -7,6 +7,7 @@
 
 #include "base/caller.h"
 #include "base/error.h"
+#include "reward/settings.h"
 
 namespace shardtune::eval {
 namespace {
@@ -16,9 +17,9 @@ using data::Task;
 constexpr std::array<std::string_view, 4> kOfAnswers = {"exact_match", "bleu", "sentence_bleu", "judge"};
 constexpr std::array<std::string_view, 4> kErrors = {"loss", "perplexity", "mse", "mae"};
 // What else a line of eval.jsonl, or of the predictions, may have.
-constexpr std::array<std::string_view, 13> kOtherFields = {
-    "step",     "result", "trained_tokens", "judge_failures", "answers",       "sample",         "prompt",
-    "expected", "answer", "probabilities",  "judge_reply",    "chosen_reward", "rejected_reward"};
+constexpr std::array<std::string_view, 14> kOtherFields = {
+    "step",     "result", "trained_tokens", "judge_failures", "answers",       "sample",          "prompt",
+    "expected", "answer", "probabilities",  "judge_reply",    "chosen_reward", "rejected_reward", "notes"};
 
 const Caller::Metric* metric_of_caller(std::string_view name) {
   const std::vector<Caller::Metric>& metrics = Caller::get().metrics();
@@ -26,20 +27,23 @@ const Caller::Metric* metric_of_caller(std::string_view name) {
   return found == metrics.end() ? nullptr : &*found;
 }
 
-std::vector<std::string_view> metrics_of(Task task) {
+std::vector<std::string> metrics_of(Task task, const objective::ObjectiveOptions& objective) {
   if (task == Task::kClass) return {"loss", "accuracy"};
   if (task == Task::kClasses) return {"loss", "accuracy", "f1"};
   if (task == Task::kNumber) return {"loss", "mse", "mae"};
-  std::vector<std::string_view> names = {"loss", "perplexity"};
-  if (task == Task::kPreference) names.insert(names.end(), {"reward_accuracy", "reward_margin"});
-  std::ranges::copy(kOfAnswers, std::back_inserter(names));
+  std::vector<std::string> names = {objective.name == objective::Loss::kGrpo ? "reward" : "loss"};
+  for (const std::string& name : reward::names_of(objective.rewards)) names.push_back(reward::metric_of(name));
+  if (task != Task::kPrompts) names.emplace_back("perplexity");
+  if (task == Task::kPreference || task == Task::kUnpaired)
+    names.insert(names.end(), {"reward_accuracy", "reward_margin"});
+  names.insert(names.end(), kOfAnswers.begin(), kOfAnswers.end());
   return names;
 }
 
 }  // namespace
 
-void check_metrics(const recipe::EvalOptions& options, Task task) {
-  std::vector<std::string_view> known = metrics_of(task);
+void check_metrics(const recipe::EvalOptions& options, Task task, const objective::ObjectiveOptions& objective) {
+  std::vector<std::string> known = metrics_of(task, objective);
   for (const Caller::Metric& metric : Caller::get().metrics()) {
     if (std::ranges::count(known, metric.name) + std::ranges::count(kOtherFields, metric.name) > 0)
       throw InputError("metrics: the name '{}' is taken; give the function another", metric.name);

@@ -1,10 +1,13 @@
 #include "eval/report.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "eval/bleu.h"
+#include "objective/kto.h"
 #include "objective/preference.h"
+#include "reward/settings.h"
 
 namespace shardtune::eval {
 namespace {
@@ -17,18 +20,25 @@ Json& prediction_of(Report& report, size_t sample) {
 
 double mean(double sum, size_t count) { return sum / static_cast<double>(count); }
 
-void add_perplexity(Report& report, std::span<const unit::Sample> samples, const step::Evaluation& evaluation) {
+bool is_desirable(const data::Dataset& set, size_t sample) {
+  return set.task() != data::Task::kUnpaired || set.targets(static_cast<int64_t>(sample)).front() > 0;
+}
+
+// Of the answers that are to be learnt.
+void add_perplexity(Report& report, const data::Dataset& set, std::span<const unit::Sample> samples,
+                    const step::Evaluation& evaluation) {
   double log_prob = 0;
   size_t tokens = 0;
   for (size_t i = 0; i < samples.size(); ++i) {
+    if (!is_desirable(set, i)) continue;
     log_prob += evaluation.scores[i * samples[i].size()];
     tokens += samples[i].front().trained_tokens();
   }
-  report.scores["perplexity"] = std::exp(-mean(log_prob, tokens));
+  if (tokens > 0) report.scores["perplexity"] = std::exp(-mean(log_prob, tokens));
 }
 
-void add_rewards(Report& report, std::span<const unit::Sample> samples, const step::Evaluation& evaluation,
-                 const objective::Preference& preference) {
+void add_paired_rewards(Report& report, std::span<const unit::Sample> samples, const step::Evaluation& evaluation,
+                        const objective::Preference& preference) {
   const auto pair_of = [](std::span<const double> all, size_t i) { return all.empty() ? all : all.subspan(2 * i, 2); };
   double right = 0;
   double margins = 0;
@@ -45,6 +55,29 @@ void add_rewards(Report& report, std::span<const unit::Sample> samples, const st
   }
   report.scores["reward_accuracy"] = mean(right, samples.size());
   report.scores["reward_margin"] = mean(margins, samples.size());
+}
+
+// A sample is right if its reward has the sign that it should. The margin is between the two kinds' means.
+void add_unpaired_rewards(Report& report, const data::Dataset& set, std::span<const unit::Sample> samples,
+                          const step::Evaluation& evaluation, const objective::ObjectiveOptions& options) {
+  const objective::Kto kto(options);
+  double right = 0;
+  std::array<double, 2> sums{};
+  std::array<size_t, 2> counts{};
+  for (size_t i = 0; i < samples.size(); ++i) {
+    const auto own = [i](std::span<const double> all) { return all.subspan(i, 1); };
+    const double reward = kto.reward({samples[i], own(evaluation.scores), own(evaluation.references)});
+    const double noise = 1e-6 * options.resolved_beta() * std::abs(evaluation.scores[i]);
+    const bool is_good = is_desirable(set, i);
+    right += (is_good ? reward : -reward) > noise ? 1 : 0;
+    sums[is_good ? 1 : 0] += reward;
+    ++counts[is_good ? 1 : 0];
+    prediction_of(report, i).update(
+        {{"loss", evaluation.losses[i]}, {is_good ? "chosen_reward" : "rejected_reward", reward}});
+  }
+  report.scores["reward_accuracy"] = mean(right, samples.size());
+  if (counts[0] > 0 && counts[1] > 0)
+    report.scores["reward_margin"] = mean(sums[1], counts[1]) - mean(sums[0], counts[0]);
 }
 
 void add_classes(Report& report, const data::Dataset& set, const step::Evaluation& evaluation) {
@@ -116,24 +149,28 @@ Report Report::of(const data::Dataset& set, std::span<const unit::Sample> sample
                   const objective::ObjectiveOptions& objective, const data::ChatFormat& format) {
   Report report{.trained_tokens = evaluation.totals.trained_tokens};
   report.scores["loss"] = evaluation.totals.loss;
-  if (!set.is_labelled()) add_perplexity(report, samples, evaluation);
+  if (!set.is_labelled()) add_perplexity(report, set, samples, evaluation);
   for (int64_t i = 0; set.is_labelled() && format.has_tokenizer() && i < set.size(); ++i)
     prediction_of(report, i)["prompt"] = format.tokenizer().decode(set[i].input_ids, /*skip_special=*/true);
-  if (set.task() == data::Task::kPreference) add_rewards(report, samples, evaluation, objective::Preference(objective));
+  if (set.task() == data::Task::kPreference)
+    add_paired_rewards(report, samples, evaluation, objective::Preference(objective));
+  if (set.task() == data::Task::kUnpaired) add_unpaired_rewards(report, set, samples, evaluation, objective);
   if (set.task() == data::Task::kClass) add_classes(report, set, evaluation);
   if (set.task() == data::Task::kClasses) add_several_classes(report, set, evaluation);
   if (set.task() == data::Task::kNumber) add_errors(report, set, evaluation, objective.label_unit());
   return report;
 }
 
-void Report::add_exact_match(std::span<const Answer> answers) {
-  double right = 0;
+void Report::add_answers(std::span<const Answer> answers) {
   for (size_t i = 0; const Answer& answer : answers) {
-    right += answer.written == answer.expected ? 1 : 0;
     prediction_of(*this, i++)
         .update({{"prompt", answer.prompt}, {"expected", answer.expected}, {"answer", answer.written}});
   }
-  scores["exact_match"] = mean(right, answers.size());
+}
+
+void Report::add_exact_match(std::span<const Answer> answers) {
+  const auto right = std::ranges::count_if(answers, [](const Answer& one) { return one.written == one.expected; });
+  scores["exact_match"] = mean(static_cast<double>(right), answers.size());
 }
 
 void Report::add_bleu(std::span<const Answer> answers) {
@@ -149,10 +186,10 @@ void Report::add_bleu(std::span<const Answer> answers) {
   scores["sentence_bleu"] = mean(sum, answers.size());
 }
 
-void Report::add_judgement(const Judgement& judgement) {
+void Report::add_judgement(const reward::Judgement& judgement) {
   double sum = 0;
   size_t scored = 0;
-  for (size_t i = 0; const Verdict& verdict : judgement.verdicts) {
+  for (size_t i = 0; const reward::Verdict& verdict : judgement.verdicts) {
     prediction_of(*this, i++)
         .update({{"judge", verdict.score ? Json(*verdict.score) : Json()}, {"judge_reply", verdict.reply}});
     sum += verdict.score.value_or(0);
@@ -161,6 +198,18 @@ void Report::add_judgement(const Judgement& judgement) {
   judge_failure = judgement.failure;
   if (judge_failure.empty()) scores["judge"] = mean(sum, scored);
   scores["judge_failures"] = judgement.verdicts.size() - scored;
+}
+
+void Report::add_rewards(const reward::Scores& rewards, std::span<const std::string> names) {
+  const auto or_null = [](const std::optional<double>& value) { return value ? Json(*value) : Json(); };
+  for (const auto& [sample, group] : rewards.groups) {
+    const reward::Score& score = group.front();
+    Json& row = prediction_of(*this, sample);
+    row["reward"] = or_null(score.total);
+    for (size_t i = 0; i < names.size(); ++i) row[reward::metric_of(names[i])] = or_null(score.values[i]);
+    if (!score.notes.empty()) row["notes"] = score.notes;
+  }
+  scores.update(rewards.means);
 }
 
 Json Report::answers() const {

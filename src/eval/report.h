@@ -6,10 +6,13 @@
 #include "base/json.h"
 #include "data/encode/chat_format.h"
 #include "data/store/dataset.h"
-#include "eval/judge.h"
+#include "reward/judge.h"
+#include "reward/rewards.h"
 #include "step/stepper.h"
 
 namespace shardtune::eval {
+
+using reward::Answer;
 
 // A model's metrics on a set, and what it predicted.
 struct Report {
@@ -18,9 +21,12 @@ struct Report {
                    const objective::ObjectiveOptions& objective, const data::ChatFormat& format);
 
   // For the first samples.
+  void add_answers(std::span<const Answer> answers);
   void add_exact_match(std::span<const Answer> answers);
   void add_bleu(std::span<const Answer> answers);
-  void add_judgement(const Judgement& judgement);
+  void add_judgement(const reward::Judgement& judgement);
+  // Each group is the one completion of the sample with its id.
+  void add_rewards(const reward::Scores& rewards, std::span<const std::string> names);
 
   // The `prompt`, `expected` and `answer` of each sample that has an answer, be that a text, a class or a number.
   Json answers() const;

@@ -10,10 +10,13 @@
 #include "data/sources/sources.h"
 #include "eval/evaluator.h"
 #include "eval/metrics.h"
+#include "eval/prompt_answers.h"
 #include "infer/inference.h"
+#include "infer/teacher.h"
 #include "launch/launcher.h"
 #include "plan/engine.h"
 #include "plan/objective_settings.h"
+#include "reward/settings.h"
 #include "run/past_run.h"
 
 namespace shardtune::infer {
@@ -115,9 +118,9 @@ void score_with(const ModelInUse& reference, const data::Dataset& set, const pla
 void add_references(planning::Engine& engine, std::span<unit::Sample> samples,
                     const std::function<void()>& between_passes) {
   eval::with_progress("reference", between_passes, [&](const auto& listener) {
-    for (size_t i = 0; const double score : engine.stepper.score(samples, listener)) {
-      samples[i / 2][i % 2].reference = static_cast<float>(score);
-      ++i;
+    const std::vector<double> scores = engine.stepper.score(samples, listener);
+    for (size_t i = 0; unit::Sample& sample : samples) {
+      for (unit::Sequence& sequence : sample) sequence.reference = static_cast<float>(scores[i++]);
     }
   });
 }
@@ -133,23 +136,30 @@ eval::Report evaluate(const ModelInUse& model, const ScoringOptions& options) {
   const planning::Task task = planning::resolve_objective(asked, set);
   recipe::EvalOptions wanted = recipe.eval;
   if (options.wants_predictions && set.task() == data::Task::kNextToken) wanted.metrics.emplace_back("exact_match");
-  planning::check_eval_settings(wanted, set.task());
+  planning::check_eval_settings(wanted, set.task(), task.objective);
+  const bool has_rewards = task.objective.name == objective::Loss::kGrpo;
+  if (has_rewards) reward::check(task.objective, wanted, set);
   const eval::Evaluator evaluator(set, wanted, task.objective, format,
                                   planning::folder_with("generation_config.json", settings.source, recipe));
   settings.check_fits(set);
-  const planning::EngineOptions engine_options = inference_options(recipe, set.longest_sample());
+  const int64_t written = task.objective.samples() ? eval::completion_limit(wanted, task.objective) : 0;
+  planning::EngineOptions engine_options = inference_options(recipe, set.longest_sample() + written);
+  if (task.objective.name == objective::Loss::kDistill)
+    engine_options.second = open_teacher(planning::with_task(recipe, task), settings, format, set);
   const InferenceModel scored(settings, model);
 
   std::vector<unit::Sample> samples = planning::all_samples(set);
-  if (!task.objective.needs_reference()) {
+  if (!task.objective.needs_reference() || has_rewards) {
     if (!options.reference.empty()) log::warn("--reference has no effect on this objective");
   } else if (const auto reference = find_reference(model, options.reference, scored.architecture())) {
     score_with(*reference, set, engine_options, samples);
   }
+  const auto rewards = has_rewards ? std::make_unique<reward::Rewards>(task.objective, wanted) : nullptr;
   eval::Report report;
   const auto score = [&](planning::Engine& engine, comm::Group& group) {
-    report = evaluator.run({scored.architecture().config, engine.decoder, engine.stepper, *engine.kernels, group},
-                           samples, [] {});
+    report = evaluator.run(
+        {scored.architecture().config, engine.decoder, engine.stepper, *engine.kernels, group}, samples, [] {},
+        rewards.get());
   };
   scored.run(engine_options, score, objective::make_objective(task.objective, task.tuning.head_outputs));
   return report;

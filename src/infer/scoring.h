@@ -9,7 +9,7 @@
 
 namespace shardtune::infer {
 
-// Gives each pair the log-probabilities of the engine's model as its references.
+// Gives each sample the log-probabilities of the engine's model as its references.
 void add_references(planning::Engine& engine, std::span<unit::Sample> samples,
                     const std::function<void()>& between_passes);
 

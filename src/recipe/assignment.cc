@@ -136,7 +136,8 @@ Assignment parse_override(std::string_view text) {
     assignment.is_override = true;
     return assignment;
   }
-  const bool takes_list = key.type == Type::kNames || key.type == Type::kNumberPair || key.takes_several;
+  const bool takes_list =
+      key.type == Type::kNames || key.type == Type::kNumberPair || key.type == Type::kNumbers || key.takes_several;
   const bool is_list = takes_list && value.starts_with('[') && value.ends_with(']');
   return {.key = &key,
           .place = place,

@@ -9,8 +9,8 @@ namespace shardtune::recipe {
 
 // The recipe's `eval` section.
 struct EvalOptions {
-  // Patience goes by the loss unless it is given another metric.
-  std::string best_metric() const { return best.empty() && patience ? "loss" : best; }
+  // Patience goes by the loss, or the reward, unless it is given another metric.
+  std::string best_metric() const { return !best.empty() || !patience ? best : has_rewards ? "reward" : "loss"; }
 
   std::vector<std::string> metrics;  // Beside those that cost nothing.
   std::string best;                  // The metric that picks the best checkpoint, or empty.
@@ -22,6 +22,8 @@ struct EvalOptions {
   std::string judge_model;
   std::string judge_prompt;  // A file, or empty for the usual one.
   int64_t judge_timeout_ms = 120'000;
+
+  bool has_rewards = false;  // Follows objective.name: validation gives rewards, and no loss.
 };
 
 }  // namespace shardtune::recipe

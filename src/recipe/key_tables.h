@@ -8,6 +8,7 @@ namespace shardtune::recipe {
 
 std::vector<Key> data_keys();
 std::vector<Key> task_keys();
+std::vector<Key> reward_keys();
 std::vector<Key> model_keys();
 std::vector<Key> report_keys();
 std::vector<Key> fault_tolerance_keys();

@@ -24,6 +24,7 @@ enum class Type {
   kAddress,   // Of a server.
   kNumber,
   kNumberPair,
+  kNumbers,
   kNames,
   kFileOrFraction,
 };

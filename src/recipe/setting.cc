@@ -92,18 +92,22 @@ std::optional<Setting> read_texts(std::vector<std::string> texts) {
   return texts;
 }
 
-std::optional<Setting> read_pair(const Key& key, const std::vector<std::string>& texts) {
-  if (texts.size() != 2) return std::nullopt;
-  const std::optional<double> first = number_within(texts[0], key.limits);
-  const std::optional<double> second = number_within(texts[1], key.limits);
-  if (!first || !second) return std::nullopt;
-  return std::vector{*first, *second};
+std::optional<Setting> read_numbers(const Key& key, const std::vector<std::string>& texts) {
+  if (key.type == Type::kNumbers && texts == std::vector{key.unset_word}) return Setting();
+  if (texts.empty() || (key.type == Type::kNumberPair && texts.size() != 2)) return std::nullopt;
+  std::vector<double> numbers;
+  for (const std::string& text : texts) {
+    const std::optional<double> number = number_within(text, key.limits);
+    if (!number) return std::nullopt;
+    numbers.push_back(*number);
+  }
+  return numbers;
 }
 
 std::optional<Setting> read_value(const Assignment& assignment) {
   const Key& key = *assignment.key;
   if (key.type == Type::kNames) return read_names(key, assignment.texts, assignment.is_list);
-  if (key.type == Type::kNumberPair) return read_pair(key, assignment.texts);
+  if (key.type == Type::kNumberPair || key.type == Type::kNumbers) return read_numbers(key, assignment.texts);
   if (assignment.is_list && key.takes_several) return read_texts(assignment.texts);
   if (assignment.is_list || assignment.texts[0].empty()) return std::nullopt;
   const std::string& text = assignment.texts[0];
@@ -149,6 +153,8 @@ std::string describe_type(const Key& key) {
       return fmt::format("a number ({})", describe(key.limits));
     case Type::kNumberPair:
       return fmt::format("two numbers as [a,b] ({})", describe(key.limits));
+    case Type::kNumbers:
+      return fmt::format("numbers as [a,b] ({})", describe(key.limits));
     case Type::kNames:
       return "a name, or several as [a,b]";
     case Type::kFileOrFraction:

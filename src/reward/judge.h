@@ -6,12 +6,16 @@
 #include <string>
 #include <vector>
 
+#include "data/prompt.h"
 #include "recipe/eval_options.h"
 
-namespace shardtune::eval {
+namespace shardtune::reward {
 
 // The texts of one sample, without the white space around them.
 struct Answer {
+  // A chat becomes a paragraph for each message, after its role.
+  static Answer to(const data::Prompt& asked, std::string_view completion);
+
   std::string prompt;
   std::string expected;
   std::string written;
@@ -24,7 +28,8 @@ struct Verdict {
 
 struct Judgement {
   std::vector<Verdict> verdicts;
-  std::string failure;  // Why the judge was given up on, if it was.
+  std::string failure;             // Why the judge was given up on, if it was.
+  std::optional<size_t> broke_at;  // The answer at which its server failed, if that was why.
 };
 
 // A model behind an OpenAI-style endpoint that gives answers a score.
@@ -39,6 +44,9 @@ class Judge {
 
   const std::string& prompt() const { return prompt_; }
 
+  // The usual prompt does without an expected answer where there is none. The user's own cannot.
+  bool needs_expected() const;
+
  private:
   struct Session;
 
@@ -49,4 +57,4 @@ class Judge {
   double timeout_seconds_;
 };
 
-}  // namespace shardtune::eval
+}  // namespace shardtune::reward
