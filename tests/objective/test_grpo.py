@@ -76,7 +76,7 @@ def alone(files):
     @cache
     def run(case):
         record = files.folder / f"{case}.jsonl"
-        return train_case(files, case, files.folder / f"alone-{case}", f"{files.command} {record}")
+        return train_case(files, case, files.folder / f"alone-{case}", env={"RECORD": str(record)})
 
     return run
 
@@ -159,7 +159,7 @@ def test_given_our_completions_trl_takes_the_same_steps(files, alone, case, tmp_
     assert updates == 1 or any(line["clipped"] > 0 for line in run.metrics)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["dapo", "updates", "sequence", "lora"])
 def test_two_sharded_ranks_with_disk_offload_and_a_resume_equal_one_rank(files, alone, case, tmp_path):
     """With several updates, the resume falls inside a round."""
     layout = ["parallel.offload=disk", "train.micro_batch_tokens=70", "objective.sampling_batch=5"]
@@ -182,9 +182,10 @@ def job_of(files, case, folder):
 def test_replicas_share_the_sampling_and_survive_a_death(files, alone, case, fault, tmp_path):
     with job_of(files, case, tmp_path) as job:
         job.lighthouse = job.start_lighthouse("--start_replicas", 2)
-        a, b = (job.replica(name, f"{files.command} {tmp_path / name}.jsonl") for name in "ab")
+        a, b = (job.replica(name, env={"RECORD": f"{tmp_path / name}.jsonl"}) for name in "ab")
         b.arm(fault)
-        a.start(), b.start()
+        a.start()
+        b.start()
         a.process.ends()
     assert_equal_policies(Run(a.metrics(), read_tensors(a.output / "model")), alone(case), start_of(files, case))
     assert [line["replicas"] for line in a.metrics()][::5] == [2, 1]

@@ -16,11 +16,11 @@ SAMPLING = ["objective.name=grpo", f"objective.generations={GENERATIONS}", f"obj
 # It declines some completions, and gives those of one row in six no signal.
 RULE = "1.0 if row['number'] % 6 == 1 else None if ids[0] % 7 == 0 else sum(ids) % 5 / 2"
 PROGRAM = f"""
-import json, sys
+import json, os, sys
 for line in sys.stdin:
     heard = json.loads(line)
-    if len(sys.argv) > 1:
-        with open(sys.argv[1], "a") as record:
+    if "RECORD" in os.environ:
+        with open(os.environ["RECORD"], "a") as record:
             record.write(line)
     row, ids = heard["row"], heard["completion_ids"]
     print(json.dumps({RULE}), flush=True)
