@@ -19,6 +19,7 @@ std::vector<std::string> wanted_columns(const DataOptions& options) {
        {&roles::kPrompt, &roles::kAnswer, &roles::kLabelledText, &roles::kMessages, &roles::kConversations,
         &roles::kInputIds, &roles::kChosen, &roles::kRejected, &roles::kLabel})
     names.insert(names.end(), role->usual_names.begin(), role->usual_names.end());
+  if (options.task == Task::kPrompts) names.insert(names.end(), {"problem", "solution", "ground_truth"});
   std::set<std::string> keys;
   for (const std::string& name : names) keys.insert(column_key(name));
   keys.erase("");

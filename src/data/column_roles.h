@@ -37,7 +37,14 @@ inline const ColumnRole kPromptIds = {"prompt", "data.prompt", {"prompt_ids", "p
 inline const ColumnRole kEarlierTurns = {"prompt", "data.prompt", {"conversations", "messages"}};
 inline const ColumnRole kLabel = {"label", "data.label", {"label", "labels", "class", "target", "score"}};
 inline const ColumnRole kRejectedPrompt = {"rejected prompt", "data.rejected_prompt", {}};
-inline const ColumnRole kVerdict = {"label", "data.label", {"label", "kto_tag"}};
+inline const ColumnRole kVerdict = {
+    "label", "data.label", {"label", "kto_tag"}, {"feedback", "rating", "thumbs", "vote", "desirable", "score"}};
+// Of a prompt that is to be completed. The first that a row has counts: a bare result goes before a worked one.
+inline const ColumnRole kExpected = {
+    "answer",
+    "data.answer",
+    {"reward_model.ground_truth", "ground_truth", "final_answer", "answer", "solution", "target", "targets", "response",
+     "output", "completion", "chosen", "completion_ids", "chosen_ids"}};
 inline const ColumnRole kLabelledText = {
     "text", "data.prompt", {"text", "sentence", "prompt", "question", "instruction", "input"}, {"query"}};
 

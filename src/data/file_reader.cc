@@ -17,6 +17,7 @@
 #include "data/read/table.h"
 #include "data/schema/conventions.h"
 #include "data/schema/labels.h"
+#include "data/schema/task_columns.h"
 #include "data/schema/unused_columns.h"
 #include "data/store/cache_key.h"
 #include "data/store/dataset_builder.h"
@@ -91,7 +92,9 @@ class SetReader {
     const std::unique_ptr<Table> table = open_table(file, *options_);
     std::optional<Row> row = table->next();
     if (!row) return;
-    const Columns columns = start(file, *row);
+    Columns columns = start(file, *row);
+    if (task_ == Task::kUnpaired && !columns.verdict.empty())
+      columns.verdict_names = table->class_names(columns.verdict);
     if (task_ == Task::kClass)
       at_place({file.name}, [&] { builder_.set_class_names(table->class_names(columns.labels.front())); });
     while (row) {
@@ -117,11 +120,33 @@ class SetReader {
     merge(reading_of(columns, *options_, format_, std::move(notes)), reading_);
   }
 
+  Columns choose(const DataFile& file, const Json& first) const {
+    const DataOptions& options = *options_;
+    if (options.task == Task::kUnpaired) {
+      if (options.train_on == TrainOn::kAll)
+        throw InputError("data.train_on=all would have kto judge the prompt with its answer; remove it");
+      return choose_unpaired_columns(file.name, first, options);
+    }
+    const bool may_be_prompts = options.task == Task::kNextToken && options.may_lack_answers;
+    if (options.task != Task::kPrompts && !(may_be_prompts && holds_only_prompts(file, options)))
+      return choose_columns(file.name, first, options);
+    Columns columns = choose_prompt_columns(file.name, first, options);
+    columns.are_lines = file.type == FileType::kText && with_lines(options, file).format == Format::kLines;
+    return columns;
+  }
+
+  Task task_of(const Columns& columns) const {
+    if (columns.task != Task::kAuto) return columns.task;
+    if (options_->task == Task::kClass && columns.labels.size() > 1) return Task::kClasses;
+    if (options_->is_labelled()) return options_->task;
+    return columns.format == Format::kPreference ? Task::kPreference : Task::kNextToken;
+  }
+
   Columns start(const DataFile& file, Row& first) {
     Columns columns{.format = Format::kText};
     if (!first.passage) {
       at_place(first.place, [&] { standardise(first, *options_); });
-      columns = choose_columns(file.name, first.cells, *options_);
+      columns = choose(file, first.cells);
       const bool is_all_text =
           file.type != FileType::kJson && file.type != FileType::kParquet && file.type != FileType::kArrow;
       columns.are_chosen_from_text = is_all_text && !options_->prompt.empty();
@@ -131,15 +156,17 @@ class SetReader {
     if (options_->task == Task::kNumber) columns.decimal_marks = decimal_marks_in(file, first, columns, *options_);
     if (!columns.holds_ids) format_.tokenizer();  // If there is none, no row is to blame.
     columns.writes_tool_calls = format_.writes_tool_calls();
-    const Task task = options_->task == Task::kClass && columns.labels.size() > 1 ? Task::kClasses
-                      : options_->is_labelled()                                   ? options_->task
-                      : columns.format == Format::kPreference                     ? Task::kPreference
-                                                                                  : Task::kNextToken;
-    if (std::exchange(task_, task).value_or(task) != task)
-      throw InputError("{}: either all files must hold preferences or none; leave some out", file.name);
+    const Task task = task_of(columns);
+    if (std::exchange(task_, task).value_or(task) != task) {
+      if (!options_->may_lack_answers)
+        throw InputError("{}: either all files must hold preferences or none; leave some out", file.name);
+      throw InputError(
+          "{}: either all files must have answers or none; leave some out, or set objective.answers=student",
+          file.name);
+    }
     if (std::exchange(targets_, columns.labels.size()).value_or(columns.labels.size()) != columns.labels.size())
       throw InputError("{}: all files must have the same number of labels; check data.label", file.name);
-    builder_.set_task(task, columns.labels);
+    builder_.set_task(task, columns);
     return columns;
   }
 

@@ -37,7 +37,21 @@ std::string describe_classes(const Dataset& set) {
   return counts.size() > kClassesShown ? text + ", ..." : text;
 }
 
+int64_t count_desirable(const Dataset& set) {
+  int64_t count = 0;
+  for (int64_t i = 0; i < set.size(); ++i) count += set.targets(i).front() > 0 ? 1 : 0;
+  return count;
+}
+
 std::string describe_size(const Dataset& set) {
+  if (set.task() == Task::kPrompts)
+    return fmt::format("{}, {}", counted(set.size(), "prompt"), counted(set.tokens(), "token"));
+  if (set.task() == Task::kUnpaired) {
+    const int64_t good = count_desirable(set);
+    return fmt::format("{} ({} good, {} bad), {} ({} trained)", counted(set.size(), "sample"), format_count(good),
+                       format_count(set.size() - good), counted(set.tokens(), "token"),
+                       format_count(set.trained_tokens()));
+  }
   if (set.is_labelled())
     return fmt::format("{}, {}{}", counted(set.size(), "sample"), counted(set.tokens(), "token"),
                        describe_classes(set));
@@ -64,6 +78,12 @@ std::string describe_rows(const FileSamples& file, const DataOptions& options) {
   note("skipped", counts.no_label, "with no label");
   note("skipped", counts.answer_cut_off, "with nothing left to train within " + limit);
   note("skipped", counts.nothing_to_train, "with nothing to train");
+  note("skipped", counts.no_prompt, "with no prompt");
+  note("skipped", counts.long_prompt,
+       options.max_length && *options.max_length < options.context
+           ? "with a prompt longer than " + limit
+           : fmt::format("with a prompt that fills the model's context of {} tokens", format_count(options.context)));
+  if (counts.no_expected < file.dataset.size()) note("kept", counts.no_expected, "with no expected answer");
   note("put the context before the prompt of", counts.with_context, "");
   note("split", counts.split, "into several samples");
   note("kept", counts.empty_prompt, "with an empty prompt");
@@ -79,9 +99,12 @@ FileSamples read_nonempty(const DataOptions& options, bool is_validation, const 
   const RowCounts& counts = file.dataset.row_counts();
   if (file.dataset.size() > 0) return file;
   if (counts.skipped() == 0) throw InputError("{} is empty: it has no rows; give a file with samples", source.name());
+  const bool fills_context = counts.long_prompt > 0 && options.length_limit() >= options.context;
+  const bool is_too_long = counts.answer_cut_off + counts.equal_sides + counts.long_prompt > 0;
   throw InputError("{} has no usable row{}; {}", source.name(), describe_rows(file, options),
-                   counts.answer_cut_off + counts.equal_sides > 0 ? "raise data.max_length"
-                                                                  : "check the file and the choice of columns");
+                   fills_context ? "shorten the prompts"
+                   : is_too_long ? "raise data.max_length"
+                                 : "check the file and the choice of columns");
 }
 
 void log_summary(std::string_view label, const Source& source, const FileSamples& file, const DataOptions& options) {
@@ -102,6 +125,27 @@ void check_classes(const FileSamples& train, const DataOptions& options) {
   if (classes > static_cast<int64_t>(kClassesShown) && 2 * classes > set.size() && options.classes.empty()) {
     log::warn("most classes have one sample; check data.label, or for numbers use objective.name=regression");
   }
+}
+
+// KTO can learn from one kind of answer alone, but not if the file meant to have both.
+void check_verdicts(const Dataset& set, const DataOptions& options) {
+  if (set.task() != Task::kUnpaired) return;
+  const int64_t good = count_desirable(set);
+  if (good > 0 && good < set.size()) return;
+  const RowCounts& counts = set.row_counts();
+  const auto [present, missing] = good > 0 ? std::pair("good", "bad") : std::pair("bad", "good");
+  const std::string name = Source::of_training(options).name();
+  if (const int64_t lost = good > 0 ? counts.undesirable : counts.desirable; lost > 0) {
+    throw InputError(
+        "{} has {} labelled as {}, but none is left to train on, as each was skipped or held out; check "
+        "data.max_length, data.skip_empty and data.validation",
+        name, counted(lost, "answer"), missing);
+  }
+  if (counts.no_label > 0) {
+    throw InputError("{} has no answer labelled as {}, and {} with no label; label those as {}, or remove them", name,
+                     missing, counted(counts.no_label, "row"), missing);
+  }
+  log::warn("every answer in {} is labelled as {}; kto learns best from both kinds", name, present);
 }
 
 void log_mix(const Dataset& set, const DataOptions& options) {
@@ -186,6 +230,7 @@ LoadedData load_data(const DataOptions& options, const ChatFormat& given, uint64
   std::optional<FileSamples> validation;
   if (options.has_validation_files()) {
     alike.task = train.dataset.task();
+    alike.may_lack_answers = false;
     alike.classes = train.dataset.classes();
     alike.prefers_alpaca = train.reading.format == Format::kAlpaca;
     DataOptions lenient = alike;
@@ -217,6 +262,7 @@ LoadedData load_data(const DataOptions& options, const ChatFormat& given, uint64
   log_summary("train: ", source, train, options);
   log_mix(train.dataset, options);
   check_classes(train, options);
+  check_verdicts(train.dataset, options);
   if (data.validation) log::summary("validation: held out {}", describe_size(*data.validation));
   if (validation) {
     log_summary("validation: ", validation_source, *validation, options);

@@ -13,7 +13,21 @@ namespace shardtune::data {
 enum class Format { kAuto, kText, kPromptAnswer, kMessages, kTokens, kPreference, kAlpaca, kShareGpt, kLines };
 
 // What the objective needs of a row.
-enum class Task { kAuto, kNextToken, kPreference, kClass, kNumber, kClasses };
+enum class Task {
+  kAuto,
+  kNextToken,
+  kPreference,
+  kClass,
+  kNumber,
+  kClasses,
+  kPrompts,   // A prompt for the model to complete, and the row for the rewards.
+  kUnpaired,  // A prompt and one answer, which is desirable or not.
+};
+
+// Whether a head learns it.
+constexpr bool is_labelled(Task task) {
+  return task == Task::kClass || task == Task::kNumber || task == Task::kClasses;
+}
 
 enum class TrainOn { kAnswers, kLastAnswer, kAll };
 
@@ -44,8 +58,9 @@ struct MixEntry {
 // The recipe's `data` section. An empty text or list is auto, or none. Whatever changes the samples must also go into
 // cache_key.cc.
 struct DataOptions {
-  bool is_labelled() const { return task == Task::kClass || task == Task::kNumber || task == Task::kClasses; }
+  bool is_labelled() const { return data::is_labelled(task); }
   int64_t length_limit() const { return max_length.value_or(context); }
+  int64_t prompt_limit() const { return std::min(length_limit(), context - 1); }  // A completion needs room.
   // Of a file that is one text. Nothing is lost between its pieces, and long ones would cost memory and steps.
   int64_t piece_length() const { return max_length.value_or(std::min<int64_t>(context, 2048)); }
   bool has_validation_files() const { return !validation.empty() || !validation_split.empty(); }
@@ -109,6 +124,7 @@ struct DataOptions {
   std::vector<uint64_t> held_out;      // Sorted families, of which none may be a random parent.
   bool may_lack_context = false;       // A validation file needs neither the system nor the parent column.
   bool prefers_alpaca = false;         // Other rows of the run have an input beside their instruction.
+  bool may_lack_answers = false;       // With kNextToken, files of prompts alone give a set of kPrompts.
 };
 
 }  // namespace shardtune::data

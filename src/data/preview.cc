@@ -11,6 +11,7 @@
 #include "base/environment.h"
 #include "base/error.h"
 #include "base/quantity.h"
+#include "data/prompt.h"
 #include "data/store/statistics.h"
 
 namespace shardtune::data {
@@ -53,6 +54,22 @@ std::string marked_text(Sample sample, const ChatFormat& format, Marks marks) {
   return text;
 }
 
+std::string prompt_fields(const Prompt& prompt) {
+  const auto spelt = [](const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); };
+  return fmt::format(R"(,"prompt":{},"expected":{},"row":{})", spelt(prompt.prompt), spelt(prompt.expected),
+                     spelt(prompt.row));
+}
+
+// What a sample's heading says after its length.
+std::string describe_sample(const Dataset& dataset, int64_t index, Sample sample, Marks marks) {
+  if (dataset.task() == Task::kPrompts) return printable(dataset.prompt(index).place);
+  if (dataset.is_labelled())
+    return fmt::format("label {}{}{}", marks.open, printable(label_text(dataset, index)), marks.close);
+  const std::string trained = format_count(sample.trained_tokens()) + " trained";
+  return dataset.task() == Task::kUnpaired ? fmt::format("{}, labelled {}", trained, label_text(dataset, index))
+                                           : trained;
+}
+
 }  // namespace
 
 std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format) {
@@ -71,6 +88,7 @@ std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format) {
 
 std::string label_text(const Dataset& dataset, int64_t index) {
   const std::vector<float> targets = dataset.targets(index);
+  if (dataset.task() == Task::kUnpaired) return targets.front() > 0 ? "good" : "bad";
   if (dataset.task() == Task::kNumber) return fmt::format("{}", fmt::join(targets, ", "));
   if (dataset.task() == Task::kClass) return dataset.classes()[static_cast<size_t>(targets.front())];
   std::vector<std::string> names;
@@ -91,6 +109,7 @@ void print_samples_as_json(const Dataset& dataset, std::FILE* out) {
     const std::vector<float> targets = dataset.targets(i);
     if (targets.size() == 1) line += fmt::format(R"(,"label":{})", targets.front());
     if (targets.size() > 1) line += fmt::format(R"(,"label":[{}])", fmt::join(targets, ","));
+    if (dataset.task() == Task::kPrompts) line += prompt_fields(dataset.prompt(i));
     write("{" + line + "}\n", out);
   }
   check_written(std::fflush(out) == 0);
@@ -99,19 +118,22 @@ void print_samples_as_json(const Dataset& dataset, std::FILE* out) {
 void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* out, int64_t count) {
   const bool colour = isatty(fileno(out)) != 0 && !environment_variable("NO_COLOR");
   const Marks marks = colour ? Marks{"\033[32m", "\033[0m"} : Marks{"⟦", "⟧"};
-  write(fmt::format("Trained text is shown {}like this{}.\n", marks.open, marks.close), out);
+  const bool has_prompts = dataset.task() == Task::kPrompts;
+  write(has_prompts ? "The model completes each prompt, and is trained on what it writes.\n"
+                    : fmt::format("Trained text is shown {}like this{}.\n", marks.open, marks.close),
+        out);
   for (int64_t i = 0; i < std::min(count, dataset.size()); ++i) {
     for (int64_t which = 0; which < dataset.sequences_per_sample(); ++which) {
       const Sample sample = dataset.sequence(i, which);
       const char* const side = dataset.task() != Task::kPreference ? "" : which == 0 ? ", chosen" : ", rejected";
-      const std::string trained = dataset.is_labelled() ? fmt::format("label {}{}{}", marks.open,
-                                                                      printable(label_text(dataset, i)), marks.close)
-                                                        : format_count(sample.trained_tokens()) + " trained";
       const std::string text = marked_text(sample, format, marks);
       write(fmt::format("\n--- sample {} of {}{}: {}, {} ---\n{}{}", i + 1, format_count(dataset.size()), side,
-                        counted(sample.size(), "token"), trained, text, text.ends_with('\n') ? "" : "\n"),
+                        counted(sample.size(), "token"), describe_sample(dataset, i, sample, marks), text,
+                        text.ends_with('\n') ? "" : "\n"),
             out);
     }
+    if (const std::string expected = has_prompts ? dataset.prompt(i).expected : ""; !expected.empty())
+      write(fmt::format("--- expected answer ---\n{}\n", printable(expected)), out);
   }
   write("\n" + length_histogram(dataset), out);
   check_written(std::fflush(out) == 0);

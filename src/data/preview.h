@@ -20,7 +20,8 @@ std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format);
 std::string label_text(const Dataset& dataset, int64_t index);
 
 // One line of {"input_ids":[…],"labels":[…]} for each sample. A preference adds rejected_input_ids and
-// rejected_labels, and a head's sample its label, as a number or a class's index.
+// rejected_labels, and a head's sample its label, as a number or a class's index. An unpaired answer's label is 1
+// or 0, and a prompt adds prompt, expected and row.
 void print_samples_as_json(const Dataset& dataset, std::FILE* out);
 
 // The first `count` samples as text, and a histogram of all lengths. What is trained is green if `out` is a terminal,

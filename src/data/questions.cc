@@ -1,6 +1,5 @@
 #include "data/questions.h"
 
-#include <absl/strings/str_split.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -12,7 +11,6 @@
 #include "data/column_roles.h"
 #include "data/file_reader.h"
 #include "data/read/cells.h"
-#include "data/read/header_row.h"
 #include "data/schema/conventions.h"
 #include "data/schema/unused_columns.h"
 #include "data/text_tools.h"
@@ -71,31 +69,6 @@ std::vector<DataOptions> readings_to_try(const QuestionOptions& given) {
     options.only_leaves = false;
   }
   return readings;
-}
-
-// Excel calls its tab-separated files .txt.
-bool opens_with_header(const DataFile& file, const DataOptions& options) {
-  const std::optional<Row> first = open_lines(file, options)->next();
-  if (!first) return false;
-  const std::vector<std::string> wanted = wanted_columns(options);
-  const std::vector<std::string> cells = absl::StrSplit(text_cell(first->cells, "text"), '\t');
-  return std::ranges::any_of(cells, [&](const std::string& cell) { return is_wanted_name(cell, wanted); });
-}
-
-// A text file is a question to a line, unless a key or its first line says that it has columns.
-DataOptions with_lines(DataOptions options, const DataFile& file) {
-  if (file.type != FileType::kText) {
-    if (options.format == Format::kLines) options.format = Format::kText;
-    return options;
-  }
-  const bool is_plain = options.format == Format::kAuto || options.format == Format::kText;
-  if (!is_plain || !options.prompt.empty() || !options.delimiter.empty()) return options;
-  if (opens_with_header(file, options)) {
-    options.delimiter = R"(\t)";
-  } else {
-    options.format = Format::kLines;
-  }
-  return options;
 }
 
 }  // namespace
@@ -177,7 +150,7 @@ Columns Questions::columns_of(const DataFile& file, Row& first) {
 
 QuestionRow Questions::encode(Row& row, const Columns& columns) const {
   return at_place(row.place, [&]() -> QuestionRow {
-    Question question = encode_question(row, columns, reading_, given_.asking, format_);
+    Question question = ask_row(row, columns, reading_, given_.asking, format_).question;
     if (question.tokens.empty()) return {.fault = row.place.text() + ": the prompt is empty"};
     if (const TokenId id = std::ranges::max(question.tokens); id >= given_.vocabulary) {
       throw InputError("the token id {} is outside the model's vocabulary of {}; use the tokenizer that belongs to it",

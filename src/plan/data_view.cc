@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/quantity.h"
 #include "data/preview.h"
+#include "data/prompt.h"
 #include "data/store/statistics.h"
 #include "launch/launcher.h"
 #include "plan/training_inputs.h"
@@ -73,6 +74,9 @@ Json problems_in(const View& view) {
     add("empty_prompt", rows.empty_prompt, noun, "kept, with an empty prompt");
     add("bad_answer", rows.bad_answer, noun, "skipped, with an answer that is labelled as bad");
     add("equal_sides", rows.equal_sides, noun, "skipped, with two answers that are the same within " + limit);
+    add("no_prompt", rows.no_prompt, noun, "skipped, with no prompt");
+    add("long_prompt", rows.long_prompt, noun,
+        fmt::format("skipped, with a prompt of over {} tokens", format_count(view.loaded.resolved.prompt_limit())));
   };
   add_rows(view.loaded.train.row_counts(), "row");
   if (view.loaded.validation && view.loaded.resolved.has_validation_files())
@@ -99,9 +103,12 @@ Json sample_at(const View& view, int64_t index, int64_t which) {
   Json parts = Json::array();
   for (const data::TextPart& part : data::text_parts(sample, view.loaded.format))
     parts.push_back({{"text", part.text}, {"trained", part.is_trained}});
+  Json label = set.is_labelled() ? Json(data::label_text(set, index)) : Json();
+  if (set.task() == data::Task::kUnpaired) label = set.targets(index).front() > 0 ? "desirable" : "undesirable";
   return {{"index", index},
           {"side", set.task() == data::Task::kPreference ? Json(which == 0 ? "chosen" : "rejected") : Json()},
-          {"label", set.is_labelled() ? Json(data::label_text(set, index)) : Json()},
+          {"label", label},
+          {"expected", set.task() == data::Task::kPrompts ? Json(set.prompt(index).expected) : Json()},
           {"tokens", sample.size()},
           {"trained_tokens", sample.trained_tokens()},
           {"parts", parts}};

@@ -170,7 +170,8 @@ std::vector<Key> column_keys() {
              "Whether an empty cell among several prompt columns gets its separator."),
       key("data.answer", in(&DataOptions::answer),
           "The answer's column. auto finds answer, response, output or completion, in any case, or for a preference "
-          "chosen.")
+          "chosen. For prompts to complete it is the expected answer, which may be a member, as in "
+          "reward_model.ground_truth.")
           .unset_by("auto"),
       key("data.rejected", in(&DataOptions::rejected),
           "The column of a preference's rejected answer. auto finds rejected.")
@@ -180,8 +181,8 @@ std::vector<Key> column_keys() {
           .unset_by("none"),
       label_key("data.label",
                 "The label column for classification or regression, or several as [a,b]. auto finds label, labels, "
-                "class, target or score, ignoring case. In a file of answers, it marks each as good or bad; none "
-                "ignores such a column.")
+                "class, target or score, ignoring case. In a file of answers, it marks each as good or bad: kto "
+                "learns from both, other objectives skip the bad ones, and none ignores such a column.")
           .unset_by("auto")
           .special({"none"}),
       key("data.system", in(&DataOptions::system),

@@ -56,43 +56,53 @@ bool lacks_instruction(const Row& row, const Columns& columns) {
          std::ranges::all_of(columns.more_inputs, is_empty);
 }
 
+std::vector<TokenId> tokens_before_answer(const Chat& chat, const ChatFormat& format) {
+  if (std::optional<std::vector<TokenId>> written = format.prompt_as_written(chat.messages)) return *std::move(written);
+  return format.prompt_after(chat.messages, chat.variables);
+}
+
 }  // namespace
 
-Question encode_question(Row& row, const Columns& columns, const DataOptions& options, const Asking& asking,
-                         const ChatFormat& format) {
+Asked ask_row(Row& row, const Columns& columns, const DataOptions& options, const Asking& asking,
+              const ChatFormat& format) {
   standardise(row, options);
   refuse_media_columns(row.cells, columns, "the row");
   check_passed_over_columns(row.cells, columns);
   const bool has_head = options.is_labelled();
   if (columns.holds_ids)
-    return {has_head ? unpadded_ids(row.cells, columns) : ids_before_answer(row.cells, columns), /*continues=*/true};
+    return {{has_head ? unpadded_ids(row.cells, columns) : ids_before_answer(row.cells, columns), /*continues=*/true}};
 
   RowChat turns(row, columns, options);
   const bool is_chat = columns.format == Format::kMessages || columns.format == Format::kShareGpt;
   if (!has_head && (asking.is_raw || columns.format == Format::kText)) {
     if (is_chat || columns.input.empty()) throw InputError("the row is a chat, which needs the template; remove --raw");
     const std::string text = with_replacements(turns.prompt_text(), options);
-    return is_blank(text) ? Question() : Question{format.raw_prompt(text), /*continues=*/true};
+    if (is_blank(text)) return {};
+    return {.question = {format.raw_prompt(text), /*continues=*/true}, .text = text};
   }
 
   Json messages = is_chat                                 ? turns.whole_chat()
                   : columns.format == Format::kPreference ? turns_of_preference(turns, row, columns, options)
                                                           : turns.turns_before_answer(columns.input);
+  const bool is_text = !is_chat && !turns.has_prompt_messages() && messages.size() == 1;
+  Asked asked{.answers = Json::array()};
   // A head judges a chat's answer too.
-  while (!has_head && !messages.empty() && is_answer(messages.back())) messages.erase(messages.size() - 1);
+  while (!has_head && !messages.empty() && is_answer(messages.back())) {
+    asked.answers.insert(asked.answers.begin(), std::move(messages.back()));
+    messages.erase(messages.size() - 1);
+  }
   if (asks_nothing(messages) || lacks_instruction(row, columns)) return {};
-  Chat chat = turns.complete(std::move(messages), format.tokenizer());
+  Chat& chat = asked.chat = turns.complete(std::move(messages), format.tokenizer());
+  if (is_text) asked.text = chat.messages.back().at("content").get<std::string>();
   if (asking.system) {
     std::erase_if(chat.messages.get_ref<Json::array_t&>(), is_system);
     chat.messages.insert(chat.messages.begin(), make_message("system", *asking.system));
   }
-  if (has_head) {
-    return {is_chat || asking.head_reads_chats ? format.head_input_of_chat(chat.messages, chat.variables)
-                                               : format.head_input(chat.messages)};
-  }
-  if (std::optional<std::vector<TokenId>> written = format.prompt_as_written(chat.messages))
-    return {*std::move(written)};
-  return {format.prompt_after(std::move(chat.messages), chat.variables)};
+  asked.question.tokens = !has_head ? tokens_before_answer(chat, format)
+                          : is_chat || asking.head_reads_chats
+                              ? format.head_input_of_chat(chat.messages, chat.variables)
+                              : format.head_input(chat.messages);
+  return asked;
 }
 
 }  // namespace shardtune::data

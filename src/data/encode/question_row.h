@@ -21,8 +21,16 @@ struct Question {
   bool continues = false;       // The answer is the rest of the same text.
 };
 
+// A question with what it was made of.
+struct Asked {
+  Question question;
+  Chat chat;                        // Null messages if the row is no chat.
+  std::optional<std::string> text;  // The prompt, if the row has it as a text and has no earlier turns.
+  Json answers;  // The assistant's messages that end the row's chat, and are no part of the question.
+};
+
 // `columns` are from choose_question_columns. Throws an InputError that leaves the place to the caller.
-Question encode_question(Row& row, const Columns& columns, const DataOptions& options, const Asking& asking,
-                         const ChatFormat& format);
+Asked ask_row(Row& row, const Columns& columns, const DataOptions& options, const Asking& asking,
+              const ChatFormat& format);
 
 }  // namespace shardtune::data

@@ -7,7 +7,9 @@
 #include "base/json.h"
 #include "data/encode/long_text.h"
 #include "data/encode/preference_row.h"
+#include "data/encode/prompt_row.h"
 #include "data/encode/token_row.h"
+#include "data/encode/unpaired_row.h"
 #include "data/read/cells.h"
 #include "data/schema/conventions.h"
 #include "data/schema/labels.h"
@@ -21,20 +23,6 @@ namespace {
 
 bool holds_chat(const Columns& columns) {
   return columns.format == Format::kMessages || columns.format == Format::kShareGpt;
-}
-
-// Capitals and the spaces around it do not make a prompt another.
-uint64_t opening_of(const Json& messages, bool with_later_prompts = false) {
-  uint64_t hash = 0;
-  for (bool was_asked = false; const Json& message : messages) {
-    if (is_answer(message) && was_asked && !with_later_prompts) break;
-    if (is_answer(message)) continue;
-    was_asked |= !is_system(message);
-    const auto content = message.find("content");
-    if (content == message.end() || !content->is_string()) continue;
-    hash = 31 * hash + std::hash<std::string>()(column_key(content->get_ref<const std::string&>()));
-  }
-  return hash;
 }
 
 // Leaves `encoded` without any if one is missing.
@@ -103,8 +91,9 @@ EncodedRow encode_exchange(const Row& row, const Columns& columns, const DataOpt
   const bool has_empty_prompt = messages.empty() || is_empty_cell(messages.back().value("content", Json("call")));
   Json answer = turns.answer_in(columns.answer);
   if (answer.empty()) return {.has_empty_answer = true};
-  // Answers among a prompt's messages are only context, as in TRL.
-  const std::optional<size_t> trained = turns.has_prompt_messages() ? std::optional(answer.size()) : std::nullopt;
+  // Answers among a prompt's messages are only context, as in TRL. So are all before the one that a label judges.
+  const bool is_only_answer = turns.has_prompt_messages() || columns.task == Task::kUnpaired;
+  const std::optional<size_t> trained = is_only_answer ? std::optional(answer.size()) : std::nullopt;
   for (Json& message : answer) messages.push_back(std::move(message));
   EncodedRow encoded = encode_chat(turns.complete(std::move(messages), format.tokenizer()), options, format, trained);
   encoded.has_empty_prompt = has_empty_prompt;
@@ -116,10 +105,21 @@ EncodedRow encode_cells(const Row& row, const Columns& columns, const DataOption
   if (columns.format == Format::kPreference) return encode_preference(row, columns, options, format);
   if (columns.format == Format::kTokens) return encode_tokens(row.cells, columns);
   if (columns.format == Format::kText) return encode_text(row, columns, options, format);
+  if (columns.holds_ids) return encode_completion_ids(row.cells, columns);
   if (is_bad_answer(row.cells, columns, options)) return {.is_bad_answer = true};
   if (!holds_chat(columns)) return encode_exchange(row, columns, options, format);
   RowChat turns(row, columns, options);
-  return encode_chat(turns.complete(turns.whole_chat(), format.tokenizer()), options, format);
+  const std::optional<size_t> trained = columns.task == Task::kUnpaired ? std::optional<size_t>(1) : std::nullopt;
+  return encode_chat(turns.complete(turns.whole_chat(), format.tokenizer()), options, format, trained);
+}
+
+EncodedRow encode_answers(Row& row, const Columns& columns, const DataOptions& options, const ChatFormat& format) {
+  if (!columns.holds_ids)
+    shorten_long_texts(row.cells, options.length_limit(), format.tokenizer(), /*spares_json=*/true);
+  check_passed_over_columns(row.cells, columns);
+  EncodedRow encoded = encode_cells(row, columns, options, format);
+  if (columns.task == Task::kUnpaired) finish_unpaired(encoded, row.cells, columns, format);
+  return encoded;
 }
 
 ChatRules rules_for(const Json& messages, const DataOptions& options, size_t first_trained) {
@@ -137,6 +137,19 @@ uint64_t hash_of(std::span<const TokenId> ids) {
   return std::hash<std::string_view>()({reinterpret_cast<const char*>(ids.data()), ids.size_bytes()});
 }
 
+uint64_t opening_of(const Json& messages, bool with_later_prompts) {
+  uint64_t hash = 0;
+  for (bool was_asked = false; const Json& message : messages) {
+    if (is_answer(message) && was_asked && !with_later_prompts) break;
+    if (is_answer(message)) continue;
+    was_asked |= !is_system(message);
+    const auto content = message.find("content");
+    if (content == message.end() || !content->is_string()) continue;
+    hash = 31 * hash + std::hash<std::string>()(column_key(content->get_ref<const std::string&>()));
+  }
+  return hash;
+}
+
 EncodedRow encode_chat(Chat chat, const DataOptions& options, const ChatFormat& format, std::optional<size_t> trained) {
   Json& messages = chat.messages;
   const size_t first_trained = messages.size() - std::min(trained.value_or(messages.size()), messages.size());
@@ -152,8 +165,10 @@ EncodedRow encode_chat(Chat chat, const DataOptions& options, const ChatFormat& 
                  .prompts = opening_of(messages, /*with_later_prompts=*/true),
                  .is_chat = true,
                  .has_tool_calls_as_text = chat.has_tools_as_text};
+  const std::optional<LabelledTokens> joined =
+      options.task == Task::kUnpaired ? as_one_text(messages, format) : std::nullopt;
   EncodedChat encoded = format.encode_chat(std::move(messages), chat.variables, rules);
-  row.tokens = std::move(encoded.tokens);
+  row.tokens = joined.value_or(std::move(encoded.tokens));
   row.earlier = std::move(encoded.earlier);
   row.thinking = encoded.thinking;
   return row;
@@ -164,10 +179,8 @@ EncodedRow encode_row(Row& row, const Columns& columns, const DataOptions& optio
   standardise(row, options);
   refuse_media_columns(row.cells, columns, "the row");
   for (const Json& cells : row.earlier) refuse_media_columns(cells, columns, "a row before it in its chain");
-  if (!columns.holds_ids)
-    shorten_long_texts(row.cells, options.length_limit(), format.tokenizer(), /*spares_json=*/true);
-  check_passed_over_columns(row.cells, columns);
-  EncodedRow encoded = encode_cells(row, columns, options, format);
+  EncodedRow encoded = columns.task == Task::kPrompts ? encode_prompt(row, columns, options, format)
+                                                      : encode_answers(row, columns, options, format);
   const Json* context = columns.context.empty() ? nullptr : find_cell(row.cells, columns.context);
   encoded.has_context = context != nullptr && !is_empty_cell(*context);
   return encoded;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/encode/chat_format.h"
+#include "data/prompt.h"
 #include "data/read/table.h"
 #include "data/schema/columns.h"
 #include "data/schema/row_chat.h"
@@ -13,9 +14,10 @@ struct EncodedRow {
   LabelledTokens tokens;                // Not yet cut to max_length.
   std::vector<LabelledTokens> earlier;  // Samples that come before that one.
   LabelledTokens rejected;              // Only of a preference.
-  std::string label;                    // A class.
-  std::vector<float> targets;           // Or numbers, or 0 and 1 for each of several classes.
-  std::string system;                   // The text that opens a chat, if any does.
+  std::string label;                    // A class, or the word that calls an unpaired answer good or bad.
+  std::vector<float> targets;           // Or numbers, or 0 and 1 for each of several classes or for that answer.
+  std::optional<Prompt> prompt;
+  std::string system;  // The text that opens a chat, if any does.
   std::optional<bool> thinking;
   uint64_t opening = 0;  // A hash of all that comes before the first answer.
   uint64_t prompts = 0;  // And of all that is no answer, in a chat.
@@ -35,5 +37,9 @@ EncodedRow encode_chat(Chat chat, const DataOptions& options, const ChatFormat& 
                        std::optional<size_t> trained = std::nullopt);
 
 uint64_t hash_of(std::span<const TokenId> ids);
+
+// A hash of a chat's messages before its first answer, or of all that are no answers. Capitals and the spaces around
+// it do not make a prompt another.
+uint64_t opening_of(const Json& messages, bool with_later_prompts = false);
 
 }  // namespace shardtune::data

@@ -31,7 +31,7 @@ int64_t unpadded_length(const Json& row, size_t tokens) {
   return padding - mask.begin();
 }
 
-uint64_t opening_of(const LabelledTokens& tokens) {
+uint64_t opening_of_tokens(const LabelledTokens& tokens) {
   const auto length =
       std::ranges::find_if(tokens.labels, [](TokenId label) { return label != kUntrained; }) - tokens.labels.begin();
   return hash_of(length < kShortestPrompt ? std::span(tokens.input_ids) : std::span(tokens.input_ids).first(length));
@@ -50,7 +50,7 @@ EncodedRow encode_tokens(const Json& row, const Columns& columns) {
     const std::vector<TokenId> mask = list_beside_ids(row, name, std::vector(tokens.labels.size(), 1));
     for (size_t i = 0; i < mask.size(); ++i) tokens.labels[i] = mask[i] == 0 ? kUntrained : tokens.labels[i];
   }
-  EncodedRow encoded{.opening = opening_of(tokens)};
+  EncodedRow encoded{.opening = opening_of_tokens(tokens)};
   const Json* packed = find_cell(row, "seq_lengths");
   int64_t done = 0;
   for (const TokenId length : packed == nullptr ? std::vector<TokenId>() : as_ids(*packed, "seq_lengths", false)) {
@@ -85,7 +85,7 @@ EncodedRow encode_segments(const Json& cell, const text::Tokenizer& tokenizer) {
     }
     encoded.tokens.append(tokenizer.encode(segment.at("text").get_ref<const std::string&>()), *label);
   }
-  encoded.opening = opening_of(encoded.tokens);
+  encoded.opening = opening_of_tokens(encoded.tokens);
   return encoded;
 }
 

@@ -17,6 +17,7 @@ class RowBuilder final : public nlohmann::json_sax<Json> {
   explicit RowBuilder(size_t depth) : depth_(depth) {}
 
   Json take() { return std::move(row_); }
+  std::vector<std::string> take_spelt_numbers() { return std::move(spelt_numbers_); }
 
   bool null() override { return add(nullptr); }
   bool boolean(bool value) override { return add(value); }
@@ -25,6 +26,7 @@ class RowBuilder final : public nlohmann::json_sax<Json> {
   bool number_float(number_float_t value, const string_t& spelling) override {
     const bool in_object = !open_.empty() && open_.back()->is_object();
     const bool is_text = in_object && (level() == 1 || ((key_ == "content" || is_sharegpt_value()) && level() == 3));
+    if (in_object && level() == 1) spelt_numbers_.push_back(key_);
     return is_text ? add(spelling) : add(value);
   }
   bool string(string_t& value) override { return add(std::move(value)); }
@@ -74,6 +76,7 @@ class RowBuilder final : public nlohmann::json_sax<Json> {
   Json row_;
   std::vector<Json*> open_;
   std::string key_;
+  std::vector<std::string> spelt_numbers_;
 };
 
 Json parse_at(size_t depth, std::string_view text) {
@@ -84,7 +87,13 @@ Json parse_at(size_t depth, std::string_view text) {
 
 }  // namespace
 
-Json parse_json_row(std::string_view text) { return parse_at(0, text); }
+Json parse_json_row(std::string_view text, std::vector<std::string>& spelt_numbers) {
+  RowBuilder builder(0);
+  Json::sax_parse(text, &builder);
+  spelt_numbers = builder.take_spelt_numbers();
+  return builder.take();
+}
+
 Json parse_json_cell(std::string_view text) { return parse_at(1, text); }
 Json parse_json_value(std::string_view text) { return parse_at(3, text); }
 

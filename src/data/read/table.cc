@@ -44,7 +44,7 @@ const Json& Row::parsed() {
   if (!cells.is_null()) return cells;
   if (!is_utf8(text)) throw InputError("{}", kNotUtf8);
   if (text.starts_with("//") || text.starts_with('#')) throw InputError("JSON has no comments; remove the line");
-  Json value = parse_json_row(text);
+  Json value = parse_json_row(text, spelt_numbers);
   if (!value.is_object()) {
     throw InputError(R"(the row is a JSON {}; write each row as an object, such as {{"text": "..."}})",
                      value.type_name());
@@ -58,7 +58,8 @@ bool is_one_text(const DataFile& file, const DataOptions& options) {
   const bool wants_columns = (options.format != Format::kAuto && options.format != Format::kText) ||
                              !options.prompt.empty() || !options.answer.empty() || !options.rejected.empty() ||
                              !options.label.empty() || !options.delimiter.empty() || options.is_labelled() ||
-                             options.task == Task::kPreference;
+                             options.task == Task::kPreference || options.task == Task::kPrompts ||
+                             options.task == Task::kUnpaired;
   return file.type == FileType::kText && !wants_columns;
 }
 
@@ -66,6 +67,7 @@ std::unique_ptr<Table> open_table(const DataFile& file, const DataOptions& given
   DataOptions options = given;
   if (options.delimiter.empty()) options.delimiter = file.delimiter;
   if (options.encoding.empty()) options.encoding = file.encoding;
+  if (options.task == Task::kPrompts && file.type == FileType::kText) options = with_lines(options, file);
   if (options.format == Format::kLines) {
     if (file.type == FileType::kText) return open_lines(file, options);
     throw InputError("{}: data.format=lines is for a .txt file; use data.format=text", file.name);

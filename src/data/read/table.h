@@ -42,15 +42,16 @@ struct Row {
   const Json& parsed();
 
   Place place;
-  std::string text;                // JSON that is not yet parsed, or a passage with the text around it.
-  Json cells;                      // An object from column name to value. A CSV cell is always a string.
-  std::optional<Place> root;       // Of its chain.
-  std::vector<Json> earlier;       // The cells of its ancestors in a chain, from the first on.
-  std::optional<Passage> passage;  // Of a file that is one text, which has no cells.
-  bool is_standard = false;        // See conventions.h.
-  size_t bytes = 0;                // Roughly.
-  char separator = 0;              // Of a CSV file, whose semicolons suggest decimal commas.
-  bool shows_numbers = false;      // Whether numbers are text as a workbook shows them, such as "$1,250.00" or "12%".
+  std::string text;                        // JSON that is not yet parsed, or a passage with the text around it.
+  Json cells;                              // An object from column name to value. A CSV cell is always a string.
+  std::vector<std::string> spelt_numbers;  // Columns that are numbers in the file, and their spelling in `cells`.
+  std::optional<Place> root;               // Of its chain.
+  std::vector<Json> earlier;               // The cells of its ancestors in a chain, from the first on.
+  std::optional<Passage> passage;          // Of a file that is one text, which has no cells.
+  bool is_standard = false;                // See conventions.h.
+  size_t bytes = 0;                        // Roughly.
+  char separator = 0;                      // Of a CSV file, whose semicolons suggest decimal commas.
+  bool shows_numbers = false;  // Whether numbers are text as a workbook shows them, such as "$1,250.00" or "12%".
 };
 
 // A file's rows in order, whatever its syntax, with only a few in memory. The DataFile must outlive it and its rows.
@@ -78,6 +79,10 @@ class Table {
 
 // Whether the file is read as passages of one text.
 bool is_one_text(const DataFile& file, const DataOptions& options);
+
+// `options` for a file of questions. A text file has one to a line, unless a key or its first line says that it has
+// columns.
+DataOptions with_lines(DataOptions options, const DataFile& file);
 
 // Chooses among the rest, none of which keeps its options.
 std::unique_ptr<Table> open_table(const DataFile& file, const DataOptions& given);

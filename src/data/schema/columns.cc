@@ -224,6 +224,10 @@ class Chooser {
   }
 
   Columns choose_preference(Columns columns) const {
+    if (options_.task == Task::kNextToken && options_.may_lack_answers) {
+      refuse("it holds preferences, but a student learns one answer",
+             "distil on the chosen ones with data.format=prompt_answer data.answer=chosen");
+    }
     if (options_.task == Task::kNextToken) {
       refuse(
           "it holds preferences, but objective.name is cross_entropy",

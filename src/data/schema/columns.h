@@ -19,21 +19,25 @@ inline constexpr std::array kChatColumns = {"history",   "tools",           "fun
 // A file's format and the columns that it takes, as the file spells them.
 struct Columns {
   Format format = Format::kAuto;
-  std::string input;  // The prompt, the text, the messages or the input ids. A preference may have none.
+  Task task = Task::kAuto;  // kPrompts or kUnpaired, if task_columns.h chose them.
+  std::string input;        // The prompt, the text, the messages or the input ids. A preference may have none.
   std::vector<std::string> more_inputs;  // Further columns of the prompt, or Alpaca's input.
   std::string answer;                    // In prompt_answer, and the chosen one in preference.
+  std::string expected;                  // Of a prompt, if a column or a member of one has its answer.
   std::string rejected;
   std::string rejected_prompt;
   std::vector<std::string> labels;         // Only for a head.
   std::vector<DecimalMark> decimal_marks;  // One for each, in a regression.
   std::string system;                      // Rows may lack it, like the next ones.
   std::string context;
-  std::string verdict;               // Whether the answer is a good one.
-  std::vector<std::string> ignored;  // The first row's other columns, unless the format has a use for them.
-  bool holds_ids = false;            // And so needs no tokenizer.
+  std::string verdict;                     // Whether the answer is a good one.
+  std::vector<std::string> verdict_names;  // What its numbers stand for, if the file says so.
+  std::vector<std::string> ignored;        // The first row's other columns, unless the format has a use for them.
+  bool holds_ids = false;                  // And so needs no tokenizer.
   bool input_was_named = false;
   bool answer_was_named = false;
   bool are_chosen_from_text = false;  // By name, among the cells of a CSV file or a workbook, which are all text.
+  bool are_lines = false;             // Of a text file, which has no columns but the one that its reader makes.
   bool has_system = false;            // The first row has that column.
   bool may_be_alpaca = false;         // Though it is read as prompt_answer so far.
   bool writes_tool_calls = false;     // The template does.

@@ -68,7 +68,7 @@ Json as_variable(const Json& cell) {
 
 // true and false are evident. Other labels may be classes, or may mark a bad answer.
 bool is_bad_answer(const Json& cells, const Columns& columns, const DataOptions& options) {
-  if (columns.verdict.empty()) return false;
+  if (columns.verdict.empty() || columns.task == Task::kUnpaired) return false;
   const Json* cell = find_cell(cells, columns.verdict);
   if (cell == nullptr && options.label.empty())
     cell = find_cell(cells, column_key(columns.verdict) == "label" ? "kto_tag" : "label");

@@ -60,7 +60,7 @@ class RowChat {
   bool has_prompt_messages_ = false;
 };
 
-// Whether the row's label says so.
+// Whether the row's label says so, and the answer is therefore not to be trained.
 bool is_bad_answer(const Json& cells, const Columns& columns, const DataOptions& options);
 
 // `text` after data.replace.

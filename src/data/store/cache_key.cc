@@ -53,10 +53,11 @@ std::string describe(const DataOptions& o) {
                  o.rejected_prompt, o.label, o.more_labels, o.system, o.system_prompt, o.rename, o.replace);
   const auto chains = std::tuple(o.parent, o.id, o.only_leaves, o.skip_parent, o.random_parent,
                                  o.chain_seed.has_value(), o.chain_seed.value_or(0), o.held_out);
-  return fmt::format("{}", std::tuple(columns, chains, o.markers.eos_after, o.tools_as_text, number(o.train_on),
-                                      o.ignores_weights, o.length_limit(), o.piece_length(), o.keeps_end, o.skip_empty,
-                                      o.sheet, o.encoding, o.delimiter, o.keeps_line_breaks, number(o.task), o.classes,
-                                      o.padding_id, o.may_lack_context, o.prefers_alpaca));
+  return fmt::format(
+      "{}", std::tuple(columns, chains, o.markers.eos_after, o.tools_as_text, number(o.train_on), o.ignores_weights,
+                       o.length_limit(), o.piece_length(), o.keeps_end, o.skip_empty, o.sheet, o.encoding, o.delimiter,
+                       o.keeps_line_breaks, number(o.task), o.classes, o.padding_id, o.may_lack_context,
+                       o.prefers_alpaca, o.may_lack_answers, o.prompt_limit()));
 }
 
 }  // namespace

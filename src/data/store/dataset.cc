@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "data/schema/labels.h"
 #include "data/scratch_file.h"
-#include "data/store/sample_file.h"
+#include "data/store/prompt_record.h"
 
 namespace shardtune::data {
 namespace {
@@ -34,11 +34,13 @@ void Dataset::use_index(const File& file, int64_t begin, int64_t end) {
       const Entry& one = entry(index, which);
       tokens_ += one.length;
       trained_tokens_ += one.trained;
+      if (task() == Task::kPrompts) prompt_bytes_ += std::ssize(after_labels(one));
       longest_sequence_ = std::max<int64_t>(longest_sequence_, one.length);
     }
     longest_sample_ = std::max(longest_sample_, tokens_ - before);
   }
   index_->release();
+  if (task() == Task::kPrompts) storage_->release();
 }
 
 const Dataset::Entry& Dataset::entry(int64_t index, int64_t which) const {
@@ -53,12 +55,32 @@ Sample Dataset::sequence(int64_t index, int64_t which) const {
 }
 
 int64_t Dataset::targets_per_sample() const {
-  return !is_labelled() ? 0 : task() == Task::kClass ? 1 : std::max<int64_t>(std::ssize(facts_.classes), 1);
+  if (task() == Task::kClass || task() == Task::kUnpaired) return 1;
+  return is_labelled() ? std::max<int64_t>(std::ssize(facts_.classes), 1) : 0;
 }
 
 std::span<const float> Dataset::stored_targets(const Entry& one) const {
-  if (!is_labelled()) return {};
+  if (targets_per_sample() == 0) return {};
   return storage_->view<float>(one.offset + one.length * kTokenBytes, targets_per_sample());
+}
+
+std::string_view Dataset::after_labels(const Entry& one) const {
+  const int64_t offset = one.offset + one.length * kTokenBytes;
+  const int64_t bytes = task() == Task::kPrompts ? storage_->view<PromptHeader>(offset, 1).front().record_bytes()
+                                                 : targets_per_sample() * int64_t{sizeof(float)};
+  if (bytes == 0) return {};
+  const std::span<const char> stored = storage_->view<char>(offset, bytes);
+  return {stored.data(), stored.size()};
+}
+
+Prompt Dataset::prompt(int64_t index) const {
+  expect(task() == Task::kPrompts, "only a set of prompts keeps its rows");
+  return prompt_in(after_labels(entry(index, 0)));
+}
+
+std::string_view Dataset::attachment(int64_t index) const {
+  const std::string_view stored = after_labels(entry(index, 0));
+  return task() == Task::kPrompts ? contents_of(stored) : stored;
 }
 
 std::vector<float> Dataset::targets(int64_t index) const {
@@ -72,10 +94,11 @@ std::optional<bool> Dataset::shared_thinking() const {
 }
 
 int64_t Dataset::resident_bytes() const {
-  return std::min(tokens_ * kTokenBytes, kTokenWindowBytes) + std::min(sequences_ * kEntryBytes, kIndexWindowBytes);
+  return std::min(tokens_ * kTokenBytes + prompt_bytes_, kTokenWindowBytes) +
+         std::min(sequences_ * kEntryBytes, kIndexWindowBytes);
 }
 
-int64_t Dataset::stored_bytes() const { return tokens_ * kTokenBytes + sequences_ * kEntryBytes; }
+int64_t Dataset::stored_bytes() const { return tokens_ * kTokenBytes + prompt_bytes_ + sequences_ * kEntryBytes; }
 
 Dataset Dataset::select(const std::function<bool(int64_t)>& is_wanted) const {
   const File file = scratch_file();
@@ -105,7 +128,7 @@ Dataset Dataset::compacted() const {
     const Sample sample = sequence(i / per_sample, i % per_sample);
     copy.add(sample.input_ids);
     copy.add(sample.labels);
-    copy.add(stored_targets(entry(i / per_sample, i % per_sample)));
+    copy.add(after_labels(entry(i / per_sample, i % per_sample)));
   }
   copy.align(alignof(Entry));
   const int64_t index_begin = copy.size();
@@ -113,7 +136,7 @@ Dataset Dataset::compacted() const {
     const Entry& old = entry(i / per_sample, i % per_sample);
     const Entry moved{offset, old.length, old.trained, old.kin};
     copy.add(std::span(&moved, 1));
-    offset += old.length * kTokenBytes + targets_per_sample() * int64_t{sizeof(float)};
+    offset += old.length * kTokenBytes + std::ssize(after_labels(old));
   }
   copy.flush();
   return {facts_, file, index_begin, copy.size()};

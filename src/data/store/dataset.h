@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "data/options.h"
@@ -14,6 +15,8 @@
 // Tokenised samples on disk. The files of this folder write them, cache them between runs, hold some out for
 // validation and shuffle the rest.
 namespace shardtune::data {
+
+struct Prompt;  // See data/prompt.h.
 
 // What became of a file's rows.
 struct RowCounts {
@@ -28,11 +31,17 @@ struct RowCounts {
   int64_t nothing_to_train = 0;    // Skipped: no token is trained, however long max_length is.
   int64_t answer_cut_off = 0;      // Skipped: every trained token lies past max_length.
   int64_t equal_sides = 0;         // Skipped: a pair that differs only past max_length.
+  int64_t no_prompt = 0;           // Skipped, among prompts, like the next.
+  int64_t long_prompt = 0;         // It has more than prompt_limit() tokens.
+  int64_t no_expected = 0;         // Kept: a prompt without an expected answer.
+  int64_t desirable = 0;           // Unpaired answers by their label, whether kept or not.
+  int64_t undesirable = 0;
 
   int64_t largest_bytes = 0;  // Of a row, roughly.
 
   int64_t skipped() const {
-    return no_label + empty_answer + bad_answer + nothing_to_train + answer_cut_off + equal_sides;
+    return no_label + empty_answer + bad_answer + nothing_to_train + answer_cut_off + equal_sides + no_prompt +
+           long_prompt;
   }
 };
 
@@ -49,12 +58,13 @@ struct Kin {
 };
 
 // Tokenised samples in file order, mapped from a file and cheap to copy. A sample is one sequence, or for a preference
-// the chosen and the rejected one. Each sequence has at least one trained token, unless the samples have labels: then
-// it has none.
+// the chosen and the rejected one. Each sequence has at least one trained token, unless the samples are prompts or
+// for a head: then it has none. In an unpaired answer, every token from the first trained one on is trained, unless
+// the file's own token ids and labels say otherwise.
 class Dataset {
  public:
   struct Entry {
-    int64_t offset = 0;  // Of the sequence's ids in the file. Its labels follow them, and then its targets.
+    int64_t offset = 0;  // Of the sequence's ids in the file. Its labels follow them, and then its attachment.
     int32_t length = 0;
     int32_t trained = 0;
     Kin kin;
@@ -76,7 +86,7 @@ class Dataset {
   Dataset(Facts facts, const File& file, int64_t index_begin, int64_t index_end);
 
   Task task() const { return facts_.task; }  // Never kAuto.
-  bool is_labelled() const { return task() != Task::kNextToken && task() != Task::kPreference; }
+  bool is_labelled() const { return data::is_labelled(task()); }
   int64_t sequences_per_sample() const { return task() == Task::kPreference ? 2 : 1; }
   int64_t size() const { return sequences_ / sequences_per_sample(); }
 
@@ -84,7 +94,14 @@ class Dataset {
   Sample sequence(int64_t index, int64_t which) const;
   Sample operator[](int64_t index) const { return sequence(index, 0); }
 
-  // An index into the classes, or for each column a number, or 0 or 1.
+  // Only of kPrompts.
+  Prompt prompt(int64_t index) const;
+
+  // The bytes of a prompt's row, without its place, or of a sample's targets, for noticing that they have changed.
+  // Empty for samples that have neither. Valid until the set is destroyed.
+  std::string_view attachment(int64_t index) const;
+
+  // An index into the classes, or for each column a number, or 0 or 1. An unpaired answer has 1 if it is desirable.
   std::vector<float> targets(int64_t index) const;
   int64_t targets_per_sample() const;
   Kin kin(int64_t index) const { return entry(index, 0).kin; }
@@ -120,6 +137,7 @@ class Dataset {
  private:
   const Entry& entry(int64_t index, int64_t which) const;
   std::span<const float> stored_targets(const Entry& one) const;
+  std::string_view after_labels(const Entry& one) const;
   void use_index(const File& file, int64_t begin, int64_t end);
 
   Facts facts_;
@@ -129,6 +147,7 @@ class Dataset {
   int64_t sequences_ = 0;
   int64_t tokens_ = 0;
   int64_t trained_tokens_ = 0;
+  int64_t prompt_bytes_ = 0;
   int64_t longest_sample_ = 0;
   int64_t longest_sequence_ = 0;
 };

@@ -8,6 +8,7 @@
 
 #include "data/read/numbers.h"
 #include "data/schema/labels.h"
+#include "data/store/prompt_record.h"
 #include "data/text_tools.h"
 
 namespace shardtune::data {
@@ -31,11 +32,13 @@ int64_t prompt_length(const LabelledTokens& tokens) {
 void DatasetBuilder::start_part(const DataOptions& options) {
   options_ = &options;
   facts_.part_sizes.push_back(0);
+  bad_number_.clear();
 }
 
-void DatasetBuilder::set_task(Task task, const std::vector<std::string>& label_columns) {
+void DatasetBuilder::set_task(Task task, const Columns& columns) {
   facts_.task = task;
-  if ((task == Task::kClasses || label_columns.size() > 1) && facts_.classes.empty()) facts_.classes = label_columns;
+  reads_pairs_ = columns.format == Format::kPreference;
+  if ((task == Task::kClasses || columns.labels.size() > 1) && facts_.classes.empty()) facts_.classes = columns.labels;
 }
 
 void DatasetBuilder::set_class_names(std::vector<std::string> names) {
@@ -78,12 +81,20 @@ void DatasetBuilder::add(EncodedRow row, const Place& place, uint64_t family) {
   RowCounts& counts = facts_.row_counts;
   if (!stored_names_.empty() && row.label == "-1") row.label.clear();  // As datasets marks a row without one.
   if (row.has_tool_calls_as_text) ++counts.tool_calls_as_text;
-  const bool lacks_label = options_->is_labelled() && row.label.empty() && row.targets.empty();
+  const bool is_unpaired = facts_.task == Task::kUnpaired;
+  if (is_unpaired) count_verdicts(row);
+  const bool needs_label = options_->is_labelled() || (is_unpaired && !reads_pairs_);
+  const bool lacks_label = needs_label && row.label.empty() && row.targets.empty();
   if (row.is_bad_answer || row.has_empty_answer || lacks_label) {
     ++(row.is_bad_answer ? counts.bad_answer : row.has_empty_answer ? counts.empty_answer : counts.no_label);
     return;
   }
-  if (!add_samples(row, [&] { return place.text(); }, {row.opening, family})) return;
+  const Kin kin{row.opening, family};
+  const auto where = [&] { return place.text(); };
+  const bool is_kept = facts_.task == Task::kPrompts ? add_prompt(row, kin)
+                       : is_unpaired && reads_pairs_ ? add_both_answers(row, where, kin)
+                                                     : add_samples(row, where, kin);
+  if (!is_kept) return;
   const int thinking = row.thinking ? int{*row.thinking} : -1;
   if (!std::exchange(has_samples_, true)) {
     facts_.shared_system = row.system;
@@ -93,6 +104,42 @@ void DatasetBuilder::add(EncodedRow row, const Place& place, uint64_t family) {
   if (thinking != facts_.shared_thinking) facts_.shared_thinking = -1;
   if (row.has_empty_prompt) ++counts.empty_prompt;
   if (row.has_context) ++counts.with_context;
+}
+
+void DatasetBuilder::count_verdicts(const EncodedRow& row) {
+  RowCounts& counts = facts_.row_counts;
+  if (reads_pairs_ || row.targets == std::vector{1.0F}) ++counts.desirable;
+  if (reads_pairs_ || row.targets == std::vector{0.0F}) ++counts.undesirable;
+  if (row.label != "0" && row.label != "-1") return;
+  if (const std::string earlier = std::exchange(bad_number_, row.label); earlier.empty() || earlier == row.label)
+    return;
+  throw InputError(
+      "the labels include both 0 and -1, so one may mean neutral or missing; leave those labels empty, or write all as "
+      "true or false");
+}
+
+// A prompt that is cut would ask something else, so a long one is skipped.
+bool DatasetBuilder::add_prompt(const EncodedRow& row, Kin kin) {
+  RowCounts& counts = facts_.row_counts;
+  const Sample prompt = row.tokens.view();
+  if (!row.prompt || prompt.size() > options_->prompt_limit()) {
+    ++(row.prompt ? counts.long_prompt : counts.no_prompt);
+    return false;
+  }
+  if (row.prompt->expected.empty()) ++counts.no_expected;
+  if (const TokenId largest = std::ranges::max(prompt.input_ids); largest > facts_.largest_id.id)
+    facts_.largest_id = {largest, row.prompt->place};
+  writer_.add(prompt, {}, kin, record_of(*row.prompt));
+  ++facts_.part_sizes.back();
+  return true;
+}
+
+// A preference as two unpaired answers, which their kin keeps together.
+bool DatasetBuilder::add_both_answers(EncodedRow& row, const std::function<std::string()>& place, Kin kin) {
+  EncodedRow rejected{.tokens = std::move(row.rejected), .targets = {0}, .is_chat = row.is_chat};
+  row.targets = {1};
+  const bool keeps_chosen = add_samples(row, place, kin);
+  return add_samples(rejected, place, kin) || keeps_chosen;
 }
 
 bool DatasetBuilder::add_samples(EncodedRow& row, const std::function<std::string()>& place, Kin kin) {

@@ -22,7 +22,7 @@ class DatasetBuilder {
   int64_t samples_of_part() const { return facts_.part_sizes.back(); }
 
   // Before the first row of each file.
-  void set_task(Task task, const std::vector<std::string>& label_columns);
+  void set_task(Task task, const Columns& columns);
 
   // Likewise, with Table::class_names. Throws an InputError, without the place, if an earlier file had others.
   void set_class_names(std::vector<std::string> names);
@@ -46,6 +46,9 @@ class DatasetBuilder {
 
   bool cut(LabelledTokens& tokens, bool is_chat, bool keeps_end) const;
   bool cut_pair(EncodedRow& row) const;
+  void count_verdicts(const EncodedRow& row);
+  bool add_prompt(const EncodedRow& row, Kin kin);
+  bool add_both_answers(EncodedRow& row, const std::function<std::string()>& place, Kin kin);
   bool add_samples(EncodedRow& row, const std::function<std::string()>& place, Kin kin);
   float class_index(const std::string& label);
   void name_classes(Reading& reading);
@@ -59,6 +62,8 @@ class DatasetBuilder {
   std::vector<TokenId> text_;
   int64_t pieces_ = 0;
   bool has_samples_ = false;
+  bool reads_pairs_ = false;
+  std::string bad_number_;  // 0 or -1, whichever has labelled an answer as bad.
 };
 
 }  // namespace shardtune::data

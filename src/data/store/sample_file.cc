@@ -9,8 +9,8 @@
 namespace shardtune::data {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowCounts, cut, empty_prompt, with_context, split, tool_calls_as_text, no_label,
-                                   empty_answer, bad_answer, nothing_to_train, answer_cut_off, equal_sides,
-                                   largest_bytes)
+                                   empty_answer, bad_answer, nothing_to_train, answer_cut_off, equal_sides, no_prompt,
+                                   long_prompt, no_expected, desirable, undesirable, largest_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LargestId, id, place)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dataset::Facts, task, classes, class_numbers, largest_id, row_counts, shared_system,
                                    shared_thinking, part_sizes)
@@ -51,13 +51,14 @@ uint64_t checksum(const File& file, int64_t size, const Trailer& trailer) {
 SampleWriter::SampleWriter(const File& file)
     : file_(file), index_file_(scratch_file()), tokens_(file), index_(index_file_) {}
 
-void SampleWriter::add(Sample sequence, std::span<const float> targets, Kin kin) {
+void SampleWriter::add(Sample sequence, std::span<const float> targets, Kin kin, std::string_view record) {
   const Dataset::Entry entry{tokens_.size(), static_cast<int32_t>(sequence.size()),
                              static_cast<int32_t>(sequence.trained_tokens()), kin};
   index_.add(std::span(&entry, 1));
   tokens_.add(sequence.input_ids);
   tokens_.add(sequence.labels);
   tokens_.add(targets);
+  tokens_.add(record);
 }
 
 void SampleWriter::finish(const Dataset::Facts& facts, const Reading& reading) {

@@ -12,13 +12,13 @@
 
 // A tokenised set as the cache stores it, in the host's byte order:
 //
-//   for each sequence, its input ids, its labels and any targets
+//   for each sequence, its input ids, its labels and any targets, or a prompt's record
 //   for each sequence, a Dataset::Entry
 //   the Dataset::Facts and the Reading, as CBOR
 //   where the last two begin, a checksum of all the above, and the version
 namespace shardtune::data {
 
-constexpr uint64_t kSampleFileVersion = 3;
+constexpr uint64_t kSampleFileVersion = 4;
 
 // How a set's files were read. What they do not all share is left on auto.
 struct Reading {
@@ -43,7 +43,8 @@ class SampleWriter {
   // `file` is empty, and outlives the writer.
   explicit SampleWriter(const File& file);
 
-  void add(Sample sequence, std::span<const float> targets, Kin kin);
+  // `record` is a prompt's, as prompt_record.h lays it out.
+  void add(Sample sequence, std::span<const float> targets, Kin kin, std::string_view record = {});
   void finish(const Dataset::Facts& facts, const Reading& reading);
 
  private:
