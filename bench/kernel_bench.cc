@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "kernel_trial.h"
+#include "ops/divergence.h"
+#include "ops/int8.h"
 
 namespace shardtune::ops {
 namespace {
@@ -63,6 +65,33 @@ void add_matmuls() {
   }
 }
 
+// The forms in which a round of sampling lends a weight, which here is as large as five layers.
+void add_lent_matmuls() {
+  constexpr int64_t kOutputs = 1 << 15;
+  const auto int8_words = [](Trial& t) { return t.words(int8::kept_rows(kOutputs), int8::kept_words(kHidden)); };
+  add("round_to_int8", [=](Trial& t) {
+    const Matrix weight = t.random(kOutputs, kHidden, DType::kBF16);
+    t.time([&, words = int8_words(t)] { t.kernels.round_to_int8(transposed(weight), words); });
+  });
+  for (const int64_t rows : {1, 16}) {
+    add_in_each_type("multiply_by_codes/" + std::to_string(rows), [=](Trial& t) {
+      const WeightMatmul call{t.activations(rows, kHidden), transposed(t.activations(kOutputs, kHidden)),
+                              t.floats(rows, kOutputs)};
+      const Matrix blocks = t.floats(kOutputs * kHidden / kBlockElements, kBlockElements);
+      const CodedWeight weight{t.words(blocks.rows, block_words(Code::kNf4))};
+      t.kernels.quantise(weight.code, blocks, weight.words);
+      t.time([&] { t.kernels.multiply_by_codes(call, weight); }, 2 * call.out.size() * kHidden);
+    });
+    add("multiply_by_int8/" + std::to_string(rows), [=](Trial& t) {
+      const WeightMatmul call{t.floats(rows, kHidden), transposed(t.random(kOutputs, kHidden, DType::kBF16)),
+                              t.floats(rows, kOutputs), Write::kOverwrite, /*int8=*/true};
+      const Matrix words = int8_words(t);
+      t.kernels.round_to_int8(call.weight, words);
+      t.time([&] { t.kernels.multiply_by_int8(call, words); }, 2 * call.out.size() * kHidden);
+    });
+  }
+}
+
 Attention attention_call(Trial& t) {
   return {t.activations(kTokens, kHidden),
           t.activations(kTokens, kKeyWidth),
@@ -72,6 +101,34 @@ Attention attention_call(Trial& t) {
           kSegments,
           kHeadDim,
           0.125F};
+}
+
+// The weight, which is as large as five layers, and the cache of the texts are read from memory.
+void add_decoding() {
+  constexpr int64_t kOutputs = 1 << 15;
+  for (const int64_t rows : {1, 4, 16, 64}) {
+    add_in_each_type("multiply_by_weight/few_rows/" + std::to_string(rows), [=](Trial& t) {
+      const WeightMatmul call{t.activations(rows, kHidden), transposed(t.random(kOutputs, kHidden, DType::kBF16)),
+                              t.activations(rows, kOutputs)};
+      t.time([&] { t.kernels.multiply_by_weight(call); }, 2 * call.out.size() * kHidden);
+    });
+  }
+  add_in_each_type("attention/cached", [](Trial& t) {
+    constexpr int64_t kTexts = 64;
+    constexpr int64_t kKeys = 512;
+    std::vector<Segment> segments(kTexts);
+    for (int64_t text = 0; text < kTexts; ++text) segments[text] = {text, 1, text * kKeys, kKeys};
+    const Matrix cache = t.activations(kTexts * kKeys, 2 * kKeyWidth);
+    const Attention call{t.activations(kTexts, kHidden),
+                         cache.col_range(0, kKeyWidth),
+                         cache.col_range(kKeyWidth, kKeyWidth),
+                         t.activations(kTexts, kHidden),
+                         t.floats(kTexts, kHidden / kHeadDim),
+                         segments,
+                         kHeadDim,
+                         0.125F};
+    t.time([&] { t.kernels.attention(call); }, 4 * kTexts * kKeys * kHidden);
+  });
 }
 
 void add_attention() {
@@ -397,12 +454,54 @@ void add_head_kernels() {
       t.kernels.softmax_log_probs(state, out);
     });
   });
+  for (const bool narrows : {false, true}) {
+    add(narrows ? "sample_tokens, top-k and top-p" : "sample_tokens", [=](Trial& t) {
+      const std::vector rows(16,
+                             RowSampling{.is_greedy = false, .top_k = narrows ? 50 : 0, .top_p = narrows ? 0.9F : 1});
+      t.time([&, logits = t.floats(16, 49152), out = t.floats(16, kSampledSize)] {
+        t.kernels.sample_tokens(logits, rows, out);
+      });
+    });
+  }
   add("softmax_scales", [](Trial& t) {
     const SoftmaxScales call{.state = t.floats(kTokens, kSoftmaxStateSize),
                              .weights = t.floats(kTokens, 1),
                              .of_others = t.floats(kTokens, 1),
                              .of_target = t.floats(kTokens, 1)};
     t.time([&] { t.kernels.softmax_scales(call); });
+  });
+}
+
+void add_divergence_kernels() {
+  // With its state filled in by a first sweep.
+  const auto tile_for = [](Trial& t, float beta) {
+    const DivergenceTile tile{.loss = {.beta = beta, .teacher_weight = 0.5F},
+                              .student = t.floats(kTokens, 1024),
+                              .teacher = t.floats(kTokens, 1024),
+                              .labels = t.ids(),
+                              .state = t.floats(kTokens, kDivergenceStateSize)};
+    t.kernels.zero(tile.state);
+    t.kernels.divergence_tile(tile, {.measures = false});
+    return tile;
+  };
+  for (const auto& [name, beta] : {std::pair{"forward_kl", 0.0F}, {"mixture", 0.5F}, {"reverse_kl", 1.0F}}) {
+    add_in_each_type(std::string("divergence_tile/") + name, [=](Trial& t) {
+      const DivergenceTile tile = tile_for(t, beta);
+      const DivergenceSweep sweep{.normalises = !tile.loss.has_mixture(),
+                                  .terms = t.activations(kTokens, tile.loss.terms() * 1024),
+                                  .running = t.floats(kTokens, tile.loss.terms() * kHidden)};
+      t.time([&] { t.kernels.divergence_tile(tile, sweep); });
+    });
+  }
+  add("divergence_result", [=](Trial& t) {
+    const DivergenceTile tile = tile_for(t, 0);
+    const DivergenceResult call{tile.loss, 0, tile.state, t.floats(kTokens, 1), t.floats(kTokens, 3)};
+    t.time([&] { t.kernels.divergence_result(call); });
+  });
+  add_in_each_type("divergence_gradient", [=](Trial& t) {
+    t.time([&, tile = tile_for(t, 0), scales = t.floats(kTokens, 3), out = t.activations(kTokens, 1024)] {
+      t.kernels.divergence_gradient(tile, scales, out);
+    });
   });
 }
 
@@ -447,13 +546,16 @@ int main(int argc, char** argv) {
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   shardtune::ops::add_matmuls();
+  shardtune::ops::add_lent_matmuls();
   shardtune::ops::add_attention();
+  shardtune::ops::add_decoding();
   shardtune::ops::add_gates();
   shardtune::ops::add_experts();
   shardtune::ops::add_recurrences();
   shardtune::ops::add_row_kernels();
   shardtune::ops::add_adapter_kernels();
   shardtune::ops::add_head_kernels();
+  shardtune::ops::add_divergence_kernels();
   shardtune::ops::add_vector_kernels();
   benchmark::RunSpecifiedBenchmarks();
 }

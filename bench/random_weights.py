@@ -74,6 +74,7 @@ QWEN3_5 = family(
 # The sizes in each model's published config.json.
 MODELS = {
     "SmolLM2-135M": llama(30, hidden=576, mlp=1536, heads=9, kv_heads=3, vocab=49152, context=8192, tied=True),
+    "SmolLM2-360M": llama(32, hidden=960, mlp=2560, heads=15, kv_heads=5, vocab=49152, context=8192, tied=True),
     "Llama-3.2-1B": llama(16, hidden=2048, mlp=8192, heads=32, kv_heads=8, vocab=128256, context=131072, tied=True),
     "Llama-2-7B": llama(32, hidden=4096, mlp=11008, heads=32, kv_heads=32, vocab=32000, context=4096, tied=False),
     "Llama-3.1-8B": llama(32, hidden=4096, mlp=14336, heads=32, kv_heads=8, vocab=128256, context=131072, tied=False),

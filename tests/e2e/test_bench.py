@@ -9,12 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 from harness import ROOT, run
+from letters import make_letters_model
+from tokenizers import Tokenizer
 
 sys.path.append(str(ROOT / "bench"))
 from compare import WORKS, Baseline, Trials
-from measure import validation_loss, write_lines
+from measure import read_lines, validation_loss, write_lines
 from random_data import support_tickets, token_rows
 from random_weights import MODELS, base_shapes, write_base
+from sampling import Work
 
 SHAPE = {
     "num_hidden_layers": 1,
@@ -198,3 +201,25 @@ def test_qlora_is_scored_beside_lora(model, questions):
 )
 def test_a_missing_or_malformed_input_is_named(words, message):
     assert message in script(*words, status=2).stderr
+
+
+def test_the_grpo_benchmark_gives_both_sides_the_same_prompts(questions, tmp_path):
+    arguments = [f"--gsm8k={questions}", f"--model={make_letters_model(tmp_path, max_position_embeddings=2048)}"]
+    result = script("grpo.py", *arguments, "--rounds=1", "--steps=2", "--generations=4", "--max-tokens=8")
+    ours, theirs = table(result)[:2]
+    assert (ours[0], theirs[0].split()[0]) == ("shardtune", "TRL")
+    assert ours[4] == theirs[4]
+    assert all(1 <= float(side[5]) <= 8 for side in (ours, theirs))
+    assert re.search(r"Speed: [\d.]+x \(.+\) for a step, [\d.]+x \(.+\) for a token", result.stdout)
+
+
+def test_the_sampling_benchmark_gives_both_sides_the_same_prompts_and_checks_our_answers(model):
+    """CI does not compile the llama.cpp that it compares with."""
+    work = Work(model.parent, 3, SimpleNamespace(prompt_tokens=8, tokens=2, threads=1))
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ours = [tokenizer.encode(row["prompt"]).ids for row in read_lines(model.parent / "prompts.jsonl")]
+    assert ours == json.loads((model.parent / "prompts.json").read_text())
+    assert [len(prompt) for prompt in set(map(tuple, ours))] == [8, 8, 8]
+    assert work.seconds_to_answer(2, []) > 0
+    with pytest.raises(SystemExit, match="did not write 2 tokens for each of 3 prompts"):
+        work.seconds_to_answer(2, ["train.precision=none"])
