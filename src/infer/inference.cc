@@ -4,9 +4,11 @@
 
 #include "base/log.h"
 #include "base/spelling.h"
+#include "infer/lent_rewards.h"
 #include "launch/device.h"
 #include "launch/launcher.h"
 #include "plan/automatic_settings.h"
+#include "plan/planner.h"
 #include "run/model_digest.h"
 #include "run/past_run.h"
 #include "run/run_folder.h"
@@ -18,7 +20,7 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
   std::vector<std::string_view> heeded = {"model=",           "revision=",      "seed=",
                                           "device=",          "data.template=", "lora.quantize=",
                                           "train.precision=", "train.kernels=", "train.micro_batch_tokens=",
-                                          "parallel.offload="};
+                                          "parallel.offload=", "parallel.hold_weights="};
   heeded.insert(heeded.end(),
                 {"data.system_prompt=", "data.default_system=", "data.date=", "data.thinking=", "data.tools="});
   if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval."});
@@ -105,6 +107,16 @@ hub::ModelSource fetch_base(const recipe::Recipe& recipe) {
   return source;
 }
 
+// What goes with a run's teacher is of no use with another, or with another objective.
+void forget_replaced_teacher(objective::ObjectiveOptions& objective, std::span<const std::string> overrides) {
+  for (const std::string& given : overrides) {
+    if (given.starts_with("objective.name=") && given != "objective.name=distill") objective = {};
+    if (!given.starts_with("objective.teacher=")) continue;
+    objective.teacher_revision = "main";
+    objective.teacher_adapter.clear();
+  }
+}
+
 // Of the keys that describe a model, only its base's place and quantisation are the user's to change.
 recipe::Recipe overridden(const recipe::Recipe& start, std::span<const std::string> overrides, Use use) {
   recipe::Recipe recipe = recipe::read_recipe(std::nullopt, overrides, start);
@@ -120,9 +132,19 @@ recipe::Recipe overridden(const recipe::Recipe& start, std::span<const std::stri
     log::warn("seed stays {}, from which this checkpoint's frozen weights are drawn; export it to use another",
               start.seed);
   }
+  if (use == Use::kScore) recipe.objective.rewards = rewards_to_score_with(start, recipe, overrides);
   recipe.eval.best.clear();
   recipe.objective.label_scale.reset();  // What is loaded is in the labels' own units.
   return recipe;
+}
+
+// Gives up the weights' copy in int8 if it would take more than half of the memory that is left for the texts' cache.
+planning::EngineOptions within_memory(const model::Architecture& model, planning::EngineOptions options) {
+  if (!options.store.keeps_int8) return options;
+  const planning::Footprint footprint = planning::Footprint::of(model, options, {}, {}, 0);
+  const int64_t held = footprint.host[static_cast<size_t>(ops::Purpose::kHeldWeights)];
+  options.store.keeps_int8 = footprint.peak_host_bytes() + held <= planning::usual_memory_limit(1);
+  return options;
 }
 
 }  // namespace
@@ -140,6 +162,7 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
 
   recipe::Recipe start = found.recipe;
   if (use != Use::kScore) start.data.date.clear();
+  if (start.objective.name == objective::Loss::kDistill) forget_replaced_teacher(start.objective, overrides);
   // The run's slice was of other rows.
   if (std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("data.validation="); })) {
     start.data.validation_split.clear();
@@ -171,6 +194,10 @@ planning::EngineOptions inference_options(const recipe::Recipe& recipe, int64_t 
   options.decoder.micro_batch_tokens =
       std::max(std::min(options.batching.micro_batch_tokens, kMostUseful), longest_sample);
   options.decoder.pass_tokens = options.decoder.micro_batch_tokens;
+  // Here offload has no other purpose than not to hold them.
+  const bool holds = recipe.parallel.hold_weights.value_or(layout.offload == shard::Offload::kNone);
+  options.store.holds_round = holds;
+  options.store.keeps_int8 = holds && options.decoder.int8;
   return options;
 }
 
@@ -201,10 +228,10 @@ void InferenceModel::run_on(comm::Group& group, const planning::EngineOptions& o
       return trained_->read(parameter.name, first, std::span(values.row<float>(0), values.cols));
     files_.weights.read(parameter, first, values);
   };
-  planning::Engine engine(files_.architecture, options, group, planning::Engine::kReal, std::move(objective));
-  engine.store.load(read, {});
+  planning::Engine engine(files_.architecture, within_memory(files_.architecture, options), group, planning::Engine::kReal, std::move(objective));
+  engine.load(read);
   const auto check_files = [&] {
-    if (const std::optional<fs::path> file = files_.weights.overwritten())
+    if (const std::optional<fs::path> file = planning::overwritten_file(files_, options.second.get()))
       throw RunError("{} was overwritten while it was read; try again once it is complete", file->string());
   };
   check_files();

@@ -69,8 +69,9 @@ void tell_other_ranks(const Launch& launch, const std::string& refusal) {
 }
 
 bool is_local_path(std::string_view key) {
-  constexpr std::array<std::string_view, 6> kKeys = {"model",         "data.train", "data.validation",
-                                                     "data.template", "lora.init",  "parallel.offload_dir"};
+  constexpr std::array<std::string_view, 8> kKeys = {
+      "model",     "data.train",           "data.validation",   "data.template",
+      "lora.init", "parallel.offload_dir", "objective.teacher", "objective.teacher_adapter"};
   return std::ranges::find(kKeys, key) != kKeys.end();
 }
 

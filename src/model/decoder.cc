@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "model/blocks/lent_weight.h"
+
 namespace shardtune::model {
 namespace {
 
@@ -17,8 +19,14 @@ HeadOptions head_options(const Architecture& model, const DecoderOptions& option
           .kept_ids = std::ranges::all_of(model.head, &VocabularyBlock::trained) ? options.kept_ids : 0,
           .int8 = options.int8,
           .trained = model.trains_head,
-          .logit_cap = model.config.logit_cap,
+          // cap tanh(x / cap) / T is the same cap of x / T, at cap / T.
+          .logit_cap = model.config.logit_cap / options.temperature,
           .tile = options.head_tile};
+}
+
+HeadOptions for_scoring_only(HeadOptions options) {
+  options.trained_tokens = 0;
+  return options;
 }
 
 }  // namespace
@@ -35,7 +43,7 @@ struct Decoder::BatchRows {
 };
 
 Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, ops::Arena& arena,
-                 unit::UnitStore& store)
+                 unit::UnitStore& store, const std::optional<Teacher>& teacher)
     : model_(model),
       options_(options),
       kernels_(kernels),
@@ -54,7 +62,11 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       embedding_(model, kernels, arena, options.pass_tokens, options.compute),
       score_layer_(model.config, kernels, arena, options.pass_tokens, model.score_unit ? options.trained_tokens : 0,
                    options.compute),
-      head_(model, kernels, arena, head_options(model, options)) {
+      head_(model, kernels, arena,
+            teacher ? for_scoring_only(head_options(model, options)) : head_options(model, options)),
+      teacher_(teacher ? &teacher->decoder : nullptr) {
+  if (teacher)
+    divergence_.emplace(model, teacher->head, kernels, arena, store, head_options(model, options));
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
   if (!options.training() || model.lowest_trained_layer == std::ssize(model.layers)) options_.recompute = true;
@@ -102,16 +114,19 @@ void Decoder::plan_visits() {
   for (const LayerPlan& layer : model_.layers) forward_visits_.push_back({layer.unit});
   routing_visits_ = forward_visits_;
   forward_visits_.push_back({model_.final_norm_unit});
+  teaching_visits_ = taught_visits_ = forward_visits_;
+  if (divergence_) divergence_->add_forward_visits(taught_visits_);
   for (const VocabularyBlock& block : model_.head) forward_visits_.push_back({block.unit});
   if (model_.score_unit) forward_visits_.push_back({*model_.score_unit});
 
-  training_visits_ = forward_visits_;
+  training_visits_ = divergence_ ? taught_visits_ : forward_visits_;
   if (model_.score_unit) training_visits_.push_back({*model_.score_unit, /*weights=*/true, /*gradients=*/true});
   training_visits_.push_back({model_.final_norm_unit, /*weights=*/true, /*gradients=*/true});
   for (int64_t layer = std::ssize(model_.layers) - 1; layer >= model_.lowest_trained_layer; --layer) {
     training_visits_.push_back({model_.layers[layer].unit, /*weights=*/true, /*gradients=*/true});
   }
   for (const VocabularyBlock& block : model_.head) {
+    if (block.trained && divergence_) divergence_->add_teacher_visits(block, training_visits_);
     if (block.trained) training_visits_.push_back({block.unit, head_.needs_weight_again(block), /*gradients=*/true});
   }
   if (model_.has_tied_head()) return;
@@ -152,10 +167,30 @@ void Decoder::for_each_call(int64_t layer, const unit::UnitView& view, const Bod
 
 std::span<const float> Decoder::score(Batches batches, bool adapters) {
   expect(adapters || model_.keeps_base(), "a base under the adapters");
-  begin_pass(adapters ? Pass::kScoring : Pass::kScoringBase, batches);
+  const Pass with_adapters = has_teacher() && !is_teacher_aside_ ? Pass::kScoringAgainstTeacher : Pass::kScoring;
+  begin_pass(adapters ? with_adapters : Pass::kScoringBase, batches);
   const Matrix values = run_head(run_to_head());
   store_.end_pass();
   return on_host(values);
+}
+
+void Decoder::without_teacher(const std::function<void()>& work) {
+  is_teacher_aside_ = true;
+  try {
+    work();
+  } catch (...) {
+    is_teacher_aside_ = false;
+    throw;
+  }
+  is_teacher_aside_ = false;
+}
+
+// Returns the head's input, which a student multiplies by this model's head beside its own.
+Matrix Decoder::teach(Batches batches) {
+  begin_pass(Pass::kTeaching, batches);
+  const Matrix hidden = run_to_head();
+  store_.end_pass();
+  return hidden;
 }
 
 std::span<const float> Decoder::forward(Batches batches) { return on_host(start_forward(batches)); }
@@ -196,25 +231,41 @@ void Decoder::backward(std::span<const float> token_weights) {
   store_.end_pass();
 }
 
+void Decoder::begin_round() {
+  store_.begin_round();
+  in_round_ = true;
+}
+
+void Decoder::end_round() {
+  in_round_ = has_rounds_dora_ = false;
+  store_.end_round();
+}
+
 void Decoder::predict(const unit::PackedBatch& batch, const DecodingState& state, const Matrix& logits) {
   expect(!model_.head.empty(), "a language model");
   begin_pass(Pass::kScoring, std::span(&batch, 1));
   const Matrix hidden = run_to_head(&state);
   for (const VocabularyBlock& block : model_.head) {
-    const Matrix& weight = store_.acquire(block.unit).parameters[0].weight;
-    kernels_.multiply_by_weight({hidden, ops::transposed(weight), logits.col_range(block.first_id, block.ids),
-                                 Write::kOverwrite, options_.int8 && !block.trained});
+    const unit::ParameterView& lent = store_.acquire(block.unit).parameters[0];
+    multiply_by_lent(kernels_, {hidden, ops::transposed(lent.weight), logits.col_range(block.first_id, block.ids),
+                                 Write::kOverwrite, options_.int8 && !block.trained}, lent);
     store_.release();
   }
   if (model_.config.logit_cap > 0) kernels_.soft_cap(logits, model_.config.logit_cap);
   store_.end_pass();
 }
 
+std::span<const unit::Visit> Decoder::visits_of(Pass pass) const {
+  if (pass == Pass::kTraining) return training_visits_;
+  if (pass == Pass::kRouting) return routing_visits_;
+  if (pass == Pass::kScoringAgainstTeacher) return taught_visits_;
+  return pass == Pass::kTeaching ? teaching_visits_ : forward_visits_;
+}
+
 void Decoder::begin_pass(Pass pass, Batches batches) {
   expect(!batches.empty(), "a micro-batch, if only an empty one");
-  store_.begin_pass(pass == Pass::kTraining  ? training_visits_
-                    : pass == Pass::kRouting ? routing_visits_
-                                             : forward_visits_);
+  if (is_taught(pass)) teacher_hidden_ = teacher_->teach(batches);
+  store_.begin_pass(visits_of(pass));
   pass_ = pass;
   batches_ = batches;
   tokens_ = 0;
@@ -263,10 +314,12 @@ void Decoder::run_layers(const DecodingState* state) {
   embedding_.finish(embedded);
   if (draws_noise()) embedding_.add_noise(batches_, noise_keys_.top(tokens_), embedded);
 
+  // A pass that only continues texts has the weights of the one that began them, and a round's passes have its first's.
+  const bool refreshes_dora = begins_a_text_ && pass_ != Pass::kScoringBase && !has_rounds_dora_;
+  has_rounds_dora_ |= refreshes_dora && in_round_;
   for (int64_t layer = 0; layer < std::ssize(model_.layers); ++layer) {
     const unit::UnitView& view = store_.acquire(model_.layers[layer].unit);
-    // A pass that only continues texts has the weights of the one that began them.
-    if (begins_a_text_ && pass_ != Pass::kScoringBase) layers_.refresh_dora(layer, view);
+    if (refreshes_dora) layers_.refresh_dora(layer, view);
     for_each_call(layer, view, [&](LayerCall& call, const BatchRows& rows) {
       call.state = state;
       const Matrix& out = stream_before(layer + 1);
@@ -289,7 +342,8 @@ Matrix Decoder::run_to_head(const DecodingState* state) {
   if (scored > 0) final_norm(norm).forward(scored_stream().top(scored), hidden);
   store_.release();
   // Scaling the head's input scales its logits.
-  if (!model_.score_unit) scale_values(kernels_, hidden, model_.config.logit_scale, hidden);
+  const float scale = model_.config.logit_scale / (state != nullptr ? 1 : options_.temperature);
+  if (!model_.score_unit) scale_values(kernels_, hidden, scale, hidden);
   return hidden;
 }
 
@@ -299,6 +353,8 @@ Matrix Decoder::run_head(const Matrix& hidden) {
     store_.release();
     return outputs;
   }
+  if (is_taught(pass_))
+    return divergence_->forward(hidden, teacher_hidden_, targets_, /*for_backward=*/pass_ == Pass::kTraining);
   head_.begin(hidden, targets_, /*for_backward=*/pass_ == Pass::kTraining);
   for (const VocabularyBlock& block : model_.head) {
     head_.add_block(block, store_.acquire(block.unit).parameters[0].weight);
@@ -310,8 +366,8 @@ Matrix Decoder::run_head(const Matrix& hidden) {
 // Returns the gradient of the final norm's output.
 Matrix Decoder::head_backward(std::span<const float> token_weights) {
   if (!model_.score_unit) {
-    const Matrix grad = head_.backward(token_weights);
-    scale_values(kernels_, grad, model_.config.logit_scale, grad);
+    const Matrix grad = divergence_ ? divergence_->backward(token_weights) : head_.backward(token_weights);
+    scale_values(kernels_, grad, model_.config.logit_scale / options_.temperature, grad);
     return grad;
   }
   const Matrix hidden = scored_normed_.top(std::ssize(host_scored_rows_));
@@ -349,8 +405,13 @@ void Decoder::vocabulary_backward(const Matrix& grad) {
   if (model_.trains_embedding) embedding_.begin_backward(grad);
   for (const VocabularyBlock& block : model_.head) {
     if (!block.trained) continue;
+    if (divergence_) divergence_->take_teacher_rows(block);
     const unit::UnitView& view = store_.acquire(block.unit);
-    head_.weight_gradient(block, view.parameters[0], view.grad_write);
+    if (divergence_) {
+      divergence_->weight_gradient(block, view.parameters[0], view.grad_write);
+    } else {
+      head_.weight_gradient(block, view.parameters[0], view.grad_write);
+    }
     if (model_.has_tied_head()) embedding_.add_gradient(block, grad, view.parameters[0].grad);
     store_.release();
   }

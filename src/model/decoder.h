@@ -1,11 +1,14 @@
 #pragma once
 
+#include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "model/blocks/embedding.h"
 #include "model/decoding_state.h"
 #include "model/expert_load.h"
+#include "model/heads/divergence_head.h"
 #include "model/heads/score_layer.h"
 #include "model/heads/tiled_head.h"
 #include "model/layer_runner.h"
@@ -26,8 +29,16 @@ struct DecoderOptions {
   HeadTile head_tile;
   int64_t dora_tile = 1 << 21;  // How many of a module's weights DoRA measures at a time.
   double router_weight = 0;     // Of the experts' balancing loss, for which every token must reach every router.
+  float temperature = 1;        // Divides the logits of all but `predict`.
 
   bool training() const { return trained_tokens > 0; }
+};
+
+class Decoder;
+
+struct Teacher {
+  Decoder& decoder;  // With as much room as its student's.
+  TeacherHead head;
 };
 
 // The whole model, run as passes over a store's units. Takes all its memory when it is made.
@@ -36,10 +47,11 @@ class Decoder {
   using Batches = std::span<const unit::PackedBatch>;
 
   Decoder(const Architecture& model, const DecoderOptions& options, ops::Kernels& kernels, ops::Arena& arena,
-          unit::UnitStore& store);
+          unit::UnitStore& store, const std::optional<Teacher>& teacher = {});
 
   // For each scored row, batch after batch, the log-probability of its target, or all the outputs of a score head.
-  // Valid until the next pass. Without `adapters`, a model that `keeps_base` gives its base's.
+  // With a teacher it is minus the row's loss. Valid until the next pass. Without `adapters`, a model that
+  // `keeps_base` gives its base's.
   std::span<const float> score(Batches batches, bool adapters = true);
 
   // The same with dropout and noise, as the first half of a pass that `backward` must finish while `batches` is still
@@ -48,6 +60,10 @@ class Decoder {
 
   // `forward` without waiting for the device, on which it leaves the values.
   ops::Matrix start_forward(Batches batches);
+
+  // Within `work`, `score` gives log-probabilities even if there is a teacher.
+  bool has_teacher() const { return teacher_ != nullptr; }
+  void without_teacher(const std::function<void()>& work);
 
   // The layers alone, as `forward` runs them, for what that adds to `expert_load`.
   void route(Batches batches);
@@ -58,18 +74,30 @@ class Decoder {
   // Runs a batch of continuations, adding them to the state, and writes fp32 `logits` [scored rows, vocabulary].
   void predict(const unit::PackedBatch& batch, const DecodingState& state, const ops::Matrix& logits);
 
+  // The store's round of sampling, within which only `predict` may be called.
+  void begin_round();
+  void end_round();
+  bool holds_round() const { return store_.holds_round(); }
+
   ExpertLoad& expert_load() { return expert_load_; }
   const DecoderOptions& options() const { return options_; }
   std::span<const unit::Visit> training_visits() const { return training_visits_; }
+  std::span<const unit::Visit> scoring_visits() const { return forward_visits_; }
+  std::span<const unit::Visit> teaching_visits() const { return teaching_visits_; }
 
  private:
-  enum class Pass : uint8_t { kTraining, kRouting, kScoring, kScoringBase };
+  enum class Pass : uint8_t { kTraining, kRouting, kScoring, kScoringBase, kScoringAgainstTeacher, kTeaching };
   struct BatchRows;
 
   bool draws_noise() const { return pass_ == Pass::kTraining || pass_ == Pass::kRouting; }
+  bool is_taught(Pass pass) const {
+    return has_teacher() && (pass == Pass::kTraining || pass == Pass::kScoringAgainstTeacher);
+  }
   void plan_streams(ops::Arena& arena);
   void plan_visits();
   const ops::Matrix& stream_before(int64_t layer) const;
+  std::span<const unit::Visit> visits_of(Pass pass) const;
+  ops::Matrix teach(Batches batches);
   void begin_pass(Pass pass, Batches batches);
   void load_noise_keys();
   void run_layers(const DecodingState* state = nullptr);
@@ -93,9 +121,14 @@ class Decoder {
   Embedding embedding_;
   ScoreLayer score_layer_;  // Of these two, the one that the model lacks has no room.
   TiledHead head_;
+  Decoder* teacher_;
+  std::optional<DivergenceHead> divergence_;  // Takes the place of `head_`, but for log-probabilities.
+  bool is_teacher_aside_ = false;
 
   std::vector<unit::Visit> routing_visits_;
+  std::vector<unit::Visit> teaching_visits_;
   std::vector<unit::Visit> forward_visits_;
+  std::vector<unit::Visit> taught_visits_;
   std::vector<unit::Visit> training_visits_;
 
   // All [pass tokens, hidden]. The residual stream before each layer, after the last, and then its scored rows. It
@@ -110,9 +143,13 @@ class Decoder {
   ops::Matrix scored_normed_;  // The final norm's output,
   ops::Matrix grad_scored_;    // and the gradient of its input.
 
+  bool in_round_ = false;
+  bool has_rounds_dora_ = false;  // DoRA's scales are those of this round's weights.
+
   // The pass under way.
   Pass pass_ = Pass::kScoring;
   Batches batches_;
+  ops::Matrix teacher_hidden_;
   int64_t tokens_ = 0;
   bool begins_a_text_ = false;
   std::vector<int32_t> host_scored_rows_;

@@ -6,6 +6,29 @@
 #include "ops/gpu.h"
 
 namespace shardtune::planning {
+namespace {
+
+std::vector<unit::Unit> join_units(const model::Architecture& first, const model::Architecture& second) {
+  std::vector<unit::Unit> units = first.units;
+  for (const unit::Unit& unit : second.units) {
+    for (unit::Parameter& parameter : units.emplace_back(unit).parameters) parameter.of_second_model = true;
+  }
+  return units;
+}
+
+model::DecoderOptions second_decoder_options(const SecondModel& second, model::DecoderOptions options) {
+  options.trained_tokens = 0;
+  options.router_weight = 0;
+  if (second.is_teacher()) options.head_tile = {1, 1};  // Its student's decoder sweeps its head.
+  return options;
+}
+
+std::optional<model::Teacher> teacher_in(const Engine& engine, int first_unit) {
+  if (!engine.second || !engine.second->loss) return std::nullopt;
+  return model::Teacher{*engine.second_decoder, {engine.second->architecture, first_unit, *engine.second->loss}};
+}
+
+}  // namespace
 
 ops::DType save_type(const recipe::Recipe& recipe, const model::Architecture& model) {
   if (model.adapter || recipe.train.save_dtype == recipe::SaveType::kFp32) return ops::DType::kF32;
@@ -28,17 +51,43 @@ std::unique_ptr<ops::Kernels> make_kernels(const EngineOptions& options, bool im
 
 Engine::Engine(const model::Architecture& model, const EngineOptions& options, comm::Group& group, Memory memory,
                std::unique_ptr<objective::Objective> loss)
-    : kernels(make_kernels(options, memory == kImaginary)),
+    : second(options.second),
+      joint_units(second ? join_units(model, second->architecture) : std::vector<unit::Unit>()),
+      kernels(make_kernels(options, memory == kImaginary)),
       arena(memory == kReal ? ops::Arena(*kernels) : ops::Arena::imaginary()),
-      store(model.units, options.store, *kernels, arena, group),
-      decoder(model, options.decoder, *kernels, arena, store),
+      store(second ? joint_units : model.units, options.store, *kernels, arena, group),
+      second_store(store, static_cast<int>(model.units.size())),
+      second_decoder(second ? std::make_unique<model::Decoder>(second->architecture,
+                                                               second_decoder_options(*second, options.decoder),
+                                                               *kernels, arena, second_store)
+                            : nullptr),
+      decoder(model, options.decoder, *kernels, arena, store, teacher_in(*this, static_cast<int>(model.units.size()))),
       objective(std::move(loss)),
-      stepper(decoder, store, *objective, *kernels, group, options.batching) {}
+      stepper(decoder, store, *objective, *kernels, group, options.batching) {
+  if (second && !second->is_teacher()) stepper.refer_to(*second_decoder);
+}
 
 void Engine::load(const model::StartingWeights& weights, const shard::StateReader& saved) {
-  store.load([&weights](const unit::Parameter& parameter, int64_t first,
-                        const ops::Matrix& values) { weights.read(parameter, first, values); },
-             saved);
+  load([&weights](const unit::Parameter& parameter, int64_t first,
+                  const ops::Matrix& values) { weights.read(parameter, first, values); },
+       saved);
+}
+
+void Engine::load(const shard::TileCallback& start, const shard::StateReader& saved) {
+  store.load(
+      [this, start](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
+        parameter.of_second_model ? second->read(parameter, first, values) : start(parameter, first, values);
+      },
+      saved);
+}
+
+std::vector<unit::Visit> Engine::visits_of_a_pass() const {
+  std::vector<unit::Visit> visits;
+  if (second)
+    visits = second_store.shifted(second->is_teacher() ? second_decoder->teaching_visits()
+                                                       : second_decoder->scoring_visits());
+  std::ranges::copy(decoder.training_visits(), std::back_inserter(visits));
+  return visits;
 }
 
 unit::Sample sample_at(const data::Dataset& set, int64_t index) {
@@ -48,6 +97,7 @@ unit::Sample sample_at(const data::Dataset& set, int64_t index) {
     const data::Sample sequence = set.sequence(index, which);
     sample.push_back({sequence.input_ids, sequence.labels});
   }
+  if (set.task() == data::Task::kUnpaired) sample.front().targets = set.targets(index);
   return sample;
 }
 

@@ -5,14 +5,17 @@
 
 #include "comm/group.h"
 #include "data/store/dataset.h"
+#include "generate/room.h"
 #include "model/decoder.h"
 #include "plan/model_files.h"
+#include "plan/second_model.h"
 #include "recipe/recipe.h"
 #include "shard/options.h"
 #include "shard/sharded_store.h"
 #include "step/partition.h"
 #include "step/stepper.h"
 #include "unit/packed_batch.h"
+#include "unit/shifted_store.h"
 
 namespace shardtune::planning {
 
@@ -25,12 +28,14 @@ struct EngineOptions {
   step::Batching batching;
   model::DecoderOptions decoder;
   shard::StoreOptions store;
+  std::shared_ptr<const SecondModel> second;  // If the objective needs one.
+  generate::Room answers;  // For the text that a training run samples, beside all that the engine takes.
 };
 
 // Those of an `imaginary` engine are never called, and so never start a GPU.
 std::unique_ptr<ops::Kernels> make_kernels(const EngineOptions& options, bool imaginary);
 
-// One rank's part of a model.
+// One rank's part of a model, and of the second model if there is one. They share the store.
 struct Engine {
   enum Memory : uint8_t { kReal, kImaginary };
 
@@ -39,10 +44,18 @@ struct Engine {
 
   // `weights` must outlive the engine.
   void load(const model::StartingWeights& weights, const shard::StateReader& saved = {});
+  void load(const shard::TileCallback& start, const shard::StateReader& saved = {});
 
+  // Of both models, for one pass of a step.
+  std::vector<unit::Visit> visits_of_a_pass() const;
+
+  std::shared_ptr<const SecondModel> second;
+  std::vector<unit::Unit> joint_units;  // Both models', if there are two.
   std::unique_ptr<ops::Kernels> kernels;
   ops::Arena arena;
   shard::ShardedStore store;
+  unit::ShiftedStore second_store;
+  std::unique_ptr<model::Decoder> second_decoder;
   model::Decoder decoder;
   std::unique_ptr<objective::Objective> objective;
   step::Stepper stepper;

@@ -60,10 +60,25 @@ int64_t kernel_bytes(const model::Architecture& model, const EngineOptions& opti
          std::max(blocks.autograd, blocks.cpu_scratch_with_dropout);
 }
 
+// The divergence has only its portable form.
+int64_t divergence_bytes(const model::Architecture& model, const model::DecoderOptions& decoder) {
+  constexpr int64_t kLiveTensors = 4;
+  const model::HeadTile tile = model::divergence_tile(decoder.head_tile);
+  return kLiveTensors * bytes_of(ops::DType::kF32) * std::min(decoder.pass_tokens, tile.tokens) *
+         std::max(std::min(model.config.vocabulary, tile.ids), model.config.hidden);
+}
+
 }  // namespace
 
 int64_t gpu_temporary_bytes(const model::Architecture& model, const EngineOptions& options) {
-  return kernel_bytes(model, options) + kAllocatorsOwnBytes + kSegmentStepBytes * matrix_count(model, options);
+  int64_t of_kernels = kernel_bytes(model, options);
+  int64_t matrices = matrix_count(model, options);
+  if (const SecondModel* second = options.second.get()) {
+    of_kernels = std::max({of_kernels, kernel_bytes(second->architecture, options),
+                           second->is_teacher() ? divergence_bytes(model, options.decoder) : 0});
+    if (options.store.offload == shard::Offload::kNone) matrices += std::ssize(second->architecture.units);
+  }
+  return of_kernels + kAllocatorsOwnBytes + kSegmentStepBytes * matrices;
 }
 
 }  // namespace shardtune::planning

@@ -125,6 +125,12 @@ data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recip
       .with_thinking(recipe.data.thinking);
 }
 
+std::optional<text::Tokenizer> find_tokenizer(const hub::ModelSource& source, const recipe::Recipe& recipe) {
+  const fs::path folder = tokenizer_folder(source, recipe);
+  if (!fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "vocab.json")) return std::nullopt;
+  return text::Tokenizer::load(folder);
+}
+
 std::string digest_of_tokenizer(const data::ChatFormat& format) {
   if (!format.has_tokenizer()) return "";
   crypto::Sha256 hash;
@@ -193,7 +199,8 @@ void ModelSettings::check_fits(const data::Dataset& samples) const {
   }
 }
 
-ModelFiles ModelFiles::open(const ModelSettings& settings, const recipe::Recipe& recipe, bool training) {
+ModelFiles ModelFiles::open(const ModelSettings& settings, const recipe::Recipe& recipe, bool training,
+                            int64_t block_rows) {
   std::optional<fs::path> folder;
   if (!recipe.train.from_scratch) {
     settings.source.fetch_weights();
@@ -201,7 +208,7 @@ ModelFiles ModelFiles::open(const ModelSettings& settings, const recipe::Recipe&
   }
   model::Config config = settings.config;
   model::StartingWeights weights(folder, settings.adapter_folder, recipe.seed, config);
-  model::Architecture architecture(config, settings.adapter, training, /*block_rows=*/0, settings.tuning);
+  model::Architecture architecture(config, settings.adapter, training, block_rows, settings.tuning);
   weights.bind(architecture);
   return {std::move(architecture), std::move(weights)};
 }

@@ -32,7 +32,8 @@ struct ModelSettings {
 
 // The model's weights, fetched and checked against its settings but not yet read.
 struct ModelFiles {
-  static ModelFiles open(const ModelSettings& settings, const recipe::Recipe& recipe, bool training);
+  static ModelFiles open(const ModelSettings& settings, const recipe::Recipe& recipe, bool training,
+                         int64_t block_rows = 0);
 
   model::Architecture architecture;
   model::StartingWeights weights;
@@ -46,6 +47,9 @@ hub::ModelSource fetch_model_settings(const recipe::Recipe& recipe);
 fs::path folder_with(const std::string& file, const hub::ModelSource& source, const recipe::Recipe& recipe);
 
 data::ChatFormat load_format(const hub::ModelSource& source, const recipe::Recipe& recipe);
+
+// The tokenizer alone, as its files have it, if there are any.
+std::optional<text::Tokenizer> find_tokenizer(const hub::ModelSource& source, const recipe::Recipe& recipe);
 
 // Of its files as they are now. Fingerprints store it, so it must never change.
 std::string digest_of_tokenizer(const data::ChatFormat& format);

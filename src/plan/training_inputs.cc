@@ -13,6 +13,7 @@
 #include "plan/engine.h"
 #include "plan/objective_settings.h"
 #include "plan/unlearnt_tokens.h"
+#include "reward/settings.h"
 
 namespace shardtune::planning {
 namespace {
@@ -43,21 +44,41 @@ Task resolve_task(const recipe::Recipe& request, const Task& asked, const data::
   return task;
 }
 
-int64_t steps_in(double epochs, const data::SampleOrder& order) {
+void check_sampling(const Training& training, const data::LoadedData& data) {
+  const objective::ObjectiveOptions& objective = training.objective;
+  if (objective.samples() && training.optimizer.sync != optim::Sync::kEveryStep) {
+    throw InputError(
+        "optimizer.sync lets the replicas' weights drift apart, but a step's completions must come from one model; "
+        "leave it out");
+  }
+  if (objective.steps_per_round() > 1 && training.checkpoint.new_samples) {
+    throw InputError(
+        "with objective.updates above 1 a checkpoint holds completions of its own prompts, so it cannot go on with "
+        "checkpoint.new_samples; start a new run with model set to this one");
+  }
+  if (objective.name != objective::Loss::kGrpo) return;
+  reward::check(objective, training.eval, data.train);
+  if (data.validation) reward::check(objective, training.eval, *data.validation);
+}
+
+int64_t steps_in(double epochs, const data::SampleOrder& order, const objective::ObjectiveOptions& objective) {
   constexpr double kMost = std::numeric_limits<int32_t>::max();
   constexpr double kRoundingError = 1e-6;  // 0.29 * 100 is just under 29.
-  return static_cast<int64_t>(std::min(epochs * static_cast<double>(order.steps_per_epoch()) + kRoundingError, kMost));
+  const auto per_epoch = static_cast<double>(order.steps_per_epoch() * objective.steps_per_round());
+  return static_cast<int64_t>(std::min(epochs * per_epoch + kRoundingError, kMost));
 }
 
 optim::OptimizerOptions resolve_optimizer(const recipe::Recipe& request, const Training& training,
                                           const data::SampleOrder& order) {
   optim::OptimizerOptions optimizer = request.optimizer;
   if (!optimizer.lr) optimizer.lr = automatic_rate(request, training.objective);
+  optimizer.momentum = optimizer.momentum_factor();
+  optimizer.nesterov = optimizer.is_nesterov();
   if (optimizer.min_lr_ratio > 0 && optimizer.schedule == optim::Schedule::kConstant)
     log::warn("optimizer.min_lr_ratio has no effect with optimizer.schedule=constant");
   if (optimizer.warmup_epochs > 0) {
     // A run's recipe.yaml has both keys, and they then agree.
-    const int64_t steps = steps_in(optimizer.warmup_epochs, order);
+    const int64_t steps = steps_in(optimizer.warmup_epochs, order, request.objective);
     if (optimizer.warmup_steps == 0) optimizer.warmup_steps = steps;
     if (optimizer.warmup_steps != steps)
       log::warn("optimizer.warmup_epochs has no effect, as optimizer.warmup_steps is {}", optimizer.warmup_steps);
@@ -81,15 +102,20 @@ optim::OptimizerOptions resolve_optimizer(const recipe::Recipe& request, const T
 
 // About ten times in a run, but never so often that it takes over a tenth of the time. A forward pass costs a third
 // of a step, and writing a token about five times as much as reading one.
-int64_t validation_interval(const data::LoadedData& data, const recipe::EvalOptions& options,
-                            const data::SampleOrder& order, int64_t steps) {
+int64_t validation_interval(const data::LoadedData& data, const recipe::Recipe& request, const data::SampleOrder& order,
+                            int64_t steps) {
   if (!data.validation) return 0;
+  const recipe::EvalOptions& options = request.eval;
   const int64_t step_tokens = ceil_div(data.train.tokens(), order.steps_for_all());
   const int64_t answers = std::min(options.answers.value_or(data.validation->size()), data.validation->size());
   const int64_t written =
       eval::wants_answers(options) ? data.validation->trained_tokens() * answers / data.validation->size() : 0;
-  const int64_t interval =
-      std::max(ceil_div(steps, 10), ceil_div(3 * (data.validation->tokens() + 5 * written), step_tokens));
+  // A completion that is also trained on costs about twice as much as one that is not.
+  const int64_t step_completions = std::ssize(order.samples(1)) * request.objective.completions();
+  const int64_t affordable = data.train.task() == data::Task::kPrompts
+                                 ? ceil_div(5 * answers, step_completions)
+                                 : ceil_div(3 * (data.validation->tokens() + 5 * written), step_tokens);
+  const int64_t interval = std::max(ceil_div(steps, 10), affordable);
   // Patience must be able to run out by a third of the run, whatever that costs.
   return options.patience ? std::clamp<int64_t>(steps / 3 / (*options.patience + 1), 1, interval) : interval;
 }
@@ -101,12 +127,12 @@ int64_t resolve_eval_every(const recipe::Recipe& request, const data::LoadedData
     if (train.eval_every > 0) log::warn("train.eval_every has no effect without data.validation");
     if (train.eval_epochs) log::warn("train.eval_epochs has no effect without data.validation");
   } else if (train.eval_epochs) {
-    const int64_t by_epochs = std::max<int64_t>(steps_in(*train.eval_epochs, order), 1);
+    const int64_t by_epochs = std::max<int64_t>(steps_in(*train.eval_epochs, order, request.objective), 1);
     const int64_t every = train.eval_every.value_or(by_epochs);
     if (every != by_epochs) log::warn("train.eval_epochs has no effect, as train.eval_every is {}", every);
     return every;
   }
-  return train.eval_every ? *train.eval_every : validation_interval(data, request.eval, order, steps);
+  return train.eval_every ? *train.eval_every : validation_interval(data, request, order, steps);
 }
 
 model::LoraOptions settings_of(const model::Adapter& adapter, const model::LoraOptions& given,
@@ -127,6 +153,18 @@ model::LoraOptions settings_of(const model::Adapter& adapter, const model::LoraO
   return own;
 }
 
+// Pins a teacher on the Hub to its commit.
+void add_second_model(Training& training, const ModelSettings& settings, const data::LoadedData& data) {
+  training.second = SecondModel::describe(as_recipe(training), settings, settings.describe());
+  if (!training.second || !training.second->is_teacher()) return;
+  const SecondModel& teacher = *training.second;
+  teacher.check_shares_tokens(settings, data.format);
+  teacher.check_fits(data.train, settings, training.objective);
+  if (data.validation) teacher.check_fits(*data.validation, settings, training.objective);
+  if (const std::string& commit = teacher.settings.source.commit(); !commit.empty())
+    training.objective.teacher_revision = commit;
+}
+
 }  // namespace
 
 TrainingInputs TrainingInputs::read(const recipe::Recipe& request, int threads) {
@@ -141,7 +179,8 @@ TrainingInputs TrainingInputs::read(const recipe::Recipe& request, int threads) 
   const Length length = resolve_length(request, data.train.part_sizes());
   data::SampleOrder order(data.train.part_sizes(), length.batch, request.seed, request.data);
   Training training = Training::of(request, resolve_task(request, asked, data), arithmetic, length);
-  check_eval_settings(request.eval, data.train.task());
+  check_eval_settings(request.eval, data.train.task(), training.objective);
+  check_sampling(training, data);
   settings.check_fits(data.train);
   if (data.validation) settings.check_fits(*data.validation);
   training.length.eval_every = resolve_eval_every(request, data, order, length.steps);
@@ -158,10 +197,13 @@ TrainingInputs TrainingInputs::read(const recipe::Recipe& request, int threads) 
     }
     training.lora = settings_of(*settings.adapter, request.lora, settings.config);
   }
+  add_second_model(training, settings, data);
   return {std::move(training), std::move(settings), std::move(tokenizer_digest), std::move(data), std::move(order)};
 }
 
-InputsAndWeights open_weights(const recipe::Recipe& request, TrainingInputs inputs) {
+namespace {
+
+InputsAndWeights open_trained_weights(const recipe::Recipe& request, TrainingInputs inputs) {
   Training& training = inputs.training;
   ModelFiles files = ModelFiles::open(inputs.settings, request, /*training=*/true);
   training.save_type = save_type(request, files.architecture);
@@ -183,6 +225,19 @@ InputsAndWeights open_weights(const recipe::Recipe& request, TrainingInputs inpu
   inputs.settings = ModelSettings(as_recipe(training));
   ModelFiles with_rows = ModelFiles::open(inputs.settings, request, /*training=*/true);
   return {std::move(inputs), std::move(with_rows)};
+}
+
+}  // namespace
+
+InputsAndWeights open_weights(const recipe::Recipe& request, TrainingInputs inputs) {
+  InputsAndWeights opened = open_trained_weights(request, std::move(inputs));
+  Training& training = opened.inputs.training;
+  // Only now is it known whether the adapter trains rows of the vocabulary, and so cannot be turned off.
+  const std::shared_ptr<SecondModel> second =
+      SecondModel::describe(as_recipe(training), opened.inputs.settings, opened.files.architecture);
+  if (second) second->open_weights();
+  training.second = second;
+  return opened;
 }
 
 void InputsAndWeights::prepare_for_chats() {

@@ -27,7 +27,7 @@ struct InputsAndWeights {
   ModelFiles files;
 };
 
-// Fetches the weights, and resolves `lora.token_rows` and `train.save_dtype`, which depend on them.
+// Fetches the weights, a second model's too, and resolves `lora.token_rows` and `train.save_dtype`, which depend on them.
 InputsAndWeights open_weights(const recipe::Recipe& request, TrainingInputs inputs);
 
 // Throws InputError unless `data.train` is set.

@@ -23,10 +23,11 @@ Kind kind_in_run(const std::string& name) {
   if (name.starts_with(RunFolder::kReplicaPrefix)) return Kind::kRun;
   if (name == RunFolder::kModel || name == RunFolder::kAdapter) return Kind::kResult;
   if (name == "exports") return Kind::kExports;
-  if (name == "start") return Kind::kExport;  // The copy of a checkpoint that the run started from.
+  // Copies of the checkpoints that the run started from and learnt from.
+  if (name == "start" || name == "teacher-copy") return Kind::kExport;
   if (name == RunFolder::kCheckpoints) return Kind::kCheckpoints;
-  if (name == RunFolder::kPredictions) return Kind::kPredictions;
-  return own_if(name == ".studio" || name == "start.json" || RunFolder::is_own_file(name));
+  if (name == RunFolder::kPredictions || name == RunFolder::kCompletions) return Kind::kPredictions;
+  return own_if(name == ".studio" || name == "start.json" || name == "teacher-copy.json" || RunFolder::is_own_file(name));
 }
 
 bool is_of_model(const std::string& name) {

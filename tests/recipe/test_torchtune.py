@@ -13,9 +13,20 @@ import torch
 import yaml
 from chat_data import alpaca_rows
 from harness import session_folder, shardtune, shared
+from methods import train_on_losses
 from other_tools import convert, flatten, refusal
-from real_torchtune import configs_folder, tune_run
-from reference import distance, load_model, make_model, read_lines, read_tensors, write_lines
+from real_torchtune import configs_folder, kd_losses, tune_run
+from reference import (
+    Run,
+    assert_equal_runs,
+    distance,
+    load_model,
+    make_adapter,
+    make_model,
+    read_lines,
+    read_tensors,
+    write_lines,
+)
 from transformers import AutoModelForCausalLM, Qwen2Config
 from vocabularies import VOCABULARY, sentencepiece_tokenizer
 
@@ -216,6 +227,52 @@ def test_samples_losses_and_weights_are_those_of_torchtune(qwen, alpaca, tmp_pat
     assert distance(theirs, read_tensors(tmp_path / "ours/model")) <= 1e-3 * distance(theirs, read_tensors(qwen))
 
 
+@pytest.mark.parametrize(("loss", "beta"), [("ForwardKLLoss", 0), ("ReverseKLWithChunkedOutputLoss", 1)])
+def test_distillation_takes_the_steps_of_torchtunes_losses(loss, beta, llama, alpaca, tmp_path):
+    """On two ranks, which take the place of the accumulation."""
+    teacher = make_model(tmp_path / "t", tokenizer=sentencepiece_tokenizer(), vocab_size=VOCABULARY, hidden_size=48)
+    adapter = make_adapter(tmp_path / "adapter", llama)
+    words = [*paths(llama, alpaca, tmp_path / "out"), f"teacher_checkpointer.checkpoint_dir={teacher}"]
+    words += [f"kd_loss=torchtune.modules.loss.{loss}", "kd_ratio=0.7", "batch_size=2", "gradient_accumulation_steps=1"]
+    words += ["max_steps_per_epoch=3", "shuffle=False", "dtype=fp32", "clip_grad_norm=1", f"lora.init={adapter}"]
+    words += ["lora.rank=4", "optimizer.lr=1e-3", "optimizer.weight_decay=0", "lr_scheduler.num_warmup_steps=0"]
+    config = "llama3_2/8B_to_1B_KD_lora_distributed"
+    shardtune("run", "--nproc_per_node", 2, "knowledge_distillation_distributed", "--config", config, *words)
+    assert resolved(tmp_path / "out")["objective.beta"] == beta
+
+    rows = [json.loads(line) for line in shardtune("data", config, *words, "--json").stdout.splitlines()]
+    student, frozen = load_model(llama, adapter), load_model(teacher).requires_grad_(False)
+    divergence = getattr(kd_losses(), loss.replace("WithChunkedOutput", ""))()
+
+    def loss_of(batch):
+        labels = torch.tensor([label for row in batch for label in row["labels"][1:]])
+        logits, wanted = (
+            torch.cat([model(torch.tensor([row["input_ids"]])).logits[0, :-1] for row in batch])
+            for model in (student, frozen)
+        )
+        # Its forward KL is a cross-entropy, and so has the teacher's entropy in it.
+        kl = divergence(logits, wanted, labels) - divergence(wanted, wanted, labels)
+        return 0.3 * torch.nn.functional.cross_entropy(logits, labels) + 0.7 * kl
+
+    ours = Run(read_lines(tmp_path / "out/metrics.jsonl"), read_tensors(tmp_path / "out/adapter"))
+    assert_equal_runs(ours, train_on_losses(student, rows[:12], loss_of, 3, 4), read_tensors(adapter))
+
+
+def test_distillation_configs_are_torchtunes_own_and_need_their_recipe(llama, alpaca, tmp_path):
+    files = sorted(configs_folder().glob("*/*_KD_*.yaml"))
+    assert len(files) == 4
+    for file in files:
+        ours, real = convert(f"{file.parent.name}/{file.stem}").native, convert(file)
+        assert "unknown" not in real.fates.values()
+        assert real.has({"objective.name": "distill", "objective.beta": 0, "objective.teacher_weight": 0.5})
+        assert {key for key, value in real.native.items() if str(ours[key]) != str(value).rstrip("/")} == {"output"}
+
+    words = ["--config", files[1], *paths(llama, alpaca, tmp_path), f"teacher_checkpointer.checkpoint_dir={llama}"]
+    assert "has no teacher" in shardtune("run", "lora_finetune_single_device", *words, status=2).stderr
+    shardtune("run", "knowledge_distillation_single_device", *words, "max_steps_per_epoch=1")
+    assert resolved(tmp_path)["objective.teacher"] == str(llama)
+
+
 @pytest.mark.parametrize(
     ("recipe", "config"),
     [("lora_dpo_single_device", "llama2/7B_lora_dpo_single_device"), ("full_dpo_distributed", "llama3_1/8B_full_dpo")],
@@ -253,7 +310,9 @@ def test_built_in_configs_convert_as_torchtunes_own_do():
         real = convert(theirs / f"{name}.yaml")
         assert "unknown" not in real.fates.values()
         differing = {key for key, value in real.native.items() if ours[key] != value}
-        assert differing <= {"model", "output"} and ours["model"] == real.native["model"].rstrip("/"), name
+        assert differing <= {"model", "output", "objective.teacher"} and ours["model"] == real.native["model"].rstrip(
+            "/"
+        ), name
         return True
 
     some = listed if os.environ.get("ALL_CONFIGS") else listed[::9]
@@ -335,7 +394,9 @@ def test_overrides(overrides, expected):
         (["dataset.filter_fn=my.filter"], "runs no Python"),
         (["dataset.spilt=train"], "the nearest valid key is dataset.split"),
         (["train.stpes=2"], "the nearest valid key is train.steps"),
-        (["teacher_model._component_=x"], "belongs to a recipe that is not offered"),
+        (["quantizer._component_=x"], "belongs to a recipe that is not offered"),
+        (["kd_ratio=0.3"], "name the teacher's folder"),
+        (["kd_loss=torchtune.modules.loss.SymmetricKLLoss"], "objective.beta=0.5"),
         (["~absent"], "the config has no absent"),
         (["~optimizer"], "a component cannot be deleted"),
         (["epochs=${absent}"], "epochs refers to ${absent}, which is no key"),

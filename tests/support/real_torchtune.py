@@ -10,7 +10,7 @@ import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 from harness import unavailable
 
@@ -20,6 +20,11 @@ def configs_folder():
         return Path(metadata.distribution("torchtune").locate_file("recipes/configs"))
     except metadata.PackageNotFoundError:
         unavailable("needs torchtune")
+
+
+def kd_losses():
+    """The module of its distillation losses, which needs nothing else of the package."""
+    return SimpleNamespace(**runpy.run_path(str(configs_folder().parents[1] / "torchtune/modules/loss/kd_losses.py")))
 
 
 def tune_run(recipe, config, output, *overrides):

@@ -38,6 +38,8 @@ Embedding::Embedding(const Architecture& model, ops::Kernels& kernels, ops::Aren
 void Embedding::load(std::span<const unit::PackedBatch> batches) {
   host_ids_.clear();
   for (const unit::PackedBatch& batch : batches) host_ids_.insert(host_ids_.end(), batch.ids.begin(), batch.ids.end());
+  // A student can sample a row of padding that its teacher lacks.
+  for (int32_t& id : host_ids_) id = std::min(id, static_cast<int32_t>(model_.config.vocabulary - 1));
   upload_ids();
 }
 

@@ -66,11 +66,15 @@ struct Config {
   bool has(std::string_view word) const { return name.find(word) != std::string_view::npos; }
   bool has(int trait) const { return (traits & trait) != 0; }
   std::string family() const { return name.substr(0, name.find('/')); }
-  std::string model() const { return name.substr(0, name.find('_', name.find('/'))); }
-  std::string method() const { return name.substr(model().size() + 1); }
+  // A distillation's is named as in qwen2/1.5_to_0.5B_KD_lora_distributed.
+  size_t size_start() const { return teacher.empty() ? name.find('/') + 1 : name.find("_to_") + 4; }
+  size_t size_end() const { return name.find('_', size_start()); }
+  std::string model() const { return family() + "/" + name.substr(size_start(), size_end() - size_start()); }
+  std::string method() const { return name.substr(size_end() + 1); }
   std::string recipe() const {
-    return fmt::format("{}_{}_{}", rank > 0 ? "lora" : "full", has("dpo") ? "dpo" : "finetune",
-                       has("single_device") || has("low_memory") ? "single_device" : "distributed");
+    const char* const ranks = has("single_device") || has("low_memory") ? "single_device" : "distributed";
+    if (!teacher.empty()) return fmt::format("knowledge_distillation_{}", ranks);
+    return fmt::format("{}_{}_{}", rank > 0 ? "lora" : "full", has("dpo") ? "dpo" : "finetune", ranks);
   }
 
   std::string name;
@@ -81,6 +85,7 @@ struct Config {
   int traits;
   int rank = 0;
   int alpha = 0;
+  std::string_view teacher;
 };
 
 std::vector<Config> torchtunes_configs() {
@@ -141,6 +146,8 @@ std::vector<Config> torchtunes_configs() {
       {"llama3_2/3B_lora", 4, 8, "3e-4", 100, kCleaned, 64, 128},
       {"llama3_2/3B_lora_single_device", 4, 8, "3e-4", 100, kCleaned | kRecompute, 64, 128},
       {"llama3_2/3B_qlora_single_device", 4, 8, "3e-4", 100, kCleaned | kRecompute, 64, 128},
+      {"llama3_2/8B_to_1B_KD_lora_distributed", 4, 8, "3e-4", 100, kCleaned, 64, 128, "llama3_1/8B"},
+      {"llama3_2/8B_to_1B_KD_lora_single_device", 4, 8, "3e-4", 100, kCleaned, 64, 128, "llama3_1/8B"},
       {"llama3_3/70B_full", 2, 1, "2e-5", 0, kRecompute | kOffload},
       {"llama3_3/70B_lora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
       {"llama3_3/70B_qlora", 2, 1, "3e-4", 100, kRecompute, 16, 32},
@@ -163,6 +170,8 @@ std::vector<Config> torchtunes_configs() {
       {"qwen2/0.5B_full_single_device", 2, 8, "2e-5", 0, kCleaned | kRecompute},
       {"qwen2/0.5B_lora", 4, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
       {"qwen2/0.5B_lora_single_device", 4, 8, "2e-3", 100, kCleaned | kRecompute, 32, 64},
+      {"qwen2/1.5_to_0.5B_KD_lora_distributed", 8, 8, "3e-4", 100, kCleaned, 32, 64, "qwen2/1.5B"},
+      {"qwen2/1.5_to_0.5B_KD_lora_single_device", 8, 8, "3e-4", 100, kCleaned, 32, 64, "qwen2/1.5B"},
       {"qwen2/1.5B_full", 2, 1, "2e-5", 0, kCleaned},
       {"qwen2/1.5B_full_single_device", 2, 1, "2e-5", 0, kCleaned | kRecompute},
       {"qwen2/1.5B_lora", 2, 8, "2e-5", 100, kCleaned | kRecompute, 32, 64},
@@ -205,16 +214,35 @@ std::vector<Config> all_configs() {
 }
 
 // As in qwen2_0_5B.
-std::string model_label(const Config& config) {
-  std::string label = config.model();
+std::string model_label(std::string label) {
   std::ranges::replace(label, '/', '_');
   std::ranges::replace(label, '.', '_');
   return label;
 }
 
+std::string builder_of(std::string model) {
+  std::ranges::replace(model, 'B', 'b');
+  return model_label(std::move(model));
+}
+
+std::string_view hub_id_of(std::string_view model) { return std::ranges::find(kModels, model, &Model::name)->hub_id; }
+
+std::string download_folder(std::string_view id) { return fmt::format("/tmp{}", id.substr(id.find('/'))); }
+
+std::string teacher_sections(const Config& config) {
+  if (config.teacher.empty()) return "";
+  const std::string_view id = hub_id_of(config.teacher);
+  return fmt::format(
+      "# Get the teacher too:\n#   shardtune download {0} --output-dir {1}\n"
+      "teacher_model:\n  _component_: torchtune.models.{2}.{3}\n"
+      "teacher_checkpointer:\n  _component_: torchtune.training.FullModelHFCheckpointer\n  checkpoint_dir: {1}\n"
+      "kd_loss:\n  _component_: torchtune.modules.loss.ForwardKLLoss\nkd_ratio: 0.5\n\n",
+      id, download_folder(id), config.teacher.substr(0, config.teacher.find('/')),
+      builder_of(std::string(config.teacher)));
+}
+
 std::string model_section(const Config& config) {
-  std::string builder = model_label(config);
-  std::ranges::replace(builder, 'B', 'b');
+  const std::string builder = builder_of(config.model());
   const char* const kind = config.rank == 0 ? "" : config.has("qlora") || config.has("qdora") ? "qlora_" : "lora_";
   std::string text = fmt::format("model:\n  _component_: torchtune.models.{}.{}{}\n", config.family(), kind, builder);
   if (config.rank == 0) return text;
@@ -269,7 +297,7 @@ checkpointer:
   output_dir: ${{output_dir}}
 
 {model}
-{data}
+{teacher}{data}
 {update}clip_grad_norm: null
 
 # A step has batch_size x gradient_accumulation_steps samples for each rank.
@@ -291,12 +319,12 @@ std::optional<std::string> built_in_config(std::string_view name) {
   const std::vector<Config> configs = all_configs();
   const auto config = std::ranges::find(configs, name, &Config::name);
   if (config == configs.end()) return std::nullopt;
-  const std::string_view id = std::ranges::find(kModels, config->model(), &Model::name)->hub_id;
+  const std::string_view id = hub_id_of(config->model());
   using fmt::arg;
   return fmt::format(
-      kText, arg("id", id), arg("folder", fmt::format("/tmp{}", id.substr(id.find('/')))), arg("name", name),
-      arg("ranks", config->recipe().ends_with("distributed") ? "--nproc_per_node 2 " : ""),
-      arg("recipe", config->recipe()), arg("label", model_label(*config)), arg("method", config->method()),
+      kText, arg("id", id), arg("folder", download_folder(id)), arg("teacher", teacher_sections(*config)),
+      arg("name", name), arg("ranks", config->recipe().ends_with("distributed") ? "--nproc_per_node 2 " : ""),
+      arg("recipe", config->recipe()), arg("label", model_label(config->model())), arg("method", config->method()),
       arg("model", model_section(*config)), arg("data", data_sections(*config)),
       arg("update", update_sections(*config)), arg("batch", config->batch), arg("accumulation", config->accumulation),
       arg("steps", config->has("dpo") ? "1000" : "null"), arg("recompute", config->has(kRecompute)),
@@ -305,9 +333,9 @@ std::optional<std::string> built_in_config(std::string_view name) {
 
 std::string list_built_in_configs() {
   std::vector<std::string> lines;
-  for (const Config& config : all_configs()) lines.push_back(fmt::format("{:30}{}\n", config.recipe(), config.name));
+  for (const Config& config : all_configs()) lines.push_back(fmt::format("{:38}{}\n", config.recipe(), config.name));
   std::ranges::sort(lines);
-  std::string text = fmt::format("{:30}CONFIG\n", "RECIPE");
+  std::string text = fmt::format("{:38}CONFIG\n", "RECIPE");
   for (const std::string& line : lines) text += line;
   return text;
 }

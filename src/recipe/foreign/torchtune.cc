@@ -23,16 +23,17 @@ constexpr auto kRecipes = std::to_array<TuneRecipe>({
     {"lora_dpo_single_device", true, true, false},
     {"lora_dpo_distributed", true, true, true},
     {"full_dpo_distributed", false, true, true},
+    {"knowledge_distillation_single_device", true, false, false, true},
+    {"knowledge_distillation_distributed", true, false, true, true},
 });
 
-constexpr auto kComponents =
-    std::to_array<std::string_view>({"model", "tokenizer", "dataset", "dataset_val", "optimizer", "lr_scheduler",
-                                     "loss", "checkpointer", "ref_checkpointer", "metric_logger", "profiler"});
+constexpr auto kComponents = std::to_array<std::string_view>(
+    {"model", "tokenizer", "dataset", "dataset_val", "optimizer", "lr_scheduler", "loss", "checkpointer",
+     "ref_checkpointer", "metric_logger", "profiler", "teacher_model", "teacher_checkpointer", "kd_loss"});
 
-// Those of the recipes that are not offered: distillation, quantisation-aware training and PPO.
+// Those of the recipes that are not offered: quantisation-aware training and PPO.
 constexpr auto kOtherRecipesKeys =
-    std::to_array<const char*>({"teacher_model", "teacher_checkpointer", "kd_loss", "kd_ratio", "quantizer",
-                                "reward_and_value_model", "early_exit_loss", "layer_dropout", "datasets"});
+    std::to_array<const char*>({"quantizer", "reward_and_value_model", "early_exit_loss", "layer_dropout", "datasets"});
 
 fs::path folder_of(const std::string& text) {
   return (fs::absolute(text.empty() ? "." : text) / "").lexically_normal();
@@ -122,32 +123,89 @@ void translate_lora(Translation& keys, bool quantises) {
   if (!only.flag()) only.differs("the result is adapter/; `shardtune export RUN FOLDER` writes the merged model");
 }
 
-// Returns whether it has adapters.
-bool translate_model(Translation& keys, const TuneRecipe* recipe) {
-  Value& builder = keys("model._component_");
+bool builds_adapters(const Value& builder) {
   const std::string name = component_name(builder);
-  const bool lora = name.starts_with("lora_") || name.starts_with("qlora_");
-  builder.honoured(lora ? "LoRA on the model that the folder's config.json describes"
-                        : "the folder's config.json describes the model");
+  return name.starts_with("lora_") || name.starts_with("qlora_");
+}
+
+Value& translate_builder(Translation& keys, const std::string& section) {
+  Value& builder = keys(section + "._component_");
+  builder.honoured(builds_adapters(builder) ? "LoRA on the model that the folder's config.json describes"
+                                            : "the folder's config.json describes the model");
   if (!builder.text().starts_with("torchtune.models."))
     builder.refuse("shardtune runs no Python; name one of torchtune.models, as config.json gives the sizes anyway");
   for (const char* part : {"vision", "llama4", "reward", "classifier"}) {
     if (builder.text().find(part) != std::string::npos) builder.refuse("only text models that predict tokens are read");
   }
-  keys.no_effect("model",
+  keys.no_effect(section,
                  {"vocab_size", "num_layers", "num_heads", "num_kv_heads", "head_dim", "embed_dim", "intermediate_dim",
                   "max_seq_len", "norm_eps", "rope_base", "scale_factor", "tie_word_embeddings"},
                  "the folder's config.json describes the model");
+  return builder;
+}
+
+// Returns whether it has adapters.
+bool translate_model(Translation& keys, const TuneRecipe* recipe) {
+  Value& builder = translate_builder(keys, "model");
+  const bool lora = builds_adapters(builder);
   if (recipe != nullptr && recipe->lora != lora) {
     builder.refuse(fmt::format("{} needs a model {} adapters; use a {}_ recipe, or another config", recipe->name,
                                lora ? "without" : "with", lora ? "lora" : "full"));
   }
-  if (lora) translate_lora(keys, name.starts_with("qlora_"));
+  if (lora) translate_lora(keys, component_name(builder).starts_with("qlora_"));
   keys.no_effect({"save_adapter_weights_only"}, "there is no adapter");
   return lora;
 }
 
-void translate_loss(Translation& keys, const TuneRecipe* recipe) {
+void translate_teacher(Translation& keys) {
+  Value& folder = keys("teacher_checkpointer.checkpoint_dir");
+  if (folder.is_set()) folder.to("objective.teacher", model_folder(folder));
+  if (!folder.is_set()) folder.refuse("name the teacher's folder", "objective.teacher");
+  Value& adapter = keys("teacher_checkpointer.adapter_checkpoint").no_effect("it is not set");
+  if (adapter.is_set()) {
+    adapter.refuse("give the folder with its adapter_config.json as objective.teacher_adapter",
+                   "objective.teacher_adapter");
+  }
+  keys.no_effect("teacher_checkpointer", {"_component_", "checkpoint_files", "model_type"},
+                 "the teacher is a Hugging Face folder, whose config.json and index say it");
+  keys.no_effect("teacher_checkpointer", {"recipe_checkpoint", "output_dir", "safe_serialization"},
+                 "the teacher is never saved");
+  Value& builder = translate_builder(keys, "teacher_model");
+  if (builds_adapters(builder))
+    builder.refuse("a teacher has no new adapters; name the builder without lora_, and see objective.teacher_adapter");
+
+  keys("kd_ratio", "0.5").to("objective.teacher_weight");
+  Value& loss = keys("kd_loss._component_", "ForwardKLLoss");
+  const std::string name = component_name(loss);
+  if (name == "ForwardKLLoss" || name == "ForwardKLWithChunkedOutputLoss") {
+    loss.to("objective.beta", "0").differs("the logged loss leaves out the teacher's entropy, which has no gradient");
+  } else if (name == "ReverseKLLoss" || name == "ReverseKLWithChunkedOutputLoss") {
+    loss.to("objective.beta", "1");
+  } else {
+    loss.refuse("choose ForwardKLLoss or ReverseKLLoss, or a Jensen-Shannon divergence with objective.beta=0.5",
+                "objective.beta");
+    keys.no_effect("kd_loss", {"sym_kd_ratio"}, "objective.beta takes its place");
+  }
+  keys.no_effect("kd_loss", {"num_output_chunks"}, "the heads always run in tiles");
+  if (Value& ignored = keys("kd_loss.ignore_index"); ignored.is("-100")) ignored.honoured("it always is");
+}
+
+// Returns whether the config has a teacher.
+bool translate_distillation(Translation& keys, const TuneRecipe* recipe) {
+  std::vector<Value*> given;
+  for (const char* path : {"teacher_model", "teacher_checkpointer", "kd_loss", "kd_ratio"})
+    std::ranges::copy(keys.all(path), std::back_inserter(given));
+  if (recipe != nullptr && !recipe->distills) {
+    for (Value* value : given)
+      value->refuse(fmt::format("{} has no teacher; use a knowledge_distillation_ recipe", recipe->name));
+    return false;
+  }
+  if (recipe == nullptr && given.empty()) return false;
+  translate_teacher(keys);
+  return true;
+}
+
+void translate_loss(Translation& keys, const TuneRecipe* recipe, bool distills) {
   Value& loss = keys("loss._component_", "CrossEntropyLoss");
   const std::string name = component_name(loss);
   const bool preference = name == "DPOLoss" || name == "RSOLoss";
@@ -159,12 +217,13 @@ void translate_loss(Translation& keys, const TuneRecipe* recipe) {
     loss.to("objective.name", "hinge");
     keys("loss.gamma").to("objective.beta");
   } else if (name == "LinearCrossEntropyLoss" || name == "CEWithChunkedOutputLoss" || name == "CrossEntropyLoss") {
-    loss.to("objective.name", "cross_entropy");
+    loss.to("objective.name", distills ? "distill" : "cross_entropy");
     keys.no_effect("loss", {"num_output_chunks", "mask_ignored_tokens", "tp_enabled"}, "the head always runs in tiles");
     if (Value& ignored = keys("loss.ignore_index"); ignored.is("-100")) ignored.honoured("it always is");
   } else {
     loss.refuse("choose LinearCrossEntropyLoss, DPOLoss or RSOLoss, or set objective.name", "objective.name");
   }
+  if (distills && preference) loss.refuse("distillation needs a cross-entropy; choose LinearCrossEntropyLoss");
   if (recipe != nullptr && recipe->preference != preference) {
     loss.refuse(fmt::format("{} needs {}; use another recipe, or another config", recipe->name,
                             preference ? "a cross-entropy" : "DPOLoss or RSOLoss"));
@@ -314,7 +373,7 @@ void apply_tune_override(Settings& settings, const std::string& text) {
 void translate_torchtune(Translation& keys, const TuneRecipe* recipe, int ranks) {
   translate_files(keys);
   const bool lora = translate_model(keys, recipe);
-  translate_loss(keys, recipe);
+  translate_loss(keys, recipe, translate_distillation(keys, recipe));
   translate_optimizer(keys);
   translate_steps(keys, data_ranks(keys, {"tensor_parallel_dim", "context_parallel_dim"}, ranks));
   translate_device(keys, lora);

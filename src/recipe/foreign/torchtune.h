@@ -12,6 +12,7 @@ struct TuneRecipe {
   bool lora;
   bool preference;
   bool distributed;
+  bool distills = false;
 };
 
 std::span<const TuneRecipe> tune_recipes();
