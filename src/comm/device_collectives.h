@@ -22,6 +22,9 @@ class DeviceCollectives {
 
   // Sums in place, and leaves the same bits on every member.
   virtual void all_reduce(std::span<std::byte> values, Element type) = 0;
+
+  // Only the members that it names take part, each with a call that matches. Either span may be empty.
+  virtual void send_and_receive(int to, std::span<const std::byte> sent, int from, std::span<std::byte> received) = 0;
 };
 
 }  // namespace shardtune::comm

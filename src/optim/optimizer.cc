@@ -4,6 +4,8 @@
 #include <cmath>
 #include <limits>
 
+#include "optim/muon.h"
+
 namespace shardtune::optim {
 namespace {
 
@@ -38,9 +40,12 @@ std::vector<shard::StateVector> optimizer_state(const OptimizerOptions& options)
   std::vector<shard::StateVector> state;
   if (options.name == Optimizer::kAdamW8Bit) {
     state = {{"exp_avg", ops::Code::kSigned8}, {"exp_avg_sq", ops::Code::kUnsigned8}};
+  } else if (options.name == Optimizer::kMuon) {
+    state = {{.name = "exp_avg", .only_for_matrices = false}, {.name = "exp_avg_sq", .only_for_matrices = false}};
+    if (options.momentum_factor() > 0) state.push_back({.name = "momentum_buffer", .only_for_matrices = true});
   } else if (options.name != Optimizer::kSgd) {
     state = {{"exp_avg"}, {"exp_avg_sq"}};
-  } else if (options.momentum > 0) {
+  } else if (options.momentum_factor() > 0) {
     state = {{"momentum_buffer"}};
   }
   if (options.sync != Sync::kEveryStep) state.push_back({"synced_weight"});
@@ -51,16 +56,23 @@ std::vector<shard::StateVector> optimizer_state(const OptimizerOptions& options)
 void apply_optimizer(const OptimizerOptions& options, int64_t step, double rate, double grad_norm,
                      ops::Kernels& kernels, shard::ShardedStore& store) {
   const auto grad_scale = static_cast<float>(options.clip > 0 ? std::min(1.0, options.clip / (grad_norm + 1e-6)) : 1);
+  if (options.name == Optimizer::kMuon) orthogonalise_gradients(options, grad_scale, kernels, store);
   store.update([&](const shard::OwnedTile& tile) {
     const double peak = options.peak_rate();
     const double own_rate = tile.layout.second_rate ? rate / peak * options.second_lr.value_or(peak) : rate;
+    if (tile.layout.whole_matrices) {
+      // What is left of Muon is plain SGD, in which an L2 penalty is the same as decoupled decay.
+      return kernels.sgd({tile.state[0], tile.grad, {}, tile.rounded},
+                         {.l2 = static_cast<float>(options.weight_decay), .rate = static_cast<float>(own_rate)});
+    }
     if (options.name != Optimizer::kSgd) {
       return kernels.adamw({tile.state[0], tile.grad, tile.state[1], tile.state[2], tile.rounded},
                            adam_step(options, step, own_rate, grad_scale));
     }
-    kernels.sgd({tile.state[0], tile.grad, options.momentum > 0 ? tile.state[1] : ops::Matrix(), tile.rounded},
-                {grad_scale, static_cast<float>(options.weight_decay), static_cast<float>(options.momentum),
-                 options.nesterov, static_cast<float>(own_rate)});
+    const double momentum = options.momentum_factor();
+    kernels.sgd({tile.state[0], tile.grad, momentum > 0 ? tile.state[1] : ops::Matrix(), tile.rounded},
+                {grad_scale, static_cast<float>(options.weight_decay), static_cast<float>(momentum),
+                 options.is_nesterov(), static_cast<float>(own_rate)});
   });
 }
 

@@ -7,7 +7,10 @@
 
 namespace shardtune::optim {
 
-enum class Optimizer { kAdamW, kAdam, kAdamW8Bit, kSgd };
+enum class Optimizer { kAdamW, kAdam, kAdamW8Bit, kSgd, kMuon };
+
+// How Muon scales the rate for a matrix's shape: torch.optim.Muon's `adjust_lr_fn`.
+enum class RateAdjustment { kMatchRmsAdamW, kOriginal, kSpectralUnclamped };
 
 enum class Schedule { kConstant, kLinear, kCosine };
 
@@ -17,13 +20,16 @@ enum class Sync { kEveryStep, kLocalSgd, kDiLoCo };
 // The recipe's `optimizer` section, and `train.clip`.
 struct OptimizerOptions {
   double peak_rate() const { return lr.value_or(0); }
+  double momentum_factor() const { return momentum.value_or(name == Optimizer::kMuon ? 0.95 : 0.9); }
+  bool is_nesterov() const { return nesterov.value_or(name == Optimizer::kMuon); }
 
   Optimizer name = Optimizer::kAdamW;
   std::optional<double> lr;         // Empty for `auto`, which plan/ resolves.
   std::optional<double> second_lr;  // For the tensors that `second_lr_for` names.
   std::vector<std::string> second_lr_for;
-  double momentum = 0.9;  // Only SGD has these two.
-  bool nesterov = false;
+  std::optional<double> momentum;  // Only SGD and Muon have these two. Empty for `auto`.
+  std::optional<bool> nesterov;
+  RateAdjustment adjust_lr = RateAdjustment::kMatchRmsAdamW;
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;

@@ -58,12 +58,12 @@ int ranks_sharing_a_copy(const shard::StoreOptions& store, const Machine& machin
 }
 
 // As shard/transport.h makes them: one for gathers and one for sums, one between the copies, and one of all ranks for
-// what is kept whole.
+// what is kept whole or sent to an optimizer whole.
 int communicators(const shard::StoreOptions& store, const Machine& machine) {
   if (machine.ranks == 1) return 0;
   if (ranks_sharing_a_copy(store, machine) == 1) return 1;
   if (store.replicas == 1) return 2;
-  return store.keep_whole.empty() ? 3 : 4;
+  return store.keep_whole.empty() && !store.whole_matrices ? 3 : 4;
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/spelling.h"
+#include "optim/optimizer.h"
 #include "unit/name_pattern.h"
 
 namespace shardtune::planning {
@@ -29,7 +30,7 @@ void check_optimizer(const optim::OptimizerOptions& optimizer) {
         "optimizer.second_lr follows the schedule of optimizer.lr, which is 0; raise it, and use train.freeze for what "
         "is not to change");
   }
-  if (optimizer.name == optim::Optimizer::kSgd && optimizer.nesterov && optimizer.momentum == 0) {
+  if (optimizer.name == optim::Optimizer::kSgd && optimizer.is_nesterov() && optimizer.momentum == 0) {
     throw InputError("optimizer.nesterov needs momentum; raise optimizer.momentum, or leave it out");
   }
 }
@@ -37,14 +38,33 @@ void check_optimizer(const optim::OptimizerOptions& optimizer) {
 void note_idle_optimizer_keys(const optim::OptimizerOptions& given, std::vector<std::string>& notes) {
   const optim::OptimizerOptions usual;
   const bool sgd = given.name == optim::Optimizer::kSgd;
-  const auto check = [&](const char* key, bool changed, bool is_for_sgd) {
-    if (changed && is_for_sgd != sgd)
-      notes.push_back(fmt::format("optimizer.{} has no effect {} optimizer.name=sgd", key, sgd ? "with" : "without"));
+  const bool muon = given.name == optim::Optimizer::kMuon;
+  const auto note_if = [&](bool is_idle, const char* key, const char* when) {
+    if (is_idle) notes.push_back(fmt::format("optimizer.{} has no effect {}", key, when));
   };
-  check("momentum", given.momentum != usual.momentum, true);
-  check("nesterov", given.nesterov, true);
-  check("betas", given.beta1 != usual.beta1 || given.beta2 != usual.beta2, false);
-  check("eps", given.eps != usual.eps, false);
+  if (!sgd && !muon) {
+    note_if(given.momentum_factor() != usual.momentum_factor(), "momentum", "without optimizer.name=sgd or muon");
+    note_if(given.is_nesterov(), "nesterov", "without optimizer.name=sgd or muon");
+  }
+  note_if(sgd && (given.beta1 != usual.beta1 || given.beta2 != usual.beta2), "betas", "with optimizer.name=sgd");
+  note_if(sgd && given.eps != usual.eps, "eps", "with optimizer.name=sgd");
+  note_if(!muon && given.adjust_lr != usual.adjust_lr, "adjust_lr", "without optimizer.name=muon");
+}
+
+int64_t trained_state_bytes(const optim::OptimizerOptions& optimizer, const model::Architecture& model) {
+  int64_t matrices = 0;
+  for (const unit::Unit& unit : model.units) {
+    for (const unit::Parameter& parameter : unit.parameters)
+      matrices += parameter.trained && parameter.is_hidden_matrix ? parameter.size() : 0;
+  }
+  const int64_t trained = model.trained_parameter_count();
+  int64_t words = trained;
+  for (const shard::StateVector& vector : optim::optimizer_state(optimizer)) {
+    const int64_t count = (vector.is_kept_for(/*whole_matrix=*/true) ? matrices : 0) +
+                          (vector.is_kept_for(/*whole_matrix=*/false) ? trained - matrices : 0);
+    words += shard::in_code(vector.code, {0, count}).count;
+  }
+  return words * bytes_of(ops::DType::kF32);
 }
 
 std::vector<std::string> second_rate_tensors(const optim::OptimizerOptions& optimizer,

@@ -7,6 +7,7 @@ namespace {
 
 using optim::Optimizer;
 using optim::OptimizerOptions;
+using optim::RateAdjustment;
 using optim::Schedule;
 using optim::Sync;
 using shard::GatherType;
@@ -103,8 +104,10 @@ std::vector<Key> run_keys() {
              {{"adamw", Optimizer::kAdamW},
               {"adam", Optimizer::kAdam},
               {"adamw_8bit", Optimizer::kAdamW8Bit},
-              {"sgd", Optimizer::kSgd}},
-             "The optimizer. adamw_8bit keeps its two moments in a quarter of the memory."),
+              {"sgd", Optimizer::kSgd},
+              {"muon", Optimizer::kMuon}},
+             "The optimizer. adamw_8bit keeps its two moments in a quarter of the memory. muon orthogonalises the "
+             "updates of the layers' matrices, and is AdamW for the other tensors."),
       key("optimizer.lr", in(&OptimizerOptions::lr),
           "The peak learning rate. auto depends on the objective and the optimizer; for cross_entropy with AdamW it is "
           "2e-5, or 2e-4 with LoRA.")
@@ -118,12 +121,24 @@ std::vector<Key> run_keys() {
           "Parts of tensors' names, or patterns with *, as in [embed_tokens,lm_head] or [lora_B].")
           .unset_by("none")
           .known_as({"differential_learning_rate_layers"}),
-      key("optimizer.momentum", in(&OptimizerOptions::momentum), "SGD's momentum. With 0 it keeps no state.").below(1),
-      key("optimizer.nesterov", in(&OptimizerOptions::nesterov), "Whether SGD's momentum is Nesterov's."),
+      key("optimizer.momentum", in(&OptimizerOptions::momentum),
+          "SGD's or Muon's momentum, of which none is kept with 0. auto is 0.9, or 0.95 for Muon.")
+          .below(1)
+          .unset_by("auto"),
+      key("optimizer.nesterov", in(&OptimizerOptions::nesterov),
+          "Whether the momentum is Nesterov's. auto is true only for Muon.")
+          .unset_by("auto"),
+      choice("optimizer.adjust_lr", in(&OptimizerOptions::adjust_lr),
+             {{"match_rms_adamw", RateAdjustment::kMatchRmsAdamW},
+              {"original", RateAdjustment::kOriginal},
+              {"spectral_unclamped", RateAdjustment::kSpectralUnclamped}},
+             "How Muon scales the learning rate for a matrix's shape. With match_rms_adamw, AdamW's rates suit it.")
+          .known_as({"adjust_lr_fn"}),
       betas_key("optimizer.betas", "The decay rates of Adam's two moments.").below(1),
       key("optimizer.eps", in(&OptimizerOptions::eps), "Added to the root of Adam's second moment.").above(0),
       key("optimizer.weight_decay", in(&OptimizerOptions::weight_decay),
-          "The weight decay of every trained tensor. adam and sgd add it to the gradient, and adamw decouples it."),
+          "The weight decay of every trained tensor. adam and sgd add it to the gradient, and adamw and muon decouple "
+          "it."),
       choice("optimizer.schedule", in(&OptimizerOptions::schedule),
              {{"constant", Schedule::kConstant}, {"linear", Schedule::kLinear}, {"cosine", Schedule::kCosine}},
              "How the learning rate falls after the warm-up."),
@@ -203,6 +218,11 @@ std::vector<Key> run_keys() {
       key("parallel.reshard_after_forward", in(&ParallelOptions::reshard_after_forward),
           "Whether a layer's gathered weights are freed after each use. Otherwise they stay until the update.")
           .may_change(),
+      key("parallel.hold_weights", in(&ParallelOptions::hold_weights),
+          "Whether a rank holds all the weights while it samples text, so that they are gathered or read once and not "
+          "for each token. auto holds them if they fit in parallel.memory_limit.")
+          .unset_by("auto")
+          .may_change(),
       key("parallel.overlap", in(&ParallelOptions::overlap), "Whether communication and offload overlap with compute.")
           .may_change(),
       key("parallel.fuse_grad_accumulation", in(&ParallelOptions::fuse_grad_accumulation),
@@ -219,7 +239,8 @@ std::vector<Key> run_keys() {
 
 std::vector<Key> make_keys() {
   std::vector<Key> all = run_keys();
-  for (const std::vector<Key>& more : {data_keys(), task_keys(), model_keys(), report_keys(), fault_tolerance_keys()})
+  for (const std::vector<Key>& more : 
+       {data_keys(), task_keys(), reward_keys(), model_keys(), report_keys(), fault_tolerance_keys()})
     all.insert(all.end(), more.begin(), more.end());
   constexpr std::array<std::string_view, 11> kSections = {"",          "data",       "train",          "objective",
                                                           "optimizer", "lora",       "eval",           "report",

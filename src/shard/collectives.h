@@ -32,6 +32,10 @@ class Collectives {
   // Leaves the same bits on every rank.
   virtual void all_reduce(comm::Group& group, const ops::Matrix& values, float scale) = 0;
 
+  // Between pairs of ranks, which must agree on the lengths. Either vector may be empty.
+  virtual void send_and_receive(comm::Group& group, int to, const ops::Matrix& sent, int from,
+                                const ops::Matrix& received) = 0;
+
  protected:
   // No vector is longer than `longest`, and no group larger than `ranks`.
   Collectives(int64_t bucket_elements, int64_t longest, int ranks)

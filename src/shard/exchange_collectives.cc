@@ -70,6 +70,13 @@ void ExchangeCollectives::all_reduce(comm::Group& group, const Matrix& values, f
   });
 }
 
+void ExchangeCollectives::send_and_receive(comm::Group& group, int to, const Matrix& sent, int from,
+                                           const Matrix& received) {
+  exchange(
+      group, [&](int peer) { return peer == to ? sent : Matrix(); },
+      [&](int peer) { return peer == from ? received : Matrix(); }, traffic_.reduce_bytes);
+}
+
 void ExchangeCollectives::exchange(comm::Group& group, const PartOf& send, const PartOf& receive,
                                    std::atomic<int64_t>& sent_bytes) {
   ++traffic_.collectives;

@@ -20,10 +20,13 @@ Flat::Flat(const unit::Unit& of_unit, FlatLayout flat_layout, int rank, const St
   grads = allocator.make(Purpose::kGradients, kept_grads().count, DType::kF32);
   state.push_back(is_rounded() ? allocator.make(Purpose::kOptimizer, owned.count, DType::kF32) : owned_weights());
   state_codes.emplace_back();
+  state_names.emplace_back("weight");
   for (const StateVector& vector : options.optimizer_state) {
+    if (!vector.is_kept_for(layout.whole_matrices)) continue;
     const std::optional<ops::Code> code = layout.coded_state ? vector.code : std::nullopt;
     state.push_back(allocator.make(Purpose::kOptimizer, in_code(code, owned).count, code ? DType::kI32 : DType::kF32));
     state_codes.push_back(code);
+    state_names.push_back(vector.name);
   }
 }
 

@@ -54,7 +54,8 @@ struct Flat {
   Storage weights;  // In words, if they are in a code.
   Storage grads;
   std::vector<Storage> state;  // The fp32 master weights and then the optimizer's vectors, for `owned`,
-  std::vector<std::optional<ops::Code>> state_codes;  // and the code that each is in, if any.
+  std::vector<std::optional<ops::Code>> state_codes;  // the code that each is in, if any,
+  std::vector<std::string_view> state_names;          // and its name.
   size_t trained_index = 0;                           // Counts the store's trained buffers.
 
   bool has_gradient = false;

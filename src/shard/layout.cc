@@ -41,6 +41,7 @@ Placement place(const unit::Parameter& parameter, const StoreOptions& options, i
     placement.coded_state =
         whole_size(parameter) >= kFewestCodedElements && parameter.first_element() % ops::kBlockElements == 0 &&
         std::ranges::any_of(options.optimizer_state, [](const StateVector& vector) { return vector.code.has_value(); });
+    placement.whole_matrices = options.whole_matrices && parameter.is_hidden_matrix;
     placement.second_rate = std::ranges::any_of(
         options.second_rate, [&](const std::string& pattern) { return unit::name_matches(parameter.name, pattern); });
   }

@@ -48,6 +48,7 @@ struct Placement {
   std::optional<ops::Code> code;       // They are kept and gathered in this, and decoded for each use.
   bool coded_state = false;            // The optimizer's vectors are kept in their codes.
   bool second_rate = false;
+  bool whole_matrices = false;  // It holds hidden matrices, and the optimizer needs each of them whole.
 };
 
 // How the parameters of a unit that are placed alike lie in one flat buffer, of which each owner has an equal shard.

@@ -98,6 +98,13 @@ void NcclCollectives::all_reduce(comm::Group& group, const Matrix& values, float
   });
 }
 
+void NcclCollectives::send_and_receive(comm::Group& group, int to, const Matrix& sent, int from,
+                                       const Matrix& received) {
+  enqueue(group,
+          [&](comm::DeviceCollectives& nccl) { nccl.send_and_receive(to, sent.bytes(), from, received.bytes()); });
+  traffic_.reduce_bytes += std::ssize(sent.bytes());
+}
+
 // Scales, widens and adds in one kernel, if NCCL has left any of those to do.
 void NcclCollectives::finish_sum(const Matrix& sum, float scale, const Matrix& out, Write write) {
   if (sum.data != out.data || scale != 1) kernels_.sum(std::span(&sum, 1), scale, out, write);

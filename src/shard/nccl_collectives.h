@@ -24,6 +24,8 @@ class NcclCollectives final : public Collectives {
   void reduce_scatter(comm::Group& group, const ops::Matrix& whole, Range part, float scale, const ops::Matrix& out,
                       ops::Write write) override;
   void all_reduce(comm::Group& group, const ops::Matrix& values, float scale) override;
+  void send_and_receive(comm::Group& group, int to, const ops::Matrix& sent, int from,
+                        const ops::Matrix& received) override;
 
  private:
   void gather_bytes(comm::Group& group, const ops::Matrix& own, const ops::Matrix& whole);

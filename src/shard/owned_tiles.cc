@@ -11,13 +11,14 @@ using ops::Matrix;
 }  // namespace
 
 OwnedTiles::OwnedTiles(const StoreOptions& options, const Flats& flats, Transport& transport, ops::Arena& arena)
-    : transport_(transport), on_disk_(options.offload == Offload::kDisk), state_(1 + options.optimizer_state.size()) {
+    : transport_(transport), on_disk_(options.offload == Offload::kDisk), state_(1) {
   const bool on_device = options.offload == Offload::kNone;
   const int64_t tile = options.on_gpu && on_device ? kGpuTileElements : kTileElements;
   int64_t longest = 0;
   for (const std::vector<Flat>& of_unit : flats) {
     for (const Flat& flat : of_unit) {
       if (!flat.layout.trained) continue;
+      state_.resize(std::max(state_.size(), flat.state.size()));
       const bool in_tiles = on_disk_ || flat.layout.coded_state;
       for_each_range(flat.owned.count, in_tiles ? tile : flat.owned.count, [&](Range range) {
         stretches_.push_back({&flat, range});
@@ -38,10 +39,11 @@ OwnedTiles::OwnedTiles(const StoreOptions& options, const Flats& flats, Transpor
   }
 }
 
-void OwnedTiles::walk(int64_t vectors, const Visitor& visit) {
-  if (on_disk_) return walk_on_disk(vectors, visit);
+void OwnedTiles::walk(int64_t most_vectors, const Visitor& visit) {
+  if (on_disk_) return walk_on_disk(most_vectors, visit);
   for (const Stretch& stretch : stretches_) {
     const auto& [flat, range] = stretch;
+    const int64_t vectors = stretch.vectors(most_vectors);
     for (int64_t i = 0; i < vectors; ++i) state_[i] = in_code(flat->state_codes[i], range).of(flat->state[i].memory());
     offer(stretch, range.of(flat->owned_grads().memory()), vectors,
           flat->is_rounded() ? range.of(flat->owned_weights().memory()) : Matrix(), visit);
@@ -64,11 +66,11 @@ void OwnedTiles::offer(const Stretch& stretch, const Matrix& grad, int64_t vecto
   }
 }
 
-void OwnedTiles::walk_on_disk(int64_t vectors, const Visitor& visit) {
+void OwnedTiles::walk_on_disk(int64_t most_vectors, const Visitor& visit) {
   Lane& lane = transport_.gradients;
   // Calls body(storage, its first element, where the stretch is staged) for each vector.
-  const auto for_each_vector = [vectors](const Stretch& stretch, const Staging& staging, const auto& body) {
-    for (int64_t i = 0; i < vectors; ++i) {
+  const auto for_each_vector = [most_vectors](const Stretch& stretch, const Staging& staging, const auto& body) {
+    for (int64_t i = 0; i < stretch.vectors(most_vectors); ++i) {
       const Storage& storage = stretch.flat->state[i];
       const Range kept = in_code(stretch.flat->state_codes[i], stretch.range);
       body(storage, kept.first, as_vector(staging.state.row_range(i, 1), storage.type(), kept.count));
@@ -95,8 +97,8 @@ void OwnedTiles::walk_on_disk(int64_t vectors, const Visitor& visit) {
     const Matrix rounded = stretch.flat->is_rounded() ? filled.of(staging.rounded) : Matrix();
     size_t next = 0;
     for_each_vector(stretch, staging, [&](const Storage&, int64_t, const Matrix& values) { state_[next++] = values; });
-    offer(stretch, filled.of(staging.grad), vectors, rounded, visit);
-    if (vectors == 0) continue;
+    offer(stretch, filled.of(staging.grad), stretch.vectors(most_vectors), rounded, visit);
+    if (most_vectors == 0) continue;
     transport_.start(lane, [&lane, for_each_vector, stretch, staging, rounded] {
       for_each_vector(stretch, staging, [&](const Storage& storage, int64_t first, const Matrix& values) {
         storage.write(*lane.copier, first, values);

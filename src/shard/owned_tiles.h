@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <functional>
 #include <span>
@@ -37,6 +38,8 @@ class OwnedTiles {
 
  private:
   struct Stretch {
+    int64_t vectors(int64_t most) const { return std::min(most, std::ssize(flat->state)); }
+
     const Flat* flat;
     Range range;  // In what is owned.
   };
@@ -49,8 +52,8 @@ class OwnedTiles {
   };
 
   // These take how many of the state's vectors to offer.
-  void walk(int64_t vectors, const Visitor& visit);
-  void walk_on_disk(int64_t vectors, const Visitor& visit);
+  void walk(int64_t most_vectors, const Visitor& visit);
+  void walk_on_disk(int64_t most_vectors, const Visitor& visit);
   void offer(const Stretch& stretch, const ops::Matrix& grad, int64_t vectors, const ops::Matrix& rounded,
              const Visitor& visit);
 

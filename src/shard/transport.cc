@@ -51,11 +51,12 @@ Communicators Transport::connect(const StoreOptions& options, const Flats& flats
              return (layout.owners > 1) == sharded && (layout.trained || use == Collectives::kGathers);
            }) > 0;
   };
-  const bool sums_whole = use == Collectives::kSums && has(/*sharded=*/false);
-  if (has(/*sharded=*/true) || (sums_whole && &all_copies() == &shard_group))
+  const bool spans_copies =
+      use == Collectives::kSums && (has(/*sharded=*/false) || longest_flat(flats, &FlatLayout::whole_matrices) > 0);
+  if (has(/*sharded=*/true) || (spans_copies && &all_copies() == &shard_group))
     join(shard_group, world.rank() - shard_group.rank(), 1);
   if (use == Collectives::kSums && has(/*sharded=*/true)) join(replica_group, shard_group.rank(), shard_group.size());
-  if (sums_whole && &all_copies() == &world) join(world, 0, 1);
+  if (spans_copies && &all_copies() == &world) join(world, 0, 1);
   return made;
 }
 

@@ -4,6 +4,7 @@
 
 #include "comm/device_links.h"
 #include "device/stand_in/streams.h"
+#include "generate/tiny_sampling.h"
 #include "ops/gpu.h"
 #include "ops/gpu/stream_kernels.h"
 #include "step/tiny_run.h"
@@ -58,9 +59,34 @@ TEST_P(DeviceMatrix, SoDoTheControls) {
   }
 }
 
+TEST_P(DeviceMatrix, SoDoesMuon) {
+  plain_.optimizer = optim::Optimizer::kMuon;
+  const Trained on_host = train(plain_, 1);
+  for (const auto [strategy, ranks, replicas] : {std::tuple{Strategy::kNoShard, 1, 1},
+                                                 {Strategy::kNoShard, 2, 1},
+                                                 {Strategy::kOptimGradsParams, 3, 1},
+                                                 {Strategy::kOptim, 4, 2}}) {
+    TinySettings settings = on_gpu(plain_, strategy, offload_);
+    settings.store.replicas = replicas;
+    EXPECT_TRUE(equals(train(settings, ranks), on_host)) << ranks << " ranks";
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(LoraAndOffload, DeviceMatrix,
                          ::testing::Combine(::testing::Bool(),
                                             ::testing::Values(Offload::kNone, Offload::kCpu, Offload::kDisk)));
+
+TEST(Device, SamplesWhatTheHostDoes) {
+  comm::Alone alone;
+  TinyRound round;
+  round.sampling.repetition_penalty = 1.2;
+  for (const char* family : {"mistral", "deepseek_v3", "gemma4_text", "qwen3_5_text"}) {
+    SCOPED_TRACE(family);
+    TinyModel on_host(tiny_family(family), alone);
+    TinyModel on_device(on_gpu(tiny_family(family), Strategy::kNoShard, Offload::kNone), alone);
+    expect_same_samples(round.run(on_device, alone), round.run(on_host, alone));
+  }
+}
 
 TEST(Device, Fp8GathersRoundAsOnTheHost) {
   TinySettings plain{.batching = {40}};

@@ -62,6 +62,10 @@ def test_bf16_capped_attention_under_lora_with_dropout(tmp_path):
     assert "aten::_flash_attention_forward" not in operators
 
 
+def test_muon_in_bf16(tiny, tmp_path):
+    assert_close_in_bf16(tiny, tmp_path, "optimizer.name=muon")
+
+
 def test_attention_dropout(tmp_path):
     assert_same_on_both(make_family(tmp_path / "base", "mistral", attention_dropout=0.2), tmp_path)
 
@@ -81,6 +85,7 @@ def test_a_block_on_autograd(tmp_path):
         ["optimizer.name=adam", "optimizer.weight_decay=0.1", "parallel.fuse_grad_accumulation=false"],
         ["optimizer.name=adamw_8bit", "train.steps=2"],
         ["optimizer.name=adamw_8bit", "train.steps=2", "parallel.offload=cpu"],
+        ["optimizer.name=muon"],
     ],
     ids=" ".join,
 )

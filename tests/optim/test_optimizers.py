@@ -120,7 +120,14 @@ def test_8_bit_state_with_a_short_last_block_resumes_on_other_ranks(tiny, data, 
 
 @pytest.mark.parametrize(
     ("settings", "bytes_each"),
-    [(["name=adam"], 8), (["name=adamw_8bit"], 2 + 8 / 256), (["name=sgd"], 4), (["name=sgd", "momentum=0"], 0)],
+    [
+        (["name=adam"], 8),
+        (["name=adamw_8bit"], 2 + 8 / 256),
+        (["name=sgd"], 4),
+        (["name=sgd", "momentum=0"], 0),
+        (["name=muon"], 4),
+        (["name=muon", "momentum=0"], 0),
+    ],
 )
 def test_the_size_of_the_state(settings, bytes_each):
     """In fp32 the weights are their own master copy, so the optimizer's memory is its state alone."""
@@ -159,7 +166,8 @@ def test_either_name_of_a_tied_pair_gives_it_the_second_rate(data, tmp_path, nam
         (["optimizer.second_lr=1e-4", "optimizer.second_lr_for=lora_B"], '"lora_B" matches no trained tensor'),
         (["optimizer.second_lr=1e-4", "optimizer.second_lr_for=mlp", "train.freeze=mlp"], "no trained tensor"),
         (["optimizer.name=sgd", "optimizer.momentum=0", "optimizer.nesterov=true"], "needs momentum"),
-        (["optimizer.name=lion"], "adamw, adam, adamw_8bit or sgd"),
+        (["optimizer.name=lion"], "adamw, adam, adamw_8bit, sgd or muon"),
+        (["optimizer.name=muon", "optimizer.adjust_lr=original"], "or give optimizer.lr"),
     ],
 )
 def test_settings_that_cannot_be_followed(tiny, data, tmp_path, settings, words):
@@ -171,4 +179,6 @@ def test_settings_that_cannot_be_followed(tiny, data, tmp_path, settings, words)
 def test_another_optimizers_keys_are_pointed_out(tiny):
     plan = partial(shardtune, "plan", f"model={tiny}", "optimizer.eps=1e-6", "optimizer.nesterov=true")
     assert "optimizer.nesterov has no effect without optimizer.name=sgd" in plan().stderr
+    assert "optimizer.adjust_lr has no effect without" in plan("optimizer.adjust_lr=original").stderr
+    assert "no effect" not in plan("optimizer.name=muon").stderr
     assert "optimizer.eps has no effect with optimizer.name=sgd" in plan("optimizer.name=sgd").stderr

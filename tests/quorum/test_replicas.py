@@ -68,9 +68,10 @@ def test_healing_reaches_weights_that_are_used_in_bf16(cluster, layout):
     [
         ["optimizer.name=adamw_8bit", "train.neftune=5"],
         ["optimizer.name=sgd", "optimizer.momentum=0.9", "train.freeze=layers.0"],
+        ["optimizer.name=muon"],
         ["lora.rank=4", "lora.dora=true", "lora.dropout=0.3", "lora.quantize=nf4"],
     ],
-    ids=["adamw_8bit", "sgd", "qdora"],
+    ids=["adamw_8bit", "sgd", "muon", "qdora"],
 )
 def test_other_methods_survive_a_join_and_a_kill(cluster, method):
     """b finishes the job alone, with the state that it got from a."""

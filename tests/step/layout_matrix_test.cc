@@ -66,6 +66,17 @@ TEST_P(LayoutMatrix, MatchesItWithExpertsAndARecurrence) {
   }
 }
 
+TEST_P(LayoutMatrix, MatchesItWithMuon) {
+  plain_.optimizer = optim::Optimizer::kMuon;
+  const Trained with_muon = train(plain_, 1);
+  ASSERT_FALSE(equals(with_muon, reference_));
+  for (uint64_t trial = 0; trial < 12; ++trial) {
+    const RandomStream random = RandomStream(trial).at(plain_.tied).at(plain_.lora);
+    const TinySettings settings = with_random_controls(plain_, random);
+    EXPECT_TRUE(equals(train(settings, settings.store.replicas * (1 + trial % 3)), with_muon)) << "trial " << trial;
+  }
+}
+
 TEST_P(LayoutMatrix, FailsIfAGradientIsReducedTwice) {
   for (const auto [strategy, replicas] :
        {std::pair{Strategy::kNoShard, 1}, {Strategy::kOptim, 1}, {Strategy::kOptimGradsParams, 2}}) {

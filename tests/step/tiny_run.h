@@ -16,6 +16,9 @@ struct Trained {
 inline Trained train(TinySettings settings, int ranks) {
   const ScratchFolder offload_dir;
   settings.store.offload_dir = offload_dir.path();
+  const optim::OptimizerOptions optimizer{.name = settings.optimizer, .weight_decay = 0.1, .clip = 0.01};
+  settings.store.optimizer_state = optim::optimizer_state(optimizer);
+  settings.store.whole_matrices = optimizer.name == optim::Optimizer::kMuon;
   // ATen has nothing to compile for a new shape, which makes hundreds of tiny runs much quicker.
   if (!settings.store.on_gpu) settings.make_kernels = ops::make_portable_kernels;
   std::array<std::vector<int32_t>, 19> texts;
@@ -33,7 +36,7 @@ inline Trained train(TinySettings settings, int ranks) {
       std::vector<unit::Sample> samples;
       for (int i = 0; i < count; ++i, ++next) samples.push_back({{texts[next], texts[next]}});
       run.steps.push_back(tiny.stepper.compute(samples));
-      tiny.stepper.commit(run.steps.back(), {.weight_decay = 0.1, .clip = 0.01}, std::ssize(run.steps), 1e-3);
+      tiny.stepper.commit(run.steps.back(), optimizer, std::ssize(run.steps), 1e-3);
     }
     run.end = trained_weights(tiny.store, *tiny.kernels, group);
     if (group.rank() == 0) result = run;

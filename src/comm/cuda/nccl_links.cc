@@ -153,6 +153,19 @@ class NcclLinks final : public DeviceLinks {
       launch(ncclAllReduce, values.data(), values.data(), count_in(values, type), nccl_type(type), ncclSum);
     }
 
+    // As one group, since a send on its own would hold up the receive that its peer waits for.
+    void send_and_receive(int to, std::span<const std::byte> sent, int from, std::span<std::byte> received) override {
+      launch([&](ncclComm_t handle, cudaStream_t stream) {
+        ncclResult_t status = ncclGroupStart();
+        if (status != ncclSuccess) return status;
+        if (!sent.empty()) status = ncclSend(sent.data(), sent.size(), ncclUint8, to, handle, stream);
+        if (!received.empty() && status == ncclSuccess)
+          status = ncclRecv(received.data(), received.size(), ncclUint8, from, handle, stream);
+        const ncclResult_t ended = ncclGroupEnd();
+        return status == ncclSuccess ? ended : status;
+      });
+    }
+
    private:
     size_t members() const { return communicator_.members.back(); }
 

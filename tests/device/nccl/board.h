@@ -35,6 +35,8 @@ class Board {
     std::atomic<int64_t> posted;
     // A member posts call n + 2 after it has finished n + 1, which the others posted after they had finished n.
     std::array<Call, 2> calls;
+    // The bytes of its letters so far, by the member that they are for.
+    std::array<std::atomic<int64_t>, kMostMembers> sent;
   };
 
   // The name of a new one, good for as long as this process lives.
@@ -51,6 +53,12 @@ class Board {
 
   // Of a member's call `number`, from 0.
   void read_input(int member, int64_t number, size_t offset, std::span<std::byte> out) const;
+
+  // Letters between two members lie end to end, each after its length.
+  static int64_t letter_bytes(size_t length) { return static_cast<int64_t>(sizeof(length) + length); }
+  void send(int from, int to, std::span<const std::byte> letter);
+  // Of the letter at `position` among those. False if it has another length.
+  bool read_letter(int from, int to, int64_t position, std::span<std::byte> out) const;
 
  private:
   int file_;

@@ -32,6 +32,7 @@ struct ncclComm {  // NOLINT(readability-identifier-naming): nccl.h names it.
   int number = 0;                          // Among this rank's communicators of the same members.
   int64_t* calls_among_members = nullptr;  // Shared by those.
   std::function<void()> finish_last_call = [] {};
+  std::map<int, int64_t> received;  // The bytes of the letters that have been asked for, by their sender.
   std::atomic<bool> is_aborted = false;
   std::atomic<ncclResult_t> error = ncclSuccess;
 };
@@ -135,6 +136,45 @@ ncclResult_t start_collective(ncclComm& comm, Call call, const void* send, void*
   return ncclSuccess;
 }
 
+// Sends and receives come only in groups. On their own, two that cross would wait for each other in NCCL.
+thread_local bool is_in_group = false;
+
+void begin_letter(ncclComm& comm, const char* name, int peer, const Access& access, cudaStream_t handle) {
+  expect(reinterpret_cast<intptr_t>(handle) == current_stream() && !comm.is_aborted,
+         "a live communicator on the current stream");
+  expect(is_in_group && peer != comm.rank && peer < std::ssize(comm.board.members()), "a group, and another member");
+  if (!is_on_device(access.memory.data())) throw RunError("stand-in: NCCL was given host memory");
+  begin_work(name, std::array{access});
+}
+
+ncclResult_t start_send(ncclComm& comm, int peer, std::span<const std::byte> in, cudaStream_t handle) {
+  const auto held = lock();
+  begin_letter(comm, "send", peer, {in}, handle);
+  catch_up();
+  if (comm.error == ncclSuccess && !is_behind_a_hang())
+    comm.board.send(comm.rank, peer, {flipped(in.data()), in.size()});
+  return ncclSuccess;
+}
+
+ncclResult_t start_receive(ncclComm& comm, int peer, std::span<std::byte> out, cudaStream_t handle) {
+  const auto held = lock();
+  begin_letter(comm, "receive", peer, {out, /*writes=*/true}, handle);
+  const int64_t position = comm.received[peer];
+  comm.received[peer] += Board::letter_bytes(out.size());
+  const auto can_end = [&comm, peer, position] {
+    return comm.is_aborted || comm.board.members()[peer].sent.at(comm.rank) > position;
+  };
+  hold_stream(can_end);
+  defer([&comm, peer, position, out, can_end, stream = current_stream()] {
+    block_stream(stream, can_end);
+    const std::span output(flipped(out.data()), out.size());
+    if (comm.is_aborted) return static_cast<void>(std::ranges::fill(output, std::byte{0x3c}));
+    if (!comm.board.read_letter(peer, comm.rank, position, output))
+      throw RunError("stand-in: member {} receives another length than {} sends", comm.rank, peer);
+  });
+  return ncclSuccess;
+}
+
 ncclResult_t join_communicator(ncclComm& comm) {
   const std::span<Board::Member> members = comm.board.members();
   Board::Member& own = members[comm.rank];
@@ -202,6 +242,25 @@ ncclResult_t ncclAllReduce(const void* send, void* receive, size_t count, ncclDa
                            ncclComm_t comm, cudaStream_t stream) {
   if (op != ncclSum) return ncclInvalidArgument;
   return stand_in::start_collective(*comm, {stand_in::Kind::kAllReduce, type, count}, send, receive, stream);
+}
+
+ncclResult_t ncclGroupStart() {
+  stand_in::is_in_group = true;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() { return std::exchange(stand_in::is_in_group, false) ? ncclSuccess : ncclInvalidUsage; }
+
+ncclResult_t ncclSend(const void* send, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  const std::span in(static_cast<const std::byte*>(send), count * stand_in::bytes_of(type));
+  return stand_in::start_send(*comm, peer, in, stream);
+}
+
+ncclResult_t ncclRecv(void* receive, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  const std::span out(static_cast<std::byte*>(receive), count * stand_in::bytes_of(type));
+  return stand_in::start_receive(*comm, peer, out, stream);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {

@@ -64,6 +64,21 @@ ncclResult_t ncclAllReduce(const void* values, void* sums, size_t count, ncclDat
   return collective("all_reduce", values, sums, bytes_of(count, type), 1, group, stream);
 }
 
+ncclResult_t ncclGroupStart() { return ncclSuccess; }
+ncclResult_t ncclGroupEnd() { return ncclSuccess; }
+
+ncclResult_t ncclSend(const void* values, size_t count, ncclDataType_t type, int peer, ncclComm_t group,
+                      cudaStream_t stream) {
+  require(0 <= peer && peer < group->size, "send", "a rank of the communicator");
+  return collective("send", values, values, bytes_of(count, type), 1, group, stream);
+}
+
+ncclResult_t ncclRecv(void* values, size_t count, ncclDataType_t type, int peer, ncclComm_t group,
+                      cudaStream_t stream) {
+  require(0 <= peer && peer < group->size, "receive", "a rank of the communicator");
+  return collective("receive", values, values, bytes_of(count, type), 1, group, stream);
+}
+
 }  // extern "C"
 // NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 
