@@ -4,15 +4,15 @@ import json
 import math
 import random
 import shutil
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-import transformers
 import yaml
 from harness import shardtune
 from letters import make_letters_model, stopped_after, text_rows
+from methods import train_on_losses
 from peft import PeftModel
 from reference import (
     Run,
@@ -102,22 +102,7 @@ def alone(files):
     return cache(lambda case: train_case(files, case, files.folder / f"alone-{case}"))
 
 
-def train_in_pytorch(model, rows, loss_of):
-    trained = {name.replace(".default", ""): p for name, p in model.named_parameters() if p.requires_grad}
-    optimizer = torch.optim.AdamW(trained.values(), lr=1e-3, weight_decay=0)
-    scheduler = transformers.get_scheduler("cosine", optimizer, 0, STEPS)
-    metrics = []
-    for step in range(STEPS):
-        first = step * BATCH % len(rows)
-        loss = loss_of(rows[first : first + BATCH])
-        loss.backward()
-        norm = math.sqrt(sum(p.grad.double().square().sum().item() for p in trained.values()))
-        metrics.append({"loss": loss.item(), "grad_norm": norm, "lr": scheduler.get_last_lr()[0]})
-        torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-    return Run(metrics, {name: p.detach() for name, p in trained.items()})
+train_in_pytorch = partial(train_on_losses, steps=STEPS, batch=BATCH)
 
 
 def test_sample_averaged_cross_entropy_matches_pytorch(files, alone):
