@@ -68,6 +68,7 @@ class Builder {
     const std::optional<Adapter>& adapter = model_.adapter;
     const std::vector<int64_t> replaced =
         adapter && adapter->token_rows.contains(module) ? adapter->token_rows.at(module) : std::vector<int64_t>();
+    const bool is_head = module == kHeadModule || (config_.tied && config_.head.outputs == 0);
     std::vector<VocabularyBlock> blocks;
     for (int64_t first = 0; first < config_.vocabulary; first += blocks.back().ids) {
       unit::Parameter rows = of_module({.name = {module}}, module + ".weight", {config_.vocabulary, config_.hidden});
@@ -81,6 +82,7 @@ class Builder {
         rows.first_row = own - replaced.begin();
         rows.rows = 1;
       }
+      if (is_head) rows.factor = unit::Factor::kOutputsByInputs;
       blocks.push_back({static_cast<int>(model_.units.size()), first, rows.rows, rows.trained});
       model_.units.push_back({fmt::format("{}.weight[{}:{}]", module, first, first + rows.rows), {rows}});
     }
@@ -136,12 +138,16 @@ class Builder {
         weight.code = model_.code_for(config_.published && config_.published->covers(module)
                                           ? std::optional(config_.published->code)
                                           : std::nullopt);
+      weight.is_hidden_matrix = true;
+      const bool transposed = module.kind == Module::Kind::kTransposedLinear;
+      if (!module.is_router)
+        weight.factor = transposed ? unit::Factor::kInputsByOutputs : unit::Factor::kOutputsByInputs;
       const bool trained = weight.trained;
       plan.projections.push_back({.first_output = plan.outputs,
                                   .outputs = module.outputs(),
                                   .weight = add(std::move(weight)),
                                   .trains_weight = trained,
-                                  .transposed = module.kind == Module::Kind::kTransposedLinear,
+                                  .transposed = transposed,
                                   .site = ++sites_});
       plan.outputs += module.outputs();
       plan.trained |= trained;
@@ -159,8 +165,10 @@ class Builder {
         if (!adapter.modules.contains(path)) continue;
         Shape shape = shape_of(modules[i]);
         if (modules[i].is_stack()) shape.insert(shape.begin(), modules[i].shape.front());
-        plan.projections[i].*slot = add(sliced(
-            modules[i], parameter(kPeftPrefix + adapter.owner_of_factors(path) + suffix, shape, may_train(path))));
+        const std::string name = kPeftPrefix + adapter.owner_of_factors(path) + suffix;
+        unit::Parameter added = parameter(name, shape, may_train(path));
+        added.is_hidden_matrix = slot != &Projection::magnitude;
+        plan.projections[i].*slot = add(sliced(modules[i], std::move(added)));
       }
     };
     const int64_t rank = adapter.rank_of(modules.front().name.path);

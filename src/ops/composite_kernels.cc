@@ -11,6 +11,11 @@ Matrix head_by_head(const HeadsNorm& call, const Matrix& heads) {
 
 }  // namespace
 
+void Kernels::multiply_by_codes(const WeightMatmul& call, const CodedWeight& weight) {
+  dequantise(weight.code, weight.words, call.weight.matrix.shaped(weight.words.rows, kBlockElements));
+  multiply_by_weight(call);
+}
+
 void Kernels::dropped_matmul(const DroppedMatmul& call) {
   const Matrix dropped = call.room.shaped(call.low_rank.rows, call.a.cols);
   for (int64_t first = 0; const uint32_t site : call.sites) {

@@ -22,4 +22,13 @@ constexpr float kWeightLimit = 126;
 // A smaller extent counts as this, so that the product of two scales is never subnormal.
 constexpr float kLeastExtent = 0x1p-50F;
 
+// A weight that is rounded ahead is words [kept_rows(outputs), kept_words(inputs)]. Each kOutputsTogether of those rows
+// belong to as many outputs, so weights whose outputs are a multiple of that can be stacked.
+constexpr int64_t kOutputsTogether = 32;
+constexpr int64_t kKeptBlockWords = kBlock / 4 + 2;  // The codes, their scale, and their sum if the kernels need it.
+constexpr int64_t kept_rows(int64_t outputs) {
+  return (outputs + kOutputsTogether - 1) / kOutputsTogether * kOutputsTogether;
+}
+constexpr int64_t kept_words(int64_t inputs) { return (inputs + kBlock - 1) / kBlock * kKeptBlockWords; }
+
 }  // namespace shardtune::ops::int8

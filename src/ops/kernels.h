@@ -11,6 +11,7 @@
 #include "ops/operands.h"
 #include "ops/queue.h"
 #include "ops/recurrence.h"
+#include "ops/sampling.h"
 
 // The kernels: all the arithmetic of training, in a portable form (ATen), a tuned one for CPUs, and one for GPUs.
 namespace shardtune::ops {
@@ -37,6 +38,23 @@ struct WeightMatmul {
   bool int8 = false;  // Rounds `in` and `weight` as ops/int8.h says. `in` and `out` must be fp32.
   std::span<const ThinMatmul> additions;
 };
+
+// A matrix of whole blocks in a code.
+struct CodedWeight {
+  explicit operator bool() const { return static_cast<bool>(words); }
+
+  Matrix words;  // [blocks, block_words(code)]
+  Code code = Code::kNf4;
+};
+
+// Whether the kernels for few rows can multiply straight from the codes: each output's are whole groups of NF4.
+inline bool can_read_nf4(const WeightMatmul& call, const CodedWeight& weight) {
+  return weight.code == Code::kNf4 && call.weight.transposed && call.in.cols % group_of(Code::kNf4) == 0 &&
+         call.in.type == call.weight.matrix.type && !call.int8;
+}
+
+// Up to this many rows, a matmul is faster straight from NF4 codes than after they are decoded.
+constexpr int64_t kMostRowsOnCodes = 64;
 
 // The first factors of adapters that read one input, each through a dropout of its own:
 //   low_rank[m] = dropout[m](in) a[m]^T.
@@ -118,6 +136,11 @@ struct SoftmaxScales {
   Matrix of_target;  // and, if wanted, the gradient of the target's logit,
   float cap = 0;     // through `soft_cap` unless this is 0.
 };
+
+// In ops/divergence.h.
+struct DivergenceTile;
+struct DivergenceSweep;
+struct DivergenceResult;
 
 // Vectors of one length, all fp32 but `rounded`.
 struct AdamWTile {
@@ -230,6 +253,15 @@ class Kernels : public Queue {
   virtual void matmul(Operand a, Operand b, Matrix out, Write write = Write::kOverwrite, float scale = 1) = 0;
   virtual void multiply_by_weight(const WeightMatmul& call) = 0;
 
+  // The same with the values that `dequantise` would give. `call.weight` is contiguous room for those, which a kernel
+  // that reads the codes themselves leaves alone.
+  virtual void multiply_by_codes(const WeightMatmul& call, const CodedWeight& weight);
+
+  // Rounds a weight once, as an int8 matmul does each time, into `words` of the shape that ops/int8.h gives. Only
+  // kernels of the same kind can read those: the second is that matmul, and reads nothing of `call.weight`.
+  virtual void round_to_int8(Operand weight, Matrix words) { portable().round_to_int8(weight, words); }
+  virtual void multiply_by_int8(const WeightMatmul& call, Matrix words) { portable().multiply_by_int8(call, words); }
+
   // Backward writes `grad_a` and adds to `grad_in`, each if it is wanted.
   virtual void dropped_matmul(const DroppedMatmul& call);
   virtual void dropped_matmul_backward(const DroppedMatmul& call, Matrix grad_a, Write write, Matrix grad_in);
@@ -312,6 +344,17 @@ class Kernels : public Queue {
   // The targets' log-probabilities [tokens, 1], once every tile is in `state`.
   virtual void softmax_log_probs(Matrix state, Matrix out) = 0;
   virtual void softmax_scales(const SoftmaxScales& call) = 0;
+
+  // The first folds a tile into its state, and the second reads a finished one. The third then gives the gradient of
+  // each token's loss by the student's logits, [tokens, ids], from the scales that the second wrote.
+  virtual void divergence_tile(const DivergenceTile& tile, const DivergenceSweep& sweep) = 0;
+  virtual void divergence_result(const DivergenceResult& call) = 0;
+  virtual void divergence_gradient(const DivergenceTile& tile, Matrix scales, Matrix out) = 0;
+
+  // Chooses a token from each row of fp32 `logits`, and writes fp32 `out` [rows, kSampledSize].
+  virtual void sample_tokens(Matrix logits, std::span<const RowSampling> rows, Matrix out) {
+    portable().sample_tokens(logits, rows, out);
+  }
 
   // Adds the squares of an fp32 vector of whole blocks to `sum`, which must be left alone until `finish`.
   virtual void sum_squares(Matrix values, ExactSum& sum) = 0;

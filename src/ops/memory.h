@@ -20,9 +20,19 @@ using Allocation = std::shared_ptr<std::byte[]>;
 // Zeroed, page-aligned host memory, which becomes resident only as it is touched.
 Allocation allocate_host(int64_t bytes);
 
-enum class Purpose : uint8_t { kWeights, kGradients, kOptimizer, kTransfers, kActivations, kWorkspace };
+enum class Purpose : uint8_t {
+  kWeights,
+  kGradients,
+  kOptimizer,
+  kTransfers,
+  kActivations,
+  kWorkspace,
+  kCache,        // Of the texts that are sampled at once,
+  kHeldWeights,  // and the copies of weights that a round of sampling reads.
+};
 inline constexpr std::array kPurposes = {Purpose::kWeights,   Purpose::kGradients,   Purpose::kOptimizer,
-                                         Purpose::kTransfers, Purpose::kActivations, Purpose::kWorkspace};
+                                         Purpose::kTransfers, Purpose::kActivations, Purpose::kWorkspace,
+                                         Purpose::kCache,     Purpose::kHeldWeights};
 
 // Hands out zeroed matrices that live as long as it does, and counts them by purpose. Everything that a step touches
 // comes from one of these before the first step. Those on the host are pinned.

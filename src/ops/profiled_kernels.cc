@@ -119,6 +119,15 @@ class ProfiledKernels final : public Kernels {
   void multiply_by_weight(const WeightMatmul& call) override {
     timed(name_matmul(call), [&] { inner_->multiply_by_weight(call); }, operations_of(call));
   }
+  void multiply_by_codes(const WeightMatmul& call, const CodedWeight& weight) override {
+    timed("product, from codes", [&] { inner_->multiply_by_codes(call, weight); }, operations_of(call));
+  }
+  void round_to_int8(Operand weight, Matrix words) override {
+    timed("round_to_int8", [&] { inner_->round_to_int8(weight, words); });
+  }
+  void multiply_by_int8(const WeightMatmul& call, Matrix words) override {
+    timed("int8 product, rounded ahead", [&] { inner_->multiply_by_int8(call, words); }, operations_of(call));
+  }
   void dropped_matmul(const DroppedMatmul& call) override {
     timed("dropout and product, LoRA", [&] { inner_->dropped_matmul(call); });
   }
@@ -219,6 +228,18 @@ class ProfiledKernels final : public Kernels {
   }
   void softmax_scales(const SoftmaxScales& call) override {
     timed("softmax_scales", [&] { inner_->softmax_scales(call); });
+  }
+  void sample_tokens(Matrix logits, std::span<const RowSampling> rows, Matrix out) override {
+    timed("sample_tokens", [&] { inner_->sample_tokens(logits, rows, out); });
+  }
+  void divergence_tile(const DivergenceTile& tile, const DivergenceSweep& sweep) override {
+    timed("divergence_tile", [&] { inner_->divergence_tile(tile, sweep); });
+  }
+  void divergence_result(const DivergenceResult& call) override {
+    timed("divergence_result", [&] { inner_->divergence_result(call); });
+  }
+  void divergence_gradient(const DivergenceTile& tile, Matrix scales, Matrix out) override {
+    timed("divergence_gradient", [&] { inner_->divergence_gradient(tile, scales, out); });
   }
   void sum_squares(Matrix values, ExactSum& sum) override {
     timed("sum_squares", [&] { inner_->sum_squares(values, sum); });

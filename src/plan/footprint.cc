@@ -35,7 +35,8 @@ int64_t program_bytes(const model::Architecture& model, const EngineOptions& opt
   if (machine.gpu) return kGpuHostProgramBytes;
   // A family or a replica that needs libtorch has loaded it by now. A launcher and the portable kernels will.
   const bool has_libtorch = torch_library::is_loaded() || machine.ranks > 1 ||
-                            options.kernels != recipe::KernelChoice::kTuned || model.cost(1).autograd > 0;
+                            options.kernels != recipe::KernelChoice::kTuned || model.cost(1).autograd > 0 ||
+                            (options.second && options.second->architecture.cost(1).autograd > 0);
   int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
   if (has_libtorch) bytes += machine.forked ? kForkedLibtorchBytes : kLibtorchBytes;
   if (options.kernels != recipe::KernelChoice::kTuned) return bytes;
@@ -83,6 +84,14 @@ double multiplied_weights(const model::Architecture& model, const model::Decoder
   return static_cast<double>(matmuls) * parameters + static_cast<double>(repeated_ids * model.config.hidden);
 }
 
+// Likewise for a second model, which only runs forward, over all of a step's tokens and micro-batches.
+double second_model_weights(const EngineOptions& options, const Demand& demand) {
+  if (!options.second) return 0;
+  const model::Architecture& model = options.second->architecture;
+  return model.active_parameter_count() * demand.tokens +
+         static_cast<double>(model.parameter_count()) * micro_batch_overhead(options) * demand.micro_batches;
+}
+
 // All of a step but its collectives.
 double own_seconds(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
                    const shard::TrafficEstimate& traffic, int64_t owned, const Rates& rates) {
@@ -90,7 +99,7 @@ double own_seconds(const model::Architecture& model, const EngineOptions& option
   const double of_tokens = multiplied_weights(model, options.decoder, model.active_parameter_count()) * demand.tokens;
   const double of_batches = multiplied_weights(model, options.decoder, static_cast<double>(model.parameter_count())) *
                             micro_batch_overhead(options) * demand.micro_batches;
-  return 2 * (of_tokens + of_batches) / rates.flops + static_cast<double>(owned) / rates.updated_weights +
+  return 2 * (of_tokens + of_batches + second_model_weights(options, demand)) / rates.flops + static_cast<double>(owned) / rates.updated_weights +
          static_cast<double>(traffic.host_bytes) / kHostLinkBytes +
          static_cast<double>(traffic.disk_bytes) / kDiskBytes;
 }
@@ -106,19 +115,25 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
       .program_on_host = program_bytes(model, options, demand, machine) + data_bytes,
       .program_on_device = machine.gpu ? gpu_library_bytes(options.store, machine) : 0,
       .offloaded_to_disk = engine.store.disk_bytes(),
-      .traffic = engine.store.estimate_traffic(engine.decoder.training_visits(), std::llround(demand.passes))};
+      .sampled_at_once = demand.answers.requests,
+      .holds_round = engine.store.holds_round(),
+      .traffic = engine.store.estimate_traffic(engine.visits_of_a_pass(), std::llround(demand.passes))};
   auto& compute_memory = machine.gpu ? footprint.device : footprint.host;
   for (size_t i = 0; i < ops::kPurposes.size(); ++i) {
     footprint.host[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kHost);
     compute_memory[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kDevice);
   }
   if (machine.gpu) {
-    footprint.temporaries_on_device = gpu_temporary_bytes(model, options);
+    footprint.temporaries_on_device = gpu_temporary_bytes(model, options) + demand.answers.gpu_scratch_bytes(model.config);
   } else {
-    footprint.host[static_cast<size_t>(ops::Purpose::kWorkspace)] += scratch_bytes(model, options.decoder, threads);
+    footprint.host[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
+        std::max(scratch_bytes(model, options.decoder, threads),
+                 options.second ? scratch_bytes(options.second->architecture, options.decoder, threads) : 0);
   }
-  compute_memory[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
-      demand.answers.bytes(model.config, options.decoder.compute);
+  if (demand.answers.requests > 0) {
+    compute_memory[static_cast<size_t>(ops::Purpose::kCache)] +=
+        demand.answers.bytes(model.config, options.decoder.compute);
+  }
 
   const double per_thread = options.decoder.compute == ops::DType::kF32 && !options.decoder.int8 ? 100e9 : 200e9;
   const bool updates_on_gpu = machine.gpu && options.store.offload == shard::Offload::kNone;

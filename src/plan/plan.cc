@@ -56,7 +56,8 @@ Layout Layout::of(const recipe::TrainOptions& train, const recipe::ParallelOptio
           .reshard_after_forward = parallel.reshard_after_forward,
           .overlap = parallel.overlap,
           .fuse_grad_accumulation = parallel.fuse_grad_accumulation,
-          .keep_whole = parallel.keep_whole};
+          .keep_whole = parallel.keep_whole,
+          .hold_weights = parallel.hold_weights};
 }
 
 EngineOptions engine_options(const Arithmetic& arithmetic, const Layout& layout,
@@ -72,6 +73,7 @@ EngineOptions engine_options(const Arithmetic& arithmetic, const Layout& layout,
                   .dora_tile = arithmetic.on_gpu() ? kGpuDoraTile : model::DecoderOptions().dora_tile},
       .store = {.compute = compute,
                 .optimizer_state = optim::optimizer_state(optimizer),
+                .whole_matrices = optimizer.name == optim::Optimizer::kMuon,
                 .on_gpu = arithmetic.on_gpu(),
                 .strategy = layout.sharding,
                 .replicas = static_cast<int>(layout.replicas),
@@ -144,7 +146,8 @@ recipe::Recipe with_layout(recipe::Recipe request, const Layout& layout) {
                       .reshard_after_forward = layout.reshard_after_forward,
                       .overlap = layout.overlap,
                       .fuse_grad_accumulation = layout.fuse_grad_accumulation,
-                      .keep_whole = layout.keep_whole};
+                      .keep_whole = layout.keep_whole,
+                      .hold_weights = layout.hold_weights};
   return request;
 }
 
@@ -156,7 +159,11 @@ recipe::Recipe request_from(const std::string& message, const recipe::Recipe& ow
   request.lora.init = own.lora.init;
   // As rank 0 asked for them, so that the ranks of a host share one entry of the token cache.
   request.data = own.data;
+  const std::string teacher_revision = request.objective.teacher_revision;
+  const std::optional<int64_t> sampling_batch = request.objective.sampling_batch;
   request.objective = own.objective;
+  request.objective.sampling_batch = sampling_batch;
+  request.objective.teacher_revision = teacher_revision;
   if (own.parallel.offload_dir) request.parallel.offload_dir = own.parallel.offload_dir;
   return request;
 }

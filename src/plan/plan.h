@@ -54,6 +54,7 @@ struct Training : Task {
   recipe::ReportOptions report;
   Arithmetic arithmetic;
   Length length;
+  std::shared_ptr<const SecondModel> second;  // If the objective needs one. `open_weights` opens it.
 
   fs::path output;
   ops::DType save_type = ops::DType::kF32;  // Like `lora.token_rows`, it is decided by `open_weights`.
@@ -81,6 +82,7 @@ struct Layout {
   bool overlap = true;
   bool fuse_grad_accumulation = true;
   std::vector<std::string> keep_whole;
+  std::optional<bool> hold_weights;  // Stays empty in a run that samples no text.
 };
 
 struct Plan : Training {

@@ -16,7 +16,8 @@
 namespace shardtune::planning {
 namespace {
 
-constexpr std::array kPurposeNames = {"weights", "gradients", "optimizer", "transfers", "activations", "workspace"};
+constexpr std::array kPurposeNames = {"weights",     "gradients", "optimizer", "transfers",
+                                      "activations", "workspace", "cache",     "held"};
 
 std::string value_of(const recipe::Recipe& recipe, std::string_view key) {
   const std::vector<recipe::KeyValue> all = recipe::key_values(recipe);
@@ -54,6 +55,13 @@ model::Architecture describe_model(const ModelSettings& settings, const recipe::
   return settings.describe();
 }
 
+Training with_second_model(Training training, const ModelSettings& settings, const model::Architecture& model) {
+  const std::shared_ptr<SecondModel> second = SecondModel::describe(as_recipe(training), settings, model);
+  if (second && fs::exists(second->settings.source.folder() / "model.safetensors")) second->open_weights();
+  training.second = second;
+  return training;
+}
+
 Training assume_longest_samples(const recipe::Recipe& request, const ModelSettings& settings) {
   Task task = task_for(request, settings);
   if (request.data.length_limit() == recipe::kAnyLength) task.data.max_length.reset();
@@ -67,6 +75,15 @@ Training assume_longest_samples(const recipe::Recipe& request, const ModelSettin
                       {.batch = request.train.batch.value_or(kUsualBatch)});
 }
 
+std::string describe_sampling(const Forecast& forecast) {
+  const shard::StoreOptions& store = forecast.plan.engine.store;
+  const bool holds = forecast.footprint.holds_round;
+  const char* const fetched = store.offload == shard::Offload::kNone ? "gathered" : "read";
+  return fmt::format("{} at once on each rank, with the weights {}{}",
+                     counted(forecast.footprint.sampled_at_once, "text"),
+                     holds ? "held" : fmt::format("{} for each token", fetched), store.keeps_int8 ? " in int8" : "");
+}
+
 }  // namespace
 
 Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints) {
@@ -76,13 +93,14 @@ Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, c
     const TrainingInputs inputs = TrainingInputs::read(request, launch::threads_per_rank(1));
     const model::Architecture model = describe_model(inputs.settings, request);
     const Workload workload(inputs, machine.ranks);
-    return choose_layout(request, {inputs.training, model, workload, machine, checkpoints, bytes_of(inputs.data)});
+    return choose_layout(request, {with_second_model(inputs.training, inputs.settings, model), model, workload, machine,
+                                   checkpoints, bytes_of(inputs.data)});
   }
   const Training training = assume_longest_samples(request, settings);
   const model::Architecture model =
       describe_model(training.objective.has_head() ? ModelSettings(as_recipe(training)) : settings, request);
   const Workload workload(training, machine.ranks);
-  return choose_layout(request, {training, model, workload, machine, checkpoints});
+  return choose_layout(request, {with_second_model(training, settings, model), model, workload, machine, checkpoints});
 }
 
 std::string describe_layout(const Plan& plan, const Machine& machine) {
@@ -115,6 +133,7 @@ std::string forecast_as_text(const Forecast& forecast) {
   };
   add_row("memory of each rank", "host", "device");
   for (size_t i = 0; i < kPurposeNames.size(); ++i) {
+    if (ops::kPurposes[i] >= ops::Purpose::kCache && footprint.sampled_at_once == 0) break;
     add_row(fmt::format("  {}", kPurposeNames[i]), format_bytes(footprint.host[i]), format_bytes(footprint.device[i]));
   }
   add_row("  program and samples", format_bytes(footprint.program_on_host), "");
@@ -125,6 +144,7 @@ std::string forecast_as_text(const Forecast& forecast) {
   add_row("  peak", format_bytes(footprint.peak_host_bytes()), format_bytes(footprint.peak_device_bytes()));
   const std::string limit = format_bytes(forecast.plan.layout.memory_limit);
   add_row("  limit", forecast.machine.gpu ? "" : limit, limit);
+  if (footprint.sampled_at_once > 0) text += "\n" + wrap_clauses("sampling: " + describe_sampling(forecast)) + "\n";
   text += "\ntraffic of each rank in a step\n";
   for (const auto& [label, bytes] : {std::pair{"  to other ranks", footprint.traffic.network_bytes},
                                      {"  host and device", footprint.traffic.host_bytes},
@@ -158,6 +178,8 @@ std::string forecast_as_json(const Forecast& forecast) {
                           "train.micro_batch_tokens", "train.micro_batches_per_pass", "train.precision"}) {
     json["layout"][key] = value_of(recipe, key);
   }
+  if (footprint.sampled_at_once > 0)
+    json["sampling"] = {{"texts_at_once", footprint.sampled_at_once}, {"holds_weights", footprint.holds_round}};
   if (!forecast.fits()) json["obstacle"] = forecast.obstacle;
   return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }

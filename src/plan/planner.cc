@@ -46,7 +46,12 @@ struct Candidate {
   Layout layout;
   EngineOptions engine;
   Footprint footprint;
+  int64_t sampling_batch = 0;
 };
+
+Job with_workload(const Job& job, const Workload& workload) {
+  return {job.training, job.model, workload, job.machine, job.checkpoints, job.data_bytes};
+}
 
 // The value that was given, or else all that `auto` tries.
 template <typename T>
@@ -112,16 +117,22 @@ void check_settings(const recipe::ParallelOptions& parallel, const Job& job) {
   }
 }
 
-Candidate measure(const Layout& layout, const Job& job) {
+Candidate measure(const Layout& layout, const Job& job, bool keeps_int8 = false) {
   const Training& training = job.training;
   EngineOptions engine = engine_options(training.arithmetic, layout, training.optimizer);
+  engine.second = training.second;
   engine.store.second_rate = second_rate_tensors(training.optimizer, job.model);
   const Demand& demand = job.workload.demand(engine.batching);
+  engine.answers = job.workload.answers();
+  engine.store.holds_round = layout.hold_weights.value_or(false) && demand.answers.requests > 0;
+  engine.store.keeps_int8 = keeps_int8;
   model::DecoderOptions& decoder = engine.decoder;
   decoder.micro_batch_tokens = demand.micro_batch_tokens;
   decoder.pass_tokens = demand.pass_tokens;
   decoder.trained_tokens = demand.trained_tokens;
   decoder.router_weight = training.objective.router_weight;
+  if (training.objective.name == objective::Loss::kGrpo)
+    decoder.temperature = static_cast<float>(training.objective.temperature);
   // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
   const int64_t tokens =
       std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;
@@ -131,7 +142,7 @@ Candidate measure(const Layout& layout, const Job& job) {
   if (training.fault_tolerance.is_replica()) torch_library::load();  // For Gloo, so that it is counted.
   Footprint footprint = Footprint::of(job.model, engine, demand, job.machine, job.data_bytes);
   if (training.fault_tolerance.is_replica()) footprint.add_replica(engine.store);
-  return {layout, engine, footprint};
+  return {layout, engine, footprint, job.workload.sampling_batch()};
 }
 
 // Zero unless all hosts have as many ranks.
@@ -227,20 +238,65 @@ Candidate best_of(std::vector<Candidate> left, const Job& job) {
   return std::ranges::min(left, {}, [&](const Candidate& one) { return limited_bytes(one, job); });
 }
 
-// Offloads only if nothing else fits.
+// Gives what memory is left to the copies of the weights that make sampling faster.
+Candidate with_copies_for_sampling(Candidate chosen, const Job& job) {
+  if (chosen.footprint.sampled_at_once == 0) return chosen;
+  Layout holding = chosen.layout;
+  holding.hold_weights = chosen.layout.hold_weights.value_or(true);
+  chosen.layout.hold_weights = chosen.engine.store.holds_round;
+  for (const bool keeps_int8 : {false, true}) {
+    if (!*holding.hold_weights || (keeps_int8 && !chosen.engine.decoder.int8)) break;
+    if (Candidate more = measure(holding, job, keeps_int8); fits_memory(more, job)) chosen = std::move(more);
+  }
+  return chosen;
+}
+
+// The best layout with this offload if any fits, and otherwise the smallest.
+struct Choice {
+  Candidate candidate;
+  bool fits = false;
+};
+
+Choice choose_among(const Recipe& given, Offload offload, const Job& job) {
+  std::vector<Candidate> left = candidates(given, offload, job);
+  Candidate smallest = std::ranges::min(left, {}, [&](const Candidate& one) { return limited_bytes(one, job); });
+  std::erase_if(left, [&](const Candidate& one) { return !fits_memory(one, job); });
+  // Disk is next, unless offload was given.
+  if (offload == Offload::kCpu && !given.parallel.offload)
+    std::erase_if(left, [&](const Candidate& one) { return !fits_host(one, job); });
+  if (left.empty()) return {std::move(smallest)};
+  return {with_copies_for_sampling(best_of(std::move(left), job), job), /*fits=*/true};
+}
+
+// The same, with objective.sampling_batch=auto halved until the cache fits.
+Choice choose_with_any_cache(const Recipe& given, Offload offload, const Job& job) {
+  Choice choice = choose_among(given, offload, job);
+  if (given.objective.sampling_batch) return choice;
+  for (int64_t texts = job.workload.sampling_batch() / 2; texts > 0 && !fits_memory(choice.candidate, job);
+       texts /= 2) {
+    const Workload fewer = job.workload.sampling_at_once(texts);
+    choice.candidate = measure(choice.candidate.layout, with_workload(job, fewer));
+    if (fits_memory(choice.candidate, job)) return choose_among(given, offload, with_workload(job, fewer));
+  }
+  return choice;
+}
+
+// Offloads only if nothing else fits. A run that samples at every step first tries to hold the weights for that, since
+// to fetch them for each token would cost more than any choice of layout does.
 Candidate search(const Recipe& given, const Job& job) {
   const std::vector offloads = job.machine.gpu ? std::vector{Offload::kNone, Offload::kCpu, Offload::kDisk}
                                                : std::vector{Offload::kNone, Offload::kDisk};
   const auto memory = [&](const Candidate& one) { return limited_bytes(one, job); };
+  std::vector requests = {given};
+  if (job.workload.sampling_batch() > 0 && !given.parallel.hold_weights)
+    requests.insert(requests.begin(), given)->parallel.hold_weights = true;
   std::vector<Candidate> smallest;
   for (const Offload offload : choices(given.parallel.offload, offloads)) {
-    std::vector<Candidate> left = candidates(given, offload, job);
-    smallest.push_back(std::ranges::min(left, {}, memory));
-    std::erase_if(left, [&](const Candidate& one) { return !fits_memory(one, job); });
-    // Disk is next, unless offload was given.
-    if (offload == Offload::kCpu && !given.parallel.offload)
-      std::erase_if(left, [&](const Candidate& one) { return !fits_host(one, job); });
-    if (!left.empty()) return best_of(std::move(left), job);
+    for (const Recipe& request : requests) {
+      Choice choice = choose_with_any_cache(request, offload, job);
+      if (choice.fits) return std::move(choice.candidate);
+      smallest.push_back(std::move(choice.candidate));
+    }
   }
   return std::ranges::min(smallest, {}, memory);
 }
@@ -248,10 +304,13 @@ Candidate search(const Recipe& given, const Job& job) {
 // Requests that leave more and more to the planner, beginning with what costs least to give up.
 std::vector<Recipe> freer_requests(Recipe request) {
   std::vector<Recipe> all;
+  Recipe fewer_texts = request;
+  fewer_texts.objective.sampling_batch.reset();
   request.train.recompute.reset();
   request.train.micro_batch_tokens.reset();
   request.train.micro_batches_per_pass.reset();
   all.push_back(request);
+  if (std::exchange(request.objective.sampling_batch, std::nullopt)) all.insert(all.end(), {fewer_texts, request});
   request.parallel = {.offload = request.parallel.offload,
                       .offload_dir = request.parallel.offload_dir,
                       .memory_limit = request.parallel.memory_limit};
@@ -269,7 +328,9 @@ std::vector<std::string> changes_that_fit(const Recipe& given, const Job& job) {
     const Candidate found = search(freer, job);
     if (!fits_memory(found, job)) continue;
     const std::vector<recipe::KeyValue> before = recipe::key_values(given);
-    const std::vector<recipe::KeyValue> after = recipe::key_values(with_layout(given, found.layout));
+    Recipe changed = with_layout(given, found.layout);
+    if (found.sampling_batch < job.workload.sampling_batch()) changed.objective.sampling_batch = found.sampling_batch;
+    const std::vector<recipe::KeyValue> after = recipe::key_values(changed);
     std::vector<std::string> changes;
     for (size_t i = 0; i < before.size(); ++i) {
       if (before[i].value != "auto" && before[i].value != after[i].value)
@@ -285,7 +346,7 @@ std::optional<int64_t> length_that_fits(const Recipe& given, const Job& job) {
   for (auto length = static_cast<int64_t>(std::bit_floor<uint64_t>(job.workload.longest_sample() - 1)); length >= 128;
        length /= 2) {
     const Workload cut = job.workload.cut_at(length);
-    const Job shorter{job.training, job.model, cut, job.machine, job.checkpoints, job.data_bytes};
+    const Job shorter = with_workload(job, cut);
     if (fits_memory(search(given, shorter), shorter)) return length;
   }
   return std::nullopt;
@@ -378,11 +439,7 @@ DiskUse check_disks(const Candidate& chosen, const Job& job, int64_t checkpoint,
 
 int64_t checkpoint_bytes(const Job& job) {
   if (job.training.checkpoint.every == 0) return 0;
-  const int64_t trained = job.model.trained_parameter_count();
-  int64_t words = trained;
-  for (const shard::StateVector& vector : optim::optimizer_state(job.training.optimizer))
-    words += shard::in_code(vector.code, {0, trained}).count;
-  return words * bytes_of(ops::DType::kF32);
+  return trained_state_bytes(job.training.optimizer, job.model);
 }
 
 std::vector<std::string> layout_warnings(const Recipe& request, const Candidate& chosen, const Job& job) {
@@ -393,6 +450,8 @@ std::vector<std::string> layout_warnings(const Recipe& request, const Candidate&
         "each rank will need {} of the host's memory, which is more than is free; parallel.offload=disk needs less",
         format_bytes(chosen.footprint.peak_host_bytes())));
   }
+  if (request.parallel.hold_weights && chosen.footprint.sampled_at_once == 0)
+    warnings.emplace_back("parallel.hold_weights has no effect: the run samples no text");
   const bool has_own_folder = chosen.layout.offload_dir != job.training.output.string();
   const bool may_offload_to_disk = request.parallel.offload.value_or(Offload::kDisk) == Offload::kDisk;
   if (has_own_folder && !may_offload_to_disk)
@@ -407,6 +466,20 @@ std::vector<std::string> layout_warnings(const Recipe& request, const Candidate&
   return warnings;
 }
 
+void note_slow_sampling(const Recipe& request, const Candidate& chosen, const Job& job,
+                        std::vector<std::string>& warnings) {
+  const std::string limit = format_bytes(chosen.layout.memory_limit);
+  if (chosen.sampling_batch < job.workload.sampling_batch()) {
+    warnings.push_back(fmt::format("the cache for {} does not fit in {} for each rank, so it samples {} at once",
+                                   counted(job.workload.sampling_batch(), "text"), limit, chosen.sampling_batch));
+  }
+  if (chosen.sampling_batch > 0 && !chosen.footprint.holds_round && !request.parallel.hold_weights) {
+    warnings.push_back(fmt::format(
+        "all the weights do not fit in {} for each rank, so sampling fetches them for each token, which is much slower",
+        limit));
+  }
+}
+
 int64_t memory_limit(const Recipe& request, const Job& job) {
   if (request.parallel.memory_limit) return *request.parallel.memory_limit;
   if (is_elsewhere(job)) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
@@ -419,7 +492,7 @@ int64_t usable_share(int64_t free_bytes) { return std::max<int64_t>(free_bytes *
 }  // namespace
 
 std::string what_would_fit(const Plan& plan, const Job& job, int64_t available_bytes) {
-  const int64_t planned = limited_bytes(measure(plan.layout, job), job);
+  const int64_t planned = limited_bytes(measure(plan.layout, job, plan.engine.store.keeps_int8), job);
   // With as much as was planned, it is the plan that was wrong, and nobody knows by how much.
   const int64_t room = std::min(available_bytes, planned * kShareAfterWrongPlan / 100);
   Recipe request = as_recipe(plan);
@@ -471,10 +544,14 @@ Forecast choose_layout(const Recipe& request, Job job) {
                     ulimit.name.empty() ? "" : ", which is what " + ulimit.name + " leaves",
                     job.model.adapter ? "" : "; LoRA (lora.rank=16) needs far less"));
   }
-  return {.plan = {job.training, chosen.layout, chosen.engine},
+  if (fits) note_slow_sampling(request, chosen, job, warnings);
+  Plan plan{job.training, chosen.layout, chosen.engine};
+  if (chosen.sampling_batch > 0 && !request.objective.sampling_batch)
+    plan.objective.sampling_batch = chosen.sampling_batch;
+  return {.plan = std::move(plan),
           .machine = job.machine,
           .footprint = chosen.footprint,
-          .workload = std::make_shared<Workload>(job.workload),
+          .workload = std::make_shared<Workload>(job.workload.sampling_at_once(chosen.sampling_batch)),
           .trained_parameters = trained,
           .disk_bytes = disks.bytes,
           .obstacle = fits ? disks.obstacle : memory_obstacle(bounded, chosen, job, ulimit.name),

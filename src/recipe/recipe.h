@@ -55,6 +55,7 @@ struct ParallelOptions {
   bool overlap = true;
   bool fuse_grad_accumulation = true;
   std::vector<std::string> keep_whole;
+  std::optional<bool> hold_weights;
 };
 
 struct CheckpointOptions {

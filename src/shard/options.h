@@ -21,13 +21,18 @@ enum class GatherType : uint8_t { kFp32, kBf16, kFp8 };
 
 // A value that the optimizer keeps for each trained weight.
 struct StateVector {
+  // Whether a tensor has it, which may be among the `whole_matrices`.
+  bool is_kept_for(bool whole_matrix) const { return only_for_matrices.value_or(whole_matrix) == whole_matrix; }
+
   std::string_view name;
-  std::optional<ops::Code> code;  // How it is kept for all but small tensors, if not in fp32.
+  std::optional<ops::Code> code;          // How it is kept for all but small tensors, if not in fp32.
+  std::optional<bool> only_for_matrices;  // If false, it is only for the others. If empty, it is for all.
 };
 
 struct StoreOptions {
   ops::DType compute = ops::DType::kF32;
   std::vector<StateVector> optimizer_state;
+  bool whole_matrices = false;           // Whether the optimizer needs each hidden matrix whole.
   std::vector<std::string> second_rate;  // Patterns for the names of tensors that are updated at a rate of their own.
   int64_t carried_floats = 0;            // See ShardedStore::carried.
   bool on_gpu = false;
@@ -48,6 +53,10 @@ struct StoreOptions {
   bool overlap = true;
   bool experts_on_demand = false;  // On one rank, only those that are chosen are read and decoded. For few tokens.
   bool fuse_grad_accumulation = true;
+
+  // For rounds of sampling, room for a whole copy of the weights that are sharded or offloaded,
+  bool holds_round = false;
+  bool keeps_int8 = false;  // and, where a round is held, for the frozen ones rounded to 8 bits.
 };
 
 }  // namespace shardtune::shard

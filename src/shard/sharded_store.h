@@ -9,6 +9,7 @@
 #include "shard/owned_tiles.h"
 #include "shard/weight_loader.h"
 #include "shard/weight_supply.h"
+#include "shard/whole_matrices.h"
 
 // ZeRO and FSDP: where each unit's weights, gradients and optimizer state are kept, and their all-gather
 // (weight_supply.h), reduce-scatter (gradient_sink.h) and offload (storage.h).
@@ -96,9 +97,15 @@ class ShardedStore final : public unit::UnitStore {
   const unit::UnitView& acquire(int unit) override;
   void release() override;
   void end_pass() override;
+  void begin_round() override { weights_.begin_round(); }
+  void end_round() override { weights_.end_round(); }
+  bool holds_round() const override { return weights_.holds_round(); }
 
   // Over the whole model. The same bits on every rank; NaN if any gradient is not finite. Waits for the device.
   double gradient_norm();
+
+  // For an optimizer that has asked for `whole_matrices`, before its `update`.
+  void change_matrix_gradients(const MatrixSteps& steps) { matrices_.change_gradients(steps); }
 
   void update(const OwnedTiles::Visitor& optimizer);
 
@@ -110,7 +117,7 @@ class ShardedStore final : public unit::UnitStore {
  private:
   template <typename Body>
   void for_each_trained(const Body& body) const;
-  StateRange range_of(const Flat& flat, int vector, const Piece& piece) const;
+  static StateRange range_of(const Flat& flat, int vector, const Piece& piece);
   void load_state(const Flat& flat, int vector, const StateReader& saved, const ops::Matrix& tile);
 
   StoreOptions options_;
@@ -123,6 +130,7 @@ class ShardedStore final : public unit::UnitStore {
   WeightSupply weights_;
   GradientSink gradients_;
   OwnedTiles owned_;
+  WholeMatrices matrices_;
   Storage carried_;
   bool loaded_ = false;
   ops::Mark state_written_;

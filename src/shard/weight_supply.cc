@@ -29,25 +29,61 @@ int64_t slot_words(const std::vector<Flat>& flats) {
   return words;
 }
 
+bool is_whole_on_device(const Flats& flats) {
+  return std::ranges::all_of(
+      flats, [](const std::vector<Flat>& of_unit) { return std::ranges::all_of(of_unit, gathered_in_place); });
+}
+
+// A teacher or a reference never samples.
+bool samples(const Flat& flat) { return !flat.unit->parameters.front().of_second_model; }
+
+Matrix room_to_hold(const Flat& flat, ops::Arena& arena) {
+  if (gathered_in_place(flat) || !samples(flat)) return {};
+  const FlatLayout& layout = flat.layout;
+  return arena.matrix(1, in_code(layout.code, layout.all()).count, layout.code ? ops::DType::kI32 : layout.type);
+}
+
+void lend_codes(const Flat& flat, const Matrix& words, unit::UnitView& view) {
+  const std::optional<ops::Code>& code = flat.layout.code;
+  if (!code) return;
+  for (const Piece& piece : flat.layout.parameters)
+    view.parameters[piece.parameter].coded = {by_block(in_code(code, {piece.offset, piece.count}).of(words), code),
+                                              *code};
+}
+
 }  // namespace
 
 WeightSupply::WeightSupply(const StoreOptions& options, Flats& flats, Transport& transport, ops::Arena& arena)
     : flats_(flats),
       transport_(transport),
       slot_per_unit_(!options.reshard_after_forward),
-      experts_on_demand_(options.experts_on_demand && !slot_per_unit_) {
+      experts_on_demand_(options.experts_on_demand && !slot_per_unit_),
+      holds_round_(options.holds_round || slot_per_unit_ || is_whole_on_device(flats)),
+      held_(flats.size()),
+      int8_(options.keeps_int8 && holds_round_, flats, arena) {
   std::vector<int64_t> sizes(flats.size());
   std::ranges::transform(flats, sizes.begin(), [](const std::vector<Flat>& of_unit) { return slot_words(of_unit); });
   if (!slot_per_unit_) sizes.assign(options.overlap ? 2 : 1, std::ranges::max(sizes));
   arena.use_for(ops::Purpose::kTransfers);
   for (const int64_t words : sizes) slots_.push_back({arena.matrix(1, words, ops::DType::kI32)});
+  arena.use_for(ops::Purpose::kHeldWeights);
+  for (size_t unit = 0; unit < flats.size(); ++unit) {
+    for (const Flat& flat : flats[unit])
+      held_[unit].push_back(holds_round_ && !slot_per_unit_ ? room_to_hold(flat, arena) : Matrix());
+  }
+  arena.use_for(ops::Purpose::kTransfers);
+}
+
+void WeightSupply::set_source(TileCallback read) {
+  source_ = std::move(read);
+  holds_frozen_ = false;
 }
 
 // Calls body(flat, its Whole) for each flat buffer of the unit.
 template <typename Body>
 void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) const {
   int64_t used = 0;
-  for (Flat& flat : flats_[unit]) {
+  for (size_t index = 0; Flat& flat : flats_[unit]) {
     const Matrix room = slot.memory.col_range(used, slot_words(flat));
     Whole whole;
     whole.used =
@@ -55,29 +91,99 @@ void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) 
     whole.gathered = gathered_in_place(flat) ? flat.weights.memory()
                      : flat.layout.code      ? room.col_range(used_words(flat), coded_words(flat))
                                              : whole.used;
+    if (const Matrix& held = held_[unit][index++]; held && is_holding())
+      whole = {held, flat.layout.code ? whole.used : held};
     body(flat, whole);
     used += room.cols;
   }
 }
 
 void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
-  const Slot& slot = request(unit, nullptr);
-  if (next >= 0 && transport_.overlap) request(next, &slot);
-  transport_.wait(slot.arrival);
+  const Slot& slot = is_holding() ? slot_while_holding(unit) : wait_for(unit, next);
   for_each_whole(unit, slot, [&](const Flat& flat, const Whole& whole) {
     flat.lend(whole.used, &unit::ParameterView::weight, view);
+    if (lends_codes(flat)) {
+      lend_codes(flat, whole.gathered, view);
+    } else if (is_holding() && !slot_per_unit_) {
+      decode(flat, flat.layout.all(), whole, transport_.model);
+    }
   });
-  if (!experts_on_demand_) return;
+  if (is_holding()) int8_.lend(unit, view);
+  view.fetch_rows = nullptr;
+  if (!experts_on_demand_ || is_holding()) return;
   view.fetch_rows = [this, unit, &slot](int parameter, int64_t first_row, int64_t rows) {
     fetch_rows(unit, slot, parameter, {first_row, rows});
   };
 }
 
 void WeightSupply::forget() {
+  expect(!in_round_, "no weight to change in a round of sampling");
+  holds_trained_ = false;
   for (Slot& slot : slots_) slot.unit = -1;
   for (std::vector<Flat>& of_unit : flats_) {
     for (Flat& flat : of_unit) flat.stale = flat.layout.owners > 1 && !flat.layout.weights_sharded;
   }
+}
+
+void WeightSupply::begin_round() {
+  expect(!in_round_, "the round before to have ended");
+  in_round_ = true;
+  empty_shared_slots();
+  if (!holds_round_ || (holds_frozen_ && holds_trained_)) return;
+  for (int unit = 0; unit < std::ssize(flats_); ++unit) hold(unit);
+  transport_.wait_for_all();
+  for (int unit = 0; unit < std::ssize(flats_) && !holds_frozen_; ++unit) make_int8_copies(unit);
+  holds_frozen_ = holds_trained_ = true;
+}
+
+void WeightSupply::end_round() {
+  in_round_ = false;
+  empty_shared_slots();
+}
+
+// In a round they hold codes that are not decoded, and what the model decodes.
+void WeightSupply::empty_shared_slots() {
+  if (slot_per_unit_) return;
+  for (Slot& slot : slots_) slot.unit = -1;
+}
+
+void WeightSupply::hold(int unit) {
+  if (!samples(flats_[unit].front())) return;
+  if (slot_per_unit_) {
+    request(unit, nullptr);
+    return;
+  }
+  for_each_whole(unit, slot_while_holding(unit), [&](Flat& flat, const Whole& whole) {
+    if (!flat.layout.trained && holds_frozen_) return;
+    const bool stale = std::exchange(flat.stale, false);
+    if (stale || !gathered_in_place(flat))
+      transport_.start(transport_.weights, [this, &flat, stale, whole] { fetch(flat, stale, whole); });
+  });
+}
+
+void WeightSupply::make_int8_copies(int unit) {
+  if (!int8_.has_any(unit)) return;
+  unit::UnitView view{.parameters = std::vector<unit::ParameterView>(flats_[unit].front().unit->parameters.size())};
+  for_each_whole(unit, slot_while_holding(unit), [&](const Flat& flat, const Whole& whole) {
+    decode(flat, flat.layout.all(), whole, transport_.model);
+    flat.lend(whole.used, &unit::ParameterView::weight, view);
+  });
+  int8_.round(unit, view, transport_.model);
+}
+
+// A matrix that ends inside a block has no codes of its own.
+bool WeightSupply::lends_codes(const Flat& flat) const {
+  return in_round_ && flat.layout.code && std::ranges::all_of(flat.layout.parameters, [&](const Piece& piece) {
+           const unit::Parameter& parameter = flat.unit->parameters[piece.parameter];
+           return parameter.matrix_rows() * parameter.cols() % ops::kBlockElements == 0;
+         });
+}
+
+const WeightSupply::Slot& WeightSupply::wait_for(int unit, int next) {
+  const Slot& slot = request(unit, nullptr);
+  if (next >= 0 && transport_.overlap) request(next, &slot);
+  transport_.wait(slot.arrival);
+  return slot;
 }
 
 WeightSupply::Slot& WeightSupply::request(int unit, const Slot* in_use) {
@@ -111,11 +217,11 @@ void WeightSupply::fetch(const Flat& flat, bool stale, const Whole& whole) const
   }
   if (stale && !gathered_in_place(flat))
     lane.copy([&](ops::Kernels& kernels) { flat.weights.write(kernels, 0, whole.gathered); });
-  decode(flat, flat.layout.all(), whole);
+  decode_on_arrival(flat, flat.layout.all(), whole);
 }
 
 bool WeightSupply::waits_for_demand(const Flat& flat) const {
-  return experts_on_demand_ && flat.layout.owners == 1 && !usable_in_place(flat);
+  return experts_on_demand_ && !is_holding() && flat.layout.owners == 1 && !usable_in_place(flat);
 }
 
 void WeightSupply::fetch_rows(int unit, const Slot& slot, int parameter, Range rows) {
@@ -133,7 +239,7 @@ void WeightSupply::fetch_part(const Flat& flat, Range elements, const Whole& who
   const int64_t first = elements.first / ops::kBlockElements * ops::kBlockElements;
   const Range blocks{first, round_up(elements.first + elements.count, ops::kBlockElements) - first};
   read(flat, blocks, whole);
-  decode(flat, blocks, whole);
+  decode_on_arrival(flat, blocks, whole);
 }
 
 void WeightSupply::read(const Flat& flat, Range elements, const Whole& whole) const {
@@ -155,11 +261,17 @@ void WeightSupply::read(const Flat& flat, Range elements, const Whole& whole) co
   });
 }
 
-void WeightSupply::decode(const Flat& flat, Range elements, const Whole& whole) const {
+// A unit's own slot outlasts the round. A held round has one slot for all units, so they are decoded as they are lent.
+void WeightSupply::decode_on_arrival(const Flat& flat, Range elements, const Whole& whole) const {
+  if (slot_per_unit_ || !(is_holding() || lends_codes(flat)))
+    decode(flat, elements, whole, *transport_.weights.kernels);
+}
+
+void WeightSupply::decode(const Flat& flat, Range elements, const Whole& whole, ops::Kernels& kernels) {
   const std::optional<ops::Code>& code = flat.layout.code;
   if (!code) return;
-  transport_.weights.kernels->dequantise(*code, by_block(in_code(code, elements).of(whole.gathered), code),
-                                         by_block(elements.of(whole.used)));
+  kernels.dequantise(*code, by_block(in_code(code, elements).of(whole.gathered), code),
+                     by_block(elements.of(whole.used)));
 }
 
 void WeightSupply::add_estimate(std::span<const unit::Visit> visits, int64_t passes, TrafficEstimate& estimate) const {

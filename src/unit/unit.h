@@ -12,6 +12,9 @@
 // What the model and the store share: parameters in units, and the lending of them, as FSDP gathers and reshards one.
 namespace shardtune::unit {
 
+// How a weight lies, if it is one that matmuls round to 8 bits when asked to. In a stack, that is of each matrix.
+enum class Factor : uint8_t { kNone, kOutputsByInputs, kInputsByOutputs };
+
 // Some rows of a named tensor: all of them, except in the blocks of an embedding or head, and in a group of experts.
 struct Parameter {
   std::string name;
@@ -25,8 +28,14 @@ struct Parameter {
   bool keeps_fp32 = false;  // Whatever the matmuls' type is.
   bool is_buffer = false;   // As PyTorch has them: never trained, and not counted as a parameter.
   bool is_stack = false;    // The matrices of experts, of which a pass may need few.
+  // A layer's linear weight or an adapter's factor. Its last two dimensions are a matrix, as Muon means it.
+  bool is_hidden_matrix = false;
+  // Of a teacher or a reference, which lies in the same store after the model that is trained, and is never sampled.
+  bool of_second_model = false;
+  Factor factor = Factor::kNone;
 
   int64_t cols() const { return shape.back(); }
+  int64_t matrix_rows() const { return is_stack ? shape[1] : rows; }
   int64_t size() const { return rows * cols(); }
   int64_t first_element() const { return first_row * cols(); }
 };
@@ -48,13 +57,16 @@ struct Visit {
 struct ParameterView {
   ops::Matrix weight;
   ops::Matrix grad;
+  // Only in a round, where a frozen weight may also come in the fewer bytes that a matmul of few rows should read:
+  ops::CodedWeight coded;  // as it is kept, and then `weight` holds rubbish until this is decoded into it;
+  ops::Matrix int8;        // and as `round_to_int8` leaves it, with a stack's matrices one below the other.
 };
 
 struct UnitView {
   std::vector<ParameterView> parameters;
   // With kOverwrite the gradients hold rubbish, and the visit must write every element.
   ops::Write grad_write = ops::Write::kOverwrite;
-  // If this is set, rows of a stack's weight hold rubbish until it has been called for them.
+  // If this is set, rows of a stack's weight, or its codes, hold rubbish until it has been called for them.
   std::function<void(int parameter, int64_t first_row, int64_t rows)> fetch_rows;
 };
 
@@ -72,6 +84,13 @@ class UnitStore {
 
   // Returns once every contribution has reached its owner.
   virtual void end_pass() = 0;
+
+  // A round of sampling, in which no weight changes and passes only decode. Every rank calls both, between passes.
+  virtual void begin_round() = 0;
+  virtual void end_round() = 0;
+
+  // Whether `begin_round` gathers all the weights, so that the round's passes need no other rank. Alike on all ranks.
+  virtual bool holds_round() const = 0;
 };
 
 }  // namespace shardtune::unit

@@ -63,7 +63,11 @@ struct TinySettings {
   bool recompute = false;
   step::Batching batching{64};
   shard::StoreOptions store{.optimizer_state = optim::optimizer_state({})};
+  optim::Optimizer optimizer = optim::Optimizer::kAdamW;
   bool reduce_every_pass = false;  // A planted fault.
+  bool dora = false;
+  bool nf4 = false;
+  bool int8 = false;
 };
 
 // One rank of a model with random weights, of which no size is a multiple of a block.
@@ -82,6 +86,9 @@ struct TinyModel {
     }
     void release() override { store.release(); }
     void end_pass() override { store.end_pass(); }
+    void begin_round() override { store.begin_round(); }
+    void end_round() override { store.end_round(); }
+    bool holds_round() const override { return store.holds_round(); }
 
     shard::ShardedStore& store;
     bool reduce_every_pass;
@@ -98,14 +105,15 @@ struct TinyModel {
     json.update(settings.config);
     const model::Config config = model::Config::from({json, "the tiny model"});
     std::optional<model::Adapter> adapter;
-    if (settings.lora) adapter = model::Adapter::from_options({.rank = 3, .alpha = 6}, config);
+    if (settings.lora) adapter = model::Adapter::from_options({.rank = 3, .alpha = 6, .dora = settings.dora}, config);
+    if (adapter) adapter->quantised_base = settings.nf4;
     return {config, adapter, /*training=*/true, settings.block_rows};
   }
 
   static model::DecoderOptions room_for(const TinySettings& settings) {
     const int64_t tokens = std::max<int64_t>(settings.batching.micro_batch_tokens, 100);
     const int64_t pass = tokens * settings.batching.micro_batches;
-    return {settings.store.compute, tokens, pass, pass, settings.recompute, settings.kept_ids};
+    return {settings.store.compute, tokens, pass, pass, settings.recompute, settings.kept_ids, settings.int8};
   }
 
   TinyModel(const TinySettings& settings, comm::Group& group)

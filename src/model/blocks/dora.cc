@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "model/blocks/lent_weight.h"
 #include "model/blocks/norm.h"
 
 namespace shardtune::model {
@@ -57,7 +58,7 @@ DoraScales DoraTable::of(int64_t layer) const {
 
 void DoraTable::measure_rows(const Projection& projection, const LinearPlan& linear, const unit::UnitView& view,
                              const Matrix& norms) const {
-  const Matrix& weight = view.parameters[projection.weight].weight;
+  const Matrix& weight = decoded(kernels_, view.parameters[projection.weight]);
   const Matrix& a = view.parameters[projection.lora_a].weight;  // [rank, inputs]
   const Matrix b = factor_.top(projection.outputs);             // [outputs, rank]
   kernels_.copy(view.parameters[projection.lora_b].weight, b);

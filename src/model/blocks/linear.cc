@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/blocks/lent_weight.h"
 #include "model/blocks/norm.h"
 
 namespace shardtune::model {
@@ -17,16 +18,29 @@ ops::Operand forward_factor(const Matrix& weight, bool is_transposed) { return {
 ops::Operand backward_factor(const Matrix& weight, bool is_transposed) { return {weight, is_transposed}; }
 
 // Like parameters of several projections that follow each other in memory, as one.
-struct Stack {
+// Its weight is [outputs, inputs], or the reverse if it is `transposed`, and then of one projection alone.
+struct Stack : unit::ParameterView {
   int64_t outputs() const { return transposed ? weight.cols : weight.rows; }
   Matrix columns_of(const Matrix& all) const { return all.col_range(first_column, outputs()); }
 
-  Matrix weight;  // [outputs, inputs], or the reverse if it is `transposed`, and then of one projection alone.
-  Matrix grad;
   int64_t first_column = 0;  // The stacks' outputs are side by side from 0.
   bool trained = false;      // Whether the projections' own weights are.
   bool transposed = false;
 };
+
+// Both as one, if `below` follows `above` in each form in which they are lent.
+std::optional<unit::ParameterView> stacked_views(const unit::ParameterView& above, const unit::ParameterView& below) {
+  const auto both = [](const Matrix& upper, const Matrix& lower) {
+    return upper || lower ? stacked(upper, lower) : Matrix();
+  };
+  const std::optional<Matrix> weight = stacked(above.weight, below.weight);
+  const std::optional<Matrix> grad = both(above.grad, below.grad);
+  const std::optional<Matrix> words = both(above.coded.words, below.coded.words);
+  const std::optional<Matrix> int8 = both(above.int8, below.int8);
+  const bool is_padded = above.int8.rows > above.weight.rows;
+  if (!weight || !grad || !words || !int8 || is_padded) return std::nullopt;
+  return unit::ParameterView{*weight, *grad, {*words, above.coded.code}, *int8};
+}
 
 template <typename Body>
 void for_each_stack(const Linear& linear, Slot Projection::* which, const Body& body) {
@@ -36,17 +50,15 @@ void for_each_stack(const Linear& linear, Slot Projection::* which, const Body& 
     const unit::ParameterView& next = linear.view.parameters[projection.*which];
     const bool is_transposed = projection.transposed && which == &Projection::weight;
     if (stack.weight) {
-      const std::optional<Matrix> weight = stacked(stack.weight, next.weight);
-      const std::optional<Matrix> grad = stack.grad || next.grad ? stacked(stack.grad, next.grad) : Matrix();
+      const std::optional<unit::ParameterView> both = stacked_views(stack, next);
       const bool are_alike = stack.trained == projection.trains_weight && !stack.transposed && !is_transposed;
-      if (weight && grad && are_alike) {
-        stack.weight = *weight;
-        stack.grad = *grad;
+      if (both && are_alike) {
+        stack = {*both, stack.first_column, stack.trained};
         continue;
       }
       body(stack);
     }
-    stack = {next.weight, next.grad, stack.first_column + stack.outputs(), projection.trains_weight, is_transposed};
+    stack = {next, stack.first_column + stack.outputs(), projection.trains_weight, is_transposed};
   }
   if (stack.weight) body(stack);
 }
@@ -110,8 +122,10 @@ void multiply(const Linear& linear, const Matrix& in, const Matrix& out, Write w
       additions.push_back(
           {module.ranks_of(linear.low_rank), transposed(module.b.weight), first, linear.plan.lora_scale});
     });
-    linear.kernels.multiply_by_weight(
-        {in, forward_factor(w.weight, w.transposed), w.columns_of(out), write, linear.int8 && !w.trained, additions});
+    multiply_by_lent(
+        linear.kernels,
+        {in, forward_factor(w.weight, w.transposed), w.columns_of(out), write, linear.int8 && !w.trained, additions},
+        w);
   });
 }
 

@@ -1,22 +1,31 @@
 #include "model/experts/grouped_linear.h"
 
+#include <algorithm>
+
+#include "model/blocks/lent_weight.h"
+
 namespace shardtune::model {
 namespace {
 
 using ops::Matrix;
 using ops::Write;
 
+// Some of the `experts` whose matrices are in `all`.
+unit::ParameterView experts_of(const unit::ParameterView& all, int64_t experts, int64_t first, int64_t count) {
+  const auto part = [&](const Matrix& stack) {
+    const int64_t height = stack.rows / experts;
+    return stack.row_range(first * height, count * height);
+  };
+  return {part(all.weight), part(all.grad), {part(all.coded.words), all.coded.code}, part(all.int8)};
+}
+
 // The matrices of the experts at hand, one below the other.
 struct ExpertParameters {
   explicit ExpertParameters(const GroupedLinear& linear) : projection(linear.whole.plan.projections.front()) {
-    const auto part = [&](const Matrix& all) {
-      const int64_t height = all.rows / linear.whole.plan.experts;
-      return all.row_range(linear.first_expert * height, linear.groups.count() * height);
-    };
     const auto view_of = [&](Slot slot) {
       if (slot == kAbsent) return unit::ParameterView();
-      const unit::ParameterView& all = linear.whole.view.parameters[slot];
-      return unit::ParameterView{part(all.weight), part(all.grad)};
+      return experts_of(linear.whole.view.parameters[slot], linear.whole.plan.experts, linear.first_expert,
+                        linear.groups.count());
     };
     weight = view_of(projection.weight);
     bias = view_of(projection.bias);
@@ -50,16 +59,48 @@ Matrix make_low_rank(const GroupedLinear& linear, const Matrix& in, const Expert
   return low_rank;
 }
 
-// A run of neighbours at a time.
+// Calls body(first, count) for each run of neighbours that have rows.
+template <typename Body>
+void for_each_chosen_run(const ops::RowGroups& groups, const Body& body) {
+  for (int64_t first = 0, end = 0; first < groups.count(); first = ++end) {
+    while (end < groups.count() && groups.starts[end + 1] > groups.starts[end]) ++end;
+    if (end > first) body(first, end - first);
+  }
+}
+
 void fetch_chosen(const GroupedLinear& linear, const ExpertParameters& own) {
-  const int64_t experts = linear.groups.count();
-  const int64_t height = own.weight.weight.rows / experts;
-  const std::span<const int64_t> starts = linear.groups.starts;
-  for (int64_t first = 0, end = 0; first < experts; first = ++end) {
-    while (end < experts && starts[end + 1] > starts[end]) ++end;
-    if (end > first)
-      linear.whole.view.fetch_rows(own.projection.weight, (linear.first_expert + first) * height,
-                                   (end - first) * height);
+  const int64_t height = own.weight.weight.rows / linear.groups.count();
+  for_each_chosen_run(linear.groups, [&](int64_t first, int64_t count) {
+    linear.whole.view.fetch_rows(own.projection.weight, (linear.first_expert + first) * height, count * height);
+  });
+}
+
+// Whether each expert is best multiplied by alone, from the form in which a round of sampling lends it.
+bool reads_lent_forms(const ops::GroupedMatmul& call, const unit::ParameterView& lent) {
+  if (call.int8 && lent.int8) return true;
+  if (!lent.coded || !ops::can_read_nf4({call.in, call.weights, call.out, call.write, call.int8}, lent.coded))
+    return false;
+  const auto has_many = [](int64_t start, int64_t end) { return end - start > ops::kMostRowsOnCodes; };
+  return std::ranges::adjacent_find(call.groups.starts, has_many) == call.groups.starts.end();
+}
+
+void multiply_by_experts(ops::Kernels& kernels, const ops::GroupedMatmul& call, const unit::ParameterView& lent) {
+  const ops::RowGroups& groups = call.groups;
+  if (!reads_lent_forms(call, lent)) {
+    for_each_chosen_run(groups, [&](int64_t first, int64_t count) {
+      decoded(kernels, experts_of(lent, groups.count(), first, count));
+    });
+    return kernels.grouped_matmul(call);
+  }
+  for (int64_t expert = 0; expert < groups.count(); ++expert) {
+    const Matrix out = groups.rows_of(call.out, expert);
+    if (out.rows == 0) continue;
+    const ops::ThinMatmul addition{groups.rows_of(call.thin, expert), groups.factor_of(call.thin_weights, expert), 0,
+                                   call.thin_scale};
+    multiply_by_lent(kernels,
+                     {groups.rows_of(call.in, expert), groups.factor_of(call.weights, expert), out, call.write,
+                      call.int8, std::span(&addition, call.thin ? 1 : 0)},
+                     experts_of(lent, groups.count(), expert, 1));
   }
 }
 
@@ -78,7 +119,7 @@ void GroupedLinear::forward(const Matrix& in, const Matrix& out) const {
     call.thin_weights = transposed(own.b.weight);
     call.thin_scale = whole.plan.lora_scale;
   }
-  whole.kernels.grouped_matmul(call);
+  multiply_by_experts(whole.kernels, call, own.weight);
   if (has_bias()) whole.kernels.grouped_matmul({groups, bias_scales, own.bias.weight, out, Write::kAdd});
 }
 

@@ -12,27 +12,42 @@ namespace shardtune::ops {
 namespace portable {
 namespace {
 
-// What `rows` are worth once rounded to codes. `extents_of` takes [rows, blocks, int8::kBlock].
+struct RoundedRows {
+  // What they are worth, as [rows, depth].
+  at::Tensor values(int64_t depth) const { return codes.mul(scales).flatten(1).narrow(1, 0, depth); }
+
+  at::Tensor codes;   // [rows, blocks, int8::kBlock]
+  at::Tensor scales;  // [rows, blocks, 1]
+};
+
+// `extents_of` takes [rows, blocks, int8::kBlock].
 template <typename Extents>
-at::Tensor rounded_in_blocks(const at::Tensor& rows, float limit, const Extents& extents_of) {
+RoundedRows rounded_in_blocks(const at::Tensor& rows, float limit, const Extents& extents_of) {
   const int64_t depth = rows.size(1);
   const at::Tensor padded = at::constant_pad_nd(rows, {0, round_up(depth, int8::kBlock) - depth});
   const at::Tensor blocks = padded.unflatten(1, {-1, int8::kBlock});
   const at::Tensor extents = extents_of(blocks).clamp_min(int8::kLeastExtent).unsqueeze(2);
-  const at::Tensor codes = blocks.mul(extents.new_full({1}, limit).div(extents)).round_();
-  return codes.mul_(extents.div(limit)).flatten(1).narrow(1, 0, depth);
+  return {blocks.mul(extents.new_full({1}, limit).div(extents)).round_(), extents.div(limit)};
 }
 
 at::Tensor rounded_as_activations(const at::Tensor& rows) {
-  return rounded_in_blocks(rows, int8::kActivationLimit, [](const at::Tensor& blocks) { return blocks.abs().amax(2); });
+  const auto largest = [](const at::Tensor& blocks) { return blocks.abs().amax(2); };
+  return rounded_in_blocks(rows, int8::kActivationLimit, largest).values(rows.size(1));
 }
 
-at::Tensor rounded_as_weights(const at::Tensor& columns) {
+RoundedRows rounded_as_weights(const at::Tensor& columns) {
   return rounded_in_blocks(columns, int8::kWeightLimit, [](const at::Tensor& blocks) {
     const auto sum_fours = [](const at::Tensor& values) { return values.unflatten(2, {-1, 2, 2, 2}).sum(5).sum(3); };
     // The larger of the positive and the negative values' sums.
     return sum_fours(blocks.abs()).add_(sum_fours(blocks).abs_()).mul_(0.5).amax({2, 3});
   });
+}
+
+// Views of a weight that is rounded ahead. Each block is its codes and then its scale.
+RoundedRows kept_in(const at::Tensor& words) {
+  const at::Tensor blocks = words.unflatten(1, {-1, int8::kKeptBlockWords});
+  return {blocks.narrow(2, 0, int8::kBlock / 4).view(at::kChar),
+          blocks.narrow(2, int8::kBlock / 4, 1).view(at::kFloat)};
 }
 
 // Each token's row of `table`, and whether it really is there. Masking, unlike selecting, never waits for a device.
@@ -119,11 +134,25 @@ void PortableKernels::multiply_by_weight(const WeightMatmul& call) {
   if (call.int8) {
     const at::Tensor weight = view_.fp32(call.weight.matrix);
     view_(call.out).addmm_(rounded_as_activations(view_(call.in)),
-                           rounded_as_weights(call.weight.transposed ? weight : weight.t()).t(),
+                           rounded_as_weights(call.weight.transposed ? weight : weight.t()).values(call.in.cols).t(),
                            call.write == Write::kAdd ? 1 : 0);
   } else {
     matmul(call.in, call.weight, call.out, call.write, 1);
   }
+  for (const ThinMatmul& thin : call.additions) matmul(thin.a, thin.b, thin.part_of(call.out), Write::kAdd, thin.scale);
+}
+
+void PortableKernels::round_to_int8(Operand weight, Matrix words) {
+  const RoundedRows rounded = rounded_as_weights(factor(weight).t().to(at::kFloat));
+  const RoundedRows kept = kept_in(view_(words.top(weight.cols())));
+  kept.codes.copy_(rounded.codes);
+  kept.scales.copy_(rounded.scales);
+}
+
+void PortableKernels::multiply_by_int8(const WeightMatmul& call, Matrix words) {
+  if (call.out.size() == 0) return;
+  const at::Tensor weight = kept_in(view_(words.top(call.out.cols))).values(call.in.cols);
+  view_(call.out).addmm_(rounded_as_activations(view_(call.in)), weight.t(), call.write == Write::kAdd ? 1 : 0);
   for (const ThinMatmul& thin : call.additions) matmul(thin.a, thin.b, thin.part_of(call.out), Write::kAdd, thin.scale);
 }
 

@@ -10,6 +10,10 @@ namespace shardtune::ops::portable {
 at::Tensor open_gate(const at::Tensor& gate, Gate kind);
 at::Tensor open_gate_backward(const at::Tensor& grad, const at::Tensor& gate, Gate kind);
 
+// ATen has no unsigned arithmetic, so words are kept in the lower half of an int64. This is noise::mix of each.
+constexpr int64_t kWordMask = 0xffffffff;
+at::Tensor mix(const at::Tensor& words);
+
 // ops/noise.h's numbers for the tokens with `keys`, as [tokens, columns].
 at::Tensor draw_uniform(const at::Tensor& keys, uint32_t site, int64_t columns, int64_t first_column = 0);
 
@@ -43,6 +47,8 @@ class PortableKernels : public Kernels {
   void scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) override;
   void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override;
   void multiply_by_weight(const WeightMatmul& call) override;
+  void round_to_int8(Operand weight, Matrix words) override;
+  void multiply_by_int8(const WeightMatmul& call, Matrix words) override;
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override;
   void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
                          Matrix grad_weight) override;
@@ -72,6 +78,10 @@ class PortableKernels : public Kernels {
                     Matrix running) override;
   void softmax_log_probs(Matrix state, Matrix out) override;
   void softmax_scales(const SoftmaxScales& call) override;
+  void divergence_tile(const DivergenceTile& tile, const DivergenceSweep& sweep) override;
+  void divergence_result(const DivergenceResult& call) override;
+  void divergence_gradient(const DivergenceTile& tile, Matrix scales, Matrix out) override;
+  void sample_tokens(Matrix logits, std::span<const RowSampling> rows, Matrix out) override;
   void sum_squares(Matrix values, ExactSum& sum) override;
   void adamw(const AdamWTile& tile, const AdamWStep& step) override;
   void sgd(const SgdTile& tile, const SgdStep& step) override;

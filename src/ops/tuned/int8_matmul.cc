@@ -2,6 +2,7 @@
 
 #include "ops/int8.h"
 #include "ops/tuned/panel_matmul.h"
+#include "ops/tuned/tuned_kernels.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/tuned/int8_matmul.cc"
@@ -24,6 +25,7 @@ constexpr int64_t kBlockWords = int8::kBlock / 4;
 constexpr int32_t kBias = 128;
 constexpr int64_t kMostBlocks = 16;  // Along the depth at a time.
 constexpr int64_t kMostCols = 512;
+constexpr int64_t kGroupRows = 24;  // Whole tiles of both kinds.
 
 // One block of a tile's rows. A word is four codes.
 struct ActivationBlock {
@@ -37,6 +39,9 @@ struct alignas(kLineBytes) WeightBlock {
   int32_t unbias[kPanelCols];  // What takes the activations' bias out of a sum again.
   float scales[kPanelCols];
 };
+
+static_assert(sizeof(WeightBlock) == kPanelCols * int8::kKeptBlockWords * 4 &&
+              int8::kOutputsTogether % kPanelCols == 0);
 
 // Half of the smallest second-level cache.
 constexpr int64_t kCachedBlocks = (256 << 10) / sizeof(WeightBlock);
@@ -138,18 +143,19 @@ HWY_INLINE IntVec add_products(IntVec a0, IntVec a1, IntVec w0, IntVec w1, IntVe
 #endif
 }
 
+template <int kRows = kTileRows>
 HWY_NOINLINE void multiply_int8_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
                                      const TileTarget& target) {
-  Vec totals[kTileRows][kPanelVectors];
+  Vec totals[kRows][kPanelVectors];
   HWY_UNROLL(8) for (auto& row : totals) row[0] = row[1] = splat(0);
-  target.prefetch<kTileRows>();
+  target.prefetch<kRows>();
   for (const ActivationBlock* const end = a + blocks; a < end; ++a, ++w) {
-    IntVec sums[kTileRows][kPanelVectors];
+    IntVec sums[kRows][kPanelVectors];
     HWY_UNROLL(8) for (auto& row : sums) {
       HWY_UNROLL(2) for (int v = 0; v < kPanelVectors; ++v) row[v] = hn::Load(kInts, w->unbias + v * kLanes);
     }
     HWY_UNROLL(2) for (int64_t word = 0; word < kBlockWords; word += 2) {
-      HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) {
+      HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
         const IntVec a0 = hn::Set(kInts, a->words[row][word]);
         const IntVec a1 = hn::Set(kInts, a->words[row][word + 1]);
         HWY_UNROLL(2) for (int v = 0; v < kPanelVectors; ++v) {
@@ -158,7 +164,7 @@ HWY_NOINLINE void multiply_int8_tile(const ActivationBlock* a, const WeightBlock
         }
       }
     }
-    HWY_UNROLL(8) for (int row = 0; row < kTileRows; ++row) {
+    HWY_UNROLL(8) for (int row = 0; row < kRows; ++row) {
       HWY_UNROLL(2) for (int v = 0; v < kPanelVectors; ++v) {
         const Vec scale = hn::Mul(splat(a->scales[row]), hn::Load(kFloats, w->scales + v * kLanes));
         totals[row][v] = hn::MulAdd(hn::ConvertTo(kFloats, sums[row][v]), scale, totals[row][v]);
@@ -190,7 +196,6 @@ void round_panels(const Operand& b, Span depth, Span cols, float* unrounded, Wei
 
 void multiply_block(const MatmulCall& call, const ActivationBlock* activations, Span rows, Span cols,
                     int64_t depth_parts, ThreadScratch& scratch) {
-  constexpr int64_t kGroupRows = 24;  // Whole tiles of both kinds.
   const int64_t all_blocks = ceil_div(call.a.cols(), int8::kBlock);
   const BlockAdditions additions(call, cols, scratch.additions);
   for (int64_t part = 0; part < depth_parts; ++part) {
@@ -213,8 +218,8 @@ void multiply_block(const MatmulCall& call, const ActivationBlock* activations, 
   }
 }
 
-void multiply(const MatmulCall& call, Scratch& shared, Scratch& per_thread) {
-  const Matrix& a = call.a.matrix;
+// The blocks of each tile lie together.
+const ActivationBlock* round_tiles(const Matrix& a, Scratch& shared) {
   const int64_t blocks = ceil_div(a.cols, int8::kBlock);
   const int64_t tiles = ceil_div(a.rows, kTileRows);
   auto* const activations = shared.get<ActivationBlock>(tiles * blocks);
@@ -223,7 +228,12 @@ void multiply(const MatmulCall& call, Scratch& shared, Scratch& per_thread) {
       round_tile(a.row_range(row, std::min(kTileRows, a.rows - row)), activations + row / kTileRows * blocks);
     }
   });
+  return activations;
+}
 
+void multiply(const MatmulCall& call, Scratch& shared, Scratch& per_thread) {
+  const ActivationBlock* const activations = round_tiles(call.a.matrix, shared);
+  const int64_t blocks = ceil_div(call.a.cols(), int8::kBlock);
   const int64_t depth_parts = ceil_div(blocks, kMostBlocks);
   const int64_t most_panels = kCachedBlocks / ceil_div(blocks, depth_parts);
   auto* const scratch = per_thread.get<ThreadScratch>(thread_count());
@@ -231,6 +241,60 @@ void multiply(const MatmulCall& call, Scratch& shared, Scratch& per_thread) {
                   [&](Span rows, Span cols) {
                     multiply_block(call, activations, rows, cols, depth_parts, scratch[thread_index()]);
                   });
+}
+
+// A weight that is rounded ahead is its panels one after the other, each with all its blocks.
+void round_ahead(const Operand& b, const Matrix& words, Scratch& per_thread) {
+  const int64_t all_blocks = ceil_div(b.rows(), int8::kBlock);
+  auto* const scratch = per_thread.get<ThreadScratch>(thread_count());
+  parallel_ranges(b.cols(), kPanelCols, [&](int64_t begin, int64_t end) {
+    WeightBlock* const panel = words.row<WeightBlock>(0) + begin / kPanelCols * all_blocks;
+    for (int64_t k = 0; k < b.rows(); k += kMostBlocks * int8::kBlock) {
+      round_panels(b, {k, std::min(kMostBlocks * int8::kBlock, b.rows() - k)}, {begin, end - begin},
+                   scratch[thread_index()].unrounded, panel + k / int8::kBlock);
+    }
+  });
+}
+
+// A group of rows by one panel, summed in the same parts as `multiply_block` does.
+void multiply_by_panel(const MatmulCall& call, const ActivationBlock* activations, const WeightBlock* panel, Span group,
+                       Span cols) {
+  const int64_t all_blocks = ceil_div(call.a.cols(), int8::kBlock);
+  const int64_t depth_parts = ceil_div(all_blocks, kMostBlocks);
+  const int64_t tiles = ceil_div(group.count, kTileRows);
+  for (int64_t part = 0; part < depth_parts; ++part) {
+    const Span blocks = part_of(all_blocks, 1, depth_parts, part);
+    const WeightBlock* const weights = panel + blocks.first;
+    for (int64_t tile = 0, row = group.first; tile < tiles; ++tile, row += kTileRows) {
+      // The memory would otherwise idle while all but the first tile find their weights in the cache.
+      if (tile > 0) {
+        const Span ahead = part_of(blocks.count, 1, tiles - 1, tile - 1);
+        prefetch_bytes(weights + blocks.count + ahead.first, ahead.count * int64_t{sizeof(WeightBlock)});
+      }
+      const TileTarget target{call.out.row<float>(row) + cols.first, call.out.stride, group.end() - row, cols.count,
+                              part == 0 ? call.write : Write::kAdd,  call.scale};
+      const ActivationBlock* const left = activations + row / kTileRows * all_blocks + blocks.first;
+      (target.rows == 1 ? multiply_int8_tile<1> : multiply_int8_tile<>)(left, weights, blocks.count, target);
+    }
+  }
+}
+
+void multiply_by_rounded(const MatmulCall& call, const Matrix& words, Scratch& shared, Scratch& per_thread) {
+  const ActivationBlock* const activations = round_tiles(call.a.matrix, shared);
+  const int64_t all_blocks = ceil_div(call.a.cols(), int8::kBlock);
+  auto* const scratch = per_thread.get<ThreadScratch>(thread_count());
+  const int64_t most_cols = std::min(kCachedBlocks / all_blocks * kPanelCols, kMostCols);
+  parallel_blocks(call.out, kTileRows, kPanelCols, most_cols, [&](Span rows, Span cols) {
+    const BlockAdditions additions(call, cols, scratch[thread_index()].additions);
+    for (int64_t first = rows.first; first < rows.end(); first += kGroupRows) {
+      const Span group{first, std::min(kGroupRows, rows.end() - first)};
+      for (int64_t col = cols.first; col < cols.end(); col += kPanelCols) {
+        multiply_by_panel(call, activations, words.row<WeightBlock>(0) + col / kPanelCols * all_blocks, group,
+                          {col, cols.end() - col});
+      }
+      additions.add_to(group);
+    }
+  });
 }
 
 }  // namespace
@@ -241,9 +305,30 @@ HWY_AFTER_NAMESPACE();
 namespace shardtune::ops::tuned {
 
 HWY_EXPORT(multiply);
+HWY_EXPORT(round_ahead);
+HWY_EXPORT(multiply_by_rounded);
 
 void multiply_in_int8_panels(const MatmulCall& call, Scratch& shared, Scratch& per_thread) {
   HWY_DYNAMIC_DISPATCH(multiply)(call, shared, per_thread);
+}
+
+void TunedKernels::round_to_int8(Operand weight, Matrix words) {
+  expect(words.contiguous() && words.rows == int8::kept_rows(weight.cols()) &&
+             words.cols == int8::kept_words(weight.rows()),
+         "words in the shape of the rounded weight");
+  HWY_DYNAMIC_DISPATCH(round_ahead)(weight, words, per_thread_);
+}
+
+void TunedKernels::multiply_by_int8(const WeightMatmul& call, Matrix words) {
+  const Matrix& out = call.out;
+  expect(call.in.type == DType::kF32 && out.type == DType::kF32, "fp32 activations to round to 8 bits");
+  expect(call.in.rows == out.rows && words.rows >= out.cols && words.cols == int8::kept_words(call.in.cols),
+         "shapes that can be multiplied");
+  if (out.size() == 0) return;
+  const MatmulCall panels{call.in, call.weight, out, call.write, 1, fusable_additions(call)};
+  HWY_DYNAMIC_DISPATCH(multiply_by_rounded)(panels, words, partial_sums_, per_thread_);
+  for (const ThinMatmul& thin : call.additions.subspan(panels.additions.size()))
+    matmul(thin.a, thin.b, thin.part_of(out), Write::kAdd, thin.scale);
 }
 
 }  // namespace shardtune::ops::tuned

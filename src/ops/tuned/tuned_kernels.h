@@ -30,6 +30,9 @@ class TunedKernels final : public Kernels {
   void scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) override;
   void matmul(Operand a, Operand b, Matrix out, Write write, float scale) override;
   void multiply_by_weight(const WeightMatmul& call) override;
+  void multiply_by_codes(const WeightMatmul& call, const CodedWeight& weight) override;
+  void round_to_int8(Operand weight, Matrix words) override;
+  void multiply_by_int8(const WeightMatmul& call, Matrix words) override;
   void rms_norm(Matrix in, Matrix weight, float eps, Matrix out) override;
   void rms_norm_backward(Matrix in, Matrix weight, float eps, Matrix grad_out, Matrix grad_in,
                          Matrix grad_weight) override;
@@ -52,6 +55,10 @@ class TunedKernels final : public Kernels {
                     Matrix running) override;
   void softmax_log_probs(Matrix state, Matrix out) override;
   void softmax_scales(const SoftmaxScales& call) override;
+  void divergence_tile(const DivergenceTile& tile, const DivergenceSweep& sweep) override;
+  void divergence_result(const DivergenceResult& call) override;
+  void divergence_gradient(const DivergenceTile& tile, Matrix scales, Matrix out) override;
+  void sample_tokens(Matrix logits, std::span<const RowSampling> rows, Matrix out) override;
   void sum_squares(Matrix values, ExactSum& sum) override;
   void adamw(const AdamWTile& tile, const AdamWStep& step) override;
   void sgd(const SgdTile& tile, const SgdStep& step) override;

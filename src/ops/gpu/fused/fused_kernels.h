@@ -54,6 +54,7 @@ class FusedKernels : public StreamKernels {
   void decode_fp8(Matrix packed, Matrix blocks) override;
   void quantise(Code code, Matrix blocks, Matrix packed) override;
   void dequantise(Code code, Matrix packed, Matrix blocks) override;
+  void multiply_by_codes(const WeightMatmul& call, const CodedWeight& weight) override;
   void sum_squares(Matrix values, ExactSum& sum) override;
   void adamw(const AdamWTile& tile, const AdamWStep& step) override;
   void sgd(const SgdTile& tile, const SgdStep& step) override;

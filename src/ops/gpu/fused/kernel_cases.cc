@@ -234,8 +234,8 @@ void quantisings(Trial& t) {
 }
 
 // Any codes, and then `scales` words of powers of two: as floats, or as bytes.
-Matrix packed_blocks(Trial& t, int64_t codes, int64_t scales, bool in_bytes) {
-  return t.generated(t.rows, codes + scales, DType::kI32, [=](const RandomStream& random, int64_t, int64_t col) {
+Matrix packed_blocks(Trial& t, int64_t count, int64_t codes, int64_t scales, bool in_bytes) {
+  return t.generated(count, codes + scales, DType::kI32, [=](const RandomStream& random, int64_t, int64_t col) {
     const auto bits = static_cast<uint32_t>(random.bits(0));
     if (col >= codes && !in_bytes) return std::ldexp(1.0F, static_cast<int>(bits % 8));
     return std::bit_cast<float>(col < codes ? bits : (bits & 0x07070707) + 0x7c7c7c7c);
@@ -245,10 +245,26 @@ Matrix packed_blocks(Trial& t, int64_t codes, int64_t scales, bool in_bytes) {
 void dequantisings(Trial& t) {
   t.tolerance = 0;
   for (const Code code : {Code::kNf4, Code::kSigned8, Code::kUnsigned8, Code::kFp8, Code::kMxfp4}) {
-    t.kernels.dequantise(code, packed_blocks(t, code_words(code), scale_words(code), code == Code::kMxfp4),
+    t.kernels.dequantise(code, packed_blocks(t, t.rows, code_words(code), scale_words(code), code == Code::kMxfp4),
                          t.normal(t.rows, kBlockElements, t.type));
   }
-  t.kernels.decode_fp8(packed_blocks(t, kFp8BlockWords - 1, 1, false), t.normal(t.rows, kBlockElements, DType::kBF16));
+  t.kernels.decode_fp8(packed_blocks(t, t.rows, kFp8BlockWords - 1, 1, false),
+                       t.normal(t.rows, kBlockElements, DType::kBF16));
+}
+
+void nf4_matmuls(Trial& t) {
+  constexpr int64_t kOutputs = 4;
+  const int64_t rows = std::min<int64_t>(t.rows, 7);
+  const int64_t inputs = round_up(t.cols, group_of(Code::kNf4));
+  const CodedWeight weight{packed_blocks(t, kOutputs * inputs / kBlockElements, code_words(Code::kNf4),
+                                         scale_words(Code::kNf4), /*in_bytes=*/false)};
+  // Only the portable form writes here.
+  const Allocation memory = t.kernels.allocate(kOutputs * inputs * bytes_of(t.type));
+  const Operand room = transposed({memory.get(), t.type, Place::kDevice, kOutputs, inputs, inputs});
+  const Matrix in = t.normal(rows, inputs, t.type);
+  t.kernels.multiply_by_codes({in, room, t.normal(rows, kOutputs, t.type)}, weight);
+  t.kernels.multiply_by_codes({in, room, t.normal(rows, kOutputs), Write::kAdd}, weight);
+  t.kernels.finish();
 }
 
 void squares(Trial& t) {
@@ -310,6 +326,7 @@ std::vector<KernelCase> kernel_cases() {
       {{kernels::EncodeFp8::kName}, fp8_encodings},
       {{kernels::Quantise::kName}, quantisings},
       {{kernels::Dequantise::kName}, dequantisings},
+      {{kernels::Nf4Matmul::kName}, nf4_matmuls},
       {{kernels::SumSquares::kName}, squares},
       {{kernels::AdamW::kName}, adamw_steps},
       {{kernels::Sgd::kName}, sgd_steps},

@@ -35,6 +35,20 @@ void FusedKernels::decode(Matrix packed, Code code, int64_t group, Matrix blocks
                             /*has_byte_scales=*/code == Code::kMxfp4});
 }
 
+void FusedKernels::multiply_by_codes(const WeightMatmul& call, const CodedWeight& weight) {
+  using kernels::Nf4Matmul;
+  // Each band of rows decodes the weight again, so more of them would cost more than decoding it for cuBLAS does.
+  constexpr int64_t kMostBands = 2;
+  const Matrix& out = call.out;
+  const int64_t bands = ceil_div(out.rows, Nf4Matmul::kRows);
+  if (bands > kMostBands || !can_read_nf4(call, weight) || !trusts<Nf4Matmul>())
+    return StreamKernels::multiply_by_codes(call, weight);
+  const Matrix levels = matrix_of(on_device(levels_of(weight.code)).unsqueeze(0), DType::kF32);
+  launch_threads(bands * out.cols * kernels::kWarp,
+                 Nf4Matmul{call.in, weight.words, levels, base_of(out, call.write), out});
+  for (const ThinMatmul& thin : call.additions) matmul(thin.a, thin.b, thin.part_of(out), Write::kAdd, thin.scale);
+}
+
 void FusedKernels::sum_squares(Matrix values, ExactSum& sum) {
   using kernels::SumSquares;
   if (values.place == Place::kHost || !trusts<SumSquares>()) return StreamKernels::sum_squares(values, sum);

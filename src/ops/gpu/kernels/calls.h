@@ -236,6 +236,14 @@ struct Dequantise {
   bool has_byte_scales;
 };
 
+// out = base + in weight^T, from the weight's words in NF4. A warp for each column of each kRows rows.
+struct Nf4Matmul {
+  static constexpr const char* kName = "Nf4Matmul";
+  static constexpr int kRows = 4;
+  static constexpr int kPacksEach = 4;  // That a thread reads at once.
+  Matrix in, packed, levels, base, out;
+};
+
 struct AdamW {
   static constexpr const char* kName = "AdamW";
   AdamWTile tile;

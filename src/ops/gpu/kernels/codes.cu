@@ -111,4 +111,52 @@ SHARDTUNE_KERNEL(Dequantise) {
   }
 }
 
+// Neighbouring warps share a row of the weight, so that all but the first find it in the cache.
+SHARDTUNE_KERNEL(Nf4Matmul) {
+  constexpr int kRows = Nf4Matmul::kRows;
+  constexpr int kEach = Nf4Matmul::kPacksEach;
+  __shared__ float levels[1 << bits_of(Code::kNf4)];
+  share_table(call.levels, levels);
+  const Team team(kWarp);
+  const int64_t bands = (call.in.rows + kRows - 1) / kRows;
+  const int64_t column = team.index / bands;
+  const int64_t first = (team.index - column * bands) * kRows;
+  if (column >= call.out.cols) return;
+  std::array<float, kRows> sums{};
+#pragma unroll 1
+  for (int64_t start = int64_t{team.lane} * kPack; start < call.in.cols; start += kEach * kBlockElements) {
+    std::array<uint32_t, kEach> codes{};
+    std::array<float, kEach> scales{};
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      if (start + n * kBlockElements >= call.in.cols) continue;
+      const uint64_t element = column * call.in.cols + start + n * kBlockElements;
+      const auto block = static_cast<int64_t>(element / kBlockElements);
+      const auto place = static_cast<int>(element % kBlockElements);
+      codes[n] = read<uint32_t>(call.packed, block, place / kPack);
+      scales[n] = read<float>(call.packed, block, code_words(Code::kNf4) + place / group_of(Code::kNf4));
+    }
+#pragma unroll
+    for (int n = 0; n < kEach; ++n) {
+      const int64_t col = start + n * kBlockElements;
+      if (col >= call.in.cols) continue;
+      Pack weights;
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) weights[i] = levels[codes[n] >> (i * 4) & 0xf] * scales[n];
+      if (!is_wide(call.in))
+        weights = each([](float x) { return __uint_as_float(narrowed(0, x, DType::kBF16)); }, weights);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        if (first + i < call.in.rows) sums[i] += sum_of(times(weights, load({first + i, col, kPack}, call.in)));
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const float sum = warp_sum(sums[i]);
+    if (team.lane > 0 || first + i >= call.in.rows) continue;
+    set_value(call.out, first + i, column, sum + (call.base.data ? value_at(call.base, first + i, column) : 0));
+  }
+}
+
 }  // namespace shardtune::ops::gpu::kernels
