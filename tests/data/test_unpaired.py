@@ -90,9 +90,8 @@ def test_other_shapes_give_the_same_samples(smol, tmp_path):
 
 
 def test_labels_as_people_type_them(smol, tmp_path):
-    words = "TRUE,False,1,0,1.0,0.0, Yes ,NO,Good.,bad,👍🏽,👎,Thumbs Up,thumbs_down,thumbs-up,down,WAHR,FALSCH".split(
-        ","
-    )
+    words = ["TRUE", "False", "1", "0", "1.0", "0.0", " Yes ", "NO", "Good.", "bad", "👍🏽", "👎", "WAHR", "FALSCH"]
+    words += ["Thumbs Up", "thumbs_down", "thumbs-up", "down"]
     lines = [f"Q{i};A;{word}" for i, word in enumerate([*words, "", "N/A"])]
     file = write(tmp_path / "a.csv", "\n".join(["Question;Answer;Feedback", *lines]))
     found, log = samples_and_log(smol, file, KTO)
