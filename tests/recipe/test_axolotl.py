@@ -107,7 +107,32 @@ def test_what_is_left_out_or_null_has_axolotls_default(tmp_path):
         ),
         (["rl=simpo", "datasets.0.type=chatml.intel"], {"objective.nll_weight": 1, "data.prompt": "question"}),
         (
-            ["optimizer=muon", "optimizer.name=sgd", "data.train=a.csv"],
+            ["rl=orpo", "orpo_alpha=0.2", "datasets.0.type=chat_template.argilla", "lora_dropout=0.1"],
+            {"objective.name": "orpo", "objective.beta": 0.2, "data.format": "preference", "lora.dropout": 0},
+        ),
+        (
+            ["rl=kto", "rl_beta=0.5", "kto_undesirable_weight=2", "datasets.0.type=chatml.intel"],
+            {
+                "objective.beta": 0.5,
+                "objective.undesirable_weight": 2,
+                "data.prompt": "question",
+                "data.label": "label",
+            },
+        ),
+        (
+            ["rl=grpo", "trl.num_generations=3", "datasets.0.type=my.transform", "data.prompt=question"],
+            {"objective.name": "grpo", "objective.beta": 0, "train.batch": 2, "data.template": "auto"},
+        ),
+        (
+            ["optimizer=muon"],
+            {"optimizer.name": "muon", "optimizer.adjust_lr": "match_rms_adamw", "optimizer.betas": [0.95, 0.95]},
+        ),
+        (
+            ["optimizer=muon", "--nproc", 2, "optimizer.adjust_lr=spectral_unclamped"],
+            {"optimizer.name": "muon", "optimizer.adjust_lr": "spectral_unclamped"},
+        ),
+        (
+            ["optimizer=dion", "optimizer.name=sgd", "data.train=a.csv"],
             {"optimizer.name": "sgd", "data.train": "a.csv"},
         ),
     ],
@@ -119,7 +144,10 @@ def test_overrides(config, overrides, expected):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("rl=grpo", "choose from dpo, ipo, simpo"),
+        ("optimizer=muon_8bit", "add optimizer.adjust_lr=spectral_unclamped"),
+        ("rl=gdpo", "choose from dpo, ipo, simpo, orpo, kto, grpo"),
+        ("rl=grpo", "a Python transform is not run"),
+        ("rl=kto", "choose a type of chatml or llama3"),
         ("relora=true", "relora=true is refused: it is not offered"),
         ("plugins=[my.Plugin]", "runs no Python; remove my.Plugin"),
         ("datasets.0.type=my.strategy", "choose chat_template, alpaca"),
@@ -128,6 +156,17 @@ def test_overrides(config, overrides, expected):
 )
 def test_a_bad_override_is_refused(config, override, message):
     assert message in refusal(config(), override)
+
+
+def test_unpaired_answers_are_read_by_their_fields(config, llama, tmp_path):
+    file = write_jsonl(
+        tmp_path / "a.jsonl", [{"q": "Hi", "a": "Hello", "ok": True}, {"q": "Hi", "a": "Go", "ok": False}]
+    )
+    fields = {"field_prompt": "q", "field_completion": "a", "field_label": "ok"}
+    recipe = config(base_model=str(llama), rl="kto", val_set_size=0, datasets=[{"path": str(file), "type": fields}])
+    tokenizer = reference_tokenizer(llama)
+    found = [(sample["input_ids"], sample["label"]) for sample in samples_of_recipe(recipe)]
+    assert found == [(tokenizer.encode("HiHello</s>"), 1), (tokenizer.encode("HiGo</s>"), 0)]
 
 
 def test_data_sets_that_are_no_list_are_refused(config):

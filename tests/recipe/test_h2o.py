@@ -313,6 +313,13 @@ def test_native_keys_in_steps_override_those_in_epochs(tmp_path):
     assert converted.has({"optimizer.warmup_epochs": 0, "train.eval_epochs": "none", "train.eval_every": 7})
 
 
+def test_the_paired_kto_loss_is_not_taken_for_kto(tmp_path):
+    (tmp_path / "cfg.yaml").write_text(CONFIG)
+    words = [tmp_path / "cfg.yaml", "problem_type=text_dpo_modeling", "training.loss_function=KTOPairLoss"]
+    assert "objective.name=kto reads each pair as a good and a bad answer" in refusal(*words)
+    assert convert(*words, "objective.name=kto").has({"objective.name": "kto"})
+
+
 def test_a_native_key_in_the_file_lifts_a_refusal(tmp_path):
     file = tmp_path / "cfg.yaml"
     file.write_text(CONFIG + "optimizer: {name: adam}\n")

@@ -47,6 +47,7 @@ INFO = {
         "ranking": True,
         "columns": {"messages": "conversations", "chosen": "good", "rejected": "bad"},
     },
+    "judged": {"file_name": "judged.jsonl", "formatting": "sharegpt", "columns": {"kto_tag": "liked"}},
     "remote": {"hf_hub_url": "some/rows", "ms_hub_url": "other/rows", "subset": "en", "split": "dev", "num_samples": 2},
     "pictures": {"file_name": "pictures.json", "columns": {"images": "images"}},
     "scripted": {"script_url": "rows"},
@@ -106,6 +107,15 @@ def test_each_key_has_a_fate_and_the_rest_their_defaults():
         ),
         (["stage=dpo", "dataset=pairs", "adapter_name_or_path=a"], {"lora.init": "a", "objective.reference": "base"}),
         (["stage=dpo", "dataset=pairs", "pref_loss=simpo"], {"objective.beta": 0.1, "objective.gamma": 0.5}),
+        (
+            ["stage=dpo", "dataset=pairs", "pref_loss=orpo", "pref_ftx=0.5"],
+            {"objective.name": "orpo", "objective.nll_weight": 1.5},
+        ),
+        (
+            ["stage=kto", "dataset=judged", "kto_chosen_weight=2", "adapter_name_or_path=a"],
+            {"objective.desirable_weight": 2, "data.label": "liked", "objective.reference": "base"},
+        ),
+        (["use_muon=true", "optim=adamw_torch"], {"optimizer.name": "muon", "optimizer.betas": [0.9, 0.999]}),
     ],
 )
 def test_overrides(overrides, expected):
@@ -120,7 +130,8 @@ def test_overrides(overrides, expected):
         ("dataset=pictures", "data/dataset_info.json: dataset_info.pictures.columns.images=images is refused"),
         ("dataset=scripted", "scripted is neither a file nor on the Hugging Face Hub"),
         ("dataset=pairs", "the stage dpo needs data sets with ranking"),
-        ("stage=ppo", "choose from pt, sft, dpo"),
+        ("stage=ppo", "choose from pt, sft, dpo, kto"),
+        ("stage=kto", "the stage kto needs the labels' column"),
         ("do_train=false", "only recipes that train are read"),
         ("mix_strategy=interleave_over", "with a weight for each source"),
         ("use_galore=true", "it is not offered"),

@@ -1,4 +1,4 @@
-// Axolotl's configs, but for their data. Each default is Axolotl's.
+// Axolotl's configs, but for their loss and their data. Each default is Axolotl's.
 #include "recipe/foreign/axolotl.h"
 
 #include <algorithm>
@@ -103,7 +103,7 @@ void translate_lora(Translation& keys, Value& adapter) {
   Value& rank = keys("lora_r").or_else("8").to("lora.rank");
   adapter.to("lora.rank", {{"lora", rank.text()}, {"qlora", rank.text()}});
   keys("lora_alpha").to("lora.alpha");
-  keys("lora_dropout").to("lora.dropout");
+  translate_lora_dropout(keys("lora_dropout"), /*drops_out=*/!keys("rl").is_among("kto orpo"));
   translate_targets(keys);
   keys("lora_modules_to_save").to("lora.modules_to_save");
   keys("lora_model_dir").to("lora.init");
@@ -141,34 +141,6 @@ bool translate_adapter(Translation& keys) {
   return adapter.is_set();
 }
 
-// Returns whether it learns from pairs.
-bool translate_loss(Translation& keys) {
-  Value& method = keys("rl");
-  if (!method.is_set()) {
-    method.to("objective.name", "cross_entropy");
-    return false;
-  }
-  method.to("objective.name", {{"dpo", "dpo"}, {"ipo", "ipo"}, {"simpo", "simpo"}});
-  Value& beta = keys("dpo_beta").is_set() ? keys("dpo_beta") : keys("rl_beta");
-  beta.or_else("0.1").to("objective.beta");
-  if (method.is("simpo")) {
-    keys("simpo_gamma").or_else("0.5").to("objective.gamma");
-    keys("cpo_alpha").or_else("1").to("objective.nll_weight");
-    return true;
-  }
-  keys("dpo_label_smoothing").to("objective.label_smoothing");
-  keys("rpo_alpha").to("objective.nll_weight");
-  if (Value& loss = keys("dpo_loss_type"); loss.is_set() && method.is("dpo")) {
-    const Texts names = loss.texts();
-    if (names.size() == 1 && (names[0] == "sigmoid" || names[0] == "hinge" || names[0] == "ipo")) {
-      loss.to("objective.name", names[0] == "sigmoid" ? "dpo" : names[0]);
-    } else {
-      loss.refuse("choose one of sigmoid, hinge and ipo", "objective.name");
-    }
-  }
-  return true;
-}
-
 void translate_embedding_rate(Translation& keys) {
   for (Value* value : keys.rest_among("embedding_lr embedding_lr_scale")) {
     value->no_effect("it is not set");
@@ -177,6 +149,23 @@ void translate_embedding_rate(Translation& keys) {
     translate_second_rate(*value, value->number() * (is_factor ? keys("learning_rate").number() : 1),
                           {"embed_tokens", "lm_head"});
     if (keys("loraplus_lr_ratio").is_set()) value->refuse("there is one second rate; remove this or loraplus_lr_ratio");
+  }
+}
+
+// It has one Muon for a single device, which is ours, and another for the rest.
+void prepare_axolotl_muon(Translation& keys, int ranks) {
+  Value& name = keys("optimizer");
+  if (ranks > 1 || name.is("muon_8bit") || !keys("fsdp").is_off() ||
+      std::ranges::any_of(keys.all("fsdp_config"), &Value::is_set)) {
+    name.refuse(
+        "Axolotl's distributed Muon scales the rate otherwise than that of one device; add "
+        "optimizer.adjust_lr=spectral_unclamped for the first, or match_rms_adamw for the second",
+        "optimizer.adjust_lr");
+  }
+  if (keys("adam_beta1").is_set() && keys("adam_beta2").is_set()) return;
+  for (const char* path : {"adam_beta1", "adam_beta2"}) {
+    if (keys(path).is_set()) keys(path).differs("Axolotl's Muon would ignore it without the other beta");
+    keys(path).or_else("0.95");
   }
 }
 
@@ -207,13 +196,16 @@ void translate_the_rest(Translation& keys) {
 void translate_axolotl(Translation& keys, int ranks) {
   translate_model(keys);
   const bool has_adapter = translate_adapter(keys);
-  const bool validates = translate_axolotl_data(keys, translate_loss(keys));
+  const AxolotlRows rows = translate_axolotl_loss(keys);
+  const bool validates = translate_axolotl_data(keys, rows);
+  Value* const generations = rows == AxolotlRows::kPrompts ? &keys("trl.num_generations") : nullptr;
   ranks = data_ranks(
       keys, {"tensor_parallel_size", "context_parallel_size", "context_parallel.size", "sequence_parallel_degree"},
       ranks);
   if (Value& often = keys("evals_per_epoch").no_effect("no rows are validated on"); validates && often.is_set())
     often.to("train.eval_epochs", fmt::format("{:.6g}", 1.0 / static_cast<double>(often.count())))
         .yields_to("train.eval_every");
+  if (keys("optimizer").is_among("muon muon_8bit")) prepare_axolotl_muon(keys, ranks);
   Value& ratio = keys("warmup_ratio");
   const bool has_own_warmup = ratio.is_set() || keys("warmup_steps").is_set();
   translate_trainer(keys, {.batch = keys("micro_batch_size").or_else("1"),
@@ -223,10 +215,11 @@ void translate_axolotl(Translation& keys, int ranks) {
                            .warmup_ratio = has_own_warmup ? ratio : ratio.or_else("0.03"),
                            .ranks = ranks,
                            .has_adapter = has_adapter,
-                           .validates = validates});
+                           .validates = validates,
+                           .generations = generations});
   if (!has_own_warmup && !keys("lr_scheduler").is("constant")) ratio.differs("the warm-up may pass 100 steps");
   if (Value& whole = keys("batch_size").no_effect("it is not set"); whole.is_set())
-    whole.to("train.batch", std::to_string(whole.count() * ranks));
+    whole.to("train.batch", samples_in_step(keys, whole.count() * ranks, generations));
   translate_embedding_rate(keys);
   translate_the_rest(keys);
 }

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "recipe/foreign/axolotl.h"
+#include "recipe/foreign/grpo_keys.h"
 #include "recipe/foreign/trainer.h"
 
 namespace shardtune::recipe::foreign {
@@ -27,17 +28,22 @@ std::optional<std::pair<std::string, std::string>> around(const std::string& for
 
 class DataSet {
  public:
-  DataSet(Translation& keys, std::string path, bool has_pairs) : keys_(keys), path_(std::move(path)) {
+  DataSet(Translation& keys, std::string path, AxolotlRows rows) : keys_(keys), path_(std::move(path)) {
     read_place();
     Value& type = own("type");
     const bool is_custom = !type.is_given() && !keys.all(path_ + ".type").empty();
-    if (has_pairs) {
+    if (rows == AxolotlRows::kPairs) {
       source.set(type, "format", "preference");
       is_custom ? read_custom_pairs() : read_pairs(type);
+    } else if (rows == AxolotlRows::kUnpaired) {
+      is_custom ? read_custom_unpaired() : read_unpaired(type);
+    } else if (rows == AxolotlRows::kPrompts) {
+      read_prompts_to_complete(type, is_custom);
     } else {
       is_custom ? read_custom_prompts() : read_rows(type);
     }
-    if (source.text_of("format") != "tokens") source.set(type, "label", "none");
+    const bool may_have_labels = rows == AxolotlRows::kAnswers || rows == AxolotlRows::kPairs;
+    if (may_have_labels && source.text_of("format") != "tokens") source.set(type, "label", "none");
     read_share();
     for (Value* value : among("ds_type trust_remote_code preprocess_shards input_format"))
       value->no_effect("it tunes the datasets library");
@@ -152,6 +158,10 @@ class DataSet {
       const std::string& path = value->entry().path;
       source.rename(*value, {std::string_view(path).substr(path.rfind('.') + 1)});
     }
+    read_template(type);
+  }
+
+  void read_template(Value& type) {
     const bool has_own = own("chat_template").is_set();
     Value& name = has_own ? own("chat_template") : keys_("chat_template");
     Value& file = has_own ? own("chat_template_jinja") : keys_("chat_template_jinja");
@@ -187,6 +197,58 @@ class DataSet {
     source.set(own("type.field_prompt").or_else("prompt"), "prompt");
     source.set(own("type.field_chosen").or_else("chosen"), "answer");
     source.set(own("type.field_rejected").or_else("rejected"), "rejected");
+    read_custom_formats({"chosen", "rejected"});
+  }
+
+  void read_unpaired(Value& type) {
+    const std::string name = type.text();
+    const std::string family = name.substr(0, name.find('.'));
+    const std::string kind = name.substr(std::min(family.size() + 1, name.size()));
+    layout = {&type, "none"};
+    if (!type.is_set()) return;
+    if ((family != "chatml" && family != "llama3") ||
+        std::ranges::count(Texts{"argilla", "argilla_chat", "intel", "prompt_pairs", "ultra"}, kind) == 0) {
+      type.refuse("choose a type of chatml or llama3, or give the fields", "data.format");
+      layout = {};
+      return;
+    }
+    layout = {&type, family, {}, true};
+    source.set(type, "label", "label");
+    source.set(type, "format", kind == "argilla_chat" ? "messages" : "prompt_answer");
+    source.set(type, "prompt",
+               kind == "argilla_chat" ? "completion"
+               : kind == "argilla"    ? "instruction"
+               : kind == "intel"      ? "question"
+                                      : "prompt");
+    if (kind != "argilla_chat") source.set(type, "answer", "completion");
+  }
+
+  void read_custom_unpaired() {
+    source.set(own("type"), "format", "prompt_answer");
+    source.set(own("type.field_prompt").or_else("prompt"), "prompt");
+    source.set(own("type.field_completion").or_else("completion"), "answer");
+    source.set(own("type.field_label").or_else("label"), "label");
+    read_custom_formats({"completion"});
+  }
+
+  // Any type is a Python function that makes the column `prompt`.
+  void read_prompts_to_complete(Value& type, bool is_custom) {
+    if (is_custom || (type.is_set() && !type.is_among("passthrough*"))) {
+      for (Value* value : keys_.all(path_ + ".type")) {
+        value->refuse(
+            "a Python transform is not run; name the prompt's column in data.prompt, and do the rest with data.answer "
+            "and data.system_prompt",
+            "data.prompt");
+      }
+    }
+    Value& rows = own("path");
+    type.no_effect("the rows are read as they are");
+    note_plain_texts(rows);
+    read_template(rows);
+  }
+
+  // The text around the prompt, and around each of the `answers`.
+  void read_custom_formats(const Texts& answers) {
     Value& format = own("type.prompt_format").or_else("{prompt}");
     const auto frame = around(format.text(), "{prompt}");
     if (!frame || around(format.text(), "{system}")) {
@@ -196,7 +258,7 @@ class DataSet {
       source.set(own("type.field_system"), "system", "none");
       mark(format, "", frame->first, frame->second);
     }
-    for (const std::string side : {"chosen", "rejected"}) {
+    for (const std::string& side : answers) {
       Value& answer = own("type." + side + "_format").or_else("{" + side + "}").honoured("the answer is its column");
       const auto ends = around(answer.text(), "{" + side + "}");
       if (!ends || !ends->first.empty()) {
@@ -354,24 +416,25 @@ void translate_order(Translation& keys) {
 
 }  // namespace
 
-bool translate_axolotl_data(Translation& keys, bool has_pairs) {
+bool translate_axolotl_data(Translation& keys, AxolotlRows rows) {
   std::vector<Layout> layouts;
   const auto read_list = [&](const std::string& section) {
     std::vector<Source> sources;
     for (const std::string& path : numbered_sections(keys, section)) {
-      DataSet set(keys, path, has_pairs);
+      DataSet set(keys, path, rows);
       layouts.push_back(set.layout);
       sources.push_back(std::move(set.source));
     }
     for (Value* value : keys.rest_among(section)) {
       if (sources.empty()) value->only_off("write a list of data sets, each with a path and a type");
     }
-    translate_length(keys, sources);
+    if (rows != AxolotlRows::kPrompts) translate_length(keys, sources);
     return sources;
   };
   std::vector<Source> train = read_list("datasets");
   const std::vector<Source> validation = read_list("test_datasets");
-  keys("sequence_len").no_effect("there is no data set");
+  for (Value* value : keys.rest_among("sequence_len excess_length_strategy"))
+    value->no_effect(rows == AxolotlRows::kPrompts ? "it does not limit GRPO's prompts" : "there is no data set");
   for (Value* value : keys.rest("pretraining_dataset")) {
     value->no_effect("it is not set");
     if (value->is_set())
@@ -382,8 +445,8 @@ bool translate_axolotl_data(Translation& keys, bool has_pairs) {
   assign_layouts(layouts);
   assign_sources(train, validation);
 
-  Value& inputs = keys("train_on_inputs").no_effect("pairs train their answers");
-  if (!has_pairs) inputs.to("data.train_on", inputs.flag() ? "all" : "answers");
+  Value& inputs = keys("train_on_inputs").no_effect("`rl` trains only answers");
+  if (rows == AxolotlRows::kAnswers) inputs.to("data.train_on", inputs.flag() ? "all" : "answers");
   for (Value* value : keys.rest_among("chat_template chat_template_jinja")) {
     value->no_effect("it is not set, or another names the template");
     if (value->is_set() && std::ranges::none_of(layouts, &Layout::is_chat))

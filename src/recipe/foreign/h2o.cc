@@ -146,6 +146,12 @@ void translate_loss(Translation& keys, Problem problem, int gpus) {
   if (problem == Problem::kLanguage) return translate_cross_entropy(keys, gpus);
   if (problem == Problem::kPreference) {
     Value& loss = keys("training.loss_function", "DPOLoss");
+    if (loss.is("KTOPairLoss")) {
+      loss.refuse(
+          "it weighs each answer against the batch's other side, unlike KTO; objective.name=kto reads each "
+          "pair as a good and a bad answer",
+          "objective.name");
+    }
     loss.to("objective.name", {{"DPOLoss", "dpo"},
                                {"DPOHingeLoss", "hinge"},
                                {"DPOIPOLoss", "ipo"},

@@ -15,11 +15,12 @@
 #include "recipe/foreign/references.h"
 #include "recipe/foreign/sharding_keys.h"
 #include "recipe/foreign/torchtune.h"
+#include "recipe/foreign/trl.h"
 
 namespace shardtune::recipe::foreign {
 namespace {
 
-enum class Tool { kNative, kTorchtune, kH2o, kAxolotl, kLlamaFactory };
+enum class Tool { kNative, kTorchtune, kH2o, kAxolotl, kLlamaFactory, kTrl };
 
 // By keys that no native recipe has.
 Tool tool_of(const YamlNode& root) {
@@ -38,6 +39,7 @@ Tool tool_of(const YamlNode& root) {
   if (names.contains("model_name_or_path") &&
       (names.contains("dataset") || names.contains("stage") || names.contains("template")))
     return Tool::kLlamaFactory;
+  if (names.contains("model_name_or_path") && names.contains("dataset_name")) return Tool::kTrl;
   return Tool::kNative;
 }
 
@@ -84,6 +86,9 @@ class Importer {
     } else if (tool_ == Tool::kLlamaFactory) {
       translate_llama_factory(keys, request_.ranks);
       imported.report.tool = "LLaMA-Factory";
+    } else if (tool_ == Tool::kTrl) {
+      translate_trl(keys, request_.ranks);
+      imported.report.tool = "TRL";
     }
     translate_megatron(keys);
     translate_deepspeed(keys, imported.listed_gpus > 0 ? imported.listed_gpus : request_.ranks);
@@ -155,6 +160,7 @@ class Importer {
     if (tool_ != Tool::kTorchtune) {
       // The run's length joins the foreign keys, as some of them are shares of it. Axolotl has an `optimizer`.
       if (path == "train.steps" || path == "train.epochs") return false;
+      if (tool_ == Tool::kTrl && path == "objective.name") return false;  // It says what the other keys mean.
       return find_key(path) != nullptr || (is_section(section) && section != path);
     }
     const bool is_torchtunes = value == "null" || value == "None" || value.find("${") != std::string::npos ||

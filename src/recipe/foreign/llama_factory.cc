@@ -8,7 +8,7 @@ namespace {
 
 // Each is refused unless it is off.
 constexpr std::string_view kFactoryMethods =
-    "use_galore use_apollo use_badam use_adam_mini use_muon use_llama_pro use_dft_loss use_asft_loss use_eaft_loss "
+    "use_galore use_apollo use_badam use_adam_mini use_llama_pro use_dft_loss use_asft_loss use_eaft_loss "
     "pissa_init pissa_convert shift_attn mixture_of_depths rope_scaling label_smoothing_factor "
     "pref_bco_weight ld_alpha ref_model_adapters ref_model_quantization_bit freeze_language_model kt_use_lora_experts";
 
@@ -34,25 +34,48 @@ constexpr std::string_view kFactoryReports =
     "plot_loss print_param_status disable_tqdm project debug skip_memory_metrics enable_torch_profiler "
     "profile_modules compute_accuracy do_eval eval_delay eval_on_each_dataset";
 
+void refuse_other_reference(Translation& keys) {
+  if (Value& reference = keys("ref_model"); reference.is_set() && !reference.is(keys("model_name_or_path").text()))
+    reference.refuse("the reference is the model that the run starts from; remove it");
+}
+
+void translate_factory_kto(Translation& keys, Value& stage) {
+  note_kto_estimate(stage.to("objective.name", "kto"));
+  keys("pref_beta").or_else("0.1").to("objective.beta");
+  keys("kto_chosen_weight").to("objective.desirable_weight");
+  keys("kto_rejected_weight").to("objective.undesirable_weight");
+  keys("pref_ftx").only_off("kto adds no cross-entropy; remove it");
+  refuse_other_reference(keys);
+}
+
 FactoryStage translate_stage(Translation& keys) {
   if (Value& trains = keys("do_train").or_else("false").honoured("it trains"); !trains.flag())
     trains.refuse("only recipes that train are read; set it to true, or see `shardtune eval`, `generate` and `export`");
   keys("moe_aux_loss_coef").to("objective.router_weight");
   Value& stage = keys("stage").or_else("sft");
+  if (stage.is("kto")) {
+    translate_factory_kto(keys, stage);
+    return FactoryStage::kUnpaired;
+  }
   if (!stage.is("dpo")) {
-    stage.to("objective.name", {{"pt", "cross_entropy"}, {"sft", "cross_entropy"}, {"dpo", "dpo"}});
+    stage.to("objective.name", {{"pt", "cross_entropy"}, {"sft", "cross_entropy"}, {"dpo", "dpo"}, {"kto", "kto"}});
     return stage.is("pt") ? FactoryStage::kText : stage.is("rm") ? FactoryStage::kPairs : FactoryStage::kChats;
   }
   stage.honoured("in objective.name");
   Value& loss = keys("pref_loss").or_else("sigmoid");
-  loss.to("objective.name", {{"sigmoid", "dpo"}, {"hinge", "hinge"}, {"ipo", "ipo"}, {"simpo", "simpo"}});
+  loss.to("objective.name",
+          {{"sigmoid", "dpo"}, {"hinge", "hinge"}, {"ipo", "ipo"}, {"simpo", "simpo"}, {"orpo", "orpo"}});
   keys("pref_beta").or_else("0.1").to("objective.beta");
-  if (Value& mixed = keys("pref_ftx"); !mixed.is_off())
+  Value& mixed = keys("pref_ftx");
+  if (loss.is("orpo")) {
+    loss.differs("as in TRL, the cross-entropy includes the prompt, and is a mean over tokens, not over samples");
+    if (!mixed.is_off()) mixed.to("objective.nll_weight", fmt::format("{}", 1 + mixed.number()));
+  } else if (!mixed.is_off()) {
     mixed.to("objective.nll_weight").differs("that cross-entropy is a mean over tokens, not over samples");
+  }
   if (loss.is("sigmoid")) keys("dpo_label_smoothing").to("objective.label_smoothing");
   if (loss.is("simpo")) keys("simpo_gamma").or_else("0.5").to("objective.gamma");
-  if (Value& reference = keys("ref_model"); reference.is_set() && !reference.is(keys("model_name_or_path").text()))
-    reference.refuse("the reference is the model that the run starts from; remove it");
+  refuse_other_reference(keys);
   return FactoryStage::kPairs;
 }
 
@@ -76,7 +99,9 @@ void translate_lora(Translation& keys, Value& type, FactoryStage stage) {
   } else if (!adapters.empty()) {
     Value& folder = keys("adapter_folder").honoured("in lora.init");
     earlier.to("lora.init", folder.is_set() ? adapters[0] + "/" + folder.text() : adapters[0]);
-    if (stage == FactoryStage::kPairs && !keys("pref_loss").is("simpo")) earlier.to("objective.reference", "base");
+    const bool has_reference = stage == FactoryStage::kUnpaired ||
+                               (stage == FactoryStage::kPairs && !keys("pref_loss").is_among("simpo orpo"));
+    if (has_reference) earlier.to("objective.reference", "base");
   }
 
   Value& bits = keys("quantization_bit").no_effect("it is off");

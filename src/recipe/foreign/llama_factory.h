@@ -4,7 +4,7 @@
 
 namespace shardtune::recipe::foreign {
 
-enum class FactoryStage { kText, kChats, kPairs };
+enum class FactoryStage { kText, kChats, kPairs, kUnpaired };
 
 // Adds what dataset_info.json says of the data sets that the recipe names, as dataset_info.NAME.KEY.
 void load_dataset_info(Settings& settings);

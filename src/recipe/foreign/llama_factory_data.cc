@@ -141,6 +141,11 @@ class FactoryDataSet {
     source.rename(own("columns.tools"), {"tools"});
     Value& tag = own("columns.kto_tag");
     source.set(tag, "label", tag.is_set() ? tag.text() : "none");
+    if (stage == FactoryStage::kUnpaired) {
+      if (!tag.is_set() && !source.paths.empty())
+        tag.refuse("the stage kto needs the labels' column; name it", "data.label");
+      return;
+    }
     if (tag.is_set()) tag.differs("the good answers are trained on, and the bad ones skipped");
     if (stage != FactoryStage::kPairs) return;
     source.set(formatting, "format", "preference");
@@ -190,7 +195,7 @@ void translate_layout(Translation& keys, FactoryStage stage) {
     value->no_effect("the chat template decides");
     if (!value->is_off()) value->differs("the chat template decides");
   }
-  if (stage == FactoryStage::kPairs) return;
+  if (stage != FactoryStage::kChats) return;
   Value& prompts = keys("train_on_prompt");
   Value& history = keys("mask_history");
   for (Value* value : {&prompts, &history})

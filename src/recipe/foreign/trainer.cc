@@ -38,7 +38,8 @@ RunLength translate_length(Translation& keys, Value& epochs) {
 
 void translate_batch(Translation& keys, const TrainerKeys& own) {
   Value& accumulation = keys("gradient_accumulation_steps").or_else("1");
-  const std::string batch = std::to_string(own.batch.count() * accumulation.count() * own.ranks);
+  const std::string batch =
+      samples_in_step(keys, own.batch.count() * accumulation.count() * own.ranks, own.generations);
   own.batch.to("train.batch", batch).honoured(fmt::format("for {} rank{}", own.ranks, own.ranks == 1 ? "" : "s"));
   accumulation.to("train.batch", batch);
   keys("dataloader_drop_last").to("data.drop_last");
@@ -52,18 +53,24 @@ void translate_batch(Translation& keys, const TrainerKeys& own) {
 
 void translate_optimizer(Translation& keys, const TrainerKeys& own) {
   Value& name = own.optimizer;
-  if (name.is_among("adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused paged_adamw_32bit optimi_adamw")) {
+  if (Value* muon = keys("use_muon").flag() ? &keys("use_muon") : name.is_among("muon muon_8bit") ? &name : nullptr) {
+    name.no_effect("use_muon decides");
+    muon->to("optimizer.name", "muon").to("optimizer.adjust_lr", "match_rms_adamw");
+    if (muon->is("muon_8bit")) muon->differs("the momentum is kept in fp32");
+  } else if (name.is_among("adamw_torch adamw_torch_fused adamw_hf adamw_apex_fused paged_adamw_32bit optimi_adamw")) {
     name.to("optimizer.name", "adamw");
   } else if (name.is_among("adamw_8bit adamw_bnb_8bit paged_adamw_8bit adamw_torch_8bit adamw_torch_4bit ao_adamw_*")) {
     name.to("optimizer.name", "adamw_8bit").differs("the moments are rounded to 8 bits in shardtune's own way");
   } else if (name.is("sgd")) {
     name.to("optimizer.name", "sgd").to("optimizer.momentum", "0");
   } else {
-    name.refuse("choose adamw_torch, adamw_8bit or sgd", "optimizer.name");
+    name.refuse("choose adamw_torch, adamw_8bit, sgd or muon", "optimizer.name");
   }
+  keys("use_muon").no_effect("it is off");
   keys("learning_rate").to("optimizer.lr");
   Value& decay = keys("weight_decay").or_else("0").to("optimizer.weight_decay");
-  if (decay.number() > 0 && !own.has_adapter) decay.differs("norms and biases decay too");
+  const bool is_muon = keys("use_muon").flag() || name.is_among("muon muon_8bit");  // Which decays them there too.
+  if (decay.number() > 0 && !own.has_adapter && !is_muon) decay.differs("norms and biases decay too");
   Value& first = keys("adam_beta1").or_else("0.9");
   Value& second = keys("adam_beta2").or_else("0.999");
   for (Value* beta : {&first, &second}) beta->to("optimizer.betas", Texts{first.text(), second.text()});
@@ -231,6 +238,38 @@ void translate_trainer(Translation& keys, const TrainerKeys& own) {
   for (Value* value : keys.rest_among("ddp_* dataloader_* torch_* accelerator_config low_cpu_mem_usage local_rank "
                                       "remove_unused_columns include_* use_ray ray_* resources_per_worker profiler_*"))
     value->no_effect("it tunes PyTorch");
+}
+
+std::string samples_in_step(Translation& keys, int64_t sequences, Value* generations) {
+  if (generations == nullptr) return std::to_string(sequences);
+  if (sequences % generations->count() != 0) {
+    generations->refuse(fmt::format("it does not divide a step's {} completions; change the batch or --nproc, or give "
+                                    "the number of prompts in train.batch",
+                                    sequences),
+                        "train.batch");
+  }
+  const std::string& path = generations->entry().path;
+  const std::string prefix = path.substr(0, path.find('.') + 1);
+  const auto expect_one_step = [](Value& value, int64_t count) {
+    value.honoured("a round of sampling is one step's");
+    if (value.is_set() && value.count() != count)
+      value.refuse("a round of sampling is one step's; remove it, and raise the batch or objective.updates instead");
+  };
+  expect_one_step(keys(prefix + "generation_batch_size"), sequences);
+  expect_one_step(keys(prefix + "steps_per_generation"), keys("gradient_accumulation_steps").count());
+  return std::to_string(std::max<int64_t>(sequences / generations->count(), 1));
+}
+
+void translate_lora_dropout(Value& share, bool drops_out) {
+  if (drops_out || share.is_off()) {
+    share.to("lora.dropout");
+  } else {
+    share.to("lora.dropout", "0").honoured("as TRL's trainer turns it off");
+  }
+}
+
+void note_kto_estimate(Value& method) {
+  method.differs("the KL estimate mismatches the answers of a whole step, not of one device's batch");
 }
 
 void translate_second_rate(Value& value, double rate, const Texts& names) {

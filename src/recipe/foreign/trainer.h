@@ -4,10 +4,10 @@
 
 #include "recipe/foreign/mix.h"
 
-// The arguments of transformers' Trainer, on which Axolotl and LLaMA-Factory both build.
+// The arguments of transformers' Trainer, on which TRL, Axolotl and LLaMA-Factory build.
 namespace shardtune::recipe::foreign {
 
-// The keys that the two name differently, each with its tool's default.
+// The keys that they name differently, each with its tool's default.
 struct TrainerKeys {
   Value& batch;  // Of one rank.
   Value& epochs;
@@ -17,9 +17,19 @@ struct TrainerKeys {
   int ranks;  // Those that have samples of their own.
   bool has_adapter;
   bool validates;
+  Value* generations = nullptr;  // For GRPO, whose batch counts that many completions for each prompt.
 };
 
 void translate_trainer(Translation& keys, const TrainerKeys& own);
+
+// train.batch for a step of that many sequences, which with `generations` are completions.
+std::string samples_in_step(Translation& keys, int64_t sequences, Value* generations);
+
+// Some of TRL's trainers turn every dropout off.
+void translate_lora_dropout(Value& share, bool drops_out);
+
+// For the key that asks for KTO.
+void note_kto_estimate(Value& method);
 
 // `rate` is the learning rate of the tensors in `names`.
 void translate_second_rate(Value& value, double rate, const Texts& names);
