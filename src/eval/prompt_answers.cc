@@ -55,7 +55,7 @@ std::vector<reward::Completion> complete_prompts(const data::Dataset& prompts,
   generate::Listeners listeners;
   listeners.on_pass = [&](int64_t finished) {
     between_passes();
-    if (finished > 0) show(finished);
+    if (finished > 0 && finished < std::ssize(requests)) show(finished);
   };
   if (!text.format().stop_text().empty()) {
     listeners.on_token = [&](size_t /*request*/, std::span<const int32_t> so_far) {

@@ -29,7 +29,8 @@ objective::RewardOptions rewards_to_score_with(const recipe::Recipe& lent, const
   for (const auto& [key, value, may_change] : recipe::key_values(asked)) {
     const bool runs_code = (key == "objective.reward" && reward::has(rewards, Kind::kImported)) ||
                            (key == "objective.reward_command" && !rewards.command.empty());
-    if (runs_code && !is_given(key)) unconfirmed.push_back(recipe::on_one_line(shell_quote(key + "=" + value)));
+    if (runs_code && !is_given(key))
+      unconfirmed.push_back(recipe::on_one_line(shell_quote(fmt::format("{}={}", key, value))));
   }
   if (unconfirmed.empty()) return rewards;
   throw InputError(

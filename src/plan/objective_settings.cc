@@ -2,11 +2,13 @@
 
 #include "base/log.h"
 #include "eval/metrics.h"
+#include "reward/settings.h"
 
 namespace shardtune::planning {
 namespace {
 
 using objective::Loss;
+using objective::ObjectiveOptions;
 
 // Warns if the key has another value than its default.
 void warn_unless(bool has_effect, const recipe::Recipe& recipe, std::string_view key, std::string_view reason) {
@@ -24,22 +26,57 @@ void warn_of_idle_keys(const objective::ObjectiveOptions& objective) {
     warn_unless(has_effect, section, key, "on this objective");
   };
   const Loss name = objective.name;
-  const double usual_beta = objective::ObjectiveOptions{.name = name}.reward_scale();
+  const bool is_grpo = name == Loss::kGrpo;
+  const bool distills = name == Loss::kDistill;
   const bool smooths =
       name == Loss::kDpo || name == Loss::kCpo || name == Loss::kSimPo || name == Loss::kClassification;
-  check(name == Loss::kCrossEntropy, "objective.average");
-  check(objective.is_preference() || objective.beta == usual_beta, "objective.beta");
+  const bool has_beta = objective.is_preference() || name == Loss::kKto || is_grpo || distills;
+  check(name == Loss::kCrossEntropy || distills, "objective.average");
+  check(has_beta || objective.beta == ObjectiveOptions{.name = name}.resolved_beta(), "objective.beta");
   check(objective.is_preference(), "objective.nll_weight");
   check(objective.needs_reference(), "objective.reference");
   check(name == Loss::kSimPo, "objective.gamma");
   check(name == Loss::kRegression, "objective.error");
   check(name == Loss::kRegression, "objective.label_scale");
   check(smooths, "objective.label_smoothing");
+  for (const char* key : {"objective.desirable_weight", "objective.undesirable_weight"}) check(name == Loss::kKto, key);
+  for (const char* key :
+       {"objective.teacher_revision", "objective.teacher_adapter", "objective.teacher_weight", "objective.answers"})
+    check(distills, key);
+  check(is_grpo || distills, "objective.temperature");
+  for (const char* key : {"objective.generations", "objective.max_tokens", "objective.top_k", "objective.top_p",
+                          "objective.sampling_batch"})
+    check(objective.samples(), key);
+  for (const char* key :
+       {"objective.updates", "objective.loss_type", "objective.scale_rewards", "objective.mask_truncated",
+        "objective.reward_weights", "objective.reward_pattern", "objective.reward_length", "objective.reward_timeout"})
+    check(is_grpo, key);
+  for (const char* key : {"objective.ratio", "objective.epsilon", "objective.epsilon_high"}) {
+    check(is_grpo, key);
+    warn_unless(!is_grpo || objective.updates > 1, section, key, "with objective.updates=1, where every ratio is 1");
+  }
+}
+
+void check_objective(const ObjectiveOptions& objective) {
+  const bool distills = objective.name == Loss::kDistill;
+  if (distills && objective.teacher.empty())
+    throw InputError("objective.name is distill, which needs a model to learn from; name one with objective.teacher");
+  if (!distills && !objective.teacher.empty())
+    throw InputError("objective.teacher is set, but only distill has a teacher; add objective.name=distill");
+  if (objective.name != Loss::kGrpo && !(objective.rewards.entries.empty() && objective.rewards.command.empty()))
+    throw InputError("the recipe names a reward, but only grpo learns from rewards; add objective.name=grpo");
+  if (distills && objective.resolved_beta() > 1)
+    throw InputError("objective.beta is {}, but distill takes one from 0 to 1", objective.resolved_beta());
+  if ((objective.is_preference() || objective.name == Loss::kKto) && objective.resolved_beta() == 0)
+    throw InputError("objective.beta is 0, with which nothing would be learnt; set it above 0, or to auto");
+  if (objective.name == Loss::kGrpo && objective.completions() < 2)
+    throw InputError("objective.generations is 1, but grpo compares a prompt's completions; set it to 2 or more");
 }
 
 }  // namespace
 
 Task task_for(const recipe::Recipe& request, const ModelSettings& settings) {
+  check_objective(request.objective);
   Task task{request.data, request.objective, request.tuning};
   task.data.padding_id = settings.config.padding_id;
   task.data.context = settings.config.max_positions;
@@ -85,21 +122,32 @@ Task resolve_objective(const Task& asked, const data::Dataset& samples) {
   Task task = asked;
   task.data.task = samples.task();
   objective::ObjectiveOptions& objective = task.objective;
-  if (samples.task() == data::Task::kNextToken) objective.name = Loss::kCrossEntropy;
+  if (objective.name == Loss::kDistill) {
+    using Answers = ObjectiveOptions::Answers;
+    objective.answers = samples.task() == data::Task::kPrompts ? Answers::kStudent : Answers::kData;
+    objective.teacher_weight = objective.teacher_share();
+  } else if (samples.task() == data::Task::kNextToken) {
+    objective.name = Loss::kCrossEntropy;
+  }
   if (samples.task() == data::Task::kPreference && !objective.is_preference()) objective.name = Loss::kDpo;
   if (objective.is_preference()) objective.nll_weight = objective.chosen_weight();
-  objective.beta = objective.reward_scale();
+  if (objective.samples()) objective.generations = objective.completions();
+  if (objective.name == Loss::kGrpo) objective.rewards = reward::resolve(objective.rewards, samples);
+  objective.beta = objective.resolved_beta();
+  objective.max_length = task.data.length_limit();
   warn_of_idle_keys(objective);
   return with_head(std::move(task), samples.classes());
 }
 
-void check_eval_settings(const recipe::EvalOptions& options, data::Task task) {
-  eval::check_metrics(options, task);
+void check_eval_settings(const recipe::EvalOptions& options, data::Task task, const ObjectiveOptions& objective) {
+  eval::check_metrics(options, task, objective);
+  const bool writes_answers = eval::wants_answers(options) || task == data::Task::kPrompts;
+  const bool asks_judge = eval::wants(options, "judge") || reward::has(objective.rewards, reward::Entry::Kind::kJudge);
   const recipe::Recipe section{.eval = options};
   for (const char* key : {"eval.answers", "eval.max_tokens", "eval.batch"})
-    warn_unless(eval::wants_answers(options), section, key, "without exact_match, bleu or judge in eval.metrics");
+    warn_unless(writes_answers, section, key, "without exact_match, bleu or judge in eval.metrics");
   for (const char* key : {"eval.judge_url", "eval.judge_model", "eval.judge_prompt", "eval.judge_timeout"})
-    warn_unless(eval::wants(options, "judge"), section, key, "without judge in eval.metrics");
+    warn_unless(asks_judge, section, key, "without judge in eval.metrics");
 }
 
 bool refers_to_base(const objective::ObjectiveOptions& objective, const model::Architecture& model) {

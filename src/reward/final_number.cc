@@ -153,7 +153,7 @@ std::optional<double> take_exponent(std::string_view& text) {
 // Any of those, 1 1/2, 2^{10} or 3 × 10^8.
 std::optional<Number> take_number(std::string_view& text) {
   if (const std::optional<double> fraction = take_fraction(text)) return Number{*fraction};
-  const std::optional<Number> number = take_decimal(text);
+  std::optional<Number> number = take_decimal(text);
   if (!number) return std::nullopt;
   if (const std::optional<double> exponent = take_exponent(text)) return Number{std::pow(number->value, *exponent)};
   if (std::string_view rest = text; take_symbol(rest, "×") && absl::ConsumePrefix(&rest, "10")) {
@@ -182,7 +182,7 @@ bool is_part_of_word(std::string_view before) {
 bool ends_in_minus_sign(std::string_view before) {
   before = trim_end(before, "$");
   if (!absl::ConsumeSuffix(&before, "-")) return false;
-  return before.empty() || !(absl::ascii_isdigit(before.back()) || before.back() == ')' || before.back() == '-');
+  return before.empty() || (!absl::ascii_isdigit(before.back()) && before.back() != ')' && before.back() != '-');
 }
 
 struct Found {

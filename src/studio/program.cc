@@ -13,6 +13,7 @@
 #include "base/spelling.h"
 #include "base/trim.h"
 #include "hub/settings.h"
+#include "reward/settings.h"
 #include "studio/line_log.h"
 #include "studio/workspace.h"
 
@@ -161,6 +162,7 @@ Words Program::environment(Words variables) const {
     const std::scoped_lock lock(mutex_);
     if (!hub_token_.empty()) variables.push_back("HF_TOKEN=" + hub_token_);
   }
+  variables.push_back(fmt::format("{}=1", reward::kNoCodeVariable));
   Words all = variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;

@@ -10,6 +10,7 @@
 #include "recipe/mix_entry.h"
 #include "recipe/setting.h"
 #include "recipe/write.h"
+#include "reward/settings.h"
 #include "studio/http.h"
 
 namespace shardtune::studio {
@@ -18,9 +19,16 @@ namespace {
 using recipe::Key;
 using recipe::Type;
 
-constexpr std::array<std::string_view, 8> kPathKeys = {
-    "model",     "data.train",        "data.validation",   "data.template",
-    "lora.init", "eval.judge_prompt", "checkpoint.resume", "parallel.offload_dir"};
+constexpr std::array<std::string_view, 10> kPathKeys = {"model",
+                                                        "data.train",
+                                                        "data.validation",
+                                                        "data.template",
+                                                        "lora.init",
+                                                        "eval.judge_prompt",
+                                                        "checkpoint.resume",
+                                                        "parallel.offload_dir",
+                                                        "objective.teacher",
+                                                        "objective.teacher_adapter"};
 
 struct CommonKey {
   std::string_view name;
@@ -56,6 +64,8 @@ const char* name_of(Type type) {
       return "number";
     case Type::kNumberPair:
       return "number_pair";
+    case Type::kNumbers:
+      return "numbers";
     case Type::kNames:
       return "names";
     case Type::kFileOrFraction:
@@ -93,6 +103,11 @@ void check_setting(const std::string& name, const std::string& value, const Work
   if (name == "output") throw InputError("the studio chooses a run's folder; leave out output, and give it a name");
   assignment.place = "";
   const recipe::Setting setting = recipe::parse_setting(assignment);
+  for (const std::string& text : texts_in(setting)) {
+    const bool is_code = name == "objective.reward" && reward::Entry::parse(text).kind >= reward::Entry::Kind::kCommand;
+    if (is_code || name == "objective.reward_command")
+      throw InputError("{}: the studio runs no programs or functions as rewards; train from the command line", name);
+  }
   if (std::ranges::count(kPathKeys, name) == 0) return;
   for (std::string& path : texts_in(setting)) {
     if (assignment.key->takes_mix) recipe::read_mix_entry(std::string(path), path);

@@ -66,6 +66,13 @@ def test_functions_are_called_as_trl_calls_them_once_for_each_group_in_any_layou
     assert api.evaluate(run, rows, objective={"reward": rewards[1]}, quiet=True)["reward"] == 2
 
 
+def test_samples_and_plan_take_the_same_objective(api, policy):
+    objective = {"name": "grpo", "reward": [think_format_reward], "max_tokens": 12}
+    rows = prompt_rows(4)
+    assert rows[0]["prompt"] in str(api.samples(policy, rows, objective=objective))
+    assert api.plan(policy, rows, objective=objective, quiet=True)["fits"]
+
+
 def test_an_exception_stops_the_run_with_the_row_and_the_same_functions_continue_it(api, train):
     broken = True
 

@@ -266,11 +266,10 @@ TEST(Recipe, SuggestsTheNearestKey) {
 }
 
 TEST(Recipe, SuggestsNoUnrelatedKey) {
-  for (const char* typed : {"teacher",     "objective.teacher", "reward",    "temperature", "top_k",
-                            "tokenizer",   "packing",           "eos",       "name",        "x",
-                            "foo",         "workers",           "verbose",   "debug",       "token",
-                            "max",         "push_to_hub",       "lora.bias", "lora.task",   "lora.name",
-                            "train.exact", "logging_steps",     "a.b.c",     ".",           "_"}) {
+  for (const char* typed :
+       {"tokenizer", "packing",     "eos",           "name",  "x",           "foo",       "workers",
+        "verbose",   "debug",       "token",         "max",   "push_to_hub", "lora.bias", "lora.task",
+        "lora.name", "train.exact", "logging_steps", "a.b.c", ".",           "_"}) {
     expect_override_errors({{std::string(typed) + "=1", "; `shardtune train --help-all` lists the keys"}});
   }
 }

@@ -195,6 +195,9 @@ def test_a_run_from_elsewhere_starts_no_program_unless_the_user_names_it(train, 
         refusal = unwrapped(shardtune("eval", model, status=2, cwd=tmp_path).stderr)
         assert f"if you trust it, add '{command}'" in refusal
     assert "rewards/json" in shardtune("eval", run, "objective.reward=json", "--show", 1, cwd=tmp_path).stdout
+    (tmp_path / "answers.csv").write_text("prompt,answer\na,b\n")
+    as_text = ["objective.name=cross_entropy", "data.validation=answers.csv"]
+    assert "perplexity" in shardtune("eval", run, *as_text, cwd=tmp_path).stdout
     shardtune("generate", run, "--prompt", "a", "--max-tokens", 2, cwd=tmp_path)
     shardtune("train", *job("objective.reward=json", f"model={run}"), cwd=tmp_path)
     forbidden = {"SHARDTUNE_NO_REWARD_CODE": 1}
