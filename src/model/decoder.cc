@@ -353,7 +353,7 @@ Matrix Decoder::run_head(const Matrix& hidden) {
     store_.release();
     return outputs;
   }
-  if (is_taught(pass_))
+  if (divergence_ && is_taught(pass_))
     return divergence_->forward(hidden, teacher_hidden_, targets_, /*for_backward=*/pass_ == Pass::kTraining);
   head_.begin(hidden, targets_, /*for_backward=*/pass_ == Pass::kTraining);
   for (const VocabularyBlock& block : model_.head) {

@@ -24,8 +24,9 @@ model::DecoderOptions second_decoder_options(const SecondModel& second, model::D
 }
 
 std::optional<model::Teacher> teacher_in(const Engine& engine, int first_unit) {
-  if (!engine.second || !engine.second->loss) return std::nullopt;
-  return model::Teacher{*engine.second_decoder, {engine.second->architecture, first_unit, *engine.second->loss}};
+  const SecondModel* second = engine.second.get();
+  if (second == nullptr || !second->loss) return std::nullopt;
+  return model::Teacher{*engine.second_decoder, {second->architecture, first_unit, *second->loss}};
 }
 
 }  // namespace
