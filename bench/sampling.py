@@ -29,11 +29,17 @@ from measure import (
     write_lines,
 )
 from random_data import paragraphs
-from random_weights import add_config_option, config_of, write_base
+from random_weights import add_config_option, config_of, write_adapter, write_base
 from tokenizers import Tokenizer
 from train_tokenizer import train_tokenizer
 
-WEIGHTS = {"bf16": [], "int8": ["train.precision=int8"], "nf4": ["lora.quantize=nf4"]}
+# Each is a folder and its settings. NF4 is only for the base of an adapter.
+WEIGHTS = {
+    "bf16": ["model"],
+    "int8": ["model", "train.precision=int8"],
+    "bf16+lora": ["adapter"],
+    "nf4+lora": ["adapter", "lora.quantize=nf4"],
+}
 GGUF_TYPES = ["fp16", "bf16"]
 
 
@@ -63,8 +69,9 @@ class Work:
     def speed(self, seconds: float) -> float:
         return float(self.texts * self.arguments.tokens / seconds)
 
-    def seconds_to_answer(self, tokens: int, settings: list[str]) -> float:
-        command: list[str | Path] = [PROGRAM, "generate", self.folder / "model", "device=cpu", *settings, "--raw"]
+    def seconds_to_answer(self, tokens: int, source: str, *settings: str) -> float:
+        command: list[str | Path] = [PROGRAM, "generate", self.folder / source, "device=cpu", *settings, "--raw"]
+        command += [f"model={self.folder}/model"] * (source == "adapter")
         command += ["--input", self.folder / "prompts.jsonl", f"--batch={self.texts}", f"--max-tokens={tokens}"]
         environment = os.environ | {"OMP_NUM_THREADS": str(self.arguments.threads)}
         start = time.perf_counter()
@@ -76,8 +83,8 @@ class Work:
         return seconds
 
     def ours(self, weights: str) -> float:
-        before = self.seconds_to_answer(1, WEIGHTS[weights])
-        return self.speed(self.seconds_to_answer(1 + self.arguments.tokens, WEIGHTS[weights]) - before)
+        before = self.seconds_to_answer(1, *WEIGHTS[weights])
+        return self.speed(self.seconds_to_answer(1 + self.arguments.tokens, *WEIGHTS[weights]) - before)
 
     def theirs(self, form: LlamaForm) -> float:
         command: list[str | Path] = [self.arguments.llama_python, "-I", BASELINES / "llama_cpp_decode.py"]
@@ -121,6 +128,7 @@ def main() -> None:
     with scratch_folder() as folder:
         config = config_of("SmolLM2-360M", arguments.config)
         model = write_base(folder / "model", config)
+        write_adapter(folder / "adapter", config, rank=16)
         train_tokenizer("byte-level", model, min(config["vocab_size"], 16_000), megabytes=0.1)
         for dtype in GGUF_TYPES:
             shardtune("export", model, folder / f"{dtype}.gguf", "--dtype", dtype)

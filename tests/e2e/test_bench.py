@@ -220,6 +220,6 @@ def test_the_sampling_benchmark_gives_both_sides_the_same_prompts_and_checks_our
     ours = [tokenizer.encode(row["prompt"]).ids for row in read_lines(model.parent / "prompts.jsonl")]
     assert ours == json.loads((model.parent / "prompts.json").read_text())
     assert [len(prompt) for prompt in set(map(tuple, ours))] == [8, 8, 8]
-    assert work.seconds_to_answer(2, []) > 0
+    assert work.seconds_to_answer(2, "model") > 0
     with pytest.raises(SystemExit, match="did not write 2 tokens for each of 3 prompts"):
-        work.seconds_to_answer(2, ["train.precision=none"])
+        work.seconds_to_answer(2, "model", "train.precision=none")

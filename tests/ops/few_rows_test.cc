@@ -122,9 +122,9 @@ TEST(CachedAttention, GivesAQueryWhatItGetsInAWholeText) {
   for_each_target([](Kernels& kernels) {
     Bench b(kernels);
     constexpr int64_t kTokens = 150;
-    Attention call{.query = b.random(kTokens, 6 * 32),
-                   .key = b.random(kTokens, 2 * 32),
-                   .value = b.random(kTokens, 2 * 32),
+    Attention call{.query = b.random(kTokens, 192),
+                   .key = b.random(kTokens, 64),
+                   .value = b.random(kTokens, 64),
                    .log_sum_exp = b.random(kTokens, 6),
                    .head_dim = 32,
                    .scale = 0.17F};
