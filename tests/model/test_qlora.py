@@ -10,6 +10,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from families import OneByOne, load_eager, make_family
 from footprint import measured
 from harness import ROOT, shardtune
+from letters import make_letters_model
 from methods import moved_adapter, train_sharded_and_resume
 from noise import draw_as_shardtune
 from peft import PeftModel
@@ -145,6 +146,17 @@ def test_the_command_that_a_run_suggests_generates_as_it_was_trained(chat_model,
         assert got.stdout == tokenizer.decode(want[0, ids.shape[1] :]) + "\n"
         texts.add(got.stdout)
     assert len(texts) == 2
+
+
+def test_generating_straight_from_the_codes_equals_peft(tmp_path):
+    """Its rows are whole groups of 64."""
+    base = make_letters_model(tmp_path / "base", hidden_size=64, intermediate_size=128, num_attention_heads=4)
+    adapter = moved_adapter(tmp_path / "adapter", load_eager(base), use_dora=True)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    ids = tokenizer("Once upon a time", return_tensors="pt").input_ids
+    want = PeftModel.from_pretrained(in_nf4(base), adapter).generate(ids, max_new_tokens=20, do_sample=False)
+    got = shardtune("generate", adapter, NF4, "--raw", "--prompt", "Once upon a time", "--max-tokens", 20)
+    assert got.stdout == tokenizer.decode(want[0, ids.shape[1] :], skip_special_tokens=True) + "\n"
 
 
 def test_a_quantised_weight_takes_under_six_tenths_of_a_byte(tmp_path):

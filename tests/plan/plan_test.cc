@@ -130,6 +130,7 @@ TEST(Plan, KeepsEveryKeyOfARequest) {
                                           "parallel.overlap=false",
                                           "parallel.fuse_grad_accumulation=false",
                                           "parallel.keep_whole=[norm]",
+                                          "parallel.hold_weights=true",
                                           "data.shuffle=false",
                                           "objective.gamma=1",
                                           "train.neftune=5",
