@@ -110,6 +110,9 @@ void add_serve(CLI::App& app, Arguments& arguments) {
   verb.get_option("--allow-host")->allow_extra_args(false);  // Or it would take the model for a second name.
   verb.add_option("--name", options->name, "What requests call the model (as it is given here)");
   add_decoding(verb, arguments, options->decoding);
+  verb.add_option("--batch", options->batch, "The most answers that are written at once")
+      ->capture_default_str()
+      ->check(CLI::Range(1, 4096));
   verb.footer(
       "A request's own fields override these flags. Beyond loopback it asks for a token\n"
       "as the API key: SHARDTUNE_SERVE_TOKEN, or else a new one that it prints.");

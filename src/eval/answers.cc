@@ -31,7 +31,7 @@ int64_t most_tokens(const recipe::EvalOptions& options, int64_t expected) {
 }
 
 int64_t answered(const data::Dataset& samples, const recipe::EvalOptions& options) {
-  if (samples.is_labelled() || !wants_answers(options)) return 0;
+  if (samples.is_labelled() || samples.task() == data::Task::kPrompts || !wants_answers(options)) return 0;
   return std::min(options.answers.value_or(samples.size()), samples.size());
 }
 
@@ -76,15 +76,16 @@ std::vector<Answer> write_answers(const data::Dataset& samples, const recipe::Ev
   const auto show = [&](int64_t done) { progress.update(done, fmt::format("{}/{} samples", done, answers.size())); };
   generate::Listeners listeners{.on_pass = [&](int64_t finished) {
     between_passes();
-    if (finished > 0) show(finished);
+    if (finished > 0 && finished < std::ssize(answers)) show(finished);
   }};
   if (!text.format().stop_text().empty())
     listeners.on_token = [&](size_t /*request*/, std::span<const int32_t> so_far) {
       return !text.decode(so_far).stopped;
     };
-  const std::vector<generate::Tokens> written = generator.complete(requests, text.stop_tokens(), {}, group, listeners);
+  const std::vector<generate::Completion> written =
+      generator.complete(requests, text.stop_tokens(), {}, group, listeners);
   show(std::ssize(answers));
-  for (size_t i = 0; i < answers.size(); ++i) answers[i].written = data::trimmed(text.decode(written[i]).text);
+  for (size_t i = 0; i < answers.size(); ++i) answers[i].written = data::trimmed(text.decode(written[i].tokens).text);
   return answers;
 }
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "data/store/dataset.h"
-#include "eval/judge.h"
+#include "eval/report.h"
 #include "generate/completion_text.h"
 #include "generate/generator.h"
 #include "recipe/eval_options.h"

@@ -9,9 +9,18 @@
 #include "base/random.h"
 #include "data/schema/messages.h"
 #include "data/text_tools.h"
+#include "launch/free_space.h"
+#include "ops/gpu.h"
+#include "ops/gpu/driver.h"
 
 namespace shardtune::infer {
 namespace {
+
+constexpr int64_t kUsualBatchBytes = int64_t{1} << 30;
+
+int64_t free_bytes_beside(const ops::Kernels& kernels) {
+  return kernels.is_on_host() ? launch::free_memory() : ops::gpu::driver::free_bytes(ops::selected_gpu().value_or(0));
+}
 
 generate::Sampling sampling_of(const Decoding& decoding, uint64_t seed) {
   const bool narrows = decoding.top_k || decoding.top_p;
@@ -32,31 +41,81 @@ generate::Sampling sampling_of(const Decoding& decoding, uint64_t seed) {
   return sampling;
 }
 
+// Turns an answer's tokens into text as they come.
+class AnswerWriter {
+ public:
+  AnswerWriter(const ChatSession::Prompt& prompt, const ChatSession::Style& style, ChatSession::Listeners listeners)
+      : context_(prompt.continues ? prompt.request.prompt : generate::Tokens()),
+        max_tokens_(prompt.request.max_tokens),
+        text_(style.text),
+        listeners_(std::move(listeners)) {}
+
+  void hear_logits(std::span<const float> logits) { logits_.assign(logits.begin(), logits.end()); }
+
+  // Returns whether to go on.
+  bool hear_token(std::span<const int32_t> completion) {
+    const generate::CompletionText::Decoded decoded = text_->decode(completion, context_);
+    if (listeners_.likeliest) {
+      scores_.push_back(generate::TokenScores::of(completion.back(), logits_, *listeners_.likeliest));
+      starts_.push_back(decoded.whole_characters());
+    }
+    tell_up_to(decoded.text, decoded.settled, /*with_all_scores=*/false);
+    return !decoded.stopped;
+  }
+
+  void finish(std::span<const int32_t> completion) {
+    const generate::CompletionText::Decoded whole = text_->decode(completion, context_);
+    tell_up_to(whole.text, whole.text.size(), /*with_all_scores=*/!whole.stopped);
+    if (listeners_.on_end)
+      listeners_.on_end({whole.text, std::ssize(completion), !whole.stopped && std::ssize(completion) == max_tokens_});
+  }
+
+ private:
+  void tell_up_to(std::string_view text, size_t end, bool with_all_scores) {
+    if (!listeners_.on_text) return;
+    const size_t start = std::exchange(bytes_told_, std::max(bytes_told_, end));
+    const size_t first = scores_told_;
+    while (scores_told_ < scores_.size() && (with_all_scores || starts_[scores_told_] < end)) ++scores_told_;
+    listeners_.on_text(end > start ? text.substr(start, end - start) : "",
+                       std::span(scores_).subspan(first, scores_told_ - first));
+  }
+
+  generate::Tokens context_;
+  int64_t max_tokens_;
+  std::shared_ptr<const generate::CompletionText> text_;
+  ChatSession::Listeners listeners_;
+  std::vector<float> logits_;
+  std::vector<generate::TokenScores> scores_;
+  std::vector<size_t> starts_ = {0};  // Where each scored token begins in the text, and the next would.
+  size_t bytes_told_ = 0;
+  size_t scores_told_ = 0;
+};
+
 }  // namespace
+
+void ChatSession::Style::reseed() { sampling.seed = RandomStream(sampling.seed).at("next answer").bits(0); }
 
 ChatSession::ChatSession(const ModelInUse& model, const Decoding& decoding)
     : model_(model),
-      decoding_(decoding),
-      sampling_(sampling_of(decoding, model.recipe.seed)),
+      system_(decoding.system),
       settings_(model.recipe),
       format_(planning::load_format(settings_.source, model.recipe)),
       models_text_(format_, planning::folder_with("generation_config.json", settings_.source, model.recipe)),
-      text_(models_text_.stopping_at(decoding.stop)) {
+      style_(style_of(decoding)) {
   format_.tokenizer();  // Throws now if there is none.
-  if (sampling_.temperature == 0 && (decoding.top_k || decoding.top_p || decoding.seed))
+  if (style_.sampling.temperature == 0 && (decoding.top_k || decoding.top_p || decoding.seed))
     log::warn("--top-k, --top-p and --seed have no effect at a --temperature of 0, which takes the likeliest token");
 }
 
-void ChatSession::set_decoding(const Decoding& decoding) {
-  sampling_ = sampling_of(decoding, model_.recipe.seed);
-  text_ = models_text_.stopping_at(decoding.stop);
-  decoding_ = decoding;
+ChatSession::Style ChatSession::style_of(const Decoding& decoding) const {
+  return {sampling_of(decoding, model_.recipe.seed),
+          std::make_shared<const generate::CompletionText>(models_text_.stopping_at(decoding.stop))};
 }
 
 Json ChatSession::opening() const {
   const std::string trained_with = data::unescaped(model_.recipe.data.system_prompt);
-  if (!decoding_.system && trained_with.empty()) return Json::array();
-  return Json::array({data::make_message("system", decoding_.system.value_or(trained_with))});
+  if (!system_ && trained_with.empty()) return Json::array();
+  return Json::array({data::make_message("system", system_.value_or(trained_with))});
 }
 
 void ChatSession::check(const generate::Tokens& prompt) const {
@@ -81,102 +140,46 @@ void ChatSession::check_can_chat() const {
   format_.prompt_after(messages);
 }
 
-void ChatSession::with_model(const std::function<void()>& talk) {
+void ChatSession::with_model(const Limits& limits, const std::function<void()>& talk) {
   planning::EngineOptions options = inference_options(model_.recipe, 1);
   options.store.experts_on_demand = true;
   const InferenceModel weights(settings_, model_);
-  weights.run(options, [&](planning::Engine& engine, comm::Group& group) {
-    Loaded loaded{weights.architecture().config, engine, group};
-    loaded_ = &loaded;
+  weights.run(options, [&](planning::Engine& engine, comm::Group& /*group*/) {
+    const int64_t spare = limits.follows_free_memory ? free_bytes_beside(*engine.kernels) / 4 : 0;
+    generate::RunningBatch batch(weights.architecture().config, engine.decoder, *engine.kernels, {},
+                                 generate::Growth{limits.at_once, std::max(kUsualBatchBytes, spare)});
+    batch_ = &batch;
+    const generate::Round round(engine.decoder);
     talk();
   });
 }
 
-// A lone text gets twice the room, so that a chat that grows keeps its cache for most turns.
-generate::Generator& ChatSession::generator_with(const generate::Room& room) {
-  std::optional<generate::Generator>& generator = loaded_->generator;
-  const generate::Room had = generator ? generator->room() : generate::Room();
-  if (!generator || had.requests < room.requests || had.cache_rows < room.cache_rows) {
-    const int64_t ample = room.requests == 1 ? std::min(2 * had.cache_rows, max_positions()) : had.cache_rows;
-    generator.emplace(loaded_->config, loaded_->engine.decoder, *loaded_->engine.kernels,
-                      generate::Room{std::max(room.requests, had.requests), std::max(room.cache_rows, ample)});
-  }
-  return *generator;
+void ChatSession::start(Prompt prompt, const Style& style, Listeners listeners) {
+  const auto writer = std::make_shared<AnswerWriter>(prompt, style, listeners);
+  generate::Order order{
+      .request = std::move(prompt.request),
+      .sampling = style.sampling,
+      .stop_tokens = style.text->stop_tokens(),
+      .on_token = [writer](std::span<const int32_t> completion) { return writer->hear_token(completion); },
+      .is_given_up = std::move(listeners.is_given_up),
+      .on_end = [writer](const generate::Completion& completion) { writer->finish(completion.tokens); },
+      .on_failure = std::move(listeners.on_failure)};
+  if (listeners.likeliest) order.on_logits = [writer](std::span<const float> logits) { writer->hear_logits(logits); };
+  batch_->add(std::move(order));
 }
 
-generate::CompletionText::Decoded ChatSession::decode(const Prompt& prompt, std::span<const int32_t> completion) const {
-  return text_.decode(completion, prompt.continues ? prompt.request.prompt : std::span<const int32_t>());
-}
-
-ChatSession::Answer ChatSession::whole_answer(const Prompt& prompt, std::span<const int32_t> completion) const {
-  const generate::CompletionText::Decoded whole = decode(prompt, completion);
-  return {whole.text, std::ssize(completion), !whole.stopped && std::ssize(completion) == prompt.request.max_tokens};
-}
-
-ChatSession::Answer ChatSession::answer(const Prompt& prompt, std::optional<int64_t> likeliest,
-                                        const Listener& listener) {
-  std::vector<float> logits;
-  std::vector<generate::TokenScores> scores;
-  std::vector<size_t> starts = {0};  // Where each scored token begins in the text, and the next would.
-  size_t bytes_told = 0;
-  size_t scores_told = 0;
-  const auto tell_up_to = [&](std::string_view text, size_t end, bool with_all_scores) {
-    const size_t start = std::exchange(bytes_told, std::max(bytes_told, end));
-    const size_t first = scores_told;
-    while (scores_told < scores.size() && (with_all_scores || starts[scores_told] < end)) ++scores_told;
-    return listener(end > start ? text.substr(start, end - start) : "",
-                    std::span(scores).subspan(first, scores_told - first));
+void ChatSession::start_scoring(const generate::Tokens& text, Listeners listeners) {
+  const auto on_logits = [text, likeliest = listeners.likeliest.value_or(0), tell = std::move(listeners.on_text),
+                          next = size_t{1}](std::span<const float> logits) mutable {
+    const generate::TokenScores scores = generate::TokenScores::of(text[next++], logits, likeliest);
+    tell("", {&scores, 1});
   };
-  generate::Listeners listeners;
-  if (likeliest)
-    listeners.on_logits = [&](size_t /*request*/, std::span<const float> row) {
-      logits.assign(row.begin(), row.end());
-    };
-  listeners.on_token = [&](size_t /*request*/, std::span<const int32_t> completion) {
-    const generate::CompletionText::Decoded decoded = decode(prompt, completion);
-    if (likeliest) {
-      scores.push_back(generate::TokenScores::of(completion.back(), logits, *likeliest));
-      starts.push_back(decoded.whole_characters());
-    }
-    return tell_up_to(decoded.text, decoded.settled, /*with_all_scores=*/false) && !decoded.stopped;
-  };
-  const generate::Tokens completion =
-      generator_with({1, prompt.request.cache_rows()})
-          .complete({&prompt.request, 1}, text_.stop_tokens(), sampling_, loaded_->group, listeners)
-          .front();
-  sampling_.seed = RandomStream(sampling_.seed).at("next answer").bits(0);
-  const generate::CompletionText::Decoded whole = decode(prompt, completion);
-  tell_up_to(whole.text, whole.text.size(), /*with_all_scores=*/!whole.stopped);
-  return whole_answer(prompt, completion);
-}
-
-void ChatSession::answer_each(std::span<const Prompt> prompts,
-                              const std::function<void(size_t, const Answer&)>& on_answer) {
-  std::vector<generate::Request> requests;
-  generate::Room room{.requests = std::ssize(prompts)};
-  for (const Prompt& prompt : prompts) room.cache_rows += requests.emplace_back(prompt.request).cache_rows();
-  const generate::Listeners listeners{
-      .on_token = [&](size_t i,
-                      std::span<const int32_t> completion) { return !decode(prompts[i], completion).stopped; },
-      .on_end = [&](size_t i,
-                    std::span<const int32_t> completion) { on_answer(i, whole_answer(prompts[i], completion)); }};
-  generator_with(room).complete(requests, text_.stop_tokens(), sampling_, loaded_->group, listeners);
-}
-
-// The generator keeps what it has seen, so each longer start costs one token's pass.
-void ChatSession::score(const generate::Tokens& text, int64_t likeliest,
-                        const std::function<bool(generate::TokenScores)>& take) {
-  generate::Generator& generator = generator_with({1, std::ssize(text)});
-  generate::Request start{.prompt = {text.front()}, .max_tokens = 1};
-  for (const int32_t next : std::span(text).subspan(1)) {
-    generate::TokenScores scores;
-    const auto on_logits = [&](size_t /*request*/, std::span<const float> logits) {
-      scores = generate::TokenScores::of(next, logits, likeliest);
-    };
-    generator.complete({&start, 1}, {}, {}, loaded_->group, {.on_logits = on_logits});
-    if (!take(std::move(scores))) return;
-    start.prompt.push_back(next);
-  }
+  batch_->add({.request = {{text.front()}, std::ssize(text) - 1},
+               .dictated = {text.begin() + 1, text.end()},
+               .on_logits = on_logits,
+               .is_given_up = std::move(listeners.is_given_up),
+               .on_end = [tell = std::move(listeners.on_end)](const generate::Completion& /*completion*/) { tell({}); },
+               .on_failure = std::move(listeners.on_failure)});
 }
 
 }  // namespace shardtune::infer

@@ -1,19 +1,20 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "generate/completion_text.h"
-#include "generate/generator.h"
+#include "generate/running_batch.h"
 #include "generate/token_scores.h"
 #include "infer/decoding.h"
 #include "infer/inference.h"
 
 namespace shardtune::infer {
 
-// A model that answers one prompt after another.
+// A model that answers prompts as they come, in one running batch.
 class ChatSession {
  public:
   struct Prompt {
@@ -29,14 +30,36 @@ class ChatSession {
     bool is_cut = false;  // At the most tokens.
   };
 
-  // Gets the text that each token settles, which may be none, and if they were asked for the scores of the tokens that
-  // begin in it. The answer ends if it returns false.
-  using Listener = std::function<bool(std::string_view, std::span<const generate::TokenScores>)>;
+  struct Limits {
+    int64_t at_once = 1;
+    // The cache of several texts may take 1 GiB, or with this a quarter of the memory that the weights leave.
+    bool follows_free_memory = false;
+  };
+
+  // A Decoding as the answers need it.
+  struct Style {
+    // For the next answer, which samples with another seed.
+    void reseed();
+
+    generate::Sampling sampling;
+    std::shared_ptr<const generate::CompletionText> text;
+  };
+
+  // Each may be absent. The last two are as in generate::Order.
+  struct Listeners {
+    std::optional<int64_t> likeliest;  // If given, each token is scored, beside so many of the likeliest.
+    // Gets the text that each token settles, which may be none, and the scores of the tokens that begin in it.
+    std::function<void(std::string_view, std::span<const generate::TokenScores>)> on_text;
+    std::function<void(const Answer&)> on_end;
+    std::function<bool()> is_given_up;
+    std::function<void(const std::exception_ptr&)> on_failure;
+  };
 
   ChatSession(const ModelInUse& model, const Decoding& decoding);
 
-  // For the answers from now on. Throws InputError.
-  void set_decoding(const Decoding& decoding);
+  // Throws InputError.
+  Style style_of(const Decoding& decoding) const;
+  Style& style() { return style_; }  // The session's own.
 
   const planning::ModelSettings& settings() const { return settings_; }
   const data::ChatFormat& format() const { return format_; }
@@ -51,37 +74,24 @@ class ChatSession {
   void check_can_chat() const;
 
   // Reads the weights, and then runs `talk`, which may call the functions below.
-  void with_model(const std::function<void()>& talk);
+  void with_model(const Limits& limits, const std::function<void()>& talk);
 
-  // With `likeliest`, each token is scored, beside so many of the likeliest. The next answer samples with another seed.
-  Answer answer(const Prompt& prompt, std::optional<int64_t> likeliest, const Listener& listener);
+  // What is started goes on as this advances.
+  generate::RunningBatch& batch() { return *batch_; }
 
-  // Answers them all at once, and hands over each as it ends.
-  void answer_each(std::span<const Prompt> prompts, const std::function<void(size_t, const Answer&)>& on_answer);
+  void start(Prompt prompt, const Style& style, Listeners listeners);
 
-  // Scores each token of `text` but the first, which nothing predicts, for as long as `take` returns true.
-  void score(const generate::Tokens& text, int64_t likeliest, const std::function<bool(generate::TokenScores)>& take);
+  // Gives `on_text` no text, and the scores of each token of `text` but the first, which nothing predicts.
+  void start_scoring(const generate::Tokens& text, Listeners listeners);
 
  private:
-  struct Loaded {
-    const model::Config& config;
-    planning::Engine& engine;
-    comm::Group& group;
-    std::optional<generate::Generator> generator;
-  };
-
-  generate::Generator& generator_with(const generate::Room& room);
-  generate::CompletionText::Decoded decode(const Prompt& prompt, std::span<const int32_t> completion) const;
-  Answer whole_answer(const Prompt& prompt, std::span<const int32_t> completion) const;
-
   const ModelInUse& model_;
-  Decoding decoding_;
-  generate::Sampling sampling_;
+  std::optional<std::string> system_;
   planning::ModelSettings settings_;
   data::ChatFormat format_;
   generate::CompletionText models_text_;
-  generate::CompletionText text_;  // With the decoding's stop strings.
-  Loaded* loaded_ = nullptr;       // Only within `with_model`.
+  Style style_;
+  generate::RunningBatch* batch_ = nullptr;  // Only within `with_model`.
 };
 
 }  // namespace shardtune::infer

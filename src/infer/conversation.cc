@@ -14,11 +14,14 @@ namespace shardtune::infer {
 namespace {
 
 std::string print_answer(ChatSession& session, const ChatSession::Prompt& prompt, const Printer& print) {
-  const ChatSession::Answer answer =
-      session.answer(prompt, /*likeliest=*/std::nullopt, [&](std::string_view text, auto /*scores*/) {
-        if (!text.empty()) print(text);
-        return true;
-      });
+  ChatSession::Answer answer;
+  const auto on_text = [&](std::string_view text, auto /*scores*/) {
+    if (!text.empty()) print(text);
+  };
+  session.start(prompt, session.style(),
+                {.on_text = on_text, .on_end = [&](const ChatSession::Answer& whole) { answer = whole; }});
+  while (session.batch().size() > 0) session.batch().advance();
+  session.style().reseed();
   print("\n");
   if (answer.is_cut) log::info("stopped at --max-tokens {}", answer.tokens);
   return answer.text;
@@ -71,7 +74,7 @@ void generate_text(const ModelInUse& model, const Decoding& decoding, const std:
   if (session.settings().config.head.outputs > 0) return print_label(model, session, decoding, messages, print);
   const generate::Tokens tokens = raw ? session.format().raw_prompt(prompt) : session.format().prompt_after(messages);
   session.check(tokens);
-  session.with_model([&] { print_answer(session, {{tokens, decoding.max_tokens}, raw}, print); });
+  session.with_model({}, [&] { print_answer(session, {{tokens, decoding.max_tokens}, raw}, print); });
 }
 
 void chat(const ModelInUse& model, const Decoding& decoding, const std::function<std::optional<std::string>()>& read,
@@ -79,7 +82,7 @@ void chat(const ModelInUse& model, const Decoding& decoding, const std::function
   ChatSession session(model, decoding);
   session.check_can_chat();
   Json messages = session.opening();
-  session.with_model([&] {
+  session.with_model({}, [&] {
     while (const std::optional<std::string> line = read()) {
       if (data::is_blank(*line)) continue;
       if (data::trimmed(*line) == "/exit") return;

@@ -7,6 +7,9 @@
 
 namespace shardtune::infer {
 
+// The texts that are written at once, unless --batch says otherwise.
+constexpr int64_t kUsualBatch = 16;
+
 // The flags of `generate` and `chat`.
 struct Decoding {
   bool operator==(const Decoding&) const = default;

@@ -1,7 +1,5 @@
 #include "infer/json_request.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 
 #include "base/json.h"
@@ -11,6 +9,7 @@
 #include "data/schema/row_chat.h"
 #include "data/text_tools.h"
 #include "infer/chat_session.h"
+#include "infer/choice_events.h"
 #include "infer/labeller.h"
 
 namespace shardtune::infer {
@@ -21,9 +20,7 @@ constexpr int64_t kLongestTextToLabel = 8192;
 
 struct Wish {
   Decoding decoding;
-  int64_t choices = 1;               // For each prompt.
-  std::optional<int64_t> likeliest;  // As ChatSession::answer takes it.
-  bool echoes = false;
+  Choices choices;
 };
 
 Wish wish_in(const Json& request, const Decoding& defaults) {
@@ -45,11 +42,11 @@ Wish wish_in(const Json& request, const Decoding& defaults) {
     } else if (name == "stop") {
       decoding.stop = value.get<std::vector<std::string>>();
     } else if (name == "n") {
-      wish.choices = std::max(value.get<int64_t>(), int64_t{1});
+      wish.choices.per_prompt = std::max(value.get<int64_t>(), int64_t{1});
     } else if (name == "logprobs") {
-      wish.likeliest = std::max(value.get<int64_t>(), int64_t{0});
+      wish.choices.likeliest = std::max(value.get<int64_t>(), int64_t{0});
     } else if (name == "echo" && request.contains("prompts")) {
-      wish.echoes = value.get<bool>();
+      wish.choices.echoes = value.get<bool>();
     } else if (name != "prompts" && (request.contains("prompts") ||
                                      (name != "messages" && name != "tools" && name != "chat_template_kwargs"))) {
       throw InputError("a request has no field {}; give messages, and any of the flags' names", data::excerpt(name));
@@ -135,93 +132,48 @@ Accepted accept(const Json& request, const ChatSession& session, const Decoding&
   }
 }
 
-int64_t characters_in(std::string_view utf8) {
-  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xc0) != 0x80; });
-}
-
-// Writes tokens and their scores as OpenAI's chats have them, with the character at which each begins.
-class TokenWriter {
- public:
-  TokenWriter(const text::Tokenizer& tokenizer, int64_t offset) : tokenizer_(tokenizer), offset_(offset) {}
-
-  Json next(const generate::TokenScores& scores) {
-    Json entry = entry_for(scores.token);
-    entry["top_logprobs"] = Json::array();
-    for (const generate::ScoredToken& other : scores.likeliest) entry["top_logprobs"].push_back(entry_for(other));
-    entry["offset"] = offset_;
-    if (!tokenizer_.is_special(scores.token.id))
-      offset_ += characters_in(generate::bytes_of_token(scores.token.id, tokenizer_));
-    return entry;
-  }
-
- private:
-  Json entry_for(const generate::ScoredToken& token) const {
-    const std::string text = generate::bytes_of_token(token.id, tokenizer_);
-    const std::vector<uint8_t> bytes(text.begin(), text.end());
-    return {{"token", data::is_utf8(text) ? text : fmt::format("bytes:\\x{:02x}", fmt::join(bytes, "\\x"))},
-            {"logprob", token.logprob},
-            {"bytes", bytes}};
-  }
-
-  const text::Tokenizer& tokenizer_;
-  int64_t offset_;
-};
-
-Json echo_of(ChatSession& session, const generate::Tokens& prompt, const std::string& text, const Wish& wish,
-             const Reader& reader) {
-  Json event = {{"text", text}};
-  if (!wish.likeliest) return event;
-  TokenWriter writer(session.format().tokenizer(), 0);
-  Json& tokens = event["tokens"];
-  tokens.push_back(writer.next({.token = {prompt.front()}}));
-  tokens.front().update({{"logprob", nullptr}, {"top_logprobs", nullptr}});
-  session.score(prompt, *wish.likeliest, [&](const generate::TokenScores& scores) {
-    tokens.push_back(writer.next(scores));
-    return !reader.has_left();
-  });
-  return event;
-}
-
-Json end_of_choice(Json event, bool is_last) {
-  if (!is_last) event["more"] = true;
-  return event;
-}
-
-void write_choices(ChatSession& session, const Decoding& defaults, const Json& request, const Reader& reader) {
+std::shared_ptr<ChoiceEvents> start_request(ChatSession& session, const Decoding& defaults, const Json& request,
+                                            Reader reader) {
   const auto [wish, prompts, prompt_tokens] = accept(request, session, defaults, session.max_positions());
-  session.set_decoding(wish.decoding);
+  const ChatSession::Style style = session.style_of(wish.decoding);
   reader.hear({{"prompt_tokens", prompt_tokens}});
-  const text::Tokenizer& tokenizer = session.format().tokenizer();
   const bool continues = request.contains("prompts");
+  std::vector<WrittenPrompt> written;
   for (size_t i = 0; i < prompts.size(); ++i) {
     const Json* given = continues ? &request.at("prompts")[i] : nullptr;
-    const std::string text = given == nullptr     ? ""
-                             : given->is_string() ? given->get<std::string>()
-                                                  : tokenizer.decode(prompts[i], /*skip_special=*/true);
-    const Json echo = wish.echoes ? echo_of(session, prompts[i], text, wish, reader) : Json();
+    const std::string text = given == nullptr ? ""
+                             : given->is_string()
+                                 ? given->get<std::string>()
+                                 : session.format().tokenizer().decode(prompts[i], /*skip_special=*/true);
     const int64_t max_tokens = std::min(wish.decoding.max_tokens, session.max_positions() - std::ssize(prompts[i]));
-    for (int64_t choice = 1; choice <= wish.choices; ++choice) {
-      if (wish.echoes) reader.hear(echo);
-      TokenWriter writer(tokenizer, characters_in(text));
-      const auto tell = [&](std::string_view piece, std::span<const generate::TokenScores> scores) {
-        Json event = {{"text", piece}};
-        for (const generate::TokenScores& one : scores) event["tokens"].push_back(writer.next(one));
-        if (!piece.empty() || !scores.empty()) reader.hear(std::move(event));
-        return !reader.has_left();
-      };
-      const ChatSession::Answer answer = session.answer({{prompts[i], max_tokens}, continues}, wish.likeliest, tell);
-      const bool is_last = reader.has_left() || (choice == wish.choices && i + 1 == prompts.size());
-      reader.hear(
-          end_of_choice({{"finish_reason", answer.finish_reason()}, {"completion_tokens", answer.tokens}}, is_last));
-      if (is_last) return;
-    }
+    written.push_back({{{prompts[i], max_tokens}, continues}, text});
   }
+  return ChoiceEvents::start(session, written, wish.choices, style, std::move(reader));
+}
+
+void respond_in_batch(ChatSession& session, const Decoding& defaults,
+                      const std::function<void(const Responder&)>& work) {
+  std::vector<std::shared_ptr<ChoiceEvents>> requests;
+  const auto start = [&](const Json& request, Reader reader) {
+    requests.push_back(start_request(session, defaults, request, std::move(reader)));
+  };
+  const auto advance = [&] {
+    try {
+      if (session.batch().size() > 0) session.batch().advance();
+    } catch (const std::exception&) {
+      session.batch().clear();
+      for (const auto& request : std::exchange(requests, {})) request->fail(std::current_exception());
+    }
+    std::erase_if(requests, std::mem_fn(&ChoiceEvents::is_over));
+    return session.batch().size() > 0;
+  };
+  work({start, advance});
 }
 
 void write_labels(const ChatSession& session, const Labeller& label, int64_t longest, const Json& request,
                   const Reader& reader) {
   const auto [wish, prompts, prompt_tokens] = accept(request, session, {}, longest + 1);
-  if (wish.likeliest || wish.echoes || wish.choices > 1)
+  if (wish.choices.likeliest || wish.choices.echoes || wish.choices.per_prompt > 1)
     throw InputError("this model has a head for labels, and writes no tokens; leave out logprobs, echo and n");
   reader.hear({{"prompt_tokens", prompt_tokens}});
   const std::vector<std::span<const int32_t>> texts(prompts.begin(), prompts.end());
@@ -229,25 +181,26 @@ void write_labels(const ChatSession& session, const Labeller& label, int64_t lon
     reader.hear({{"text", label_as_text(one)}});
     Json end = {{"finish_reason", "stop"}, {"completion_tokens", 0}};
     if (one.contains("probabilities")) end["probabilities"] = one.at("probabilities");
-    reader.hear(end_of_choice(std::move(end), ++done == texts.size()));
+    if (++done < texts.size()) end["more"] = true;
+    reader.hear(std::move(end));
   }
 }
 
 }  // namespace
 
-void with_responder(const ModelInUse& model, const Decoding& decoding,
+void with_responder(const ModelInUse& model, const Decoding& decoding, int64_t at_once,
                     const std::function<void(const Responder&)>& work) {
   ChatSession session(model, decoding);
   if (session.settings().config.head.outputs > 0) {
     const int64_t longest = std::min(session.max_positions(), kLongestTextToLabel);
     return with_labeller(model, session.settings(), longest, [&](const Labeller& label) {
-      work([&](const Json& request, const Reader& reader) { write_labels(session, label, longest, request, reader); });
+      work({[&](const Json& request, const Reader& reader) { write_labels(session, label, longest, request, reader); },
+            [] { return false; }});
     });
   }
   session.check_can_chat();
-  session.with_model([&] {
-    work([&](const Json& request, const Reader& reader) { write_choices(session, decoding, request, reader); });
-  });
+  session.with_model({.at_once = at_once, .follows_free_memory = true},
+                     [&] { respond_in_batch(session, decoding, work); });
 }
 
 }  // namespace shardtune::infer

@@ -16,9 +16,6 @@
 namespace shardtune::infer {
 namespace {
 
-// Fewer rows are answered at once where their keys and values would take more than this.
-constexpr int64_t kMostBatchBytes = int64_t{1} << 30;
-
 // Prints each row's line as soon as those before it are known.
 class Lines {
  public:
@@ -49,25 +46,17 @@ class Lines {
   int64_t printed_ = 0;
 };
 
-struct Batch {
-  std::vector<data::Question> questions;
-  std::vector<int64_t> indices;
-};
-
-// `has_room` tells whether the batch may take that question too, and `answer` sets the lines of all that it holds.
-void answer_in_batches(data::Questions& questions, const std::string& input, const Printer& print,
-                       const std::function<bool(const Batch&, const data::Question&)>& has_room,
-                       const std::function<void(const Batch&, Lines&)>& answer) {
+// `take` gets each question with its row's index, and sets its line then or later. `finish` sets all that are left.
+void answer_questions(data::Questions& questions, const std::string& input, const Printer& print,
+                      const std::function<void(data::Question, int64_t index, Lines&)>& take,
+                      const std::function<void(Lines&)>& finish) {
   {
     Lines lines(questions, print);
-    Batch batch;
     questions.for_each([&](data::QuestionRow row) {
       if (!row.fault.empty()) return lines.set(lines.add(), {{"answer", nullptr}, {"error", row.fault}});
-      if (!batch.questions.empty() && !has_room(batch, row.question)) answer(std::exchange(batch, {}), lines);
-      batch.questions.push_back(std::move(row.question));
-      batch.indices.push_back(lines.add());
+      take(std::move(row.question), lines.add(), lines);
     });
-    if (!batch.questions.empty()) answer(batch, lines);
+    finish(lines);
     if (lines.printed() != questions.size())
       throw RunError("{} changed while it was read; try again once it is complete", input);
   }
@@ -95,41 +84,42 @@ void label_rows(const ModelInUse& model, const planning::ModelSettings& settings
   warn_of_flags_for_text(model, decoding);
   data::Questions questions(question_options(model, settings, decoding, options),
                             planning::load_format(settings.source, model.recipe));
-  const auto has_room = [&](const Batch& batch, const data::Question& /*next*/) {
-    return std::ssize(batch.questions) < options.batch;
-  };
   with_labeller(model, settings, questions.longest(), [&](const Labeller& label) {
-    answer_in_batches(questions, options.input, print, has_room, [&](const Batch& batch, Lines& lines) {
-      std::vector<std::span<const int32_t>> texts;
-      texts.reserve(batch.questions.size());
-      for (const data::Question& question : batch.questions) texts.emplace_back(question.tokens);
-      for (size_t i = 0; const Json& line : label(texts)) lines.set(batch.indices[i++], line);
-    });
+    std::vector<generate::Tokens> texts;
+    std::vector<int64_t> indices;
+    const auto finish = [&](Lines& lines) {
+      if (texts.empty()) return;
+      const std::vector<std::span<const int32_t>> views(texts.begin(), texts.end());
+      for (size_t i = 0; const Json& line : label(views)) lines.set(indices[i++], line);
+      texts.clear();
+      indices.clear();
+    };
+    const auto take = [&](data::Question question, int64_t index, Lines& lines) {
+      texts.push_back(std::move(question.tokens));
+      indices.push_back(index);
+      if (std::ssize(texts) == options.batch) finish(lines);
+    };
+    answer_questions(questions, options.input, print, take, finish);
   });
 }
 
 void write_answers(const ModelInUse& model, const Decoding& decoding, const RowOptions& options, const Printer& print) {
   ChatSession session(model, decoding);
   data::Questions questions(question_options(model, session.settings(), decoding, options), session.format());
-  const auto cache_rows = [&](const data::Question& question) {
-    return std::min(std::ssize(question.tokens) + decoding.max_tokens, session.max_positions());
+  const auto take = [&](data::Question question, int64_t index, Lines& lines) {
+    const int64_t max_tokens = std::min(decoding.max_tokens, session.max_positions() - std::ssize(question.tokens));
+    const auto on_end = [&lines, index](const ChatSession::Answer& whole) {
+      lines.set(index, {{"answer", whole.text}, {"finish_reason", whole.finish_reason()}});
+    };
+    session.start({{std::move(question.tokens), max_tokens, static_cast<uint64_t>(index)}, question.continues},
+                  session.style(), {.on_end = on_end});
+    while (session.batch().size() >= options.batch) session.batch().advance();
   };
-  const auto has_room = [&](const Batch& batch, const data::Question& next) {
-    generate::Room room{std::ssize(batch.questions) + 1, cache_rows(next)};
-    for (const data::Question& question : batch.questions) room.cache_rows += cache_rows(question);
-    return room.requests <= options.batch && room.bytes(session.settings().config, ops::DType::kF32) <= kMostBatchBytes;
+  const auto finish = [&](Lines& /*lines*/) {
+    while (session.batch().size() > 0) session.batch().advance();
   };
-  const auto answer = [&](const Batch& batch, Lines& lines) {
-    std::vector<ChatSession::Prompt> prompts;
-    for (size_t i = 0; const data::Question& question : batch.questions) {
-      const int64_t max_tokens = cache_rows(question) - std::ssize(question.tokens);
-      prompts.push_back({{question.tokens, max_tokens, static_cast<uint64_t>(batch.indices[i++])}, question.continues});
-    }
-    session.answer_each(prompts, [&](size_t i, const ChatSession::Answer& whole) {
-      lines.set(batch.indices[i], {{"answer", whole.text}, {"finish_reason", whole.finish_reason()}});
-    });
-  };
-  session.with_model([&] { answer_in_batches(questions, options.input, print, has_room, answer); });
+  session.with_model({.at_once = options.batch},
+                     [&] { answer_questions(questions, options.input, print, take, finish); });
 }
 
 }  // namespace

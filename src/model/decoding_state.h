@@ -13,13 +13,23 @@ namespace shardtune::model {
 // inputs, a recurrent state.
 class DecodingState {
  public:
+  // Where a text is: its row in what has one for each text, and its first in what has one for each token.
+  struct Place {
+    int64_t slot = 0;
+    int64_t first_row = 0;
+  };
+
   // `rows` has room for all the tokens of all the `texts`.
   DecodingState(const Config& config, ops::Arena& arena, int64_t texts, int64_t rows, ops::DType compute);
 
-  static int64_t bytes(const Config& config, int64_t texts, int64_t rows, ops::DType compute);
+  // Copies a text of which `source`, which may be this one, holds exactly `tokens`.
+  void copy(ops::Kernels& kernels, const DecodingState& source, const Place& from, const Place& to,
+            int64_t tokens) const;
+
+  void zero_rows(ops::Kernels& kernels, int64_t first_row, int64_t rows) const;
 
   // Whether a text can go on from any of its earlier tokens, and not only from its last.
-  bool can_rewind() const { return can_rewind_; }
+  bool can_rewind() const { return by_text_.empty(); }
 
   // By BufferId.
   std::span<const ops::Matrix> of(int64_t layer, size_t block) const { return buffers_[layer][block]; }
@@ -28,7 +38,9 @@ class DecodingState {
  private:
   std::vector<std::vector<std::vector<ops::Matrix>>> buffers_;
   std::map<const SideValue*, ops::Matrix> sides_;
-  bool can_rewind_ = true;
+  // The same matrices, by what they have a row for.
+  std::vector<ops::Matrix> by_token_;
+  std::vector<ops::Matrix> by_text_;
 };
 
 }  // namespace shardtune::model

@@ -29,6 +29,10 @@ struct Segment {
   int64_t first_key = 0;
   int64_t keys = 0;
   int64_t text = 0;  // When generating, its row in any state that has one for each text.
+  // A hint: its first `shared_keys` keys and values also lie from this row on, where the other texts of its prompt name
+  // them too. A kernel that reads them there reads them once for all.
+  int64_t first_shared_key = 0;
+  int64_t shared_keys = 0;
 };
 
 // The same part of each head, in a matrix whose rows hold heads side by side.

@@ -68,7 +68,7 @@ void serve_model(const infer::ModelInUse& model, const Options& options,
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, end_on_signal);
   // The port is taken first, so that one in use is reported before any weight is read.
   server.serve(options.bind, kMostBodyBytes, [&](const comm::Address& address) {
-    thread.emplace(model, options.decoding);
+    thread.emplace(model, options.decoding, options.batch);
     log::info("{} is ready{}; press Ctrl-C to end it", options.name,
               is_every_address(address) ? " on every address of this host" : "");
     log::info("base URL: {}/v1, API key: {}", url_of(address), guard.needs_token() ? "the token" : "any");

@@ -16,6 +16,7 @@ struct Options {
   std::vector<std::string> host_names;           // By which clients may call it, beside the usual ones.
   std::string name;                              // Of the model, in requests.
   infer::Decoding decoding{.max_tokens = 2048};  // For what a request leaves out.
+  int64_t batch = infer::kUsualBatch;
 };
 
 // Answers requests until a signal ends the process. `on_ready` gets the address once the weights are read. Throws

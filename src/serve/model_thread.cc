@@ -11,19 +11,19 @@
 namespace shardtune::serve {
 
 // A request, and its events on their way from the model's thread to the client's.
-class ModelThread::Job {
+class ModelThread::Job : public std::enable_shared_from_this<Job> {
  public:
   explicit Job(Json request) : request_(std::move(request)) {}
 
-  void run(const infer::Responder& respond) {
+  void start(const infer::Responder& responder) {
+    if (is_cancelled_) return;
+    const std::shared_ptr<Job> job = shared_from_this();
     try {
-      if (!is_cancelled_)
-        respond(request_, {[&](Json event) { add(std::move(event)); }, [&] { return is_cancelled_.load(); }});
-    } catch (const InputError& error) {
-      fail({Status::kBadInput, error.what(), request_.contains("prompts") ? "prompt" : "messages"});
-    } catch (const std::exception& error) {
-      log::warn("a request failed: {}", launch::explain(error));
-      fail({Status::kFailure, launch::explain(error)});
+      responder.start(request_,
+                      {[job](Json event) { job->add(std::move(event)); }, [job] { return job->is_cancelled_.load(); },
+                       [job](const std::exception_ptr& error) { job->fail(job->refusal_for(error)); }});
+    } catch (const std::exception&) {
+      fail(refusal_for(std::current_exception()));
     }
   }
 
@@ -49,6 +49,17 @@ class ModelThread::Job {
     changed_.notify_one();
   }
 
+  Refusal refusal_for(const std::exception_ptr& failure) const {
+    try {
+      std::rethrow_exception(failure);
+    } catch (const InputError& error) {
+      return {Status::kBadInput, error.what(), request_.contains("prompts") ? "prompt" : "messages"};
+    } catch (const std::exception& error) {
+      log::warn("a request failed: {}", launch::explain(error));
+      return {Status::kFailure, launch::explain(error)};
+    }
+  }
+
   void fail(const Refusal& refusal) {
     const std::scoped_lock lock(mutex_);
     failure_ = std::make_exception_ptr(refusal);
@@ -63,28 +74,31 @@ class ModelThread::Job {
   std::exception_ptr failure_;
 };
 
-ModelThread::ModelThread(const infer::ModelInUse& model, const infer::Decoding& decoding) {
+ModelThread::ModelThread(const infer::ModelInUse& model, const infer::Decoding& decoding, int64_t at_once) {
   std::promise<void> promise;
   std::future<void> loading = promise.get_future();
-  thread_ = std::jthread([this, &model, &decoding, loaded = std::move(promise)](const std::stop_token& stop) mutable {
-    try {
-      infer::with_responder(model, decoding, [&](const infer::Responder& respond) {
-        loaded.set_value();
-        while (const std::shared_ptr<Job> job = next_job(stop)) job->run(respond);
+  thread_ = std::jthread(
+      [this, &model, &decoding, at_once, loaded = std::move(promise)](const std::stop_token& stop) mutable {
+        try {
+          infer::with_responder(model, decoding, at_once, [&](const infer::Responder& responder) {
+            loaded.set_value();
+            work(responder, stop);
+          });
+        } catch (const std::exception&) {
+          if (!stop.stop_requested()) loaded.set_exception(std::current_exception());
+        }
       });
-    } catch (const std::exception&) {
-      if (!stop.stop_requested()) loaded.set_exception(std::current_exception());
-    }
-  });
   loading.get();
 }
 
-std::shared_ptr<ModelThread::Job> ModelThread::next_job(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  if (!arrived_.wait(lock, stop, [&] { return !jobs_.empty(); })) return nullptr;
-  std::shared_ptr<Job> job = std::move(jobs_.front());
-  jobs_.pop_front();
-  return job;
+void ModelThread::work(const infer::Responder& responder, const std::stop_token& stop) {
+  for (bool is_busy = false; !stop.stop_requested(); is_busy = responder.advance()) {
+    std::unique_lock lock(mutex_);
+    arrived_.wait(lock, stop, [&] { return is_busy || !jobs_.empty(); });
+    const std::deque<std::shared_ptr<Job>> arrivals = std::exchange(jobs_, {});
+    lock.unlock();
+    for (const std::shared_ptr<Job>& job : arrivals) job->start(responder);
+  }
 }
 
 NextEvent ModelThread::ask(Json request, Abandoned is_abandoned) {

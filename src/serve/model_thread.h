@@ -11,12 +11,12 @@
 
 namespace shardtune::serve {
 
-// The thread that holds the model. It takes requests one at a time, in the order of their arrival, and never waits for
-// a client to read.
+// The thread that holds the model. Requests join its running batch between two passes, in the order of their arrival,
+// and it never waits for a client to read.
 class ModelThread {
  public:
-  // Returns once the weights are read, or throws what that threw. Both arguments must outlive it.
-  ModelThread(const infer::ModelInUse& model, const infer::Decoding& decoding);
+  // Returns once the weights are read, or throws what that threw. `model` and `decoding` must outlive it.
+  ModelThread(const infer::ModelInUse& model, const infer::Decoding& decoding, int64_t at_once);
 
   // Safe for several threads. The request ends, or never begins, once what is returned has been destroyed.
   NextEvent ask(Json request, Abandoned is_abandoned);
@@ -24,7 +24,7 @@ class ModelThread {
  private:
   class Job;
 
-  std::shared_ptr<Job> next_job(const std::stop_token& stop);  // Null once it is to stop.
+  void work(const infer::Responder& responder, const std::stop_token& stop);
 
   std::mutex mutex_;
   std::condition_variable_any arrived_;

@@ -18,6 +18,11 @@ struct Sequence {
   std::vector<float> targets;      // For a head: the index of a class, or a value for each output.
   std::optional<float> reference;  // The reference model's log-probability of the trained tokens, where that is kept.
 
+  // Of a sampled completion: how much better it was than its group, and each trained token's log-probability under the
+  // weights that sampled it. That is left out while those are still the model's.
+  double advantage = 0;
+  std::span<const float> sampled_log_probs;
+
   // The rows that are scored: one for a head.
   int64_t trained_tokens() const;
 

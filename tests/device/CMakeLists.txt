@@ -10,7 +10,7 @@ target_include_directories(stand_in PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(stand_in PUBLIC shardtune_step torch PRIVATE shardtune_warnings)
 
 add_executable(device_test device_test.cc)
-target_link_libraries(device_test PRIVATE stand_in test_support shardtune_torch)
+target_link_libraries(device_test PRIVATE stand_in test_support shardtune_generate shardtune_torch)
 gtest_discover_tests(device_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 TEST_PREFIX device.)
 
 add_executable(shardtune_on_stand_in ${PROJECT_SOURCE_DIR}/src/cli/main.cc)

@@ -33,12 +33,21 @@ def mix(value):
     return value ^ value >> 31
 
 
-def uniform(seed, draw):
-    """base/random.h."""
-    key = mix(seed)
-    for coordinate in (len("sampling"), *b"sampling"):
-        key = mix(mix(key + coordinate * 0x9E3779B97F4A7C15))
-    return (mix(key + draw * 0x9E3779B97F4A7C15) >> 12) / 2**52
+def mix_words(words):
+    """ops/noise.h."""
+    words = (words ^ words >> 16) * 0x21F0AAAD % 2**32
+    words = (words ^ words >> 15) * 0x735A2D97 % 2**32
+    return words ^ words >> 15
+
+
+def race_times(seed, position, vocabulary):
+    """base/random.h and ops/sampling.h, in lane 0."""
+    stream = mix(seed)
+    for coordinate in (len("sampling"), *b"sampling", 0):
+        stream = mix(mix(stream + coordinate * 0x9E3779B97F4A7C15))
+    key = mix(stream + position * 0x9E3779B97F4A7C15)
+    words = mix_words(mix_words(torch.arange(vocabulary) * 0x9E3779B9 % 2**32 ^ key % 2**32) ^ key >> 32)
+    return -torch.log1p(-((words >> 1).double() + 0.5) / 2**31)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +68,7 @@ def test_sampling_draws_from_the_distribution_of_transformers(letters, settings)
     for draw in range(60):
         with torch.no_grad():
             weights = processors(torch.tensor([ids]), model(torch.tensor([ids])).logits[:, -1])[0].double().softmax(0)
-        token = torch.searchsorted(weights.cumsum(0), uniform(7, draw), right=True).item()
+        token = (weights / race_times(7, draw, len(weights))).argmax().item()
         if token == tokenizer.eos_token_id:
             break
         ids = [*ids, token]

@@ -253,6 +253,30 @@ def test_clients_wait_their_turn_but_not_for_one_that_has_left(served, reference
         assert list(answers) == [reference.text_after(reference.prompt(chat)) for chat in chats]
 
 
+def test_requests_join_a_running_batch_and_get_the_answers_that_they_would_alone(letters):
+    requests = [
+        {"prompt": "Once", "max_tokens": 30},
+        {"prompt": "Once", "temperature": 1.2, "seed": 1, "n": 5, "max_tokens": 20},
+        {"prompt": ["x" * 90, "y"], "top_p": 0.7, "seed": 2, "n": 2, "stop": "e"},
+        {"prompt": "Twice upon", "echo": True, "logprobs": 2, "extra_body": {"repetition_penalty": 1.5}},
+    ]
+
+    def texts(fields):
+        whole = [choice.text for choice in server.complete(**fields).choices]
+        streamed = [""] * len(whole)
+        for chunk in server.complete(**fields, stream=True):
+            streamed[chunk.choices[0].index] += chunk.choices[0].text
+        assert streamed == whole
+        return whole
+
+    with serving(letters, "--batch", "4") as server:
+        alone = [texts(fields) for fields in requests]
+        # It goes on for all the positions, so the others can only be answered beside it.
+        with server.chat(max_tokens=POSITIONS, stream=True) as endless, ThreadPoolExecutor(len(requests)) as pool:
+            assert list(pool.map(texts, requests)) == alone
+            assert all(next(endless).choices[0].finish_reason is None for _ in range(500))
+
+
 def test_only_its_owners_own_requests_are_answered(served):
     assert served.printed == f"http://127.0.0.1:{served.port}"
     for headers in ({"Host": "evil.example"}, {"Origin": "http://evil.example"}, {"Sec_Fetch_Site": "cross-site"}):

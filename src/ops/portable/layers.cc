@@ -14,16 +14,13 @@ at::Tensor inverse_rms(const at::Tensor& in, float eps) {
   return in.square().mean(1, /*keepdim=*/true).add_(eps).rsqrt_();
 }
 
-// ATen has no unsigned arithmetic, so words are kept in the lower half of an int64.
-constexpr int64_t kWordMask = 0xffffffff;
+}  // namespace
 
 at::Tensor mix(const at::Tensor& words) {
   const auto fold = [](const at::Tensor& x, int bits) { return x.bitwise_xor(x.bitwise_right_shift(bits)); };
   const at::Tensor once = fold(words, 16).mul_(int64_t{noise::kFirstFactor}).bitwise_and_(kWordMask);
   return fold(fold(once, 15).mul_(int64_t{noise::kSecondFactor}).bitwise_and_(kWordMask), 15);
 }
-
-}  // namespace
 
 at::Tensor draw_uniform(const at::Tensor& keys, uint32_t site, int64_t columns, int64_t first_column) {
   const at::Tensor rows = mix(keys.to(at::kLong).bitwise_and_(kWordMask).bitwise_xor_(int64_t{noise::mix(site)}));
