@@ -1,6 +1,7 @@
 #include "studio/charts.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <map>
 #include <span>
@@ -19,6 +20,32 @@ using Step = Charts::Step;
 
 constexpr size_t kFoldersKept = 32;
 constexpr size_t kMostEvents = 1000;
+constexpr std::array kObjectiveFigures = {
+    "reward", "reward_std", "completion_tokens", "cut_off", "no_signal", "entropy", "kl", "clipped"};
+
+std::vector<std::pair<std::string, float>> figures_in(std::string_view line) {
+  std::vector<std::pair<std::string, float>> figures;
+  for (const char* name : kObjectiveFigures) {
+    if (const double value = number_in(line, name); !std::isnan(value)) figures.emplace_back(name, value);
+  }
+  // Names of the user's choosing, such as rewards/NAME, have a slash. Parsing every line would be slow.
+  if (line.find('/') == std::string_view::npos) return figures;
+  const Json values = Json::parse(line, nullptr, /*allow_exceptions=*/false);
+  for (const auto& [name, value] : values.items()) {
+    if (value.is_number() && name.find('/') != std::string::npos) figures.emplace_back(name, value.get<float>());
+  }
+  return figures;
+}
+
+// Each is over the steps that have it.
+std::map<std::string, double> mean_figures(std::span<const Step> steps) {
+  std::map<std::string, double> means;
+  std::map<std::string, double> counts;
+  for (const Step& step : steps) {
+    for (const auto& [name, value] : step.figures) means[name] += (value - means[name]) / ++counts[name];
+  }
+  return means;
+}
 
 Json training_curves(std::span<const Step> steps, int64_t points) {
   // A power of two, so that the groups of a growing run stay as they are.
@@ -33,15 +60,17 @@ Json training_curves(std::span<const Step> steps, int64_t points) {
       for (const Step& step : group) sum += step.*member;
       return sum / static_cast<double>(group.size());
     };
-    const auto [lowest, highest] = std::ranges::minmax(group, {}, &Step::loss);
+    const auto [lowest, highest] = std::ranges::minmax_element(group, {}, &Step::loss);
     curves["step"].push_back(group.back().step);
     curves["loss"].push_back(mean(&Step::loss));
-    curves["loss_low"].push_back(lowest.loss);
-    curves["loss_high"].push_back(highest.loss);
+    curves["loss_low"].push_back(lowest->loss);
+    curves["loss_high"].push_back(highest->loss);
     curves["lr"].push_back(mean(&Step::rate));
     curves["grad_norm"].push_back(mean(&Step::grad_norm));
     curves["tokens_per_second"].push_back(mean(&Step::tokens) / mean(&Step::seconds));
+    for (const auto& [name, value] : mean_figures(group)) curves[name][first / group_size] = value;
   }
+  for (Json& curve : curves) curve.get_ref<Json::array_t&>().resize(curves.at("step").size());
   return curves;
 }
 
@@ -92,7 +121,7 @@ std::vector<Step> Charts::steps_in(const fs::path& folder) {
         const double step = number_in(line, "step");
         if (std::isnan(step)) return;
         steps.push_back({static_cast<int64_t>(step), field("loss"), field("lr"), field("grad_norm"), field("tokens"),
-                         field("seconds")});
+                         field("seconds"), figures_in(line)});
       });
   return steps;
 }

@@ -4,6 +4,8 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "base/json_fwd.h"
@@ -22,6 +24,7 @@ class Charts {
     float grad_norm = 0;
     float tokens = 0;
     float seconds = 0;
+    std::vector<std::pair<std::string, float>> figures;  // Those that only some objectives log, by name.
   };
 
   // With at most `points` in each curve.

@@ -31,16 +31,21 @@ void OutputFolder::refresh() {
         const double step = number_in(line, "step");
         const double seconds = number_in(line, "seconds");
         if (std::isnan(step + seconds)) return;
+        const double reward = number_in(line, "reward");
         tally_ = {static_cast<int64_t>(step),
                   number_in(line, "loss"),
+                  std::isnan(reward) ? tally_.reward : reward,
                   tally_.seconds + seconds,
                   kFade * tally_.recent_steps + 1,
                   kFade * tally_.recent_tokens + number_in(line, "tokens"),
                   kFade * tally_.recent_seconds + seconds};
       });
   evaluations_.read_new(
-      path_ / RunFolder::kEvalFile, [&] { validation_loss_ = NAN; },
-      [&](std::string_view line) { validation_loss_ = number_in(line, "loss"); });
+      path_ / RunFolder::kEvalFile, [&] { validation_loss_ = validation_reward_ = NAN; },
+      [&](std::string_view line) {
+        validation_loss_ = number_in(line, "loss");
+        validation_reward_ = number_in(line, "reward");
+      });
 }
 
 void OutputFolder::read_description() {

@@ -20,6 +20,7 @@ class OutputFolder {
   struct Tally {
     int64_t step = 0;
     double loss = NAN;
+    double reward = NAN;  // Of the newest round of sampling.
     double seconds = 0;
     // Sums that fade, and so stand for the last twenty steps or so.
     double recent_steps = 0;
@@ -39,6 +40,7 @@ class OutputFolder {
   bool is_finished() const { return is_finished_; }
   const Tally& tally() const { return tally_; }
   double validation_loss() const { return validation_loss_; }
+  double validation_reward() const { return validation_reward_; }
   double began_at() const { return stamp_.value_or(0); }
 
   // Of the result or the newest checkpoint. 0 if there is neither.
@@ -58,6 +60,7 @@ class OutputFolder {
   LineFollower evaluations_;
   Tally tally_;
   double validation_loss_ = NAN;
+  double validation_reward_ = NAN;
 };
 
 }  // namespace shardtune::studio

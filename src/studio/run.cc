@@ -75,6 +75,7 @@ Json RunState::summary() const {
           {"model", setting("model")},
           {"data", setting("data.train")},
           {"method", method_of(*this)},
+          {"objective", text_or_null(setting("objective.name"))},
           {"nproc", record.nproc},
           {"replicas", record.replicas},
           {"step", tally.step},
@@ -83,6 +84,8 @@ Json RunState::summary() const {
           {"seconds_left", steps_left * tally.recent_seconds / tally.recent_steps},
           {"loss", tally.loss},
           {"validation_loss", validation_loss},
+          {"reward", tally.reward},
+          {"validation_reward", validation_reward},
           {"tokens_per_second", tally.recent_tokens / tally.recent_seconds},
           {"has_weights", step_of_weights > 0}};
 }
@@ -147,6 +150,7 @@ void Run::read_folders(RunState& state) {
   state.folder = furthest.path();
   state.tally = furthest.tally();
   state.validation_loss = furthest.validation_loss();
+  state.validation_reward = furthest.validation_reward();
   state.result = furthest.result();
   for (const OutputFolder& folder : folders_)
     state.step_of_weights = std::max(state.step_of_weights, folder.step_of_weights());

@@ -40,6 +40,7 @@ struct RunState {
   std::optional<int64_t> steps;
   OutputFolder::Tally tally;
   double validation_loss = NAN;
+  double validation_reward = NAN;
   std::optional<fs::path> result;
   int64_t step_of_weights = 0;
 };

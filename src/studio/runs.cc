@@ -1,6 +1,7 @@
 #include "studio/runs.h"
 
 #include <algorithm>
+#include <array>
 #include <set>
 
 #include "base/error.h"
@@ -47,7 +48,9 @@ bool needs(const RunState& run, const fs::path& folder) {
     return !inside.empty() && *inside.begin() != "..";
   };
   if (run.status == RunStatus::kFinished) return run.is_lora() && is_inside("model");
-  return is_inside("model") || is_inside("lora.init") || is_inside("checkpoint.resume");
+  return std::ranges::any_of(
+      std::array{"model", "lora.init", "checkpoint.resume", "objective.teacher", "objective.teacher_adapter"},
+      is_inside);
 }
 
 }  // namespace

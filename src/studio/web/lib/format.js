@@ -15,6 +15,7 @@ const ifKnown = (write) => (value) => (typeof value === "number" ? write(value) 
 
 export const whole = ifKnown(wholeNumbers.format);
 export const compact = ifKnown(compactNumbers.format);
+export const percent = ifKnown((share) => `${(100 * share).toFixed(1)}%`);
 
 /** Four significant digits. */
 export const figure = ifKnown((value) => {
@@ -60,7 +61,10 @@ export function counted(count, noun) {
  * @param {string} name
  */
 export function heading(name) {
-  const words = name.replaceAll("_", " ").replace("bleu", "BLEU");
+  const words = name
+    .replaceAll("_", " ")
+    .replace("bleu", "BLEU")
+    .replace(/^rewards\//, "reward: ");
   return words.charAt(0).toUpperCase() + words.slice(1);
 }
 

@@ -34,7 +34,7 @@ const LABELLED = [
 ];
 
 /** In the order in which they are guessed. */
-const KINDS = [
+const GUESSED_KINDS = [
   format("tokens", "Token ids", role("ids", "Token ids", "input_ids")),
   format(
     "preference",
@@ -64,6 +64,27 @@ const KINDS = [
   { id: "class", label: "A text and its class", settings: { "objective.name": "classification" }, roles: LABELLED },
   { id: "number", label: "A text and a number", settings: { "objective.name": "regression" }, roles: LABELLED },
   format("text", "A text to learn from", role("text", "Text", "text")),
+];
+
+/** @type {Kind[]} */
+const KINDS = [
+  ...GUESSED_KINDS,
+  {
+    id: "prompts",
+    label: "A prompt to complete, for a reward",
+    settings: { "objective.name": "grpo" },
+    roles: [
+      { ...PROMPT, names: [...PROMPT.names, "problem", "messages"] },
+      optional({ ...ANSWER, label: "Expected answer" }),
+      SYSTEM,
+    ],
+  },
+  {
+    id: "unpaired",
+    label: "An answer and whether it is good",
+    settings: { "objective.name": "kto" },
+    roles: [PROMPT, ANSWER, role("label", "Is good", "label", "data.label")],
+  },
 ];
 
 export const KINDS_BY_LABEL = KINDS.toSorted((a, b) => a.label.localeCompare(b.label));
@@ -110,7 +131,9 @@ export function guessColumns(kind, columns) {
 
 /** @param {string[]} columns */
 export function guessMapping(columns) {
-  const complete = KINDS.map(({ id }) => guessColumns(id, columns)).find((guess) => missingRoles(guess).length === 0);
+  const complete = GUESSED_KINDS.map(({ id }) => guessColumns(id, columns)).find(
+    (guess) => missingRoles(guess).length === 0,
+  );
   if (complete) return complete;
   if (columns.length === 1) return { kind: "text", columns: { text: columns[0] } };
   return guessColumns("prompt_answer", columns);
@@ -167,7 +190,8 @@ export function mappingIn(settings, columns) {
  * @param {Mapping} mapping
  */
 export function suits(objective, mapping) {
-  const wantsPairs = ["dpo", "ipo", "hinge", "cpo", "simpo"].includes(objective ?? "");
+  const wantsPairs = ["dpo", "ipo", "hinge", "cpo", "simpo", "orpo"].includes(objective ?? "");
   const own = kindOf(mapping).settings["objective.name"] ?? "cross_entropy";
-  return mapping.kind === "preference" ? wantsPairs : objective === own;
+  if (mapping.kind === "preference") return wantsPairs;
+  return objective === own || (objective === "distill" && ["cross_entropy", "grpo"].includes(own));
 }

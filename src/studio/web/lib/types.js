@@ -43,6 +43,7 @@
  * @property {number} index
  * @property {string | null} side
  * @property {string | number | null} label
+ * @property {string | null} expected
  * @property {number} tokens
  * @property {number} trained_tokens
  * @property {{text: string, trained: boolean}[]} parts
@@ -93,6 +94,7 @@
  * @property {string | null} model
  * @property {string | null} data
  * @property {string | null} method
+ * @property {string | null} objective
  * @property {number | null} nproc
  * @property {number | null} replicas
  * @property {number | null} step
@@ -101,6 +103,8 @@
  * @property {number | null} seconds_left
  * @property {number | null} loss
  * @property {number | null} validation_loss
+ * @property {number | null} reward
+ * @property {number | null} validation_reward
  * @property {number | null} tokens_per_second
  * @property {boolean} has_weights
  */
@@ -109,7 +113,21 @@
 
 /** @typedef {{step: number[]} & Record<string, (number | null)[]>} Columns */
 /** @typedef {{train: Columns, validation: Columns, memory: Columns}} Metrics */
-/** @typedef {{steps: number[], step: number | null, total: number, rows: Record<string, unknown>[]}} Predictions */
+/** @typedef {{steps: number[], step: number | null, total: number}} StepPage */
+/** @typedef {StepPage & {rows: Record<string, unknown>[]}} Predictions */
+
+/**
+ * @typedef {object} Completion
+ * @property {string} completion
+ * @property {number} tokens
+ * @property {boolean} cut_off
+ * @property {number | null} [reward]
+ * @property {Record<string, number | null>} [rewards]
+ * @property {number} [advantage]
+ */
+
+/** @typedef {{prompt: string | Message[], expected: string | null, completions: Completion[]}} Group */
+/** @typedef {StepPage & {groups: Group[]}} Completions */
 
 /**
  * @typedef {object} RunEvent

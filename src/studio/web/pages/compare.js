@@ -8,17 +8,22 @@ import { button, checkbox, enable, iconButton, optionsOf } from "../ui/controls.
 import { emptyState, errorSlot } from "../ui/feedback.js";
 import { swatch } from "../ui/line-chart.js";
 import { metricCharts } from "../ui/metric-charts.js";
-import { isUnderWay } from "../ui/run-status.js";
+import { isRewarded, isUnderWay } from "../ui/run-status.js";
 
 /** @import { PageMaker, Route } from "../lib/router.js" */
 /** @import { Metrics, Run, RunDetails, Settings } from "../lib/types.js" */
 
-/** @type {[string, (run: Run) => string][]} */
+/**
+ * One with a condition is shown if a run meets it.
+ * @type {[string, (run: Run) => string, ((run: Run) => boolean)?][]}
+ */
 const RESULTS = [
   ["Status", (run) => heading(run.status)],
   ["Steps", (run) => whole(run.step)],
-  ["Loss", (run) => figure(run.loss)],
-  ["Validation loss", (run) => figure(run.validation_loss)],
+  ["Reward", (run) => figure(run.reward), isRewarded],
+  ["Validation reward", (run) => figure(run.validation_reward), isRewarded],
+  ["Loss", (run) => figure(isRewarded(run) ? null : run.loss), (run) => !isRewarded(run)],
+  ["Validation loss", (run) => figure(run.validation_loss), (run) => !isRewarded(run)],
   ["Tokens a second", (run) => whole(run.tokens_per_second)],
   ["Time", (run) => duration(run.seconds)],
 ];
@@ -139,11 +144,12 @@ export async function comparePage({ route, signal }) {
     content.hidden = !empty.hidden;
     showOthers(runs.filter(({ id }) => !ids.includes(id)).map(({ id, name }) => [id, name]));
     showChips(listed.map(({ id, name }) => [id, name]));
-    const resultRows = RESULTS.map(([title, write]) => [title, ...listed.map(write)]);
+    const fitting = RESULTS.filter(([, , applies]) => !applies || listed.some(applies));
+    const resultRows = fitting.map(([title, write]) => [title, ...listed.map(write)]);
     showResults(names, resultRows);
     const allSettings = compared.map(({ run }) => settingsOf(run, defaults));
     showSettings(names, allSettings, differences.input.checked);
-    const sources = compared.map(({ run, metrics }, colour) => ({ name: run.name, colour, metrics }));
+    const sources = compared.map(({ run, metrics }, colour) => ({ run, colour, metrics }));
     charts.update(sources, { isAlone: false, absence: () => "None of these runs has any yet" });
   }
 

@@ -56,7 +56,7 @@ export function table(label, headings, rows) {
 
 /**
  * @param {string} look The class: "stats" for large figures, or "facts" for small rows.
- * @param {[string, Child][]} entries
+ * @param {[Child, Child][]} entries
  */
 export function definitions(look, entries) {
   const items = entries.map(([name, value]) => h("div", "", h("dt", "", name), h("dd", "", value)));

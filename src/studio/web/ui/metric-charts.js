@@ -1,14 +1,34 @@
 // The charts of one run, or of several laid over each other.
 import { arrange, h, viewsByKey } from "../lib/dom.js";
-import { figure, heading, whole } from "../lib/format.js";
+import { figure, heading, percent, whole } from "../lib/format.js";
 import { lineChart } from "./line-chart.js";
+import { isRewarded } from "./run-status.js";
 
-/** @import { Metrics } from "../lib/types.js" */
+/** @import { Metrics, Run } from "../lib/types.js" */
 /** @import { Look, Series } from "./line-chart.js" */
-/** @typedef {{name: string, colour: number, metrics: Metrics}} Source */
+/** @typedef {{run: Run, colour: number, metrics: Metrics}} Source */
 
 const MIB = 2 ** 20;
 const STORE = "shardtune.smoothing";
+
+/** @type {(title: string, hint: string, write?: Look["write"]) => Look} */
+const fromZero = (title, hint, write = figure) => ({ title, hint, write, startsAtZero: true });
+
+/**
+ * Those of runs that sample.
+ * @type {Record<string, Look>}
+ */
+const SAMPLING_LOOKS = {
+  "train/reward": { title: "Reward", hint: "The mean of a step’s completions", write: figure },
+  "validation/reward": { title: "Validation reward", hint: "On held-out prompts", write: figure },
+  "train/no_signal": fromZero("Groups with no signal", "All rewards are equal", percent),
+  "train/completion_tokens": fromZero("Completion length", "Mean tokens"),
+  "train/cut_off": fromZero("Completions cut off", "At the limit of tokens", percent),
+  "train/entropy": fromZero("Entropy", "Nats for a sampled token"),
+  "train/reward_std": fromZero("Spread of rewards", "Standard deviation"),
+  "train/kl": fromZero("KL divergence", "From the reference model"),
+  "train/clipped": fromZero("Clipped tokens", "Their ratio left its range", percent),
+};
 
 /** @type {Record<string, Look>} */
 const LOOKS = {
@@ -20,9 +40,49 @@ const LOOKS = {
   "memory/peak_bytes": { title: "Memory", hint: "MiB", write: (mib) => `${whole(mib)} MiB`, startsAtZero: true },
 };
 
-/** @param {string} id */
+/**
+ * A column's own name may have a slash, as in train/rewards/number.
+ * @param {string} id
+ */
+const partsOf = (id) => /** @type {[keyof Metrics, string]} */ (id.split(/\/(.*)/s, 2));
+
+/**
+ * @param {string} id
+ * @returns {Look}
+ */
 function lookOf(id) {
-  return LOOKS[id] ?? { title: heading(id.split("/")[1]), hint: "On held-out samples", write: figure };
+  const known = LOOKS[id] ?? SAMPLING_LOOKS[id];
+  if (known) return known;
+  const [group, column] = partsOf(id);
+  const title = heading(column.replace(/^logged\//, ""));
+  if (group === "train") return { title, hint: "On training samples", write: figure };
+  const hint = "On held-out samples";
+  if (!(`train/${column}` in SAMPLING_LOOKS || column.includes("/"))) return { title, hint, write: figure };
+  const twin = lookOf(`train/${column}`);
+  return { ...twin, title: `${twin.title}, held out`, hint: "" };
+}
+
+/**
+ * The charts to show, the most telling first.
+ * @param {Source[]} sources
+ */
+function chartsOf(sources) {
+  const idsIn = (/** @type {keyof Metrics} */ group) =>
+    sources.flatMap(({ metrics }) => Object.keys(metrics[group]).map((column) => `${group}/${column}`));
+  const logged = new Set([...idsIn("train"), ...idsIn("validation")]);
+  const named = [...logged].filter((id) => partsOf(id)[1].includes("/"));
+  const rewards = named.map((id) => partsOf(id)[1]).filter((column) => column.startsWith("rewards/"));
+  const rewarded = sources.filter(({ run }) => isRewarded(run));
+  const ids = new Set([
+    ...(rewarded.length > 0 ? ["train/reward", "validation/reward"] : []),
+    ...(rewarded.length < sources.length ? ["train/loss", "validation/loss"] : []),
+    ...Object.keys(SAMPLING_LOOKS).filter((id) => logged.has(id)),
+    ...named,
+    ...Object.keys(LOOKS).filter((id) => id !== "validation/loss"),
+    ...idsIn("validation").filter((id) => !["validation/step", "validation/loss"].includes(id)),
+  ]);
+  // The only reward's chart would repeat that of the total.
+  return [...ids].filter((id) => new Set(rewards).size > 1 || !rewards.includes(partsOf(id)[1]));
 }
 
 /**
@@ -31,8 +91,8 @@ function lookOf(id) {
  * @param {boolean} isAlone Whether it is the only run, which leaves room for more detail.
  * @returns {Series[]}
  */
-function seriesOf(id, { name, colour, metrics }, isAlone) {
-  const [group, column] = /** @type {[keyof Metrics, string]} */ (id.split("/"));
+function seriesOf(id, { run: { name }, colour, metrics }, isAlone) {
+  const [group, column] = partsOf(id);
   const { step: steps, [column]: values = [] } = metrics[group];
   const series = { name: isAlone ? lookOf(id).title : name, colour, steps, values };
   if (group === "memory") {
@@ -63,9 +123,7 @@ export function metricCharts() {
    */
   function update(sources, { isAlone, absence }) {
     const lastStep = Math.max(0, ...sources.map(({ metrics }) => metrics.train.step.at(-1) ?? 0));
-    const columns = sources.flatMap(({ metrics }) => Object.keys(metrics.validation));
-    const scores = columns.filter((column) => column !== "step").map((column) => `validation/${column}`);
-    const ids = [...new Set([...Object.keys(LOOKS), ...scores])];
+    const ids = chartsOf(sources);
     const charts = ids.map((id) => chartOf(id).element);
     arrange(element, charts);
     redraw = () => {

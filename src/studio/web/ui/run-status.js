@@ -2,7 +2,14 @@
 import { h, set, setText } from "../lib/dom.js";
 import { heading, lastPart } from "../lib/format.js";
 
-/** @import { Run } from "../lib/types.js" */
+/** @import { Run, RunDetails } from "../lib/types.js" */
+
+const OBJECTIVES = new Map([
+  ...["DPO", "IPO", "CPO", "SimPO", "ORPO", "KTO", "GRPO"].map(
+    (name) => /** @type {const} */ ([name.toLowerCase(), name]),
+  ),
+  ["distill", "Distillation"],
+]);
 
 /** Whether a process is at work on it. */
 export const isActive = (/** @type {Run} */ run) => ["starting", "running", "stopping"].includes(run.status);
@@ -12,9 +19,26 @@ export const isUnderWay = (/** @type {Run} */ run) => isActive(run) || run.statu
 
 export const fractionDone = (/** @type {Run} */ run) => (run.steps ? (run.step ?? 0) / run.steps : 0);
 
+/** Whether its reward says how it is doing. Its loss is then about 0 whatever it has learnt. */
+export const isRewarded = (/** @type {Run} */ run) => run.objective === "grpo";
+
+/** @param {RunDetails} run */
+export function validates(run) {
+  const settings = run.resolved ?? run.settings;
+  return (settings["data.validation"] ?? "none") !== "none" || (settings["data.validation_split"] ?? "auto") !== "auto";
+}
+
+/** @param {Run} run */
+export function scoresOf(run) {
+  if (isRewarded(run)) return { name: "reward", training: run.reward, validation: run.validation_reward };
+  return { name: "loss", training: run.loss, validation: run.validation_loss };
+}
+
 /** @param {Run} run */
 export function summaryOf(run) {
-  return [lastPart(run.model), run.method, lastPart(run.data)].filter(Boolean).join(" · ");
+  return [lastPart(run.model), OBJECTIVES.get(run.objective ?? ""), run.method, lastPart(run.data)]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 export function statusBadge() {

@@ -38,6 +38,15 @@ export function samplingSettings(draft) {
 }
 
 /**
+ * Those that go with the objective. Another one would refuse a reward or a teacher.
+ * @param {Settings} settings
+ */
+function keysOfObjective(settings) {
+  if (!["grpo", "distill"].includes(settings["objective.name"])) return ["objective.name"];
+  return Object.keys(settings).filter((key) => key.startsWith("objective."));
+}
+
+/**
  * @param {string} path
  * @param {string[]} columns
  */
@@ -75,13 +84,15 @@ export function choicesFor(path, columns) {
       ([key, now]) => now !== (first[key] ?? ""),
     );
     const isPresent = (/** @type {string} */ key) => CHAIN_KEYS.includes(key) && findColumn(columns, first[key] ?? "");
+    const keepsObjective = followsDraft || suits(first["objective.name"], mapping);
     const outdated = [
       ...(isDrafted ? [] : FILE_KEYS),
       ...(followsDraft ? [] : MAPPING_KEYS.filter((key) => !isPresent(key))),
-      ...(followsDraft || suits(first["objective.name"], mapping) ? [] : ["objective.name"]),
+      ...(keepsObjective ? [] : keysOfObjective(first)),
     ];
     for (const key of outdated) delete draft.values[key];
     const given = { ...Object.fromEntries(changes), ...(!followsDraft && settingsOf(mapping)) };
+    if (keepsObjective) delete given["objective.name"];
     return { ...draft, values: { ...draft.values, ...valuesOf(given) } };
   }
   return { mapping, first, remapped, obstacle, draftWith };

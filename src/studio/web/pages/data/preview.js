@@ -108,6 +108,7 @@ function inspection(path, contents, models, opening, signal) {
       fill(state);
       fill(summary, summaryView(answer));
       fill(samples, answer.samples.map(sampleView));
+      key.hidden = answer.train.trained_tokens === 0;
       pages.update(offset, answer.train.samples);
       set(report, { "aria-busy": null, hidden: false });
     },

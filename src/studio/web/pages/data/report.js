@@ -39,10 +39,16 @@ export function summaryView({ train, problems }) {
 }
 
 /** @param {Sample} sample */
-export function sampleView({ index, side, label, tokens, trained_tokens, parts }) {
+export function sampleView({ index, side, label, expected, tokens, trained_tokens, parts }) {
   const title = `Sample ${whole(index + 1)}${side ? `, ${SIDES.get(side)}` : ""}`;
   const learnt = label === null ? `${whole(trained_tokens)} trained` : ["label ", h("mark", "", String(label))];
   const text = parts.map((part) => (part.trained ? h("mark", "", part.text) : part.text));
   const header = h("header", "", h("h3", "", title), h("span", "help", `${counted(tokens, "token")}, `, learnt));
-  return h("article", "sample", header, h("pre", "", text));
+  return h(
+    "article",
+    "sample",
+    header,
+    h("pre", "", text),
+    expected && h("pre", "", h("strong", "", "Expected: "), expected),
+  );
 }

@@ -23,7 +23,12 @@ export async function newRunPage({ signal }) {
     { value: "0.1", detail: "hold out a tenth" },
     { value: "none", detail: "train on everything" },
   ];
-  const suggestions = { model: models, "data.train": files, "data.validation": [...shares, ...files] };
+  const suggestions = {
+    model: models,
+    "objective.teacher": models,
+    "data.train": files,
+    "data.validation": [...shares, ...files],
+  };
   const nextSignal = successiveSignals(signal);
   const origin = h("div", { class: "slot", "aria-live": "polite" });
   const place = h("div");

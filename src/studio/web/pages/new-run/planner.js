@@ -6,7 +6,6 @@ import { oneAtATime } from "../../lib/pacing.js";
 import { card, definitions } from "../../ui/blocks.js";
 import { optionsOf } from "../../ui/controls.js";
 import { loading, notice } from "../../ui/feedback.js";
-import { swatch } from "../../ui/line-chart.js";
 import { foldedNotes, warningsIn } from "./messages.js";
 
 /** @import { Plan, RunRequest, Settings } from "../../lib/types.js" */
@@ -18,8 +17,10 @@ const PURPOSES = [
   ["activations", "Activations", "What the model computes from the samples"],
   ["transfers", "Transfers", "Buffers between ranks, devices and the disk"],
   ["workspace", "Workspace", "Scratch space for the arithmetic"],
+  ["cache", "Cache", "Keys and values of the texts that are sampled at once"],
+  ["held", "Held weights", "Whole or 8-bit copies of the weights, for sampling"],
   ["program", "Program", "shardtune, its libraries and the samples"],
-].map(([name, label, hint], i) => ({ name, label, hint, colour: name === "program" ? 7 : i }));
+].map(([name, label, hint], i) => ({ name, label, hint, colour: { held: 8, program: 7 }[name] ?? i }));
 
 /** @param {Plan} plan */
 function memoryOf(plan) {
@@ -49,7 +50,8 @@ function memoryBar(plan) {
   const rows = used.map(({ name, label, hint, colour }) => {
     const share = h("div", `share colour-${colour}`);
     share.style.width = `${(100 * parts[name]) / largest}%`;
-    return h("li", { title: hint }, swatch(colour), label, h("div", "", share), h("span", "", bytes(parts[name])));
+    const swatch = h("span", `swatch colour-${colour}`);
+    return h("li", { title: hint }, swatch, label, h("div", "", share), h("span", "", bytes(parts[name])));
   });
   return [h("div", meter, filled, excess), h("ul", "purposes", rows)];
 }

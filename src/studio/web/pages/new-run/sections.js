@@ -9,7 +9,7 @@ const TITLES = new Map([
   ["", ["General", "Revision, seed and device"]],
   ["data", ["Data", "Columns, templates and order"]],
   ["train", ["Training", "Steps, precision and validation"]],
-  ["objective", ["Objective", "Preferences, classes and numbers"]],
+  ["objective", ["Objective", "Rewards, teachers, preferences and classes"]],
   ["optimizer", ["Optimizer", "Schedule, warm-up and decay"]],
   ["lora", ["LoRA", "Adapters, DoRA and 4-bit weights"]],
   ["eval", ["Evaluation", "Scores of written answers"]],

@@ -3,7 +3,7 @@ import { arrange, h } from "../../lib/dom.js";
 import { downloadLink } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
 import { metricCharts } from "../../ui/metric-charts.js";
-import { isUnderWay } from "../../ui/run-status.js";
+import { isUnderWay, validates } from "../../ui/run-status.js";
 
 /** @import { RunDetails } from "../../lib/types.js" */
 /** @import { TabMaker } from "./page.js" */
@@ -14,10 +14,7 @@ import { isUnderWay } from "../../ui/run-status.js";
  * @param {string} chart
  */
 function absence(run, chart) {
-  const settings = run.resolved ?? run.settings;
-  const validates =
-    (settings["data.validation"] ?? "none") !== "none" || (settings["data.validation_split"] ?? "auto") !== "auto";
-  if (chart.startsWith("validation/") && !validates) return "This run holds out no samples to validate on";
+  if (chart.startsWith("validation/") && !validates(run)) return "This run holds out no samples to validate on";
   return isUnderWay(run) ? "Waiting for the first step" : "Nothing was recorded";
 }
 
@@ -33,14 +30,14 @@ export function chartsTab({ id, signal }) {
     element,
     tools,
     async update(run) {
-      const state = JSON.stringify([run.status, run.step, run.validation_loss]);
+      const state = JSON.stringify([run.status, run.step, run.validation_loss, run.validation_reward]);
       if (state === shown && !isUnderWay(run)) return;
       const metrics = await get(runUrl(id, "/metrics?points=500"), signal);
       shown = state;
       tools.hidden = !run.step;
       arrange(element, [run.step || isUnderWay(run) ? charts.element : nothing]);
       const options = { isAlone: true, absence: (/** @type {string} */ chart) => absence(run, chart) };
-      charts.update([{ name: run.name, colour: 0, metrics }], options);
+      charts.update([{ run, colour: 0, metrics }], options);
     },
   };
 }

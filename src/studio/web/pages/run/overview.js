@@ -1,23 +1,23 @@
 // The top of a run's page: its name, state and newest figures.
 import { fill, h, ifChanged, setText } from "../../lib/dom.js";
-import { counted, duration, figure, sentence, whole } from "../../lib/format.js";
+import { counted, duration, figure, heading, sentence, whole } from "../../lib/format.js";
 import { href, setTitle } from "../../lib/router.js";
 import { definitions } from "../../ui/blocks.js";
 import { button } from "../../ui/controls.js";
 import { loading, notice, progressBar } from "../../ui/feedback.js";
 import { copyRun } from "../../ui/run-actions.js";
-import { fractionDone, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { fractionDone, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
 
 /** @import { Run } from "../../lib/types.js" */
 
-/** @type {[string, (run: Run) => string][]} */
+/** @type {((run: Run) => [string, string])[]} */
 const FIGURES = [
-  ["Step", (run) => (run.steps ? `${whole(run.step ?? 0)} of ${whole(run.steps)}` : whole(null))],
-  ["Loss", (run) => figure(run.loss)],
-  ["Validation loss", (run) => figure(run.validation_loss)],
-  ["Tokens a second", (run) => whole(run.tokens_per_second)],
-  ["Time trained", (run) => duration(run.seconds || null)],
-  ["Time left", (run) => duration(run.status === "running" ? run.seconds_left : null)],
+  (run) => ["Step", run.steps ? `${whole(run.step ?? 0)} of ${whole(run.steps)}` : whole(null)],
+  (run) => [heading(scoresOf(run).name), figure(scoresOf(run).training)],
+  (run) => [`Validation ${scoresOf(run).name}`, figure(scoresOf(run).validation)],
+  (run) => ["Tokens a second", whole(run.tokens_per_second)],
+  (run) => ["Time trained", duration(run.seconds || null)],
+  (run) => ["Time left", duration(run.status === "running" ? run.seconds_left : null)],
 ];
 
 /** @param {Pick<Run, "id" | "status" | "error" | "activity" | "queue_position">} run */
@@ -45,11 +45,9 @@ export function overview(actions) {
   const [name, summary, note] = [h("h1"), h("p", "muted"), h("div", "slot")];
   const badge = statusBadge();
   const progress = progressBar("Steps done");
-  const values = FIGURES.map(() => h("span"));
-  const figures = definitions(
-    "stats",
-    FIGURES.map(([label], i) => [label, values[i]]),
-  );
+  /** @type {[HTMLElement, HTMLElement][]} */
+  const entries = FIGURES.map(() => [h("span"), h("span")]);
+  const figures = definitions("stats", entries);
   const showNote = ifChanged((/** @type {Parameters<typeof stateNote>[0]} */ state) => fill(note, stateNote(state)));
   const header = h(
     "header",
@@ -70,7 +68,11 @@ export function overview(actions) {
     setTitle(run.name);
     setText(name, run.name);
     setText(summary, [summaryOf(run), ...processes].filter(Boolean).join(" · "));
-    for (const [i, [, write]] of FIGURES.entries()) setText(values[i], write(run));
+    for (const [i, [term, definition]] of entries.entries()) {
+      const [label, value] = FIGURES[i](run);
+      setText(term, label);
+      setText(definition, value);
+    }
     strip.dataset.status = status;
     badge.update(run);
     progress.update(fractionDone(run));

@@ -7,6 +7,7 @@ import { runActions } from "../../ui/run-actions.js";
 import { isUnderWay } from "../../ui/run-status.js";
 import { chartsTab } from "./charts.js";
 import { chatTab } from "./chat.js";
+import { completionsTab, samplesCompletions } from "./completions.js";
 import { exportTab } from "./export.js";
 import { logTab } from "./log.js";
 import { overview } from "./overview.js";
@@ -27,9 +28,10 @@ import { settingsTab } from "./settings.js";
 
 /** @typedef {(context: {id: string, run: RunDetails, signal: AbortSignal, refresh: () => Promise<void>}) => Tab} TabMaker */
 
-/** @type {Map<string, {label: string, make: TabMaker}>} */
+/** @type {Map<string, {label: string, make: TabMaker, applies?: (run: RunDetails) => boolean}>} */
 const TABS = new Map([
   ["charts", { label: "Charts", make: chartsTab }],
+  ["completions", { label: "Completions", make: completionsTab, applies: samplesCompletions }],
   ["chat", { label: "Chat", make: chatTab }],
   ["predictions", { label: "Predictions", make: predictionsTab }],
   ["replicas", { label: "Replicas", make: replicasTab }],
@@ -69,6 +71,7 @@ export async function runPage({ route, signal }) {
   function draw() {
     top.update(run);
     actions.update(run);
+    for (const [i, { applies }] of [...TABS.values()].entries()) links[i].hidden = applies?.(run) === false;
   }
   async function load() {
     if (isBeingDeleted) return;

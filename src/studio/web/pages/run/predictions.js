@@ -1,11 +1,11 @@
-import { get, runUrl } from "../../lib/api.js";
 import { arrange, fill, h, ifChanged } from "../../lib/dom.js";
 import { figure, heading, whole } from "../../lib/format.js";
-import { liveTable, pager } from "../../ui/blocks.js";
-import { button, downloadLink, optionsOf } from "../../ui/controls.js";
+import { liveTable } from "../../ui/blocks.js";
+import { button } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
 import { icon } from "../../ui/icon.js";
 import { copyRun } from "../../ui/run-actions.js";
+import { stepBrowser } from "./step-browser.js";
 
 /** @import { Predictions, Settings } from "../../lib/types.js" */
 /** @import { TabMaker } from "./page.js" */
@@ -55,7 +55,9 @@ function layOut(rows) {
  */
 function explanation(id, settings) {
   const has = (/** @type {string} */ key) => (settings[key] ?? "none") !== "none";
-  if (has("eval.metrics")) return emptyState("No predictions yet", "They are written at each validation.");
+  const isRewarded = settings["objective.name"] === "grpo";
+  if (has("eval.metrics") || isRewarded)
+    return emptyState("No predictions yet", "They are written at each validation, if the run holds out samples.");
   const changes = { "eval.metrics": "exact_match", ...(!has("data.validation") && { "data.validation": "0.1" }) };
   const text = [
     "To have the model answer held-out prompts at each validation, set ",
@@ -67,42 +69,26 @@ function explanation(id, settings) {
 }
 
 /** @type {TabMaker} */
-export function predictionsTab({ id, signal, refresh }) {
-  let offset = 0;
-  const turnTo = (/** @type {number} */ to) => {
-    offset = to;
-    return refresh();
-  };
-  const step = h("select", { "aria-label": "Step", onchange: () => turnTo(0) });
-  const pages = pager("predictions", ROWS_A_PAGE, turnTo);
-  const csv = downloadLink("", "CSV");
+export function predictionsTab(context) {
+  const describe = (/** @type {number} */ at) => (at === 0 ? "Before training" : `After step ${whole(at)}`);
+  const browser = stepBrowser(context, { what: "predictions", items: "predictions", size: ROWS_A_PAGE, describe });
   const table = liveTable("Predictions");
   const [element, rows, none] = [h("div"), h("div", "predictions", table.element), h("div")];
-  const content = h("div", "card", h("div", "row spread", h("div", "row", step, csv), pages.element), rows);
+  const content = h("div", "card", browser.element, rows);
 
-  const showSteps = ifChanged((/** @type {number[]} */ steps) => {
-    const describe = (/** @type {number} */ at) => (at === 0 ? "Before training" : `After step ${whole(at)}`);
-    const options = steps.toReversed().map((at) => /** @type {[string, string]} */ ([String(at), describe(at)]));
-    fill(step, optionsOf([["", "The newest"], ...options], step.value));
-  });
   const showRows = ifChanged((/** @type {Predictions["rows"]} */ all) => {
     const { headings, cells } = layOut(all);
     table.update(headings, cells);
   });
-  const explain = ifChanged((/** @type {Settings} */ settings) => fill(none, explanation(id, settings)));
+  const explain = ifChanged((/** @type {Settings} */ settings) => fill(none, explanation(context.id, settings)));
 
   return {
     element,
     async update(run) {
-      const [from, chosen] = [offset, step.value && `step=${step.value}`];
-      const query = [`offset=${from}`, `limit=${ROWS_A_PAGE}`, chosen].filter(Boolean).join("&");
       /** @type {Predictions} */
-      const answer = await get(runUrl(id, `/predictions?${query}`), signal);
+      const answer = await browser.load();
       explain(run.resolved ?? run.settings);
-      showSteps(answer.steps);
       showRows(answer.rows);
-      pages.update(from, answer.total);
-      csv.href = runUrl(id, `/download/predictions.csv${chosen && `?${chosen}`}`);
       arrange(element, [answer.steps.length > 0 ? content : none]);
     },
   };

@@ -1,10 +1,10 @@
 // The rows of the table of runs. Each is made once and then changed in place, so that polling disturbs nothing.
-import { h, ifChanged, set, setText } from "../../lib/dom.js";
+import { fill, h, ifChanged, set, setText } from "../../lib/dom.js";
 import { ago, duration, figure, sentence, whole } from "../../lib/format.js";
 import { href } from "../../lib/router.js";
 import { progressBar } from "../../ui/feedback.js";
 import { runActions } from "../../ui/run-actions.js";
-import { fractionDone, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { fractionDone, isRewarded, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
 
 /** @import { Run } from "../../lib/types.js" */
 
@@ -13,7 +13,7 @@ const COLUMNS = {
   name: "Run",
   status: "Status",
   steps: "Progress",
-  loss: "Loss",
+  loss: "Training",
   validation: "Validation",
   created: "Created",
   actions: h("span", "visually-hidden", "Actions"),
@@ -40,6 +40,12 @@ function progressText(run) {
   const left = run.status === "running" && run.seconds_left !== null ? ` · ${duration(run.seconds_left)} left` : "";
   return `${whole(run.step ?? 0)} of ${whole(run.steps)}${left}`;
 }
+
+/**
+ * @param {Run} run
+ * @param {number | null} score
+ */
+const scoreText = (run, score) => [figure(score), isRewarded(run) && score !== null && h("div", "help", "reward")];
 
 /** @param {{onSelect: (isSelected: boolean) => void, onChange: () => unknown, onDeleted: () => unknown}} listeners */
 export function runRow({ onSelect, onChange, onDeleted }) {
@@ -68,8 +74,8 @@ export function runRow({ onSelect, onChange, onDeleted }) {
     setText(link, run.name);
     setText(summary, summaryOf(run));
     setText(steps, progressText(run));
-    setText(loss, figure(run.loss));
-    setText(validation, figure(run.validation_loss));
+    fill(loss, scoreText(run, scoresOf(run).training));
+    fill(validation, scoreText(run, scoresOf(run).validation));
     setText(created, age);
     progress.element.hidden = ["queued", "failed", "finished"].includes(run.status);
     progress.update(run.status === "starting" ? null : fractionDone(run));
