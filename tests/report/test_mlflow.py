@@ -13,10 +13,11 @@ import urllib.request
 
 import pytest
 import yaml
+from harness import shardtune
 from letters import make_letters_model, text_rows
 from processes import is_running, ranks_of, training, wait_until
 from python_package import site_folder
-from reference import random_rows, write_lines
+from reference import random_rows, read_lines, write_lines
 from trackers import STEPS, ReportingRun, hanging, isolate, overloaded, reader, stand_in, tracker_program
 
 EVERY_STEP = list(range(1, STEPS + 1))
@@ -168,6 +169,18 @@ def test_a_run_that_its_caller_ends_is_stopped_and_has_the_callers_metric(record
     [record] = records()
     assert (record["status"], steps_in(record)) == ("KILLED", [1, 2])
     assert record["curves"]["eval/pass_1"] == [[0, 0.5], [2, 0.5]]
+
+
+def test_the_figures_of_grpo_are_sent(records, tmp_path):
+    settings = [f"model={make_letters_model(tmp_path / 'letters')}", f"output={tmp_path / 'run'}", "report.to=mlflow"]
+    settings += [f"data.train={write_lines(tmp_path / 'rows.jsonl', text_rows(8, 'prompt'))}", "data.validation=0.25"]
+    settings += ["objective.name=grpo", "objective.reward=length", "objective.max_tokens=4"]
+    shardtune("train", *settings, "train.steps=2", "train.batch=2")
+    [record] = records()
+    steps = read_lines(tmp_path / "run/metrics.jsonl")
+    for name in ("reward", "rewards/length", "completion_tokens", "entropy", "no_signal"):
+        assert record["curves"][f"train/{name.replace('/', '_')}"] == [[step["step"], step[name]] for step in steps]
+    assert steps_in(record, "eval/reward")[0] == 0
 
 
 def test_a_failure_shows_and_another_run_in_its_folder_has_its_own_record(run, records):

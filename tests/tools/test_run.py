@@ -58,6 +58,7 @@ class Machine:
             shutil.copy(ROOT / file, clone)
         (clone / "demo").mkdir()
         (clone / "demo/run.sh").write_text('echo "demo $*" >>"$HOME/calls"\n')
+        (clone / "demo/grpo.sh").write_text('echo "grpo $*" >>"$HOME/calls"\n')
         return clone
 
     def start(self, *args, script="run", **variables):
@@ -145,6 +146,13 @@ def test_demo_builds_for_cuda_if_the_driver_answers(machine, status, preset, fol
     machine.run("demo")
     assert machine.calls(f"--preset {preset} -B {machine.clone}/{folder} ")
     assert machine.calls()[-1] == f"demo {machine.clone}/{folder}/bin/shardtune"
+
+
+def test_demo_grpo_takes_a_seed_and_nothing_else(machine):
+    machine.run("demo", "grpo", "2")
+    assert machine.calls()[-1] == f"grpo {machine.clone}/build/bin/shardtune 2"
+    for words in (["gpro"], ["grpo", "two"], ["grpo", "1", "2"]):
+        assert "grpo and perhaps a seed" in machine.run("demo", *words, status=2)
 
 
 def test_build_cuda_takes_libtorch_from_pip(machine):
