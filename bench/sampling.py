@@ -83,7 +83,8 @@ class Work:
         return seconds
 
     def ours(self, weights: str) -> float:
-        before = self.seconds_to_answer(1, *WEIGHTS[weights])
+        # A first start may wait for pages that later ones find ready, and that must not count as time saved.
+        before = min(self.seconds_to_answer(1, *WEIGHTS[weights]) for _ in range(2))
         return self.speed(self.seconds_to_answer(1 + self.arguments.tokens, *WEIGHTS[weights]) - before)
 
     def theirs(self, form: LlamaForm) -> float:

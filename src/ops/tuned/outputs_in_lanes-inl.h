@@ -50,6 +50,8 @@ class SpreadOutputs {
   int64_t first_owned_;
 };
 
+constexpr int64_t kLinesAhead = 4;
+
 // For a weight [outputs, inputs], of which `cols` has at least kLanes outputs. Each lane takes a run of adjacent
 // outputs, and so reads one long stream. A core draws about half as much again from many streams as from one.
 template <typename T, int kRows>
@@ -66,7 +68,13 @@ HWY_NOINLINE HWY_FLATTEN void multiply_transposing(const MatmulCall& call, Span 
   const int64_t lag = weight.stride * sizeof(T) % 2048 == 0 ? kLineBytes / sizeof(T) : 0;
   const int64_t depth_parts = ceil_div(in.cols, kMostDepth);
   const auto add_step = [&](int64_t first_output, int64_t first_input, Vec(&sums)[kRows]) HWY_ATTR {
-    each_column(weight.row<T>(first_output) + first_input, pitch * weight.stride, [&](int k, Vec weights) HWY_ATTR {
+    const T* const corner = weight.row<T>(first_output) + first_input;
+    // A step reads up to a quarter of each lane's cache line, so every fourth lane in turn asks for a later one.
+    const uint64_t turn = static_cast<uint64_t>(first_input) / kColumnsPerStep<T> % 4;
+    HWY_UNROLL(4) for (int64_t lane = 0; lane < kLanes; lane += 4) {
+      hwy::Prefetch(corner + (lane + turn) * pitch * weight.stride + kLinesAhead * kLineBytes / sizeof(T));
+    }
+    each_column(corner, pitch * weight.stride, [&](int k, Vec weights) HWY_ATTR {
       HWY_UNROLL(4) for (int row = 0; row < kRows; ++row) {
         sums[row] = hn::MulAdd(splat(in.row<float>(row)[first_input + k]), weights, sums[row]);
       }
