@@ -1,7 +1,8 @@
 """Calls reward functions as TRL does, for the requests of src/reward/functions.cc.
 
 A request has the function's `name` and `where` it is, and one group's `prompt`, `completions`, `completion_ids`, `row`
-and trainer `state`. A reply has `values`, `extra` and `metrics`, or else an `error` and its `fix`.
+and trainer `state`. A reply has `values`, `extra` and `metrics`, or else an `error` and its `fix`. A request whose
+`kind` is "find" only asks whether the function is there, and its reply is empty or such an error.
 
 The program holds a copy of this file, which it runs by itself for the functions that a recipe names. So it imports
 nothing of the package.
@@ -178,7 +179,8 @@ def _serve(places: Iterable[str]) -> None:
     for line in requests:
         request = json.loads(line)
         try:
-            reply = score(_function_in(modules[request["where"]], request), request)
+            function = _function_in(modules[request["where"]], request)
+            reply = {} if request["kind"] == "find" else score(function, request)
         except Exception as error:
             if not isinstance(error, BadRewardError):
                 traceback.print_exc()

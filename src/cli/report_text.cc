@@ -52,9 +52,9 @@ std::string report_as_text(const eval::Report& report, int64_t shown) {
                           on_one_line(answer), row.at("reward").is_null() ? "none" : on_one_line(row.at("reward")));
       continue;
     }
-    const char* const verdict = answer.is_number()             ? "  answer:"
-                                : answer == row.at("expected") ? "   right:"
-                                                               : "   wrong:";
+    const bool is_right = answer == row.at("expected") || std::ranges::count(row.value("accepted", Json()), answer) > 0;
+    const bool has_verdict = !answer.is_number() && row.at("expected") != "";
+    const char* const verdict = !has_verdict ? "  answer:" : is_right ? "   right:" : "   wrong:";
     text += fmt::format("expected: {}\n{} {}\n\n", on_one_line(row.at("expected")), verdict, on_one_line(answer));
   }
 
@@ -70,8 +70,7 @@ std::string report_as_text(const eval::Report& report, int64_t shown) {
                         counted(report.trained_tokens, "trained token"));
   }
   if (rest.scores.contains("exact_match")) {
-    const auto answers = static_cast<double>(
-        std::ranges::count_if(report.predictions, [](const Json& row) { return row.contains("answer"); }));
+    const auto answers = static_cast<double>(report.compared_answers);
     const double rate = take("exact_match");
     text += fmt::format("exact match {:.1f}% ({:.0f} of {:.0f})\n", 100 * rate, rate * answers, answers);
   }

@@ -100,6 +100,8 @@ void eval(const Arguments& arguments) {
   if (!file.empty()) report.save_predictions(file);
   print(arguments.json ? report_as_json(report, arguments.show) : report_as_text(report, arguments.show));
   if (!report.judge_failure.empty()) throw RunError("the judge gave no score: {}", report.judge_failure);
+  if (report.scores.empty())
+    throw RunError("there is no score, as every completion was declined; name another objective.reward");
 }
 
 }  // namespace shardtune::cli

@@ -14,6 +14,7 @@
 #include "base/progress.h"
 #include "base/quantity.h"
 #include "data/encode/row_encoder.h"
+#include "data/prompt_survey.h"
 #include "data/read/table.h"
 #include "data/schema/conventions.h"
 #include "data/schema/labels.h"
@@ -65,6 +66,8 @@ class SetReader {
     for (const std::vector<DataFile>& own : files) total_bytes_ += bytes_in(own);
     if (total_bytes_ >= kBytesWorthProgress) progress_.emplace("tokenising", total_bytes_);
     is_mix_ = parts.size() > 1;
+    parts_ = parts;
+    files_ = files;
     int64_t count = 0;
     for (; part_ < parts.size(); ++part_) {
       options_ = &parts[part_].options;
@@ -93,6 +96,10 @@ class SetReader {
     std::optional<Row> row = table->next();
     if (!row) return;
     Columns columns = start(file, *row);
+    if (task_ == Task::kPrompts) {
+      if (all_columns_.empty()) all_columns_ = all_columns(parts_, files_);
+      decimals_ = decimals_of(file, *row, columns.expected, *options_);
+    }
     if (task_ == Task::kUnpaired && !columns.verdict.empty())
       columns.verdict_names = table->class_names(columns.verdict);
     if (task_ == Task::kClass)
@@ -170,6 +177,12 @@ class SetReader {
     return columns;
   }
 
+  // As in datasets, a row has null in the columns that only others have.
+  void add_survey(Prompt& prompt) const {
+    for (const std::string& name : all_columns_) prompt.row.emplace(name, nullptr);
+    prompt.decimals = decimals_;
+  }
+
   // Rows are claimed in order and a claimed row is always finished, so the first bad one is found with any threads.
   void add(std::vector<Row>& rows, const Columns& columns) {
     std::vector<EncodedRow> encoded(rows.size());
@@ -180,6 +193,7 @@ class SetReader {
         try {
           encoded[i] = at_place(rows[i].place, [&] { return encode_row(rows[i], columns, *options_, format_); });
           rows[i].cells = nullptr;
+          if (std::optional<Prompt>& prompt = encoded[i].prompt) add_survey(*prompt);
         } catch (const std::bad_alloc&) {
           failures[i] = std::make_exception_ptr(
               InputError("{}: there is too little memory to read this row of {}; split it, or allow more",
@@ -209,6 +223,8 @@ class SetReader {
     }
   }
 
+  std::span<const Part> parts_;
+  std::span<const std::vector<DataFile>> files_;
   const DataOptions* options_ = nullptr;
   const ChatFormat& format_;
   int threads_;
@@ -216,6 +232,8 @@ class SetReader {
   Reading reading_;
   std::optional<Task> task_;
   std::optional<size_t> targets_;
+  std::vector<std::string> all_columns_;  // Of a set of prompts.
+  Decimals decimals_ = Decimals::kPoint;  // Of its current file.
   Split::Rows wanted_;
   size_t part_ = 0;
   bool is_mix_ = false;

@@ -70,6 +70,7 @@ std::vector<Answer> write_answers(const data::Dataset& samples, const recipe::Ev
     requests.push_back({{prompt.begin(), prompt.end()}, is_whole ? most : std::min(most, end - begin)});
     answer.prompt = data::trimmed(text.format().tokenizer().decode(prompt, /*skip_special=*/true));
     answer.expected = data::trimmed(expected.text);
+    answer.accepted = {answer.expected};
   }
 
   Progress progress("answer", std::ssize(answers));

@@ -1,8 +1,11 @@
 #include "eval/evaluator.h"
 
+#include <fmt/ranges.h>
+
 #include <cmath>
 
 #include "base/caller.h"
+#include "base/log.h"
 #include "base/progress.h"
 #include "eval/answers.h"
 #include "eval/metrics.h"
@@ -36,6 +39,20 @@ step::Totals loss_of_completions(step::Stepper& stepper, std::span<const generat
   return measure_loss(stepper, samples, between_passes).totals;
 }
 
+void check_expected(const data::Dataset& prompts, const recipe::EvalOptions& options) {
+  const int64_t completed = std::min(options.answers.value_or(prompts.size()), prompts.size());
+  for (const char* metric : {"exact_match", "bleu", "sentence_bleu"}) {
+    if (!wants(options, metric)) continue;
+    for (int64_t i = 0; i < completed; ++i) {
+      if (!prompts.prompt(i).expected.empty()) return;
+    }
+    throw InputError(
+        "{} has no answer for the metric '{}' to compare with, nor has any other prompt that is scored; name the "
+        "answers' column with data.answer{}, or choose another metric",
+        prompts.prompt(0).place, metric, completed < prompts.size() ? ", raise eval.answers" : "");
+  }
+}
+
 void add_callers_scores(Report& report, const std::function<void()>& meanwhile) {
   const std::optional<Json> reply = Caller::get().ask({{"kind", "score"}, {"samples", report.answers()}}, [&] {
     meanwhile();
@@ -54,6 +71,7 @@ Evaluator::Evaluator(const data::Dataset& set, recipe::EvalOptions options,
                      const fs::path& model_folder, bool leads)
     : set_(set), options_(std::move(options)), objective_(objective), format_(std::move(format)) {
   check_metrics(options_, set.task(), objective);
+  if (set.task() == data::Task::kPrompts) check_expected(set, options_);
   if (set.is_labelled() || (set.task() != data::Task::kPrompts && !wants_answers(options_))) return;
   format_.tokenizer();  // Throws now, and not after the loss, if there is none.
   text_.emplace(format_, model_folder);
@@ -108,6 +126,11 @@ Report Evaluator::score_prompts(const Subject& subject, const generate::Completi
     on_first_rank(subject.group, between_passes, [&](const auto& meanwhile) {
       expect(rewards != nullptr, "the rewards of a GRPO run on rank 0");
       report.add_rewards(rewards->collect(meanwhile), rewards->names());
+      // Not an error, as a reward may decline what an untrained model writes.
+      if (report.scores.contains("reward")) return;
+      log::warn(
+          "every completion of this validation was declined by {}, so it has no reward; have one score such rows as {}",
+          fmt::join(rewards->names(), " and "), set_.prompt(0).place);
     });
   } else {
     report.scores["loss"] = loss_of_completions(subject.stepper, requests, completions, between_passes).loss;

@@ -163,27 +163,36 @@ Report Report::of(const data::Dataset& set, std::span<const unit::Sample> sample
 
 void Report::add_answers(std::span<const Answer> answers) {
   for (size_t i = 0; const Answer& answer : answers) {
-    prediction_of(*this, i++)
-        .update({{"prompt", answer.prompt}, {"expected", answer.expected}, {"answer", answer.written}});
+    Json& row = prediction_of(*this, i++);
+    row.update({{"prompt", answer.prompt}, {"expected", answer.expected}, {"answer", answer.written}});
+    if (!answer.accepted.empty() && answer.accepted.front() != answer.expected) row["accepted"] = answer.accepted;
   }
 }
 
 void Report::add_exact_match(std::span<const Answer> answers) {
-  const auto right = std::ranges::count_if(answers, [](const Answer& one) { return one.written == one.expected; });
-  scores["exact_match"] = mean(static_cast<double>(right), answers.size());
+  const auto right = std::ranges::count_if(
+      answers, [](const Answer& one) { return std::ranges::count(one.accepted, one.written) > 0; });
+  compared_answers = std::ranges::count_if(answers, [](const Answer& one) { return !one.accepted.empty(); });
+  scores["exact_match"] = mean(static_cast<double>(right), compared_answers);
 }
 
+// Of several accepted answers, the closest is the reference.
 void Report::add_bleu(std::span<const Answer> answers) {
   Bleu corpus;
   double sum = 0;
+  size_t compared = 0;
   for (size_t i = 0; const Answer& answer : answers) {
-    corpus.add(answer.written, answer.expected);
-    const double own = Bleu::of_sentence(answer.written, answer.expected);
-    prediction_of(*this, i++)["sentence_bleu"] = own;
-    sum += own;
+    Json& own = prediction_of(*this, i++)["sentence_bleu"];
+    if (answer.accepted.empty()) continue;
+    const auto against = [&](const std::string& reference) { return Bleu::of_sentence(answer.written, reference); };
+    const std::string& closest = *std::ranges::max_element(answer.accepted, {}, against);
+    corpus.add(answer.written, closest);
+    own = against(closest);
+    sum += own.get<double>();
+    ++compared;
   }
   scores["bleu"] = corpus.corpus_score();
-  scores["sentence_bleu"] = mean(sum, answers.size());
+  scores["sentence_bleu"] = mean(sum, compared);
 }
 
 void Report::add_judgement(const reward::Judgement& judgement) {
@@ -243,6 +252,7 @@ void Report::save_predictions(const fs::path& file) const {
 }
 
 std::string Report::summary() const {
+  if (scores.empty()) return "without a score";
   std::string text;
   for (const auto& score : scores.items()) {
     const Json& value = score.value();

@@ -20,7 +20,7 @@ struct Report {
   static Report of(const data::Dataset& set, std::span<const unit::Sample> samples, const step::Evaluation& evaluation,
                    const objective::ObjectiveOptions& objective, const data::ChatFormat& format);
 
-  // For the first samples.
+  // For the first samples. Exact match and BLEU leave out those that accept nothing.
   void add_answers(std::span<const Answer> answers);
   void add_exact_match(std::span<const Answer> answers);
   void add_bleu(std::span<const Answer> answers);
@@ -42,7 +42,8 @@ struct Report {
   Json scores = Json::object();
   Json predictions = Json::array();  // An object for each sample that has any.
   int64_t trained_tokens = 0;
-  std::string judge_failure;  // Why the judge that was asked gave no score.
+  int64_t compared_answers = 0;  // By exact match.
+  std::string judge_failure;     // Why the judge that was asked gave no score.
 };
 
 }  // namespace shardtune::eval

@@ -17,10 +17,17 @@ namespace shardtune::infer {
 namespace {
 
 void check_overrides(std::span<const std::string> overrides, Use use) {
-  std::vector<std::string_view> heeded = {"model=",           "revision=",      "seed=",
-                                          "device=",          "data.template=", "lora.quantize=",
-                                          "train.precision=", "train.kernels=", "train.micro_batch_tokens=",
-                                          "parallel.offload=", "parallel.hold_weights="};
+  std::vector<std::string_view> heeded = {"model=",
+                                          "revision=",
+                                          "seed=",
+                                          "device=",
+                                          "data.template=",
+                                          "lora.quantize=",
+                                          "train.precision=",
+                                          "train.kernels=",
+                                          "train.micro_batch_tokens=",
+                                          "parallel.offload=",
+                                          "parallel.hold_weights="};
   heeded.insert(heeded.end(),
                 {"data.system_prompt=", "data.default_system=", "data.date=", "data.thinking=", "data.tools="});
   if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval."});
@@ -107,10 +114,19 @@ hub::ModelSource fetch_base(const recipe::Recipe& recipe) {
   return source;
 }
 
-// What goes with a run's teacher is of no use with another, or with another objective.
-void forget_replaced_teacher(objective::ObjectiveOptions& objective, std::span<const std::string> overrides) {
+// The settings of most objectives are of no use with another, nor what goes with a run's teacher with another teacher.
+void forget_replaced_objective(objective::ObjectiveOptions& objective, std::span<const std::string> overrides) {
+  using objective::Loss;
+  const auto shares_settings = [](Loss name) {
+    return name != Loss::kGrpo && name != Loss::kDistill && name != Loss::kKto && name != Loss::kOrpo;
+  };
   for (const std::string& given : overrides) {
-    if (given.starts_with("objective.name=") && given != "objective.name=distill") objective = {};
+    if (given.starts_with("objective.name=")) {
+      recipe::Recipe asked;
+      recipe::assign(asked, given);
+      const Loss name = asked.objective.name;
+      if (name != objective.name && !(shares_settings(name) && shares_settings(objective.name))) objective = {};
+    }
     if (!given.starts_with("objective.teacher=")) continue;
     objective.teacher_revision = "main";
     objective.teacher_adapter.clear();
@@ -157,12 +173,13 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
   if (run::PastRun::is_at(folder)) {
     const std::optional<fs::path>& result = past.emplace(folder).result();
     found = result ? result_of(*past, *result) : checkpoint_of(*past);
+    found.run_task = found.recipe.data.task;
     found.without_run_columns = without_columns(found.recipe, overrides);
   }
 
   recipe::Recipe start = found.recipe;
   if (use != Use::kScore) start.data.date.clear();
-  if (start.objective.name == objective::Loss::kDistill) forget_replaced_teacher(start.objective, overrides);
+  forget_replaced_objective(start.objective, overrides);
   // The run's slice was of other rows.
   if (std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("data.validation="); })) {
     start.data.validation_split.clear();
@@ -228,7 +245,8 @@ void InferenceModel::run_on(comm::Group& group, const planning::EngineOptions& o
       return trained_->read(parameter.name, first, std::span(values.row<float>(0), values.cols));
     files_.weights.read(parameter, first, values);
   };
-  planning::Engine engine(files_.architecture, within_memory(files_.architecture, options), group, planning::Engine::kReal, std::move(objective));
+  planning::Engine engine(files_.architecture, within_memory(files_.architecture, options), group,
+                          planning::Engine::kReal, std::move(objective));
   engine.load(read);
   const auto check_files = [&] {
     if (const std::optional<fs::path> file = planning::overwritten_file(files_, options.second.get()))

@@ -21,6 +21,7 @@ struct ModelInUse {
   fs::path run;
   std::optional<run::TrainedWeights> trained;  // A checkpoint's. The recipe then names what the run started from.
   std::string run_data_digest;
+  data::Task run_task = data::Task::kAuto;  // For which it read that data.
   std::optional<data::DataOptions> without_run_columns;
 };
 

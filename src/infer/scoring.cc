@@ -22,6 +22,42 @@
 namespace shardtune::infer {
 namespace {
 
+// Another file need not have the columns that the run found in its own.
+data::Dataset load_by_usual_columns(data::DataOptions bare, const planning::Task& task, const data::ChatFormat& format,
+                                    int threads) {
+  const data::DataOptions& options = task.data;
+  bare.classes = options.classes;
+  bare.padding_id = options.padding_id;
+  bare.context = options.context;
+  // Only these two follow what a file holds, as in training.
+  const bool follows_file = task.objective.name == objective::Loss::kCrossEntropy || task.objective.is_preference();
+  if (!follows_file) {
+    bare.task = options.task;
+    bare.may_lack_answers = options.may_lack_answers;
+  }
+  const bool continues_texts = options.format == data::Format::kText || options.format == data::Format::kLines;
+  if (options.task == data::Task::kPrompts && continues_texts) bare.format = options.format;
+  data::Dataset set = data::load_validation(bare, format, threads);
+  if (follows_file && set.task() != options.task) {
+    const bool has_pairs = set.task() == data::Task::kPreference;
+    log::warn("{} holds {}, so it is scored by {} and not by the run's objective",
+              data::Source::of_validation(bare).name(), has_pairs ? "pairs" : "no pairs",
+              has_pairs ? "dpo" : "cross_entropy");
+  }
+  return set;
+}
+
+// Another objective makes other samples of the rows, and may skip some, which changes the split.
+void check_same_rows_held_out(const data::LoadedData& own, const data::LoadedData& asked) {
+  const std::optional<data::Dataset>& held = own.validation;
+  bool are_same = held && asked.validation && held->size() == asked.validation->size();
+  for (int64_t i = 0; are_same && i < held->size(); ++i)
+    are_same = held->kin(i).opening == asked.validation->kin(i).opening;
+  if (are_same) return;
+  throw InputError(
+      "this objective would hold out other rows than the run's did; name a file, as in data.validation=test.csv");
+}
+
 data::Dataset load_scored(const ModelInUse& model, const planning::Task& task, const data::ChatFormat& format) {
   const int threads = launch::threads_per_rank(1);
   const data::DataOptions& options = task.data;
@@ -29,19 +65,21 @@ data::Dataset load_scored(const ModelInUse& model, const planning::Task& task, c
     try {
       return data::load_validation(options, format, threads);
     } catch (const InputError&) {
-      // Another file need not have the columns that the run found in its own.
       if (!model.without_run_columns || model.without_run_columns->validation.empty()) throw;
-      data::DataOptions bare = *model.without_run_columns;
-      bare.classes = options.classes;
-      bare.padding_id = options.padding_id;
-      bare.context = options.context;
-      if (task.objective.has_head()) bare.task = options.task;
-      return data::load_validation(bare, format, threads);
+      return load_by_usual_columns(*model.without_run_columns, task, format, threads);
     }
   }
   if (options.validation_fraction > 0 && !options.train.empty()) {
     data::LoadedData split = data::load_data(options, format, model.recipe.seed, threads);
-    const bool differs = !model.run_data_digest.empty() && run::digest(split) != model.run_data_digest;
+    bool differs = !model.run_data_digest.empty() && run::digest(split) != model.run_data_digest;
+    if (differs && !options.is_labelled() && options.task != model.run_task) {
+      data::DataOptions as_trained = options;
+      as_trained.task = model.run_task;
+      as_trained.may_lack_answers = false;
+      const data::LoadedData own = data::load_data(as_trained, format, model.recipe.seed, threads);
+      differs = run::digest(own) != model.run_data_digest;
+      if (!differs) check_same_rows_held_out(own, split);
+    }
     if (differs && run::PastRun(model.run).fingerprint().samples_may_differ) {
       log::warn(
           "these are not the very samples that the run held out, and it may have trained on some; data.validation=FILE "

@@ -2,6 +2,7 @@
 
 #include <oniguruma.h>
 
+#include <algorithm>
 #include <array>
 
 #include "base/log.h"
@@ -44,16 +45,20 @@ class BuiltInSource final : public Source {
  private:
   std::optional<double> value(Entry::Kind kind, const data::Prompt& prompt, const Completion& completion) {
     const std::string_view answer = answer_in(completion.text);
-    const std::string_view expected = answer_in(prompt.expected);
     if (kind == Entry::Kind::kJson) return is_json_document(answer);
     if (kind == Entry::Kind::kPattern) return matches(prompt, completion.text);
     if (kind == Entry::Kind::kLength)
       return static_cast<double>(-std::abs(std::ssize(completion.ids) - length_)) / static_cast<double>(max_tokens_);
-    if (kind == Entry::Kind::kExactMatch) return expected.empty() ? std::nullopt : std::optional(answer == expected);
-    const std::optional<Number> wanted = final_number(expected);
-    if (!wanted) return std::nullopt;
-    const std::optional<Number> given = final_number(answer);
-    return given && given->equals(*wanted);
+    if (kind == Entry::Kind::kExactMatch) {
+      const std::vector<std::string> accepted = answers_of(prompt);
+      return accepted.empty() ? std::nullopt : std::optional(std::ranges::count(accepted, answer) > 0);
+    }
+    const std::vector<Number> wanted = numbers_of(prompt);
+    if (wanted.empty()) return std::nullopt;
+    const std::optional<Number> given = prompt.decimals == data::Decimals::kComma
+                                            ? final_number(with_decimal_points(answer, /*is_certain=*/false))
+                                            : final_number(answer);
+    return given && std::ranges::any_of(wanted, [&](const Number& number) { return given->equals(number); });
   }
 
   // It is a text that does not match on which a pattern backtracks without end.
@@ -79,6 +84,25 @@ std::string_view answer_in(std::string_view text) {
   constexpr std::string_view kEndOfReasoning = "</think>";
   const size_t end = text.rfind(kEndOfReasoning);
   return data::stripped(end == std::string_view::npos ? text : text.substr(end + kEndOfReasoning.size()));
+}
+
+std::vector<std::string> answers_of(const data::Prompt& prompt) {
+  std::vector<std::string> answers;
+  for (const std::string& text : prompt.accepted()) {
+    if (const std::string_view answer = answer_in(text); !answer.empty()) answers.emplace_back(answer);
+  }
+  return answers;
+}
+
+std::vector<Number> numbers_of(const data::Prompt& prompt) {
+  std::vector<Number> numbers;
+  for (const std::string& answer : answers_of(prompt)) {
+    const std::string read =
+        prompt.decimals == data::Decimals::kPoint ? answer : with_decimal_points(answer, /*is_certain=*/true);
+    if (prompt.decimals == data::Decimals::kUnknown && read != answer) continue;
+    if (const std::optional<Number> number = expected_number(read)) numbers.push_back(*number);
+  }
+  return numbers;
 }
 
 Pattern::Pattern(const std::string& expression) {

@@ -4,6 +4,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "data/prompt.h"
+#include "reward/final_number.h"
 
 struct re_pattern_buffer;
 
@@ -12,6 +16,12 @@ namespace shardtune::reward {
 
 // What follows the reasoning, if there is a </think>, without the white space around it.
 std::string_view answer_in(std::string_view text);
+
+// The answers that the row accepts, likewise. None is empty.
+std::vector<std::string> answers_of(const data::Prompt& prompt);
+
+// The numbers of those that have one beyond doubt.
+std::vector<Number> numbers_of(const data::Prompt& prompt);
 
 // A regular expression in Python's syntax, in which a dot also matches a line break.
 class Pattern {

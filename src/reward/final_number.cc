@@ -4,6 +4,7 @@
 #include <absl/strings/match.h>
 #include <absl/strings/numbers.h>
 #include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
 #include <absl/strings/strip.h>
 
 #include <algorithm>
@@ -258,6 +259,36 @@ std::optional<Number> only_number(std::string_view answer) {
   return is_in_other_fraction ? std::nullopt : std::optional(numbers[0].number);
 }
 
+bool is_prose(std::string_view text) {
+  constexpr int kFewestWords = 4;
+  const std::vector<std::string_view> parts = absl::StrSplit(text, absl::ByAnyChar(" \n"), absl::SkipEmpty());
+  const auto is_letter = [](unsigned char c) { return absl::ascii_isalpha(c) || c >= 0x80; };
+  // Some scripts have no spaces.
+  const auto beyond_ascii = std::ranges::count_if(text, [](unsigned char c) { return c >= 0xC0; });
+  return std::ranges::count_if(parts, [&](std::string_view part) { return is_letter(part[0]); }) >= kFewestWords ||
+         beyond_ascii >= int64_t{2} * kFewestWords;
+}
+
+// As in 1.234.567, or without any mark.
+bool is_grouped_by(char mark, std::string_view whole) {
+  const std::vector<std::string_view> groups = absl::StrSplit(whole, mark);
+  if (groups.size() == 1) return true;
+  return groups[0].size() <= 3 && !whole.starts_with('0') &&
+         std::all_of(groups.begin() + 1, groups.end(), [](std::string_view group) { return group.size() == 3; });
+}
+
+// `run` is digits with points and commas between them.
+std::string with_decimal_point(std::string_view run, bool is_certain) {
+  const size_t comma = run.find(',');
+  const std::string_view whole = run.substr(0, comma);
+  const std::string_view fraction = comma == kNowhere ? "" : run.substr(comma + 1);
+  const bool fits_comma = is_grouped_by('.', whole) && fraction.find_first_of(".,") == kNowhere;
+  const auto points = std::ranges::count(whole, '.');
+  const bool fits_point = comma == kNowhere ? points <= 1 : points == 0 && is_grouped_by(',', run);
+  if (!fits_comma || (fits_point && !is_certain)) return std::string(run);
+  return absl::StrReplaceAll(run, {{".", ""}, {",", "."}});
+}
+
 }  // namespace
 
 bool Number::equals(const Number& other) const {
@@ -271,6 +302,40 @@ std::optional<Number> final_number(std::string_view text) {
   if (const std::optional<std::string_view> marked = marked_answer(plain)) return only_number(*marked);
   const std::vector<Found> numbers = numbers_in(plain);
   return numbers.empty() ? std::nullopt : std::optional(numbers.back().number);
+}
+
+std::optional<Number> expected_number(std::string_view text) {
+  const std::string plain = plainly_spelt(text);
+  if (const std::optional<std::string_view> marked = marked_answer(plain)) return only_number(*marked);
+  if (!is_prose(plain)) return only_number(plain);
+  const std::vector<Found> numbers = numbers_in(plain);
+  if (numbers.empty()) return std::nullopt;
+  if (numbers.size() > 1) {
+    const size_t end = numbers[numbers.size() - 2].end;
+    if (numbers.back().begin <= end + 1 && plain[end] != '=' && plain[end] != '\n') return std::nullopt;
+  }
+  return numbers.back().number;
+}
+
+std::string with_decimal_points(std::string_view text, bool is_certain) {
+  const std::string plain = absl::StrReplaceAll(text, {{"{,}", ","}});
+  std::string written;
+  std::string_view rest = plain;
+  for (size_t at = 0; (at = rest.find_first_of(kDigits)) != kNowhere;) {
+    const std::string_view run = trim_end(rest.substr(at, rest.find_first_not_of("0123456789.,", at) - at), ".,");
+    written.append(rest.substr(0, at)).append(with_decimal_point(run, is_certain));
+    rest.remove_prefix(at + run.size());
+  }
+  return written.append(rest);
+}
+
+bool is_quantity(std::string_view text) {
+  const std::string plain = plainly_spelt(text);
+  const std::string_view bare = trim_start(plain, " \t\r\n$+-");
+  const std::vector<Found> numbers = numbers_in(bare);
+  if (numbers.size() != 1 || numbers[0].begin != 0 || !only_number(bare)) return false;
+  const std::string_view unit = bare.substr(numbers[0].end);
+  return unit.starts_with(' ') || unit.starts_with('~') || unit.starts_with("°");
 }
 
 bool is_numeric_answer(std::string_view text) {

@@ -93,11 +93,33 @@ std::vector<std::string> server_arguments(const std::vector<Slot>& slots) {
 
 class ImportedFunctions final : public FunctionsSource {
  public:
-  ImportedFunctions(const std::vector<Slot>& slots, const objective::RewardOptions& options)
-      : FunctionsSource(slots, options),
-        python_(server_arguments(slots), "set SHARDTUNE_PYTHON to the Python that is to run the rewards") {}
+  ImportedFunctions(const std::vector<Slot>& slots, const objective::ObjectiveOptions& objective)
+      : FunctionsSource(slots, objective.rewards),
+        python_(server_arguments(slots), "set SHARDTUNE_PYTHON to the Python that is to run the rewards") {
+    // An import may load a model, and so has as long as a group.
+    for (const Slot& slot : slots) find(slot, objective.rewards.timeout_ms * objective.completions());
+  }
 
  private:
+  void find(const Slot& slot, int64_t timeout_ms) {
+    const auto refusal = [&](std::string_view cause, std::string_view fix) {
+      return InputError("objective.reward: '{}' {}; {}", slot.entry.name, cause, fix);
+    };
+    Patience patience(timeout_ms, {});
+    try {
+      const Json reply = ask({{"kind", "find"}, {"name", slot.entry.name}, {"where", slot.entry.where}}, patience);
+      if (reply.contains("error"))
+        throw refusal(reply.at("error").get<std::string>(), reply.at("fix").get<std::string>());
+    } catch (const Program::Trouble& trouble) {
+      const bool is_slow = trouble.kind == Program::Trouble::Kind::kSilent;
+      throw refusal(
+          fmt::format("could not be imported, as its Python {}", trouble.what()),
+          is_slow ? "mend its file, or raise objective.reward_timeout" : "mend its file, or set SHARDTUNE_PYTHON");
+    } catch (const Json::exception&) {
+      throw refusal("could not be imported, as its Python printed something else than a reply", "set SHARDTUNE_PYTHON");
+    }
+  }
+
   Json ask(const Json& request, Patience& patience) override {
     Json reply;
     python_.exchange(json_line(request), patience, [&](std::string_view line) { reply = Json::parse(line); });
@@ -114,8 +136,8 @@ std::unique_ptr<Source> passed_functions_source(std::vector<Slot> slots, const o
 }
 
 std::unique_ptr<Source> imported_functions_source(const std::vector<Slot>& slots,
-                                                  const objective::RewardOptions& options) {
-  return std::make_unique<ImportedFunctions>(slots, options);
+                                                  const objective::ObjectiveOptions& objective) {
+  return std::make_unique<ImportedFunctions>(slots, objective);
 }
 
 }  // namespace shardtune::reward

@@ -148,8 +148,10 @@ Answer Answer::to(const data::Prompt& asked, std::string_view completion) {
     prompt += fmt::format("{}: {}\n\n", text_of(message.value("role", Json(""))),
                           text_of(message.value("content", Json(""))));
   }
+  std::vector<std::string> accepted;
+  for (const std::string& text : asked.accepted()) accepted.emplace_back(data::trimmed(text));
   return {std::string(data::trimmed(prompt)), std::string(data::trimmed(asked.expected)),
-          std::string(data::trimmed(completion))};
+          std::string(data::trimmed(completion)), accepted};
 }
 
 // Shared with the threads that ask, which nobody waits for: a run that is told to stop must save at once.

@@ -19,6 +19,7 @@ struct Answer {
   std::string prompt;
   std::string expected;
   std::string written;
+  std::vector<std::string> accepted;  // What counts as right. None if the sample has nothing to compare with.
 };
 
 struct Verdict {

@@ -34,7 +34,7 @@ std::vector<std::unique_ptr<Source>> sources_of(const objective::ObjectiveOption
   }
   if (!built_in.empty()) sources.push_back(built_in_source(built_in, objective));
   if (!passed.empty()) sources.push_back(passed_functions_source(passed, options));
-  if (!imported.empty()) sources.push_back(imported_functions_source(imported, options));
+  if (!imported.empty()) sources.push_back(imported_functions_source(imported, objective));
   return sources;
 }
 

@@ -45,8 +45,8 @@ struct Scores {
 // A run's rewards. Only rank 0 has them, and one thread makes all calls.
 class Rewards {
  public:
-  // `objective.rewards` has been resolved. Starts the user's programs, and does not wait for them, so it is worth
-  // making before the weights are read. Throws InputError.
+  // `objective.rewards` has been resolved. Starts the user's programs, and waits until the functions are imported, so
+  // it is worth making before the weights are read. Throws InputError.
   Rewards(const objective::ObjectiveOptions& objective, const recipe::EvalOptions& eval);
   // Ends the programs, and what they have started.
   ~Rewards();

@@ -32,20 +32,60 @@ bool is_dotted_name(std::string_view text) {
   return !text.empty() && std::ranges::all_of(text, is_part);
 }
 
+// Why the reward `number` has nothing to compare with in a row that has an answer.
+std::string lack_of_number(const data::Prompt& prompt) {
+  const std::string_view answer = answer_in(prompt.expected);
+  const std::string shown = data::excerpt(answer);
+  if (answer.find_first_of("0123456789") == std::string_view::npos)
+    return fmt::format("{} has no number in its answer {}", prompt.place, shown);
+  if (is_numeric_answer(with_decimal_points(answer, /*is_certain=*/true))) {
+    return fmt::format("{} has no clear number in its answer {} (its file does not tell what is the decimal mark)",
+                       prompt.place, shown);
+  }
+  return fmt::format("{} has no single plain number in its answer {}", prompt.place, shown);
+}
+
+bool looks_numeric(const std::string& answer) {
+  return is_numeric_answer(answer) || is_numeric_answer(with_decimal_points(answer, /*is_certain=*/true));
+}
+
+// A model that answers in sentences never matches a number exactly, so a few odd rows must not bring that reward.
 std::string usual_reward(const data::Dataset& prompts) {
-  bool are_numbers = true;
+  int64_t answered = 0;
+  int64_t numeric = 0;
+  std::string first_blank;
+  std::string first_odd;
   for (int64_t i = 0; i < prompts.size(); ++i) {
     const data::Prompt prompt = prompts.prompt(i);
-    const std::string_view expected = answer_in(prompt.expected);
-    if (expected.empty()) {
-      throw InputError(
-          "{} has no answer to compare completions with, and no reward is named; name the answers' column with "
-          "data.answer, or set objective.reward or objective.reward_command",
-          prompt.place);
+    const std::vector<std::string> answers = answers_of(prompt);
+    if (answers.empty() && first_blank.empty()) first_blank = prompt.place;
+    if (answers.empty()) continue;
+    ++answered;
+    const bool is_numeric = std::ranges::any_of(answers, looks_numeric);
+    numeric += is_numeric ? 1 : 0;
+    if (!first_odd.empty()) continue;
+    if (numbers_of(prompt).empty()) {
+      first_odd = lack_of_number(prompt);
+    } else if (!is_numeric && std::ranges::none_of(answers, is_quantity)) {
+      first_odd = fmt::format("{} has the answer {}, which is no number", prompt.place, data::excerpt(answers[0]));
     }
-    are_numbers = are_numbers && is_numeric_answer(expected);
   }
-  return are_numbers ? "number" : "exact_match";
+  if (answered == 0) {
+    throw InputError(
+        "{} has no answer to compare completions with, and no reward is named; name the answers' column with "
+        "data.answer, or set objective.reward or objective.reward_command",
+        first_blank);
+  }
+  if (!first_blank.empty()) {
+    throw InputError("{} has no answer to compare completions with, though others have; fill it in, or remove the row",
+                     first_blank);
+  }
+  if (2 * numeric <= answered) return "exact_match";
+  if (first_odd.empty()) return "number";
+  throw InputError(
+      "{}, but most answers look like numbers; write it as in -1234.5, or compare texts too with "
+      "objective.reward=[number,exact_match]",
+      first_odd);
 }
 
 void check_function(const Entry& entry) {
@@ -73,14 +113,11 @@ void check_answers(std::vector<Gaps> all, bool has_other_reward, const data::Dat
   constexpr std::string_view kFix = "name the answers' column with data.answer, or choose another objective.reward";
   for (int64_t i = 0; i < prompts.size() && !all.empty(); ++i) {
     const data::Prompt prompt = prompts.prompt(i);
-    const std::string_view expected = answer_in(prompt.expected);
-    const auto lack = [&] {
-      if (expected.empty()) return prompt.place + " has no answer";
-      return fmt::format("{} has no number in its answer {}", prompt.place, data::excerpt(expected));
-    };
+    const bool has_answer = !answers_of(prompt).empty();
+    const auto lack = [&] { return has_answer ? lack_of_number(prompt) : prompt.place + " has no answer"; };
     bool is_scored = has_other_reward;
     for (Gaps& gaps : all) {
-      const bool compares = gaps.needs_number ? final_number(expected).has_value() : !expected.empty();
+      const bool compares = gaps.needs_number ? !numbers_of(prompt).empty() : has_answer;
       if (!compares && gaps.rows++ == 0) gaps.first = lack();
       is_scored = is_scored || compares;
     }

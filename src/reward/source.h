@@ -95,7 +95,7 @@ std::unique_ptr<Source> judge_source(Slot slot, const recipe::EvalOptions& optio
 std::unique_ptr<Source> command_source(Slot slot, const objective::RewardOptions& options);
 std::unique_ptr<Source> passed_functions_source(std::vector<Slot> slots, const objective::RewardOptions& options);
 std::unique_ptr<Source> imported_functions_source(const std::vector<Slot>& slots,
-                                                  const objective::RewardOptions& options);
+                                                  const objective::ObjectiveOptions& objective);
 
 // Throws InputError if it is plain without running it that the command cannot start.
 void check_command(const std::vector<std::string>& command);

@@ -154,11 +154,11 @@ def test_rows_stay_with_their_prompts_through_a_mix_a_hold_out_and_the_cache(smo
     found, log = samples_and_log(smol, mix, GRPO, "data.validation=0.2")
     assert "held out 4 prompts" in log or "held out 5 prompts" in log
     tokenizer = reference_tokenizer(smol)
-    asked = [sample["prompt"] for sample in found if "question" in sample["row"]]
+    asked = [sample["prompt"] for sample in found if sample["row"]["question"]]
     assert all(asked.count(prompt) == 2 for prompt in asked)
     for sample in found:
-        assert sample["input_ids"] == as_asked(tokenizer, sample["row"].get("question", ASKED))
-        assert sample["expected"] == sample["row"].get("answer", "4")
+        assert sample["input_ids"] == as_asked(tokenizer, sample["row"]["question"] or ASKED)
+        assert sample["expected"] == (sample["row"]["answer"] or "4")
     assert samples(smol, mix, GRPO, "data.validation=0.2") == found
     assert "row" not in samples(smol, first)[0]
 

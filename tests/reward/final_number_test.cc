@@ -81,5 +81,19 @@ TEST(FinalNumber, TellsNumericAnswersFromTextsThatHaveANumber) {
     EXPECT_FALSE(is_numeric_answer(text)) << text;
 }
 
+TEST(FinalNumber, AnExpectedOneIsNeverAGuess) {
+  for (const char* text : {"2,1", "10:01", "2024-01-05", "1 234", "1'234", "3-5", "3 or 4", "[1, 2]", "1.2.3", "2\\pi",
+                           "The train will leave at 10:01."})
+    EXPECT_FALSE(expected_number(text)) << text;
+  for (const char* text : {"18", "18 eggs", "x = 18", "9*2=18", "She has 9 and 9, so the answer is 18."})
+    EXPECT_EQ(expected_number(text).value_or(Number()).value, 18) << text;
+}
+
+TEST(FinalNumber, DecimalCommasBecomePoints) {
+  EXPECT_EQ(with_decimal_points("2,1, 1.234,5, 0,125, 1,250, 1.250, 2.5, 1,2,3.", false),
+            "2.1, 1234.5, 0.125, 1,250, 1.250, 2.5, 1,2,3.");
+  EXPECT_EQ(with_decimal_points("1,250 1.250 2.5", true), "1.250 1250 2.5");
+}
+
 }  // namespace
 }  // namespace shardtune::reward

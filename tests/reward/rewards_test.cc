@@ -83,6 +83,24 @@ TEST(Rewards, ThoseThatDeclineAreLeftOut) {
   EXPECT_EQ(unanswered[1].total, 1.5);
 }
 
+TEST(Rewards, AnyAcceptedAnswerIsRight) {
+  Rewards rewards(rewarded_by({.entries = {"exact_match", "number"}}), {});
+  const std::vector<Score> group = score_group(rewards, {{"seven"}, {"It is 7."}, {"8"}},
+                                               {.expected = R"(["seven", "7"])", .alternatives = {"seven", "7"}});
+  EXPECT_THAT(group[0].values, ElementsAre(1, 0));
+  EXPECT_THAT(group[1].values, ElementsAre(0, 1));
+  EXPECT_THAT(group[2].values, ElementsAre(0, 0));
+}
+
+TEST(Rewards, WithDecimalCommasACompletionMayHaveEitherMark) {
+  Rewards rewards(rewarded_by({.entries = {"number"}}), {});
+  const std::vector<Score> group =
+      score_group(rewards, {{"2.1"}, {"Es ist 2,1."}, {"1"}}, {.expected = "2,1", .decimals = data::Decimals::kComma});
+  EXPECT_EQ(group[0].total, 1);
+  EXPECT_EQ(group[1].total, 1);
+  EXPECT_EQ(group[2].total, 0);
+}
+
 TEST(Rewards, APatternGivesUpWhereItWouldBacktrackForAges) {
   const Pattern pattern("^(\\w+\\s?)+$");
   EXPECT_EQ(pattern.is_in("two words"), true);

@@ -54,7 +54,8 @@ def weights(run):
 
 
 @pytest.mark.parametrize(
-    ("answers", "reward"), [(["So.\n#### 1,200", -3], "number"), (["7", "Apollo 11"], "exact_match")]
+    ("answers", "reward"),
+    [(["So.\n#### 1,200", -3, "12 apples"], "number"), (["7", "Apollo 11"], "exact_match")],
 )
 def test_the_default_goes_by_the_answers(train, tmp_path, answers, reward):
     train(rows=with_answers(*answers))
@@ -68,6 +69,15 @@ def test_the_default_goes_by_the_answers(train, tmp_path, answers, reward):
         ([], None, "line 1.* has no answer to compare completions with"),
         (["objective.reward=[number,length]"], None, "line 1.* has no answer, which the reward 'number' needs"),
         (["objective.reward=number"], ["4", "four"], 'line 2.* has no number in its answer "four"'),
+        ([], ["5", "six", "7"], 'line 2.* has no number in its answer "six", but most answers look like numbers'),
+        ([], ["5", "", "7"], "line 2.* has no answer .*; fill it in, or remove the row"),
+        ([], ["2,1", "0,5"], "line 1.* does not tell what is the decimal mark"),
+        (["objective.reward=number"], ["4", "10:01"], 'line 2.* has no single plain number in its answer "10:01"'),
+        (
+            ["objective.reward=length", "data.validation=rows.jsonl", "eval.best=exact_match"],
+            None,
+            "line 1.* has no answer for the metric 'exact_match'",
+        ),
         (["objective.reward=accuracy"], None, "objective.reward has 'accuracy'; use exact_match, number"),
         (["objective.reward=pattern"], None, "set objective.reward_pattern"),
         (["objective.reward=judge"], None, "needs eval.judge_url"),
@@ -175,14 +185,63 @@ def test_functions_are_named_by_their_file_and_validation_and_eval_score_greedy_
     assert json.loads(scored.stdout)["reward"] == pytest.approx(best)
 
 
-@pytest.mark.parametrize(
-    ("name", "message"),
-    [("wrong", "raised ZeroDivisionError: division by zero"), ("absent", "is no function of my code")],
-)
-def test_a_function_that_fails_is_named_with_the_row(train, tmp_path, name, message):
+def test_a_function_that_fails_is_named_with_the_row(train, tmp_path):
     write_functions(tmp_path)
-    printed = train(f"objective.reward=my code/graders.py:{name}", status=1)
-    assert re.search(rf"rows.jsonl, line \d.*: the reward '{name}' {message}", printed)
+    printed = train("objective.reward=my code/graders.py:wrong", status=1)
+    assert re.search(r"rows.jsonl, line \d.*: the reward 'wrong' raised ZeroDivisionError: division by zero", printed)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("g = 1", "is no function of mine.py"),
+        ("import absent", "is in mine.py, whose import raised ModuleNotFoundError"),
+        ("raise SystemExit(3)", "could not be imported, as its Python exited with the status 3"),
+    ],
+)
+def test_a_function_that_cannot_be_imported_is_refused_and_no_row_is_blamed(train, tmp_path, source, message):
+    (tmp_path / "mine.py").write_text(source)
+    printed = train("--nproc", "2", "objective.reward=mine.py:f", status=2)
+    assert f"objective.reward: 'f' {message}" in printed and "rows.jsonl, line" not in printed
+
+
+def test_a_key_that_a_row_lacks_is_none_and_a_validation_without_a_reward_says_so(train, tmp_path):
+    (tmp_path / "mine.py").write_text("def f(tag, **rest): return tag")
+    rows = prompt_rows(4)
+    rows[3]["tag"] = 2
+    settings = ["objective.reward=mine.py:f", "data.validation=rows.jsonl", "eval.answers=2"]
+    printed = train(*settings, rows=rows)
+    assert [line.get("reward") for line in read_lines(tmp_path / "run/metrics.jsonl")] == [None, 2]
+    assert "every completion of this validation was declined by f" in printed
+    assert "validation without a score after step 2" in printed
+    assert "there is no score" in shardtune("eval", "run", *settings, status=1, env=ENV, cwd=tmp_path).stderr
+
+
+def test_text_metrics_accept_any_member_of_a_list_and_leave_out_rows_without_an_answer(policy, tmp_path):
+    def score(answers):
+        (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in with_answers(*answers)))
+        settings = ["objective.name=grpo", "objective.reward=[exact_match,length]", "objective.max_tokens=6"]
+        settings += ["data.validation=rows.jsonl", "eval.metrics=[exact_match,bleu]", "--predictions", "out.jsonl"]
+        scores = json.loads(shardtune("eval", policy, "--json", *settings, cwd=tmp_path).stdout)
+        return scores, [row["answer"] for row in read_lines(tmp_path / "out.jsonl")]
+
+    _, written = score(["x"] * 8)
+    answers = [None] * 8
+    first, second, *_ = (i for i, text in enumerate(written) if text)
+    answers[first], answers[second] = ["x", written[first]], ["x", "y"]
+    scores, _ = score(answers)
+    assert (scores["exact_match"], scores["rewards/exact_match"]) == (0.5, 0.5)
+    assert scores["sentence_bleu"] == pytest.approx(50)
+
+
+def test_a_file_with_semicolons_has_decimal_commas_if_its_answers_tell(policy, tmp_path):
+    def run(*answers, status):
+        (tmp_path / "rows.csv").write_text("Question;Answer\n" + "".join(f"a b;{text}\n" for text in answers))
+        settings = ["objective.name=grpo", "objective.max_tokens=2", "data.validation=rows.csv"]
+        return shardtune("eval", policy, *settings, status=status, cwd=tmp_path)
+
+    assert "rewards/number" in run("1,250", "2,1", "1.234,5", status=0).stdout
+    assert re.search('line 3.* has no clear number in its answer "1,250"', unwrapped(run(4, "1,250", status=2).stderr))
 
 
 def test_a_run_from_elsewhere_starts_no_program_unless_the_user_names_it(train, job, tmp_path):

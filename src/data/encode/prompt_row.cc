@@ -7,6 +7,7 @@
 #include "data/encode/question_row.h"
 #include "data/encode/token_row.h"
 #include "data/read/cells.h"
+#include "data/read/json_row.h"
 #include "data/schema/conventions.h"
 #include "data/schema/messages.h"
 #include "data/schema/task_columns.h"
@@ -72,12 +73,32 @@ std::string expected_in_cell(Json cell, const std::string& column, const DataOpt
   return as_expected(cell);
 }
 
+// The first row may just have left the key out.
+std::string expected_column(const Row& row, const Columns& columns) {
+  return columns.expected.empty() ? usual_expected(row.cells, columns) : columns.expected;
+}
+
+// The members of a list of texts. Any other list, such as one of numbers, is a single answer.
+std::vector<std::string> alternatives_in(const Row& row, const Columns& columns, const DataOptions& options) {
+  const std::string column = expected_column(row, columns);
+  Json cell = column.empty() ? Json() : cell_or_member(row.cells, column);
+  // A table's cell can hold a list only as text.
+  const bool is_table = row.separator != 0 || row.shows_numbers;
+  if (is_table && cell.is_string() && Json::accept(cell.get_ref<const std::string&>()))
+    cell = parse_json_value(cell.get<std::string>());
+  if (!cell.is_array() || !std::ranges::all_of(cell, &Json::is_string)) return {};
+  std::vector<std::string> texts;
+  for (const Json& text : cell) {
+    if (!is_empty_cell(text)) texts.push_back(with_replacements(text.get<std::string>(), options));
+  }
+  return texts;
+}
+
 // An answer in a column of its own goes before one that ends the row's chat or its tokens.
 std::string expected_in(const Row& row, const Asked& asked, const Columns& columns, const DataOptions& options,
                         const ChatFormat& format) {
   if (options.answer.empty() && is_labelled_bad(row.cells)) return "";
-  // The first row may just have left the key out.
-  const std::string column = columns.expected.empty() ? usual_expected(row.cells, columns) : columns.expected;
+  const std::string column = expected_column(row, columns);
   if (column.empty() && columns.format == Format::kTokens) {
     const std::vector<TokenId> ids = unpadded_ids(row.cells, columns);
     return text_of_ids(std::span(ids).subspan(asked.question.tokens.size()), format, /*skips_special=*/true);
@@ -129,6 +150,7 @@ EncodedRow encode_prompt(Row& row, const Columns& columns, const DataOptions& op
                           .row = row_for_rewards(row, options),
                           .place = row.place.text(),
                           .continues = asked.question.continues};
+  if (!encoded.prompt->expected.empty()) encoded.prompt->alternatives = alternatives_in(row, columns, options);
   return encoded;
 }
 

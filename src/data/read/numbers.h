@@ -18,6 +18,10 @@ class DecimalMark {
 
   void observe(std::string_view text);
 
+  // Whether a value could be read only with that mark.
+  bool has_point() const { return has_point_; }
+  bool has_comma() const { return has_comma_; }
+
   // Throws an InputError, which leaves the place to the caller, for what is no number or could be two.
   float read(std::string_view text) const;
 

@@ -16,7 +16,9 @@ PromptHeader header_of(std::string_view record) {
 
 std::string record_of(const Prompt& prompt) {
   std::string record(sizeof(PromptHeader), '\0');
-  Json::to_cbor(Json::array({prompt.prompt, prompt.expected, prompt.row, prompt.continues}), record);
+  Json::to_cbor(
+      Json::array({prompt.prompt, prompt.expected, prompt.row, prompt.continues, prompt.alternatives, prompt.decimals}),
+      record);
   const PromptHeader header{static_cast<uint32_t>(record.size() - sizeof(PromptHeader)),
                             static_cast<uint32_t>(prompt.place.size())};
   std::memcpy(record.data(), &header, sizeof(header));
@@ -36,7 +38,9 @@ Prompt prompt_in(std::string_view record) {
           .expected = parts[1].get<std::string>(),
           .row = std::move(parts[2]),
           .place = std::string(record.substr(sizeof(header) + header.contents_bytes, header.place_bytes)),
-          .continues = parts[3].get<bool>()};
+          .continues = parts[3].get<bool>(),
+          .alternatives = parts[4].get<std::vector<std::string>>(),
+          .decimals = parts[5].get<Decimals>()};
 }
 
 }  // namespace shardtune::data
