@@ -88,6 +88,30 @@ TEST(Device, SamplesWhatTheHostDoes) {
   }
 }
 
+TEST(Device, DrawsFromAWholeSoftmaxAndRefusesLogitsThatAreNotFinite) {
+  constexpr int64_t kIds = 5003;
+  std::vector<float> logits(6 * kIds);
+  for (size_t i = 0; i < logits.size(); ++i) logits[i] = RandomStream(1).normal(i);
+  for (int64_t row = 0; const float value : {NAN, INFINITY, -INFINITY}) logits[++row * kIds - 1] = value;
+  std::vector<ops::RowSampling> rows;
+  for (uint64_t row = 0; row < 6; ++row) rows.push_back({.is_greedy = row % 2 == 0, .key = ~row});
+  const auto ids_from = [&](const std::unique_ptr<ops::Kernels>& kernels) {
+    ops::Arena arena(*kernels);
+    const Matrix in = arena.matrix(6, kIds, ops::DType::kF32);
+    const Matrix out = arena.matrix(6, ops::kSampledSize, ops::DType::kF32);
+    kernels->copy(ops::host_matrix(std::span(logits), 6), in);
+    kernels->sample_tokens(in, rows, out);
+    std::vector<float> all(out.size());
+    kernels->copy(out, ops::host_matrix(std::span(all), 6));
+    std::vector<float> ids;
+    for (size_t i = ops::kSampledId; i < all.size(); i += ops::kSampledSize) ids.push_back(all[i]);
+    return ids;
+  };
+  const std::vector<float> ids = ids_from(ops::make_gpu_kernels());
+  EXPECT_EQ(ids, ids_from(ops::make_tuned_kernels()));
+  EXPECT_EQ(std::ranges::count(ids, -1), 3);
+}
+
 TEST(Device, Fp8GathersRoundAsOnTheHost) {
   TinySettings plain{.batching = {40}};
   plain.store.gather_type = shard::GatherType::kFp8;

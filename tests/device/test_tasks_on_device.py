@@ -140,3 +140,12 @@ def test_texts_that_advance_together_are_the_cpus(base, tmp_path, family):
     on_cpu = shardtune(*command).stdout
     assert len({json.loads(line)["answer"] for line in on_cpu.splitlines()}) > 1
     assert shardtune(*command, "device=cuda", **ON_GPU).stdout == on_cpu
+
+
+def test_tokens_are_drawn_on_the_gpu_as_on_the_cpu(base, tmp_path):
+    request = {"prompts": ["Once upon", "a"], "n": 3, "max_tokens": 5, "seed": 1}
+    request |= {"temperature": 1.3, "top_k": 40, "top_p": 0.9, "repetition_penalty": 1.2}
+    command, line = ["chat", base, "--json", "train.precision=fp32"], json.dumps(request) + "\n"
+    options = ON_GPU | {"env": {"STAND_IN_TRACE": tmp_path / "trace"}, "stdin": line}
+    assert shardtune(*command, "device=cuda", **options).stdout == shardtune(*command, stdin=line).stdout
+    assert any(name.startswith("aten::sort") for name in replay(tmp_path / "trace"))

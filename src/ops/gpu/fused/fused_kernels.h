@@ -49,6 +49,7 @@ class FusedKernels : public StreamKernels {
                     Matrix running) override;
   void softmax_log_probs(Matrix state, Matrix out) override;
   void softmax_scales(const SoftmaxScales& call) override;
+  void sample_tokens(Matrix logits, std::span<const RowSampling> rows, Matrix out) override;
 
   void encode_fp8(Matrix blocks, Matrix packed) override;
   void decode_fp8(Matrix packed, Matrix blocks) override;

@@ -215,6 +215,13 @@ void finished_softmaxes(Trial& t) {
   t.kernels.softmax_scales({state, column(), column(), column()});
 }
 
+void drawn_tokens(Trial& t) {
+  std::vector<RowSampling> rows;
+  for (int64_t row = 0; row < t.rows; ++row)
+    rows.push_back({.inverse_temperature = 0.7F, .is_greedy = row % 3 == 1, .key = RandomStream(0).bits(row)});
+  t.kernels.sample_tokens(t.normal(t.rows, t.cols, DType::kF32, 3), rows, t.normal(t.rows, kSampledSize));
+}
+
 // Blocks whose sizes are decades apart, and one of zeros.
 Matrix blocks(Trial& t, DType type, bool is_signed = true) {
   return t.generated(t.rows, kBlockElements, type, [=](const RandomStream& random, int64_t row, int64_t) {
@@ -323,6 +330,7 @@ std::vector<KernelCase> kernel_cases() {
       {{kernels::SoftCapBackward::kName}, soft_caps_backward},
       {{kernels::SoftmaxTile::kName}, softmax_tiles, {kWiderThanRegisters}},
       {{kernels::FinishSoftmax::kName}, finished_softmaxes},
+      {{kernels::SampleTokens::kName}, drawn_tokens, {kWiderThanRegisters}},
       {{kernels::EncodeFp8::kName}, fp8_encodings},
       {{kernels::Quantise::kName}, quantisings},
       {{kernels::Dequantise::kName}, dequantisings},

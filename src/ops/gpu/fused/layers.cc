@@ -1,5 +1,7 @@
 // The arithmetic between a layer's products, and the head's.
 #include <algorithm>
+#include <bit>
+#include <vector>
 
 #include "ops/gpu/fused/fused_kernels.h"
 #include "ops/gpu/kernels/calls.h"
@@ -147,6 +149,22 @@ void FusedKernels::softmax_log_probs(Matrix state, Matrix out) {
 void FusedKernels::softmax_scales(const SoftmaxScales& call) {
   if (!trusts<kernels::FinishSoftmax>()) return StreamKernels::softmax_scales(call);
   launch_threads(call.state.rows, kernels::FinishSoftmax{call, {}});
+}
+
+void FusedKernels::sample_tokens(Matrix logits, std::span<const RowSampling> rows, Matrix out) {
+  const auto is_plain = [](const RowSampling& row) {
+    return row.repetition_penalty == 1 && (row.is_greedy || (row.top_k == 0 && row.top_p == 1));
+  };
+  if (rows.empty() || !std::ranges::all_of(rows, is_plain) || !trusts<kernels::SampleTokens>())
+    return StreamKernels::sample_tokens(logits, rows, out);
+  std::vector<int32_t> words;
+  for (const RowSampling& row : rows) {
+    words.insert(words.end(), {std::bit_cast<int32_t>(row.inverse_temperature), row.is_greedy ? 1 : 0,
+                               static_cast<int32_t>(row.key), static_cast<int32_t>(row.key >> 32)});
+  }
+  const at::Tensor settings = upload(host_matrix(std::span(words), logits.rows));
+  const int lanes = lanes_for(logits.cols);
+  launch_threads(logits.rows * lanes, kernels::SampleTokens{logits, matrix_of(settings, DType::kI32), out, lanes});
 }
 
 }  // namespace shardtune::ops::gpu

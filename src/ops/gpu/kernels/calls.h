@@ -201,6 +201,16 @@ struct FinishSoftmax {
   Matrix log_probs;
 };
 
+// With no repetition penalty, top-k or top-p.
+struct SampleTokens {
+  static constexpr const char* kName = "SampleTokens";
+  enum Setting : uint8_t { kInverseTemperature, kIsGreedy, kKeyLow, kKeyHigh };
+  Matrix logits;
+  Matrix settings;  // [rows, 4] in words.
+  Matrix out;
+  int lanes;
+};
+
 // A warp for each token, which has a lane for each choice and each group.
 struct Route {
   static constexpr const char* kName = "Route";
