@@ -212,6 +212,7 @@ std::vector<RunningBatch::Text*> RunningBatch::plan_pass() {
     }
   }
   std::vector<Text*> texts;
+  texts.reserve(running_.size());
   for (Text& text : running_) texts.push_back(&text);
   std::ranges::stable_partition(texts, [](const Text* text) { return text->uncached() == 1; });
   for (int64_t left = decoder_.options().micro_batch_tokens; Text* text : texts) {
