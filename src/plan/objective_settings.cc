@@ -46,7 +46,8 @@ void warn_of_idle_keys(const objective::ObjectiveOptions& objective) {
   check(is_grpo || distills, "objective.temperature");
   for (const char* key : {"objective.generations", "objective.max_tokens", "objective.top_k", "objective.top_p",
                           "objective.sampling_batch"})
-    check(objective.samples(), key);
+    warn_unless(objective.samples(), section, key,
+                distills ? "without objective.answers=student" : "on this objective");
   for (const char* key :
        {"objective.updates", "objective.loss_type", "objective.scale_rewards", "objective.mask_truncated",
         "objective.reward_weights", "objective.reward_pattern", "objective.reward_length", "objective.reward_timeout"})

@@ -18,7 +18,8 @@ Task with_head(Task task, const std::vector<std::string>& classes);
 Task resolve_objective(const Task& asked, const data::Dataset& samples);
 
 // Throws InputError for an `eval` section that cannot work, and warns of keys in it that have no effect.
-void check_eval_settings(const recipe::EvalOptions& options, data::Task task);
+void check_eval_settings(const recipe::EvalOptions& options, data::Task task,
+                         const objective::ObjectiveOptions& objective);
 
 // Whether the reference is this very model with its adapters off.
 bool refers_to_base(const objective::ObjectiveOptions& objective, const model::Architecture& model);

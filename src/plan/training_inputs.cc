@@ -51,12 +51,12 @@ void check_sampling(const Training& training, const data::LoadedData& data) {
         "optimizer.sync lets the replicas' weights drift apart, but a step's completions must come from one model; "
         "leave it out");
   }
-  if (objective.steps_per_round() > 1 && training.checkpoint.new_samples) {
-    throw InputError(
-        "with objective.updates above 1 a checkpoint holds completions of its own prompts, so it cannot go on with "
-        "checkpoint.new_samples; start a new run with model set to this one");
-  }
   if (objective.name != objective::Loss::kGrpo) return;
+  const bool compares_passes = objective.updates > 1 || objective.needs_reference();
+  if (compares_passes && (training.tuning.neftune > 0 || training.lora.dropout > 0)) {
+    log::warn("grpo will take the noise of {} for a change in the model, in its ratios and its KL term; set it to 0",
+              training.tuning.neftune > 0 ? "train.neftune" : "lora.dropout");
+  }
   reward::check(objective, training.eval, data.train);
   if (data.validation) reward::check(objective, training.eval, *data.validation);
 }

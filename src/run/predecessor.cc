@@ -32,13 +32,16 @@ auto reading_named_checkpoint(const fs::path& named, const Read& read) {
 Predecessor Predecessor::of(const fs::path& checkpoint_folder, const checkpoint::Manifest& manifest) {
   return {"the checkpoint " + checkpoint_folder.string(),
           Fingerprint::from_json(Json::parse(manifest.fingerprint), manifest.version, checkpoint_folder),
-          /*is_checkpoint=*/true};
+          /*is_checkpoint=*/true, manifest.step};
 }
 
 void Predecessor::check_continued_by(const planning::Training& training, const Fingerprint& now,
                                      const WeightsAtHand* weights, const RunFolder& folder) const {
   const bool same_classes = now.classes == fingerprint.classes;
-  const bool takes_new = training.checkpoint.new_samples && same_classes;
+  // A checkpoint within a round holds completions of the prompts as they were.
+  const int64_t updates = training.objective.steps_per_round();
+  const bool is_within_round = step % updates != 0;
+  const bool takes_new = !is_within_round && training.checkpoint.new_samples && same_classes;
   const bool same_data = now.data == fingerprint.data || takes_new;
   const bool same_model =
       weights != nullptr ? fingerprint.started_from(*weights) : fingerprint.has("revision", training.revision);
@@ -75,6 +78,12 @@ void Predecessor::check_continued_by(const planning::Training& training, const F
     obstacle = "learnt from another teacher: the contents of objective.teacher or its adapter have changed";
   if (!obstacle) return;
   const bool could_take_new = !same_data && !beside_data && same_classes;
+  if (could_take_new && is_within_round) {
+    throw InputError(
+        "{} {}, and lies within a round of sampling; undo the change, or with checkpoint.new_samples=true give "
+        "checkpoint.resume a checkpoint whose step is a multiple of objective.updates, {}",
+        place, *obstacle, updates);
+  }
   throw InputError("{} {}; undo the change, {}or {}{}", place, *obstacle,
                    could_take_new ? "go on with the new samples by checkpoint.new_samples=true, " : "",
                    folder.suggest_another(),

@@ -21,6 +21,7 @@ struct Predecessor {
   std::string place;
   Fingerprint fingerprint;
   bool is_checkpoint = false;
+  int64_t step = 0;  // Of a checkpoint.
 };
 
 // `checkpoint.resume`, or auto if the folder's run began from that very checkpoint and has saved since: the same

@@ -1,5 +1,7 @@
 #include "train/announcements.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "base/libraries.h"
@@ -8,6 +10,7 @@
 #include "base/spelling.h"
 #include "base/wrap.h"
 #include "plan/plan_report.h"
+#include "reward/settings.h"
 
 namespace shardtune::training {
 namespace {
@@ -39,6 +42,8 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
             static_cast<double>(length.steps) /
                 static_cast<double>(run.order.steps_per_epoch() * objective.steps_per_round()));
   log::summary("trained parameters: {} ({})", format_count(model.trained_parameter_count()), describe_method(model));
+  if (objective.name == objective::Loss::kGrpo)
+    log::summary("rewards: {}", fmt::join(reward::names_of(objective.rewards), ", "));
   if (const planning::SecondModel* second = run.plan.second.get()) {
     log::summary("{}: {}, with {} frozen parameters", second->is_teacher() ? "teacher" : "reference",
                  second->is_teacher() ? objective.teacher : "the model as it starts",

@@ -29,8 +29,13 @@ void end_run(const PreparedRun& run, const Trained& trained, const launch::Launc
       throw launch::Interrupted("stopped by a signal while the result was scored; the same command finishes the run{}",
                                 trained.checkpoint.empty() ? "" : " from " + trained.checkpoint.string());
     };
-    report =
-        score_result(run, run.result_in(output.path()), group, saves || launch.starts_all(), stop_if_asked, rewards);
+    const fs::path result = run.result_in(output.path());
+    try {
+      report = score_result(run, result, group, saves || launch.starts_all(), stop_if_asked, rewards);
+    } catch (const reward::Failed& error) {
+      throw launch::Stopped("{}; the result is saved in {} but has no score yet{}", error.what(), result.string(),
+                            saves ? ", and the same command finishes the run" : "");
+    }
   }
   output.follow();
   if (group.rank() != 0) return;

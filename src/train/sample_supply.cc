@@ -35,7 +35,7 @@ SampleSupply::SampleSupply(const PreparedRun& run, planning::Engine& engine, com
 void SampleSupply::load(const shard::StateReader& stored) {
   shard::StateReader saved = stored;
   // The stored references may be of other samples.
-  if (stored && run_.plan.checkpoint.new_samples) {
+  if (stored && run_.plan.checkpoint.new_samples && carried_floats(run_) > 0) {
     saved = [&](const shard::StateRange& range, const ops::Matrix& values) {
       if (range.parameter->name != "carried") stored(range, values);
     };

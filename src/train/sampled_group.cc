@@ -30,7 +30,10 @@ std::optional<double> number_in(const Json& value) {
 
 // Leaves out a mean of nothing.
 void add_mean(Json& figures, const std::string& name, std::span<const std::optional<double>> values) {
-  if (const objective::Spread spread = objective::Spread::of(values); spread.count > 0) figures[name] = spread.mean;
+  double sum = 0;
+  for (const std::optional<double>& value : values) sum += value.value_or(0);
+  const int64_t count = std::ssize(values) - std::ranges::count(values, std::optional<double>());
+  if (count > 0) figures[name] = sum / static_cast<double>(count);
 }
 
 void add_figures_of_rewards(Json& figures, const SampledGroups& groups, const objective::ObjectiveOptions& objective) {

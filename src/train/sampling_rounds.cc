@@ -4,6 +4,7 @@
 #include <array>
 #include <ranges>
 
+#include "base/log.h"
 #include "base/quantity.h"
 #include "base/random.h"
 #include "data/prompt.h"
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int64_t kRoundsShown = 50;
 constexpr int64_t kGroupsShown = 4;
+constexpr int64_t kBarrenRounds = 5;  // In a row, before a warning.
 
 // The carried values hold, for each of these figures, whether the round has it and its value. Each completion then has
 // room for its advantage, how many tokens it has and how many are trained, its tokens, and their log-probabilities.
@@ -76,6 +78,26 @@ void SamplingRounds::accept(int64_t step, std::span<const std::string> shares) {
     }
   }
   if (objective_.steps_per_round() > 1) carry();
+}
+
+void SamplingRounds::warn_if_nothing_is_learnt(int64_t step) {
+  if (objective_.name != objective::Loss::kGrpo || !begins_round(step)) return;
+  const bool has_signal = std::ranges::any_of(
+      texts_, [](const Text& text) { return text.advantage != 0 && text.sequence.view().trained_tokens() > 0; });
+  barren_rounds_ = has_signal ? 0 : barren_rounds_ + 1;
+  const int64_t rounds = round_of(run_.plan.length.steps);
+  if (barren_rounds_ != std::min(kBarrenRounds, rounds) && barren_rounds_ != rounds) return;
+  const Json figures = figures_of(groups_, objective_);
+  const char* const fix = figures.value("cut_off", 0.0) > 0.5
+                              ? "most completions were cut off, so raise objective.max_tokens"
+                              : "check that the reward suits the task, or raise objective.generations";
+  log::warn(
+      "nothing was learnt in {}, as no completion earned more than its prompt's others ({}); read {}/ in the "
+      "output; {}",
+      barren_rounds_ == rounds ? "this run" : fmt::format("the last {} rounds", barren_rounds_),
+      figures.contains("reward") ? fmt::format("the mean reward is {:.3g}", figures.value("reward", 0.0))
+                                 : "the rewards declined them all",
+      run::RunFolder::kCompletions, fix);
 }
 
 std::vector<double> SamplingRounds::advantages() const {

@@ -40,6 +40,7 @@ class SamplingRounds {
   // Of the step that was just committed. The second is empty for most steps.
   Json figures(int64_t step) const;
   std::string completions_to_show(int64_t step) const;
+  void warn_if_nothing_is_learnt(int64_t step);
 
  private:
   struct Text {
@@ -62,6 +63,7 @@ class SamplingRounds {
   SampledGroups groups_;
   std::chrono::duration<double> spent_{};
   std::vector<Text> texts_;
+  int64_t barren_rounds_ = 0;
 };
 
 }  // namespace shardtune::training

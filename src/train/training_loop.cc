@@ -153,9 +153,11 @@ class TrainingLoop final : public quorum::Host {
     }
   }
 
-  void report_round(const SamplingRounds& rounds, Json& details) const {
+  void report_round(SamplingRounds& rounds, Json& details) const {
     details.update(rounds.figures(done_));
-    if (group_.rank() == 0) log_.sampled(done_, rounds.completions_to_show(done_));
+    if (group_.rank() != 0) return;
+    log_.sampled(done_, rounds.completions_to_show(done_));
+    rounds.warn_if_nothing_is_learnt(done_);
   }
 
   void add_figures_of_objective(const objective::Figures& figures, Json& details) const {

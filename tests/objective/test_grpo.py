@@ -231,12 +231,25 @@ def test_a_reward_that_fails_stops_the_run_with_a_checkpoint_and_the_mended_one_
     assert_equal_policies(mended, alone("dapo"), start_of(files, "dapo"))
 
 
+def test_a_corrected_row_is_taken_between_rounds_and_refused_within_one(files, alone, tmp_path):
+    corrected = write_lines(tmp_path / "prompts.jsonl", [*ROWS[:-1], ROWS[-1] | {"prompt": "corrected"}])
+    settings = [*settings_of(files, "updates"), files.command, "checkpoint.new_samples=true"]
+    within, between = (stopped_after(n, alone("updates").folder.parent, tmp_path / str(n)) for n in (2, 3))
+    arguments = [f"model={files.base}", f"data.train={corrected}", f"output={within}", *EXACT, *settings]
+    assert "lies within a round of sampling" in shardtune("train", *arguments, status=2).stderr
+    for data, output in ((corrected, between), (files.data, within)):
+        run = train(files.base, data, output, *settings)
+        assert all(torch.equal(weight, alone("updates").weights[name]) for name, weight in run.weights.items())
+
+
 def test_a_step_whose_completions_are_all_masked_changes_nothing(files, tmp_path):
     edited = make_policy(tmp_path / "model")
     edit_json(edited / "generation_config.json", eos_token_id=2)
     settings = ["objective.max_tokens=1", "objective.top_k=1", "objective.mask_truncated=true", "train.steps=1"]
     run = train(edited, files.data, tmp_path / "run", *RUN, files.command, *settings)
     assert [(line["loss"], line["grad_norm"], line["cut_off"]) for line in run.metrics] == [(0, 0, 1)]
+    assert "nothing was learnt in this run" in run.stderr
+    assert "raise objective.max_tokens" in run.stderr
     assert all(torch.equal(run.weights[name], weight) for name, weight in read_tensors(edited).items())
 
 
