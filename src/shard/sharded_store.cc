@@ -45,6 +45,7 @@ ShardedStore::ShardedStore(std::span<const unit::Unit> units, const StoreOptions
       weights_(options, flats_, transport_, arena),
       gradients_(options, flats_, transport_, kernels, arena),
       owned_(options, flats_, transport_, arena),
+      matrices_(options, flats_, transport_, allocator_, arena),
       carried_(allocator_.make_in(ops::Place::kHost, ops::Purpose::kOptimizer, options.carried_floats, DType::kF32)) {}
 
 // A job under way uses the members that would be destroyed before the worker.
@@ -59,15 +60,10 @@ void ShardedStore::for_each_trained(const Body& body) const {
   }
 }
 
-StateRange ShardedStore::range_of(const Flat& flat, int vector, const Piece& piece) const {
+StateRange ShardedStore::range_of(const Flat& flat, int vector, const Piece& piece) {
   const unit::Parameter& parameter = flat.unit->parameters[piece.parameter];
   const Range kept = in_code(flat.state_codes[vector], {parameter.first_element() + piece.first, piece.count});
-  return {&parameter,
-          vector,
-          kept.first,
-          kept.count,
-          vector == 0 ? "weight" : options_.optimizer_state[vector - 1].name,
-          flat.state[vector].type()};
+  return {&parameter, vector, kept.first, kept.count, flat.state_names[vector], flat.state[vector].type()};
 }
 
 void ShardedStore::load(const TileCallback& start, const StateReader& saved) {
@@ -236,6 +232,7 @@ TrafficEstimate ShardedStore::estimate_traffic(std::span<const unit::Visit> visi
   weights_.add_estimate(visits, passes, estimate);
   gradients_.add_estimate(passes, estimate);
   owned_.add_estimate(estimate);
+  matrices_.add_estimate(estimate);
   return estimate;
 }
 

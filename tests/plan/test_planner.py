@@ -56,8 +56,14 @@ def test_the_plan_covers_the_kernels_of_many_sizes_of_micro_batch(medium, tmp_pa
     )
 
 
-@pytest.mark.parametrize("strategy", ["no_shard", "optim", "optim_grads", "optim_grads_params"])
-def test_the_planned_traffic_is_what_moves(tiny, tmp_path, strategy):
+@pytest.mark.parametrize(
+    ("strategy", "optimizer"),
+    [
+        *((strategy, "adamw") for strategy in ("no_shard", "optim", "optim_grads", "optim_grads_params")),
+        *((strategy, "muon") for strategy in ("no_shard", "optim")),
+    ],
+)
+def test_the_planned_traffic_is_what_moves(tiny, tmp_path, strategy, optimizer):
     data = write_lines(tmp_path / "rows.jsonl", [{"input_ids": list(range(20))}] * 12)
     settings = [
         "train.steps=10",
@@ -65,6 +71,7 @@ def test_the_planned_traffic_is_what_moves(tiny, tmp_path, strategy):
         "parallel.replicas=2",
         "parallel.offload=disk",
         "checkpoint.every=0",
+        f"optimizer.name={optimizer}",
     ]
     train(tiny, data, tmp_path / "run", *settings, "train.recompute=false", f"parallel.sharding={strategy}", ranks=4)
     moved = read_lines(tmp_path / "run/events.jsonl")[-1]
@@ -225,8 +232,9 @@ def test_recomputation_lowers_the_peak_on_any_number_of_ranks(medium):
     [
         "lora.rank=16 lora.dora=true lora.dropout=0.1 lora.quantize=nf4 lora.modules_to_save=lm_head train.neftune=5",
         "optimizer.name=adamw_8bit train.freeze=[embed_tokens,layers.0,layers.1]",
+        "optimizer.name=muon parallel.offload=disk",
     ],
-    ids=["adapter", "optimizer"],
+    ids=["adapter", "optimizer", "muon"],
 )
 def test_the_plan_holds_for_other_families_and_methods(medium, tmp_path, method):
     sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 8, "vocab_size": 8192}
