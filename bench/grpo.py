@@ -10,7 +10,7 @@ import os
 import statistics
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from compare import HAS_BF16
@@ -40,6 +40,7 @@ USUAL_CHANGES = ["keep-heap", "micro-batch=4", "static-cache"] + ["bf16"] * HAS_
 class Run:
     steps: list[Line]  # The timed ones.
     peak_mib: float
+    kernel_shares: dict[str, float] = field(default_factory=dict)  # Of the time, the largest first.
 
     def mean(self, name: str) -> float:
         """Over the steps, which differ in their prompts."""
@@ -54,23 +55,22 @@ class Sides:
     def __init__(self, arguments: argparse.Namespace, questions: Path) -> None:
         self.arguments = arguments
         self.questions = questions
-        self.kernel_seconds: dict[str, float] = defaultdict(float)
 
-    def run_shardtune(self, seed: int) -> Run:
+    def run_shardtune(self, seed: int, precision: str) -> Run:
         given = self.arguments
         settings = [f"model={given.model}", f"data.train={self.questions}", "data.shuffle=false", f"seed={seed}"]
         settings += ["objective.name=grpo", f"objective.reward={BASELINES / 'grpo_reward.py'}:variety"]
         settings += [f"objective.generations={given.generations}", f"objective.max_tokens={given.max_tokens}"]
         settings += [f"train.batch={given.batch}", f"train.steps={given.steps}", f"lora.rank={LORA_RANK}"]
         with scratch_folder() as output:
-            settings += [f"output={output}", "optimizer.lr=1e-5", "checkpoint.every=0"]
+            settings += [f"output={output}", "optimizer.lr=1e-5", "checkpoint.every=0", f"train.precision={precision}"]
             _, peak_mib = run_measuring_memory([PROGRAM, "train", "--profile", *settings], given.threads)
             steps = read_lines(output / "metrics.jsonl")
-            for kernel in json.loads((output / "profile.json").read_text())["ranks"][0]["kernels"]:
-                self.kernel_seconds[kernel["name"]] += kernel["seconds"]
+            [profile] = json.loads((output / "profile.json").read_text())["ranks"]
+        shares = {kernel["name"]: kernel["seconds"] / profile["seconds"] for kernel in profile["kernels"]}
         for step in steps:
             step["prompt_tokens"] = (step["tokens"] - step["trained_tokens"]) / step["samples"]
-        return noted("shardtune", Run(steps[UNTIMED_STEPS:], peak_mib))
+        return noted(f"shardtune ({precision})", Run(steps[UNTIMED_STEPS:], peak_mib, shares))
 
     def run_trl(self, seed: int, changes: list[str]) -> Run:
         given = self.arguments
@@ -113,6 +113,15 @@ def print_side(title: str, runs: list[Run]) -> None:
     )
 
 
+def print_comparison(precision: str, ours: list[Run], theirs: list[Run]) -> None:
+    pairs = list(zip(ours, theirs, strict=True))
+    by_step = median_and_range([their.mean("seconds") / our.mean("seconds") for our, their in pairs], "x")
+    by_token = median_and_range([their.seconds_per_token / our.seconds_per_token for our, their in pairs], "x")
+    print(f"\nSpeed in {precision}: {by_step} for a step, {by_token} for a completion's token")
+    slowest = list(ours[-1].kernel_shares.items())[:8]
+    print("Its kernels:", "; ".join(f"{name} {share:.0%}" for name, share in slowest))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add_gsm8k_option(parser, required=True)
@@ -122,6 +131,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, default=64, help="in a completion")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each side")
     parser.add_argument("--steps", type=int, default=3, help="of each run; the first is not timed")
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        choices=["fp32", "bf16", "int8"],
+        default=["bf16" if HAS_BF16 else "fp32"],
+        help="of shardtune; default: what it would take",
+    )
     parser.add_argument("--threads", type=int, help="of each side; default: its own choice")
     parser.add_argument(
         "--with", dest="given", nargs="*", choices=CHANGES, default=USUAL_CHANGES, help="TRL's settings"
@@ -139,19 +155,21 @@ def main() -> None:
     with scratch_folder() as folder:
         sides = Sides(arguments, first_rows(arguments.gsm8k, "train", arguments.batch * arguments.steps, folder))
         changes = sides.fastest_changes()
-        pairs = [(sides.run_shardtune(seed), sides.run_trl(seed, changes)) for seed in range(arguments.rounds)]
+        ours: dict[str, list[Run]] = defaultdict(list)
+        theirs = []
+        for seed in range(arguments.rounds):
+            for precision in arguments.precision:
+                ours[precision].append(sides.run_shardtune(seed, precision))
+            theirs.append(sides.run_trl(seed, changes))
 
     print_header(
         "Trainer", "A step (range)", "Sampling", "The rest", "Prompt tokens", "Completion tokens", "No signal", "Memory"
     )
-    print_side("shardtune", [ours for ours, _ in pairs])
-    print_side(f"TRL ({', '.join(changes)})", [theirs for _, theirs in pairs])
-    by_step = [theirs.mean("seconds") / ours.mean("seconds") for ours, theirs in pairs]
-    by_token = [theirs.seconds_per_token / ours.seconds_per_token for ours, theirs in pairs]
-    print(f"\nSpeed: {median_and_range(by_step, 'x')} for a step, {median_and_range(by_token, 'x')} for a token")
-    total = sum(sides.kernel_seconds.values())
-    slowest = sorted(sides.kernel_seconds.items(), key=lambda kernel: -kernel[1])[:8]
-    print("shardtune's kernels:", ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in slowest))
+    for precision, runs in ours.items():
+        print_side(f"shardtune ({precision})", runs)
+    print_side(f"TRL ({', '.join(changes)})", theirs)
+    for precision, runs in ours.items():
+        print_comparison(precision, runs, theirs)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ objective:
   reward: number
   max_tokens: 16
 train:
-  batch: 8
-  steps: 20
+  batch: 4
+  steps: 24
+  eval_every: 12
 lora:
   rank: 16

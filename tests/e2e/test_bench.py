@@ -207,10 +207,10 @@ def test_the_grpo_benchmark_gives_both_sides_the_same_prompts(questions, tmp_pat
     arguments = [f"--gsm8k={questions}", f"--model={make_letters_model(tmp_path, max_position_embeddings=2048)}"]
     result = script("grpo.py", *arguments, "--rounds=1", "--steps=2", "--generations=4", "--max-tokens=8")
     ours, theirs = table(result)[:2]
-    assert (ours[0], theirs[0].split()[0]) == ("shardtune", "TRL")
+    assert (ours[0].split()[0], theirs[0].split()[0]) == ("shardtune", "TRL")
     assert ours[4] == theirs[4]
     assert all(1 <= float(side[5]) <= 8 for side in (ours, theirs))
-    assert re.search(r"Speed: [\d.]+x \(.+\) for a step, [\d.]+x \(.+\) for a token", result.stdout)
+    assert re.search(r"Speed in \w+: [\d.]+x \(.+\) for a step, [\d.]+x \(.+\) for a completion", result.stdout)
 
 
 def test_the_sampling_benchmark_gives_both_sides_the_same_prompts_and_checks_our_answers(model):

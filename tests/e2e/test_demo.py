@@ -40,3 +40,22 @@ def test_a_tiny_model_when_the_hub_cannot_be_reached(tmp_path):
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
         finished = run_demo(tmp_path, HF_ENDPOINT=endpoint, HF_HUB_CACHE=str(tmp_path / "cache"), no_proxy="127.0.0.1")
     assert "cannot be fetched from the Hub, so a tiny one is trained from scratch" in finished.stdout
+
+
+def test_the_grpo_demo_cut_to_one_step_holds_out_its_sums(smollm2, tmp_path):
+    program = tmp_path / "shardtune"
+    program.write_text(
+        f'#!/bin/sh\n[ "$1" = train ] && set -- "$@" train.steps=1 train.batch=1\n'
+        f'exec "{BIN}/shardtune" "$@" eval.answers=4\n'
+    )
+    program.chmod(0o755)
+    command = ["bash", ROOT / "demo/grpo.sh", program, "2"]
+    finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert finished.returncode == 0, finished.stderr
+    assert re.search(r"before: reward [0-9.]+.*\n after: reward [0-9.]+", finished.stdout)
+    assert finished.stdout.count("expected: ") == 8
+
+    work = tmp_path / "runs/demo-grpo"
+    assert "\nseed: 2\n" in (work / "run/recipe.yaml").read_text()
+    train, test = (set((work / name).read_text().splitlines()[1:]) for name in ("train.csv", "test.csv"))
+    assert (len(train), len(test), train & test) == (617, 103, set())
