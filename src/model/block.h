@@ -51,6 +51,7 @@ struct Buffer {
     kSaved,            // From the forward pass for the backward pass.
     kScratch,          // Within one call. All blocks share the memory.
     kBackwardScratch,  // Likewise, and absent from a model that is not trained.
+    kBranchScratch,    // Likewise, and absent unless micro-batches may have branches.
     kDecodingState,    // Between the passes that generate a text, with a row for each of its tokens so far,
     kTextState,        // or with one row for the whole text.
   };
@@ -135,6 +136,9 @@ class Block {
   // Whether a token's output depends on other tokens. The last block that does so may be asked for only some rows of
   // its output: see BlockCall::wanted.
   virtual bool mixes_tokens() const { return false; }
+
+  // Whether it is right for a micro-batch in which sequences share their start: see BlockCall::stems.
+  virtual bool takes_branches() const { return !mixes_tokens(); }
 
   // A block that does not has no `call.in`. It finds the stream in `out`, may add to it, and leaves its gradient as it
   // is.

@@ -73,6 +73,7 @@ BlockCall BlockCall::narrowed() const {
   call.first_side_row = wanted.first_wanted;
   call.in = call.ids = call.positions = call.angles = call.query_scales = {};
   call.segments = {};
+  call.stems = {};
   call.wanted = {};
   return call;
 }

@@ -6,6 +6,7 @@
 #include "model/architecture.h"
 #include "model/blocks/linear.h"
 #include "model/blocks/norm.h"
+#include "unit/packed_batch.h"
 
 namespace shardtune::model {
 
@@ -71,6 +72,7 @@ class BlockCall {
   int64_t tokens = 0;
   ops::Matrix in;                          // [tokens, hidden]: the residual stream, in fp32.
   std::span<const ops::Segment> segments;  // The samples, which lie end to end.
+  std::span<const unit::Stem> stems;       // If any is a branch, the rows that come before each one's own.
   ops::Matrix ids;                         // [tokens, 1] in int32.
   ops::Matrix positions;                   // Likewise: each token's place in its text.
   ops::Matrix angles;                      // [tokens, rotated width], if the block has a `rope`,

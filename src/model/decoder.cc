@@ -31,6 +31,16 @@ HeadOptions for_scoring_only(HeadOptions options) {
 
 }  // namespace
 
+bool can_share_prompts(const Architecture& model) {
+  // Each sequence has noise of its own, and LongRoPE's angles depend on its whole length.
+  const bool has_noise =
+      model.neftune > 0 || model.config.attention_dropout > 0 || (model.adapter && model.adapter->dropout > 0);
+  if (has_noise || std::ranges::any_of(model.config.ropes(), &Rope::long_from)) return false;
+  return std::ranges::all_of(model.layers, [](const LayerPlan& layer) {
+    return std::ranges::all_of(layer.blocks, [](const BlockPlan& plan) { return plan.block->takes_branches(); });
+  });
+}
+
 // Where a micro-batch lies in its pass.
 struct Decoder::BatchRows {
   Matrix tokens_of(const Matrix& per_token) const { return per_token.row_range(first_token, tokens); }
@@ -56,7 +66,8 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
                .recompute = options.recompute,
                .int8 = options.int8,
                .routes_every_token = options.router_weight > 0,
-               .dora_tile = options.dora_tile},
+               .dora_tile = options.dora_tile,
+               .has_branches = options.shares_prompts},
               kernels, arena),
       expert_load_(model.config, kernels, arena),
       embedding_(model, kernels, arena, options.pass_tokens, options.compute),
@@ -65,8 +76,7 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       head_(model, kernels, arena,
             teacher ? for_scoring_only(head_options(model, options)) : head_options(model, options)),
       teacher_(teacher ? &teacher->decoder : nullptr) {
-  if (teacher)
-    divergence_.emplace(model, teacher->head, kernels, arena, store, head_options(model, options));
+  if (teacher) divergence_.emplace(model, teacher->head, kernels, arena, store, head_options(model, options));
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
   if (!options.training() || model.lowest_trained_layer == std::ssize(model.layers)) options_.recompute = true;
@@ -154,6 +164,7 @@ void Decoder::for_each_call(int64_t layer, const unit::UnitView& view, const Bod
       call.noise_keys = scored_keys;
     } else {
       call.segments = batch.segments;
+      call.stems = batch.stems;
       call.first_token = rows.first_token;
       call.in = rows.tokens_of(stream_before(layer));
       call.ids = rows.tokens_of(embedding_.ids());
@@ -247,8 +258,10 @@ void Decoder::predict(const unit::PackedBatch& batch, const DecodingState& state
   const Matrix hidden = run_to_head(&state);
   for (const VocabularyBlock& block : model_.head) {
     const unit::ParameterView& lent = store_.acquire(block.unit).parameters[0];
-    multiply_by_lent(kernels_, {hidden, ops::transposed(lent.weight), logits.col_range(block.first_id, block.ids),
-                                 Write::kOverwrite, options_.int8 && !block.trained}, lent);
+    multiply_by_lent(kernels_,
+                     {hidden, ops::transposed(lent.weight), logits.col_range(block.first_id, block.ids),
+                      Write::kOverwrite, options_.int8 && !block.trained},
+                     lent);
     store_.release();
   }
   if (model_.config.logit_cap > 0) kernels_.soft_cap(logits, model_.config.logit_cap);

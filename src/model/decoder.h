@@ -30,6 +30,7 @@ struct DecoderOptions {
   int64_t dora_tile = 1 << 21;  // How many of a module's weights DoRA measures at a time.
   double router_weight = 0;     // Of the experts' balancing loss, for which every token must reach every router.
   float temperature = 1;        // Divides the logits of all but `predict`.
+  bool shares_prompts = false;  // Micro-batches may have branches. The model must be one that `can_share_prompts`.
 
   bool training() const { return trained_tokens > 0; }
 };
@@ -40,6 +41,9 @@ struct Teacher {
   Decoder& decoder;  // With as much room as its student's.
   TeacherHead head;
 };
+
+// Whether a prompt's rows are the same whichever completion follows, and every block can do with one copy of them.
+bool can_share_prompts(const Architecture& model);
 
 // The whole model, run as passes over a store's units. Takes all its memory when it is made.
 class Decoder {

@@ -97,6 +97,7 @@ LayerRunner::LayerMemory LayerRunner::lay_out(int64_t layer, int64_t saved_rows,
   const auto place = [&](const Buffer& buffer) {
     const DType type = type_of(buffer.type, compute);
     const bool is_absent = buffer.is_state() || (buffer.use == Buffer::Use::kBackwardScratch && !options_.training) ||
+                           (buffer.use == Buffer::Use::kBranchScratch && !options_.has_branches) ||
                            (buffer.type == Buffer::Type::kRounded && compute == DType::kF32);
     if (is_absent) return Matrix();
     return buffer.use == Buffer::Use::kSaved ? saved.take(saved_rows, buffer.width, type)
@@ -136,6 +137,7 @@ BlockCall LayerRunner::call_for(const LayerCall& call, size_t block) const {
   BlockCall own{.tokens = tokens,
                 .in = call.in,
                 .segments = call.segments,
+                .stems = call.stems,
                 .ids = call.ids,
                 .positions = positions_.row_range(call.first_token, tokens),
                 .wanted = call.wanted,

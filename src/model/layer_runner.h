@@ -19,6 +19,7 @@ struct LayerRunnerOptions {
   bool int8 = false;
   bool routes_every_token = false;
   int64_t dora_tile = 0;
+  bool has_branches = false;
 };
 
 // One micro-batch in one layer.
@@ -26,6 +27,7 @@ struct LayerCall {
   int64_t layer = 0;
   const unit::UnitView& view;
   std::span<const ops::Segment> segments;
+  std::span<const unit::Stem> stems;
   int64_t first_token = 0;  // In the pass. After the narrowing layer, the tokens are the wanted ones alone.
   ops::Matrix in;           // [tokens, hidden] in fp32.
   ops::Matrix ids;

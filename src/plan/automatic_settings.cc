@@ -89,15 +89,23 @@ Length resolve_length(const recipe::Recipe& request, std::span<const int64_t> pa
   const double epochs = train.epochs.value_or(has_length ? 1 : enough_epochs);
   return {.batch = batch,
           .epochs = epochs,
-          .steps = train.steps.value_or(steps_of(epochs, per_epoch)),
+          .steps = train.steps.value_or(steps_of(epochs, per_epoch) * request.objective.steps_per_round()),
           .is_given_in_steps = train.steps.has_value(),
           .eval_epochs = train.eval_epochs};
 }
 
 double automatic_rate(const recipe::Recipe& request, const objective::ObjectiveOptions& objective) {
+  const optim::OptimizerOptions& optimizer = request.optimizer;
+  if (optimizer.name == optim::Optimizer::kMuon && optimizer.adjust_lr != optim::RateAdjustment::kMatchRmsAdamW) {
+    throw InputError(
+        "optimizer.lr=auto is AdamW's rate, which suits Muon only with optimizer.adjust_lr=match_rms_adamw; choose "
+        "that, or give optimizer.lr");
+  }
   const double adam = request.trains_adapter() ? 2e-4 : objective.has_head() ? 1e-4 : 2e-5;
   const double rate = request.optimizer.name == optim::Optimizer::kSgd ? 3e-2 : adam;
-  return objective.is_preference() ? rate / 4 : rate;
+  const bool compares =
+      objective.is_preference() || objective.name == objective::Loss::kKto || objective.name == objective::Loss::kGrpo;
+  return compares ? rate / 4 : rate;
 }
 
 double automatic_label_scale(const data::Dataset& samples) {

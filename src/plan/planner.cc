@@ -133,6 +133,10 @@ Candidate measure(const Layout& layout, const Job& job, bool keeps_int8 = false)
   decoder.router_weight = training.objective.router_weight;
   if (training.objective.name == objective::Loss::kGrpo)
     decoder.temperature = static_cast<float>(training.objective.temperature);
+  // On a GPU, each of the copies that this takes in every layer would be a launch.
+  decoder.shares_prompts = training.objective.samples() && training.objective.completions() > 1 &&
+                           !engine.store.on_gpu && decoder.router_weight == 0 && model::can_share_prompts(job.model) &&
+                           (!training.second || model::can_share_prompts(training.second->architecture));
   // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
   const int64_t tokens =
       std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;

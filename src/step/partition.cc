@@ -4,6 +4,8 @@
 #include <numeric>
 #include <optional>
 #include <queue>
+#include <ranges>
+#include <utility>
 
 #include "base/quantity.h"
 
@@ -50,6 +52,42 @@ std::vector<std::vector<Pass>> partition(std::span<const int64_t> lengths, int r
       by_rank[i % ranks][i / ranks % passes].push_back(std::move((*micro_batches)[i]));
     return by_rank;
   }
+}
+
+std::vector<std::vector<Pass>> partition_by_stem(std::span<const unit::Sample> samples, int ranks,
+                                                 const Batching& batching) {
+  std::vector<std::span<const int32_t>> stems;
+  stems.reserve(samples.size());
+  for (const unit::Sample& sample : samples) stems.push_back(sample.front().stem());
+  std::vector<int64_t> order(samples.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(
+      order, [&](int64_t a, int64_t b) { return std::ranges::lexicographical_compare(stems[a], stems[b]); });
+  const auto rows_of = [&](size_t i, bool is_branch) {
+    return samples[order[i]].front().useful_length() - (is_branch ? std::ssize(stems[order[i]]) : 0);
+  };
+  const auto follows = [&](size_t i) { return i > 0 && std::ranges::equal(stems[order[i]], stems[order[i - 1]]); };
+  int64_t total = 0;
+  for (size_t i = 0; i < order.size(); ++i) total += rows_of(i, follows(i));
+  const int64_t most = std::min(batching.micro_batch_tokens, ceil_div(total, ranks));
+
+  std::vector<MicroBatch> trees;
+  std::vector<int64_t> lengths;
+  for (size_t i = 0; i < order.size(); ++i) {
+    const bool is_branch = follows(i) && lengths.back() + rows_of(i, /*is_branch=*/true) <= most;
+    if (!is_branch) {
+      trees.emplace_back();
+      lengths.push_back(0);
+    }
+    trees.back().push_back(order[i]);
+    lengths.back() += rows_of(i, is_branch);
+  }
+  std::vector<std::vector<Pass>> by_rank = partition(lengths, ranks, batching);
+  for (MicroBatch& micro_batch : by_rank | std::views::join | std::views::join) {
+    for (const int64_t tree : std::exchange(micro_batch, {}))
+      std::ranges::copy(trees[tree], std::back_inserter(micro_batch));
+  }
+  return by_rank;
 }
 
 }  // namespace shardtune::step

@@ -154,7 +154,9 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
   std::ranges::copy_if(samples, std::back_inserter(active),
                        [&](const unit::Sample& sample) { return balances() || !objective_.is_idle(sample); });
   const std::vector<Pass> passes =
-      std::move(partition(lengths_of(active, balances()), group_.size(), batching_)[group_.rank()]);
+      std::move((decoder_.options().shares_prompts
+                     ? partition_by_stem(active, group_.size(), batching_)
+                     : partition(lengths_of(active, balances()), group_.size(), batching_))[group_.rank()]);
   const double loss_scale = store_.begin_step(size.count);
   if (balances()) {
     measure_balance(whole, on_progress);
@@ -285,10 +287,18 @@ model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, con
   score_count_ = 0;
   for (size_t i = 0; i < pass.size(); ++i) {
     batches_[i].clear();
+    std::span<const int32_t> stem;
     for (const int64_t index : pass[i]) {
       const unit::Sample& sample = *pass_samples_.emplace_back(&samples[index]);
-      for (size_t which = 0; which < sample.size(); ++which)
-        batches_[i].add(objective_.as_scored(sample, which), whole);
+      for (size_t which = 0; which < sample.size(); ++which) {
+        const unit::Sequence sequence = objective_.as_scored(sample, which);
+        const auto before = std::exchange(stem, decoder_.options().shares_prompts ? sequence.stem() : stem);
+        if (!stem.empty() && std::ranges::equal(stem, before)) {
+          batches_[i].add_branch(sequence);
+        } else {
+          batches_[i].add(sequence, whole);
+        }
+      }
       objective_.place_values(sample, score_count_, places_);
       score_count_ += objective_.score_count(sample);
     }

@@ -18,7 +18,14 @@ int64_t Sequence::useful_length(bool whole) const {
   return std::max<int64_t>(last, 0);
 }
 
+std::span<const int32_t> Sequence::stem() const {
+  if (labels.empty()) return {};
+  const auto trained = std::ranges::find_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
+  return ids.first(trained == labels.end() ? 0 : trained - labels.begin() - 1);
+}
+
 void PackedBatch::clear() {
+  stems.clear();
   ids.clear();
   positions.clear();
   noise_keys.clear();
@@ -28,21 +35,30 @@ void PackedBatch::clear() {
   targets.clear();
 }
 
-void PackedBatch::add(const Sequence& sequence, bool whole) {
+void PackedBatch::add_branch(const Sequence& sequence) {
+  stems.resize(segments.size());
+  const Stem stem =
+      stems.back().rows > 0 ? stems.back() : Stem{segments.back().first_query, std::ssize(sequence.stem())};
+  add_from(stem.rows, sequence, /*whole=*/false);
+  stems.back() = stem;
+}
+
+void PackedBatch::add_from(int64_t first, const Sequence& sequence, bool whole) {
   const int64_t length = sequence.useful_length(whole);
   if (length == 0) return;
-  for (int64_t position = 0; position < length; ++position) {
+  for (int64_t position = first; position < length; ++position) {
     int32_t next = position + 1 < std::ssize(sequence.labels) ? sequence.labels[position + 1] : -1;
     if (sequence.labels.empty() && position + 1 == length) next = 0;
     if (next < 0) continue;
-    scored_rows.push_back(tokens() + position);
+    scored_rows.push_back(tokens() + position - first);
     targets.push_back(next);
   }
   const RandomStream noise(sequence.noise_key);
-  for (int64_t position = 0; position < length; ++position)
+  for (int64_t position = first; position < length; ++position)
     noise_keys.push_back(static_cast<int32_t>(noise.bits(position)));
   whole_lengths.push_back(std::ssize(sequence.ids));
-  append(sequence.ids.first(length), tokens(), 0);
+  append(sequence.ids.subspan(first, length - first), tokens(), first);
+  if (!stems.empty()) stems.emplace_back();
 }
 
 void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t text, int64_t cache_row, int64_t cached,

@@ -1,6 +1,9 @@
 """GRPO on the stand-in GPU. The CPU's results are compared with TRL elsewhere."""
 
+import shutil
+
 import pytest
+from families import make_family
 from reference import read_tensors, train, write_lines
 from rollouts import SAMPLING, assert_equal_policies, make_policy, prompt_rows, reward_command
 
@@ -15,3 +18,23 @@ def test_two_gpus_sample_and_learn_as_one_cpu_does(hold, tmp_path):
     layout = ["device=cuda", f"parallel.hold_weights={hold}", "objective.sampling_batch=4"]
     on_gpu = train(base, data, tmp_path / "gpu", *settings, *layout, ranks=2, program="shardtune_on_stand_in")
     assert_equal_policies(on_gpu, on_cpu, read_tensors(base))
+
+
+# Keys that layers share, with a window; sinks and experts; and a model that cannot share a prompt.
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("gemma4_text", {}), ("gpt_oss", {"num_experts_per_tok": 5}), ("lfm2", {})],
+    ids=["gemma4_text", "gpt_oss", "lfm2"],
+)
+def test_a_cpu_that_computes_each_prompt_once_learns_as_a_gpu_that_repeats_it(family, config, tmp_path):
+    base = make_family(tmp_path / "base", family, **config)
+    rows = [{"input_ids": list(range(5 + number, 30 + 2 * number)), "number": number} for number in range(2, 6)]
+    for file in make_policy(tmp_path / "letters").glob("tokenizer*"):
+        shutil.copy(file, base)
+    data = write_lines(tmp_path / "prompts.jsonl", rows)
+    settings = [*SAMPLING, reward_command(tmp_path), "train.steps=2", "train.batch=2", "train.recompute=true"]
+    # A group fits a micro-batch, but its whole sequences go through attention in parts.
+    on_cpu = train(base, data, tmp_path / "cpu", *settings, "train.micro_batch_tokens=90")
+    on_gpu = train(base, data, tmp_path / "gpu", *settings, "device=cuda", program="shardtune_on_stand_in")
+    start = read_tensors(base)
+    assert_equal_policies(on_cpu, on_gpu, {name: start[name] for name in on_gpu.weights})

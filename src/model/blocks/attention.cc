@@ -80,6 +80,7 @@ Attention::Attention(const AttentionSettings& settings)
     grad_before_norm_ = reserve(kBackwardScratch, queries, Buffer::Type::kFp32);
   }
   grad_heads_ = reserve(kBackwardScratch, width);
+  branches_ = {*this, settings.heads, queries, settings.key_width()};
 }
 
 Attention::HeadNorm Attention::declare_head_norm(const std::optional<NormModule>& norm, int64_t width) {
@@ -104,7 +105,7 @@ void Attention::mix(const BlockCall& call) const {
   rotate(call, heads, /*inverse=*/false);
   if (heads.cached && cache_of(call)) kernels.append_to_cache(heads.cached, call.segments, cache_of(call));
   if (heads.cached && shared_ && !call.is_recomputation) kernels.copy(heads.cached, call.side(shared_));
-  kernels.attention(kernel_call(call));
+  branches_.forward(call, kernel_call(call));
   if (sinks_) kernels.attention_sinks(kernel_call(call), call.weight(sinks_).weight);
 }
 
@@ -124,7 +125,7 @@ void Attention::mix_backward(const BlockCall& call, const Matrix& grad_mixed, co
                           ops::Gate::kSigmoid);
   if (const Matrix grad_sinks = call.gradient_to_add_to(call.weight(sinks_)))
     kernels.attention_sinks_backward(kernel_call(call), call.weight(sinks_).weight, grad_mixed, grad_sinks);
-  kernels.attention_backward(kernel_call(call), {grad_mixed, grad.query, grad.key, grad.value});
+  branches_.backward(call, kernel_call(call), {grad_mixed, grad.query, grad.key, grad.value});
   if (has(Projected::kOnlyQueries)) {
     kernels.copy(grad.cached, call.side_gradient(shared_), Write::kAdd);
   } else if (shared_) {
