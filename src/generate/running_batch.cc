@@ -82,6 +82,10 @@ bool RunningBatch::start_next() {
   try {
     if (!free_place(needed) && !grow_for(needed)) return false;
   } catch (const std::exception&) {
+    if (!running_.empty()) {
+      stop_growing();
+      return false;
+    }
     fail(text, std::current_exception());
     return true;
   }
@@ -159,6 +163,11 @@ bool RunningBatch::grow_for(int64_t rows) {
   return true;
 }
 
+// Memory has run out, so texts wait for each other from now on.
+void RunningBatch::stop_growing() {
+  if (growth_) growth_->bytes = room_.bytes(config_, decoder_.options().compute);
+}
+
 // Each text keeps its place.
 void RunningBatch::resize(const Room& room) {
   auto memory = std::make_unique<RoomMemory>(config_, room, decoder_.options().compute, ops::Arena(kernels_));
@@ -190,7 +199,11 @@ void RunningBatch::share_stems() {
 void RunningBatch::keep_stem(const Text& text) {
   if (growth_ && room_.prompt_rows < text.stem) {
     const Room larger{room_.requests, room_.cache_rows, std::max(text.stem, 2 * room_.prompt_rows)};
-    if (larger.bytes(config_, decoder_.options().compute) <= growth_->bytes) resize(larger);
+    try {
+      if (larger.bytes(config_, decoder_.options().compute) <= growth_->bytes) resize(larger);
+    } catch (const std::exception&) {
+      stop_growing();
+    }
   }
   if (kept_stem_ == text.stem_number || room_.prompt_rows < text.stem) return;
   memory_->state.copy(kernels_, memory_->state, text.place, memory_->kept_prompt, text.stem);

@@ -78,6 +78,7 @@ class RunningBatch {
   bool are_free(int64_t first_row, int64_t rows) const;
   std::optional<Place> free_place(int64_t rows) const;
   bool grow_for(int64_t rows);
+  void stop_growing();
   void resize(const Room& room);
   void share_stems();
   void keep_stem(const Text& text);

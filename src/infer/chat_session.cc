@@ -145,9 +145,11 @@ void ChatSession::with_model(const Limits& limits, const std::function<void()>& 
   options.store.experts_on_demand = true;
   const InferenceModel weights(settings_, model_);
   weights.run(options, [&](planning::Engine& engine, comm::Group& /*group*/) {
-    const int64_t spare = limits.follows_free_memory ? free_bytes_beside(*engine.kernels) / 4 : 0;
+    // While the cache grows, the old one is there too.
+    const int64_t spare = free_bytes_beside(*engine.kernels);
+    const int64_t bytes = std::max(std::min(kUsualBatchBytes, spare / 2), limits.follows_free_memory ? spare / 4 : 0);
     generate::RunningBatch batch(weights.architecture().config, engine.decoder, *engine.kernels, {},
-                                 generate::Growth{limits.at_once, std::max(kUsualBatchBytes, spare)});
+                                 generate::Growth{limits.at_once, bytes});
     batch_ = &batch;
     const generate::Round round(engine.decoder);
     talk();

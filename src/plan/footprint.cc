@@ -5,6 +5,7 @@
 
 #include "base/torch_library.h"
 #include "launch/launcher.h"
+#include "ops/gpu.h"
 #include "ops/int8.h"
 #include "ops/tuned/vector_instructions.h"
 #include "plan/gpu_cluster.h"
@@ -99,32 +100,34 @@ double own_seconds(const model::Architecture& model, const EngineOptions& option
   const double of_tokens = multiplied_weights(model, options.decoder, model.active_parameter_count()) * demand.tokens;
   const double of_batches = multiplied_weights(model, options.decoder, static_cast<double>(model.parameter_count())) *
                             micro_batch_overhead(options) * demand.micro_batches;
-  return 2 * (of_tokens + of_batches + second_model_weights(options, demand)) / rates.flops + static_cast<double>(owned) / rates.updated_weights +
-         static_cast<double>(traffic.host_bytes) / kHostLinkBytes +
+  return 2 * (of_tokens + of_batches + second_model_weights(options, demand)) / rates.flops +
+         static_cast<double>(owned) / rates.updated_weights + static_cast<double>(traffic.host_bytes) / kHostLinkBytes +
          static_cast<double>(traffic.disk_bytes) / kDiskBytes;
 }
 
 }  // namespace
+
+bool Machine::is_elsewhere() const { return gpu && ops::find_gpus().count == 0; }
 
 Footprint Footprint::of(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
                         const Machine& machine, int64_t data_bytes) {
   comm::Imaginary group(machine.ranks);
   const Engine engine(model, options, group, Engine::kImaginary);
   const int threads = launch::threads_per_rank(machine.local_ranks);
-  Footprint footprint{
-      .program_on_host = program_bytes(model, options, demand, machine) + data_bytes,
-      .program_on_device = machine.gpu ? gpu_library_bytes(options.store, machine) : 0,
-      .offloaded_to_disk = engine.store.disk_bytes(),
-      .sampled_at_once = demand.answers.requests,
-      .holds_round = engine.store.holds_round(),
-      .traffic = engine.store.estimate_traffic(engine.visits_of_a_pass(), std::llround(demand.passes))};
+  Footprint footprint{.program_on_host = program_bytes(model, options, demand, machine) + data_bytes,
+                      .program_on_device = machine.gpu ? gpu_library_bytes(options.store, machine) : 0,
+                      .offloaded_to_disk = engine.store.disk_bytes(),
+                      .sampled_at_once = demand.answers.requests,
+                      .holds_round = engine.store.holds_round(),
+                      .traffic = engine.store.estimate_traffic(engine.visits_of_a_pass(), std::llround(demand.passes))};
   auto& compute_memory = machine.gpu ? footprint.device : footprint.host;
   for (size_t i = 0; i < ops::kPurposes.size(); ++i) {
     footprint.host[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kHost);
     compute_memory[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kDevice);
   }
   if (machine.gpu) {
-    footprint.temporaries_on_device = gpu_temporary_bytes(model, options) + demand.answers.gpu_scratch_bytes(model.config);
+    footprint.temporaries_on_device =
+        gpu_temporary_bytes(model, options) + demand.answers.gpu_scratch_bytes(model.config);
   } else {
     footprint.host[static_cast<size_t>(ops::Purpose::kWorkspace)] +=
         std::max(scratch_bytes(model, options.decoder, threads),

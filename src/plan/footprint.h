@@ -9,6 +9,9 @@ namespace shardtune::planning {
 
 // The hardware that a run is planned for.
 struct Machine {
+  // The run is for GPUs that this machine lacks, so its memory and disks say nothing.
+  bool is_elsewhere() const;
+
   int ranks = 1;
   int local_ranks = 1;
   bool gpu = false;
@@ -34,8 +37,8 @@ struct Footprint {
   int64_t program_on_device = 0;
   int64_t temporaries_on_device = 0;  // What ATen's allocator holds beside the arena's matrices.
   int64_t offloaded_to_disk = 0;
-  int64_t sampled_at_once = 0;  // The texts that the cache is for, if any,
-  bool holds_round = false;     // and whether the rank has all the weights while it samples them.
+  int64_t sampled_at_once = 0;     // The texts that the cache is for, if any,
+  bool holds_round = false;        // and whether the rank has all the weights while it samples them.
   shard::TrafficEstimate traffic;  // Of one step.
   double seconds = 0;              // Likewise, from fixed nominal rates: good only for ranking layouts.
 };

@@ -10,11 +10,11 @@
 #include "base/quantity.h"
 #include "base/spelling.h"
 #include "base/torch_library.h"
-#include "checkpoint/directory.h"
 #include "launch/free_space.h"
 #include "launch/process_limits.h"
 #include "ops/gpu.h"
 #include "optim/optimizer.h"
+#include "plan/disk_use.h"
 #include "plan/optimizer_settings.h"
 
 namespace shardtune::planning {
@@ -31,8 +31,6 @@ constexpr int64_t kKeptSoftmaxBytesOnGpu = int64_t{4} << 30;
 constexpr int64_t kUsableShare = 95;
 // The percentage of its planned memory that a run is advised to keep to after it ran out all the same.
 constexpr int64_t kShareAfterWrongPlan = 85;
-// The result is cut into files of about this size.
-constexpr int64_t kResultFileBytes = 5'000'000'000;
 // Layouts this close in speed count as equally fast, and the one with the least memory is chosen.
 constexpr double kAsFast = 1.02;
 // Hybrid sharding with a copy on each host is taken unless another layout is faster by more than this. The rate between
@@ -64,9 +62,6 @@ bool any_parameter(const model::Architecture& model, const Condition& holds) {
   return std::ranges::any_of(model.units,
                              [&](const unit::Unit& unit) { return std::ranges::any_of(unit.parameters, holds); });
 }
-
-// The run is for GPUs that this machine lacks, so its memory and disks say nothing.
-bool is_elsewhere(const Job& job) { return job.machine.gpu && ops::find_gpus().count == 0; }
 
 // The controls that were changed from their defaults, but have no meaning in this layout.
 std::vector<std::string> idle_controls(const Layout& layout, const Job& job) {
@@ -221,7 +216,7 @@ launch::Ulimit memory_ulimit(const Job& job) {
 
 // What a GPU offloads to the host must fit there too.
 bool fits_host(const Candidate& candidate, const Job& job) {
-  if (!job.machine.gpu || is_elsewhere(job)) return true;
+  if (!job.machine.gpu || job.machine.is_elsewhere()) return true;
   const int64_t room = std::min(usual_memory_limit(job.machine.local_ranks), memory_ulimit(job).bytes);
   return candidate.footprint.peak_host_bytes() <= room;
 }
@@ -376,76 +371,6 @@ std::string memory_obstacle(const Recipe& given, const Candidate& smallest, cons
                      !changes.empty() || job.model.adapter ? "" : ", and needs less with LoRA (lora.rank=16)");
 }
 
-// A file that may not grow would otherwise show only once the steps have been taken.
-std::string file_size_obstacle(const Candidate& chosen, const Job& job, int64_t checkpoint, int64_t result) {
-  const Layout& layout = chosen.layout;
-  const int64_t writers = layout.sharding == Strategy::kNoShard ? 1 : job.machine.ranks / layout.replicas;
-  const int64_t largest =
-      std::max({checkpoint / writers, std::min(result, kResultFileBytes), chosen.footprint.offloaded_to_disk});
-  const launch::Ulimit limit = launch::largest_file();
-  if (largest <= limit.bytes) return "";
-  return fmt::format("the run writes a file of {}, which is more than {} allows; raise that", format_bytes(largest),
-                     limit.name);
-}
-
-struct DiskUse {
-  int64_t bytes = 0;
-  std::string obstacle;  // What does not fit on this machine's disks.
-  std::string warning;
-};
-
-// `checkpoint` and `result` are the bytes of one of each.
-DiskUse check_disks(const Candidate& chosen, const Job& job, int64_t checkpoint, int64_t result) {
-  const int64_t kept = job.training.checkpoint.keep + 1;
-  const int64_t checkpoints = kept * checkpoint;
-  DiskUse use{checkpoints + result + chosen.footprint.offloaded_to_disk * job.machine.ranks};
-  if (is_elsewhere(job)) return use;
-  use.obstacle = file_size_obstacle(chosen, job, checkpoint, result);
-  if (!use.obstacle.empty()) return use;
-
-  const std::string& offload_dir = chosen.layout.offload_dir;
-  const launch::FileSystem for_output = launch::FileSystem::of(job.checkpoints);
-  const launch::FileSystem for_offload = launch::FileSystem::of(offload_dir);
-  const int64_t offloaded = chosen.footprint.offloaded_to_disk * job.machine.local_ranks;
-  if (offloaded > 0 && for_offload.in_memory) {
-    const int64_t needed = offloaded + chosen.footprint.peak_host_bytes() * job.machine.local_ranks;
-    if (needed > launch::free_memory()) {
-      use.obstacle = fmt::format(
-          "{} is kept in memory, so the run would need {} of that, where {} is free; set parallel.offload_dir to a "
-          "folder on a disk",
-          offload_dir, format_bytes(needed), format_bytes(launch::free_memory()));
-      return use;
-    }
-    use.warning =
-        fmt::format("{} is kept in memory, so offloading to it saves none; set parallel.offload_dir", offload_dir);
-  }
-  if (offloaded > for_offload.free_bytes) {
-    use.obstacle =
-        fmt::format("offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
-                    format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes),
-                    job.model.adapter ? "lower lora.rank" : "use LoRA (lora.rank=16)");
-    return use;
-  }
-  const int64_t beside = for_offload.id == for_output.id ? offloaded : 0;
-  const int64_t room = for_output.free_bytes + std::min(checkpoints, checkpoint::Directory(job.checkpoints).bytes());
-  if (checkpoints + result + beside <= room) return use;
-  const int64_t affordable = checkpoint == 0 ? 0 : (room - result - beside) / checkpoint;
-  const std::string fewer = affordable >= 2           ? fmt::format("checkpoint.keep={}, or with ", affordable - 1)
-                            : result + beside <= room ? "checkpoint.every=0, or with "
-                                                      : "";
-  use.obstacle = fmt::format(
-      "the run needs {} in {} ({} for {} checkpoints, {} for the result, {} for offload), where {} is free; it "
-      "would fit with {}an `output` on a larger disk",
-      format_bytes(checkpoints + result + beside), job.training.output.string(), format_bytes(checkpoints),
-      checkpoint == 0 ? 0 : kept, format_bytes(result), format_bytes(beside), format_bytes(room), fewer);
-  return use;
-}
-
-int64_t checkpoint_bytes(const Job& job) {
-  if (job.training.checkpoint.every == 0) return 0;
-  return trained_state_bytes(job.training.optimizer, job.model);
-}
-
 std::vector<std::string> layout_warnings(const Recipe& request, const Candidate& chosen, const Job& job) {
   std::vector<std::string> warnings = idle_controls(chosen.layout, job);
   note_idle_optimizer_keys(job.training.optimizer, warnings);
@@ -486,7 +411,8 @@ void note_slow_sampling(const Recipe& request, const Candidate& chosen, const Jo
 
 int64_t memory_limit(const Recipe& request, const Job& job) {
   if (request.parallel.memory_limit) return *request.parallel.memory_limit;
-  if (is_elsewhere(job)) throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
+  if (job.machine.is_elsewhere())
+    throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
   return job.machine.gpu ? usual_gpu_memory_limit(job.machine.local_ranks)
                          : usual_memory_limit(job.machine.local_ranks);
 }
@@ -538,7 +464,7 @@ Forecast choose_layout(const Recipe& request, Job job) {
   const int64_t trained = job.model.trained_parameter_count();
   std::vector<std::string> warnings = layout_warnings(request, chosen, job);
   const DiskUse disks =
-      check_disks(chosen, job, checkpoint_bytes(job), trained * bytes_of(save_type(request, job.model)));
+      check_disks(chosen.layout, chosen.footprint, job, trained * bytes_of(save_type(request, job.model)));
   if (!disks.warning.empty()) warnings.push_back(disks.warning);
   const bool fits = fits_memory(chosen, job);
   if (fits && !request.parallel.offload && chosen.layout.offload == Offload::kDisk) {
@@ -550,8 +476,8 @@ Forecast choose_layout(const Recipe& request, Job job) {
   }
   if (fits) note_slow_sampling(request, chosen, job, warnings);
   Plan plan{job.training, chosen.layout, chosen.engine};
-  if (chosen.sampling_batch > 0 && !request.objective.sampling_batch)
-    plan.objective.sampling_batch = chosen.sampling_batch;
+  // Otherwise it stays auto, as it would hold back a copy of the recipe with a larger batch.
+  if (chosen.sampling_batch < job.workload.sampling_batch()) plan.objective.sampling_batch = chosen.sampling_batch;
   return {.plan = std::move(plan),
           .machine = job.machine,
           .footprint = chosen.footprint,

@@ -72,6 +72,8 @@ optim::OptimizerOptions resolve_optimizer(const recipe::Recipe& request, const T
                                           const data::SampleOrder& order) {
   optim::OptimizerOptions optimizer = request.optimizer;
   if (!optimizer.lr) optimizer.lr = automatic_rate(request, training.objective);
+  if (optimizer.name == optim::Optimizer::kMuon && optimizer.momentum == 0.9 && optimizer.nesterov == false)
+    log::warn("optimizer.momentum and optimizer.nesterov have SGD's defaults; for Muon's, set both to auto");
   optimizer.momentum = optimizer.momentum_factor();
   optimizer.nesterov = optimizer.is_nesterov();
   if (optimizer.min_lr_ratio > 0 && optimizer.schedule == optim::Schedule::kConstant)

@@ -27,7 +27,8 @@ struct InputsAndWeights {
   ModelFiles files;
 };
 
-// Fetches the weights, a second model's too, and resolves `lora.token_rows` and `train.save_dtype`, which depend on them.
+// Fetches the weights, a second model's too, and resolves `lora.token_rows` and `train.save_dtype`, which depend on
+// them.
 InputsAndWeights open_weights(const recipe::Recipe& request, TrainingInputs inputs);
 
 // Throws InputError unless `data.train` is set.

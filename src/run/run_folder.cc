@@ -78,6 +78,11 @@ recipe::Recipe recipe_to_keep(const planning::Plan& plan, const Fingerprint& fin
   };
   recipe::Recipe kept = planning::as_recipe(plan);
   kept.checkpoint.new_samples = false;
+  // A copy that turns to Muon must get Muon's.
+  if (kept.optimizer.name != optim::Optimizer::kMuon) {
+    if (kept.optimizer.momentum == optim::OptimizerOptions().momentum_factor()) kept.optimizer.momentum.reset();
+    if (!kept.optimizer.is_nesterov()) kept.optimizer.nesterov.reset();
+  }
   if (is_left_open("data.default_system")) kept.data.default_system.clear();
   if (is_left_open("data.thinking")) kept.data.thinking.reset();
   if (is_left_open("lora.token_rows")) kept.lora.token_rows.clear();

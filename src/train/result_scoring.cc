@@ -37,7 +37,12 @@ planning::EngineOptions scoring_options(const PreparedRun& run, const model::Arc
   options.store.gather_type.reset();
   if (options.second && !options.second->is_teacher()) options.second.reset();  // A reference is scored by itself.
   if (ranks != run.fingerprint.ranks) options.store.replicas = 1;
-  const int64_t room = bytes_for(run.files.architecture, training, run.fingerprint.ranks);
+  int64_t room = bytes_for(run.files.architecture, training, run.fingerprint.ranks);
+  // Generating would stream the weights for every token, so it may take all that the limit allows.
+  if (const planning::Footprint& planned = run.footprint; planned.sampled_at_once > 0) {
+    const int64_t peak = training.store.on_gpu ? planned.peak_device_bytes() : planned.peak_host_bytes();
+    room += std::max<int64_t>(run.plan.layout.memory_limit - peak, 0);
+  }
   if (bytes_for(model, options, ranks) > room) options.store.holds_round = false;
   if (bytes_for(model, options, ranks) > room) {
     options.store.offload = shard::Offload::kDisk;
@@ -99,16 +104,22 @@ bool result_needs_own_score(const PreparedRun& run) {
   return is_rounded || has_quantised_base || computes_otherwise || gathers_narrower;
 }
 
-bool can_score_result(const PreparedRun& run) {
-  if (run.plan.second && run.overwritten()) return false;
-  if (!run.files.architecture.adapter && !run.plan.objective.needs_reference()) return true;
+std::optional<std::string> obstacle_to_scoring(const PreparedRun& run) {
+  const std::string is_lost = fmt::format("the base in {} has changed or gone", run.settings.source.name());
+  if (run.plan.second && run.overwritten()) return is_lost;
+  const std::optional<model::Adapter>& adapter = run.files.architecture.adapter;
+  if (!adapter && !run.plan.objective.needs_reference()) return std::nullopt;
   try {
     const infer::ModelInUse start = start_of(run);
     const planning::ModelSettings settings(start.recipe);
     const planning::ModelFiles files = planning::ModelFiles::open(settings, start.recipe, /*training=*/true);
-    return run.fingerprint.started_from(run::WeightsAtHand::of(settings, files, run.plan.from_scratch));
+    if (!run.fingerprint.started_from(run::WeightsAtHand::of(settings, files, run.plan.from_scratch))) return is_lost;
+    if (!adapter || !adapter->quantised_base || !run.footprint.holds_round) return std::nullopt;
+    const shard::StoreOptions store = scoring_options(run, files.architecture, run.fingerprint.ranks).store;
+    if (store.offload == run.plan.engine.store.offload) return std::nullopt;
+    return "the base fits in memory only in NF4, and would be read from disk for every token of the answers";
   } catch (const InputError&) {
-    return false;
+    return is_lost;
   }
 }
 

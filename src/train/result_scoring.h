@@ -1,6 +1,8 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <string>
 
 #include "comm/group.h"
 #include "eval/report.h"
@@ -15,8 +17,8 @@ namespace shardtune::training {
 // weights after the last step, by a rounding, a quantised base or their arithmetic.
 bool result_needs_own_score(const PreparedRun& run);
 
-// Whether this rank still finds what the result is used with: the base of an adapter, and the reference.
-bool can_score_result(const PreparedRun& run);
+// Why this rank cannot score it, if so: it no longer finds the base of an adapter or the reference, or they do not fit.
+std::optional<std::string> obstacle_to_scoring(const PreparedRun& run);
 
 // Every rank calls it, once training has given back its memory. Only the report of rank 0 is whole. Unless all ranks
 // see the `result` folder, rank 0 does the work alone.

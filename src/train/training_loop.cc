@@ -347,9 +347,9 @@ class TrainingLoop final : public quorum::Host {
                     .checkpoint = newest_.folder,
                     .needs_score = validation_ && (is_earlier || is_unscored || result_needs_own_score(run_)),
                     .traffic = run::RunLog::describe(engine_.store.traffic())};
-    if (anyone(trained.needs_score && !can_score_result(run_))) {
-      log::warn("the base in {} has changed or gone, so the result cannot be scored as saved",
-                run_.settings.source.name());
+    const std::optional<std::string> obstacle = trained.needs_score ? obstacle_to_scoring(run_) : std::nullopt;
+    if (anyone(obstacle.has_value())) {
+      log::warn("{}, so the result cannot be scored as saved", obstacle.value_or("another rank has lost the base"));
       trained.needs_score = false;
       validate();
     }

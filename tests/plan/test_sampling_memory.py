@@ -74,6 +74,28 @@ def test_fewer_texts_are_sampled_at_once_before_anything_is_offloaded(medium, tm
     assert "sampling_batch: 16" in (tmp_path / "recipe.yaml").read_text()
 
 
+def test_a_copy_of_a_runs_recipe_is_not_held_to_its_small_batch_or_its_optimizers_momentum(medium, tmp_path):
+    shardtune("train", *medium, f"output={tmp_path / 'first'}")
+    copy = [tmp_path / "first/recipe.yaml", f"output={tmp_path / 'copy'}"]
+    assert plan(*copy, "train.batch=4")["sampling"]["texts_at_once"] == 16
+    shardtune("train", *copy, "optimizer.name=muon")
+    assert "momentum: 0.95" in (tmp_path / "copy/recipe.yaml").read_text()
+
+
+def test_a_result_whose_base_fits_only_in_nf4_is_not_streamed_for_its_score(medium, tmp_path):
+    qlora = [*medium, "lora.quantize=nf4", "data.validation=0.25"]
+
+    def is_scored_as_saved(output, *settings):
+        said = shardtune("train", *qlora, *settings, f"output={output}").stderr
+        last = read_lines(output / "eval.jsonl")[-1]
+        assert last["step"] == 1
+        assert ("fits in memory only in NF4" in said) != ("result" in last)
+        return "result" in last
+
+    assert is_scored_as_saved(tmp_path / "roomy")
+    assert not is_scored_as_saved(tmp_path / "tight", limit(plan(*qlora)["peak_host_bytes"] + 16 * 2**20))
+
+
 def test_a_run_that_samples_nothing_holds_nothing(medium, tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": "b"}] * 4)
     settings = [medium[0], f"data.train={data}", SHARDED]

@@ -3,10 +3,13 @@
 import http.client
 import json
 import os
+import re
+import resource
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import openai
@@ -275,6 +278,18 @@ def test_requests_join_a_running_batch_and_get_the_answers_that_they_would_alone
         with server.chat(max_tokens=POSITIONS, stream=True) as endless, ThreadPoolExecutor(len(requests)) as pool:
             assert list(pool.map(texts, requests)) == alone
             assert all(next(endless).choices[0].finish_reason is None for _ in range(500))
+
+
+def test_texts_wait_for_each_other_when_the_cache_cannot_grow(tmp_path):
+    """Each may take 183 MiB, and all four would need more than the process is let have."""
+    with serving(make_talkative_model(tmp_path, max_position_embeddings=2_000_000)) as server:
+        # Each of its threads maps a heap of its own when it first answers.
+        for _ in range(12):
+            server.complete(temperature=1, n=4)
+        mapped = int(re.search(r"VmSize:\s+(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+        resource.prlimit(server.process.pid, resource.RLIMIT_AS, ((mapped + 1000 * 1024) * 1024,) * 2)
+        answer = server.complete(temperature=1, seed=1, n=4, stop=list("abcd"), max_tokens=1_000_000)
+    assert [choice.finish_reason for choice in answer.choices] == ["stop"] * 4
 
 
 def test_only_its_owners_own_requests_are_answered(served):

@@ -7,11 +7,11 @@
 namespace shardtune::step {
 namespace {
 
-using testing::ElementsAre;
-using testing::FieldsAre;
-using testing::UnorderedElementsAre;
+using ::testing::ElementsAre;
+using ::testing::FieldsAre;
+using ::testing::UnorderedElementsAre;
 
-class Stems : public testing::Test {
+class Stems : public ::testing::Test {
  protected:
   // Two prompts of five tokens in turn, each with three completions of two.
   Stems() {
@@ -49,7 +49,7 @@ TEST_F(Stems, KeepAGroupTogetherUnlessItIsTooLongOrARankWouldIdle) {
   EXPECT_THAT(micro_batches(1, 10), UnorderedElementsAre(ElementsAre(0, 2, 4), ElementsAre(1, 3, 5)));
   const auto in_halves = UnorderedElementsAre(ElementsAre(0, 2), ElementsAre(4), ElementsAre(1, 3), ElementsAre(5));
   EXPECT_THAT(micro_batches(1, 9), in_halves);
-  EXPECT_THAT(micro_batches(4, 100), testing::Each(testing::Not(testing::IsEmpty())));
+  EXPECT_THAT(micro_batches(4, 100), ::testing::Each(::testing::Not(::testing::IsEmpty())));
 }
 
 }  // namespace
