@@ -42,7 +42,8 @@ std::string report_as_text(const eval::Report& report, int64_t shown) {
   for (const Json& row : first_predictions(report, shown)) {
     std::vector<std::string> sides;
     for (const std::string side : {"chosen", "rejected"}) {
-      if (row.contains(side + "_reward")) sides.push_back(on_one_line(row.at(side + "_reward")) + " " + side);
+      const std::string key = side + "_reward";
+      if (row.contains(key)) sides.push_back(fmt::format("{} {}", on_one_line(row.at(key)), side));
     }
     if (!sides.empty()) text += fmt::format(" rewards: {}\n", fmt::join(sides, ", "));
     if (!row.contains("answer")) continue;
@@ -53,7 +54,7 @@ std::string report_as_text(const eval::Report& report, int64_t shown) {
       continue;
     }
     const bool is_right = answer == row.at("expected") || std::ranges::count(row.value("accepted", Json()), answer) > 0;
-    const bool has_verdict = !answer.is_number() && row.at("expected") != "";
+    const bool has_verdict = !answer.is_number() && row.at("expected") != Json("");
     const char* const verdict = !has_verdict ? "  answer:" : is_right ? "   right:" : "   wrong:";
     text += fmt::format("expected: {}\n{} {}\n\n", on_one_line(row.at("expected")), verdict, on_one_line(answer));
   }

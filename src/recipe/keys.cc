@@ -239,7 +239,7 @@ std::vector<Key> run_keys() {
 
 std::vector<Key> make_keys() {
   std::vector<Key> all = run_keys();
-  for (const std::vector<Key>& more : 
+  for (const std::vector<Key>& more :
        {data_keys(), task_keys(), reward_keys(), model_keys(), report_keys(), fault_tolerance_keys()})
     all.insert(all.end(), more.begin(), more.end());
   constexpr std::array<std::string_view, 11> kSections = {"",          "data",       "train",          "objective",

@@ -126,7 +126,7 @@ std::string digest(const data::ChatFormat& format) {
 std::string digest_of_teacher(const planning::Training& training) {
   if (!training.second || !training.second->is_teacher()) return "";
   const planning::ModelSettings& teacher = training.second->settings;
-  const std::string base = digest_of_model(teacher.source.folder());
+  std::string base = digest_of_model(teacher.source.folder());
   if (!teacher.adapter_folder) return base;
   check_adapter_base(*teacher.adapter_folder, teacher.source.folder(), teacher.source.name());
   return base + "+" + digest_of_adapter(*teacher.adapter_folder);

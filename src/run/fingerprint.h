@@ -74,7 +74,7 @@ struct Fingerprint {
   std::string base;                        // Empty if it is unknown, like the next.
   std::string format;                      // Of the tokenizer and the template.
   bool ignores_attention_dropout = false;  // Whatever config.json asks for.
-  std::string teacher;  // Of its weights and its adapter, or empty if there is none.
+  std::string teacher;                     // Of its weights and its adapter, or empty if there is none.
 
   // Only the migration sets these, and they are not stored.
   bool samples_may_differ = false;     // The same files and settings need not give the run's samples again.

@@ -34,7 +34,8 @@ struct Role {
 };
 
 constexpr Role kStartRole{"start", "start.json", "starting", "model", "lora.init"};
-constexpr Role kTeacherRole{"teacher-copy", "teacher-copy.json", "learning", "objective.teacher", "objective.teacher_adapter"};
+constexpr Role kTeacherRole{"teacher-copy", "teacher-copy.json", "learning", "objective.teacher",
+                            "objective.teacher_adapter"};
 
 bool is_present(const fs::path& path) {
   std::error_code unreadable;

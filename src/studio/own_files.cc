@@ -27,7 +27,8 @@ Kind kind_in_run(const std::string& name) {
   if (name == "start" || name == "teacher-copy") return Kind::kExport;
   if (name == RunFolder::kCheckpoints) return Kind::kCheckpoints;
   if (name == RunFolder::kPredictions || name == RunFolder::kCompletions) return Kind::kPredictions;
-  return own_if(name == ".studio" || name == "start.json" || name == "teacher-copy.json" || RunFolder::is_own_file(name));
+  return own_if(name == ".studio" || name == "start.json" || name == "teacher-copy.json" ||
+                RunFolder::is_own_file(name));
 }
 
 bool is_of_model(const std::string& name) {

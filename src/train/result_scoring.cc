@@ -105,21 +105,21 @@ bool result_needs_own_score(const PreparedRun& run) {
 }
 
 std::optional<std::string> obstacle_to_scoring(const PreparedRun& run) {
-  const std::string is_lost = fmt::format("the base in {} has changed or gone", run.settings.source.name());
-  if (run.plan.second && run.overwritten()) return is_lost;
+  std::string lost_base = fmt::format("the base in {} has changed or gone", run.settings.source.name());
+  if (run.plan.second && run.overwritten()) return lost_base;
   const std::optional<model::Adapter>& adapter = run.files.architecture.adapter;
   if (!adapter && !run.plan.objective.needs_reference()) return std::nullopt;
   try {
     const infer::ModelInUse start = start_of(run);
     const planning::ModelSettings settings(start.recipe);
     const planning::ModelFiles files = planning::ModelFiles::open(settings, start.recipe, /*training=*/true);
-    if (!run.fingerprint.started_from(run::WeightsAtHand::of(settings, files, run.plan.from_scratch))) return is_lost;
+    if (!run.fingerprint.started_from(run::WeightsAtHand::of(settings, files, run.plan.from_scratch))) return lost_base;
     if (!adapter || !adapter->quantised_base || !run.footprint.holds_round) return std::nullopt;
     const shard::StoreOptions store = scoring_options(run, files.architecture, run.fingerprint.ranks).store;
     if (store.offload == run.plan.engine.store.offload) return std::nullopt;
     return "the base fits in memory only in NF4, and would be read from disk for every token of the answers";
   } catch (const InputError&) {
-    return is_lost;
+    return lost_base;
   }
 }
 

@@ -53,7 +53,7 @@ TEST(Nf4Matmuls, MatchDecodingAndMultiplying) {
 }
 
 TEST(Nf4Matmuls, UseTheVeryValuesThatTrainingDoesAndDecodeNothing) {
-  constexpr int64_t kInputs = 3 * 64;
+  constexpr int64_t kInputs = int64_t{3} * 64;
   constexpr int64_t kOutputs = 8;
   std::vector<float> identity(kInputs * kInputs);
   for (int64_t i = 0; i < kInputs; ++i) identity[i * kInputs + i] = 1;

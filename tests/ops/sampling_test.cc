@@ -51,6 +51,7 @@ TEST(SampleTokens, DrawsFollowTheSoftmaxOfWhatIsKept) {
   std::ranges::sort(sorted, std::greater());
   for (const int64_t kept : {21, 6}) {
     std::vector<double> want;
+    want.reserve(logits.size());
     for (const float logit : logits) want.push_back(logit >= sorted[kept - 1] ? std::exp(0.8 * logit) : 0);
     const double scale = kDraws / std::accumulate(want.begin(), want.end(), 0.0);
     const auto rows = with_own_keys({.inverse_temperature = 0.8F, .is_greedy = false, .top_k = kept}, kDraws);

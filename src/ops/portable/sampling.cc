@@ -72,7 +72,7 @@ struct SampledRows {
   }
 
   at::Tensor draw(const at::Tensor& gaps, const at::Tensor& weights) const {
-    const at::Tensor likeliest = gaps.argmin(1, /*keepdim=*/true);
+    at::Tensor likeliest = gaps.argmin(1, /*keepdim=*/true);
     if (std::ranges::all_of(rows, &RowSampling::is_greedy)) return likeliest;
     const at::Tensor speeds = weights.div(times(gaps.size(1)));
     if (std::ranges::any_of(rows, [](const RowSampling& row) { return row.top_k > 0 || row.top_p < 1; }))

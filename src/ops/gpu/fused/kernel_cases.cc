@@ -217,6 +217,7 @@ void finished_softmaxes(Trial& t) {
 
 void drawn_tokens(Trial& t) {
   std::vector<RowSampling> rows;
+  rows.reserve(t.rows);
   for (int64_t row = 0; row < t.rows; ++row)
     rows.push_back({.inverse_temperature = 0.7F, .is_greedy = row % 3 == 1, .key = RandomStream(0).bits(row)});
   t.kernels.sample_tokens(t.normal(t.rows, t.cols, DType::kF32, 3), rows, t.normal(t.rows, kSampledSize));
