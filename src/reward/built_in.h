@@ -9,7 +9,7 @@
 #include "data/prompt.h"
 #include "reward/final_number.h"
 
-struct re_pattern_buffer;
+struct re_pattern_buffer;  // NOLINT(readability-identifier-naming): Oniguruma names it.
 
 // What the rewards that go by a completion's text have to know of it.
 namespace shardtune::reward {

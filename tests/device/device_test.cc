@@ -94,6 +94,7 @@ TEST(Device, DrawsFromAWholeSoftmaxAndRefusesLogitsThatAreNotFinite) {
   for (size_t i = 0; i < logits.size(); ++i) logits[i] = RandomStream(1).normal(i);
   for (int64_t row = 0; const float value : {NAN, INFINITY, -INFINITY}) logits[++row * kIds - 1] = value;
   std::vector<ops::RowSampling> rows;
+  rows.reserve(6);
   for (uint64_t row = 0; row < 6; ++row) rows.push_back({.is_greedy = row % 2 == 0, .key = ~row});
   const auto ids_from = [&](const std::unique_ptr<ops::Kernels>& kernels) {
     ops::Arena arena(*kernels);

@@ -73,6 +73,7 @@ TEST_P(Generating, LogProbabilitiesAreTheTrainers) {
 
 TEST_P(Generating, ABatchGivesWhatItsTextsWouldAlone) {
   std::vector<Completion> want;
+  want.reserve(round_.requests.size());
   for (const Request& request : round_.requests) want.push_back(alone(request, round_.stop_tokens, round_.sampling));
   expect_same_samples(round_.run(tiny_, alone_), want);
 

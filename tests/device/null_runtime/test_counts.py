@@ -3,6 +3,7 @@
 import math
 import shutil
 import sys
+from collections import Counter
 
 import null_gpu
 import pytest
@@ -157,7 +158,10 @@ def test_generation_takes_few_launches_for_all_its_texts(small_model, tmp_path):
     generate = ["shardtune", "generate", folder, "--input", prompts]
     shorter, longer = (null_gpu.run(*generate, "--max-tokens", count) for count in (4, 5))
     token = launches(longer.calls) - launches(shorter.calls)
-    assert token.total() <= 50, token
+    # Beside the model's pass, choosing the tokens takes one kernel and the upload of its settings.
+    sampling = Counter({"shardtune_SampleTokens": 1, "copy to the device": 1})
+    assert sampling <= token
+    assert (token - sampling).total() <= 50, token
     assert any("flash_fwd" in name for name in token), token
     assert not any(name.startswith("cuBLAS fp32") for name in token), token
 
