@@ -23,7 +23,7 @@ constexpr int kTileOutputs = 3;
 constexpr int kTileTokens = 4;
 // A tile's weights stay in the nearest cache, and the activations in the second while a task's tiles pass by.
 constexpr int64_t kPartDepth = 1024;
-constexpr int64_t kTaskOutputs = 16 * kTileOutputs;
+constexpr int64_t kTaskOutputs = int64_t{16} * kTileOutputs;
 
 // One group of a row of the weight.
 struct Group {

@@ -71,8 +71,9 @@ HWY_NOINLINE HWY_FLATTEN void multiply_transposing(const MatmulCall& call, Span 
     const T* const corner = weight.row<T>(first_output) + first_input;
     // A step reads up to a quarter of each lane's cache line, so every fourth lane in turn asks for a later one.
     const uint64_t turn = static_cast<uint64_t>(first_input) / kColumnsPerStep<T> % 4;
+    constexpr int64_t kAhead = kLinesAhead * kLineBytes / sizeof(T);
     HWY_UNROLL(4) for (int64_t lane = 0; lane < kLanes; lane += 4) {
-      hwy::Prefetch(corner + (lane + turn) * pitch * weight.stride + kLinesAhead * kLineBytes / sizeof(T));
+      hwy::Prefetch(corner + (lane + turn) * pitch * weight.stride + kAhead);
     }
     each_column(corner, pitch * weight.stride, [&](int k, Vec weights) HWY_ATTR {
       HWY_UNROLL(4) for (int row = 0; row < kRows; ++row) {

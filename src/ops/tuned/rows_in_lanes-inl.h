@@ -73,8 +73,8 @@ HWY_NOINLINE HWY_FLATTEN void multiply_chunks(Source& shared_source, float* ring
                                               float scale, float* totals) {
   Source source = shared_source;  // A copy stays in registers.
   Vec sums[kStripRows][kVectors];
-  HWY_UNROLL(6) for (int row = 0; row < kStripRows; ++row) {
-    HWY_UNROLL(2) for (int v = 0; v < kVectors; ++v) sums[row][v] = splat(0);
+  HWY_UNROLL(6) for (auto& of_row : sums) {
+    HWY_UNROLL(2) for (Vec& sum : of_row) sum = splat(0);
   }
   for (int64_t index = chunks.first; index < chunks.end(); ++index, panel += kUnrolled * kPanelCols) {
     const float* const chunk = chunk_in(ring, index);
