@@ -111,6 +111,9 @@ Fingerprint from_version_1(Fingerprint run) {
 // A key that is newer than a run had its default in it. A few came from the clock or from lora.init, and stay unknown.
 Fingerprint with_newer_keys(Fingerprint run) {
   const bool has_init = run.settings.contains("lora.init") && !run.has("lora.init", "none");
+  // A fingerprint has these two as `auto` resolves them.
+  run.settings.try_emplace("optimizer.momentum", "0.9");
+  run.settings.try_emplace("optimizer.nesterov", "false");
   for (const recipe::KeyValue& usual : recipe::key_values({})) {
     const bool came_from_adapter = has_init && (usual.key == "lora.rslora" || usual.key == "lora.dropout");
     if (usual.key != "data.date" && !came_from_adapter) run.settings.try_emplace(usual.key, usual.value);
