@@ -455,7 +455,7 @@ void add_head_kernels() {
     });
   });
   for (const bool narrows : {false, true}) {
-    add(narrows ? "sample_tokens, top-k and top-p" : "sample_tokens", [=](Trial& t) {
+    add(narrows ? "sample_tokens/top-k and top-p" : "sample_tokens", [=](Trial& t) {
       const std::vector rows(16,
                              RowSampling{.is_greedy = false, .top_k = narrows ? 50 : 0, .top_p = narrows ? 0.9F : 1});
       t.time([&, logits = t.floats(16, 49152), out = t.floats(16, kSampledSize)] {

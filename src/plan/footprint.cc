@@ -23,7 +23,7 @@ constexpr int64_t kProgramBytes = 100 * kMiB;
 constexpr int64_t kForkedProgramBytes = 80 * kMiB;
 constexpr int64_t kLibtorchBytes = 115 * kMiB;  // Beside those, if the run loads it.
 constexpr int64_t kForkedLibtorchBytes = 75 * kMiB;
-constexpr int64_t kOneDnnBytes = 25 * kMiB;  // Of either, and untouched if our own matmuls do all the work.
+constexpr int64_t kOneDnnBytes = 44 * kMiB;  // Of either, and untouched if our own matmuls do all the work.
 // oneDNN compiles its matmuls for each size of micro-batch, and so many sizes' worth are kept beyond the first two.
 constexpr int64_t kBytesPerSize = 16 * kMiB;
 constexpr int64_t kMostFurtherSizes = 8;
