@@ -73,9 +73,7 @@ HWY_NOINLINE HWY_FLATTEN void multiply_chunks(Source& shared_source, float* ring
                                               float scale, float* totals) {
   Source source = shared_source;  // A copy stays in registers.
   Vec sums[kStripRows][kVectors];
-  HWY_UNROLL(6) for (auto& of_row : sums) {
-    HWY_UNROLL(2) for (Vec& sum : of_row) sum = splat(0);
-  }
+  HWY_UNROLL(6) for (auto& of_row : sums) { HWY_UNROLL(2) for (Vec& sum : of_row) sum = splat(0); }
   for (int64_t index = chunks.first; index < chunks.end(); ++index, panel += kUnrolled * kPanelCols) {
     const float* const chunk = chunk_in(ring, index);
     float* const next = chunk_in(ring, index + 1);
