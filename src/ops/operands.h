@@ -23,6 +23,8 @@ inline Operand transposed(const Matrix& matrix) { return {matrix, true}; }
 // One sequence. Its queries are its last `queries` positions, and each sees the keys up to its own.
 struct Segment {
   bool begins_text() const { return queries == keys; }
+  bool is_branch() const { return parent >= 0; }
+  int64_t first_position() const { return keys - queries; }
 
   int64_t first_query = 0;
   int64_t queries = 0;
@@ -33,6 +35,10 @@ struct Segment {
   // them too. A kernel that reads them there reads them once for all.
   int64_t first_shared_key = 0;
   int64_t shared_keys = 0;
+  // A branch starts as an earlier segment does, and has rows only for the rest: `first_key` is `first_query`, while
+  // `keys` is still its whole length. A tree's segments are in depth-first order, and its root begins a text.
+  int64_t parent = -1;
+  int64_t parent_rows = 0;  // How many of the parent's queries come before its own, from 1 on.
 };
 
 // The same part of each head, in a matrix whose rows hold heads side by side.

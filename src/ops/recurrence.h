@@ -6,7 +6,7 @@
 #include "ops/operands.h"
 
 // The calls of the kernels that carry a state of fixed size along a sequence. Each segment that begins a text starts
-// from zeros. Backward needs all of them to, and no `states`.
+// from zeros, and a branch from where it leaves its parent. Backward takes no other segments, and no `states`.
 namespace shardtune::ops {
 
 // Causal and depthwise:  out[t, c] = bias[c] + the sum over j of weight[c, j] in[t - (taps - 1) + j, c].

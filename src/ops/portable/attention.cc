@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "ops/portable/portable_kernels.h"
+#include "ops/portable/unfolded_trees.h"
 
 namespace shardtune::ops::portable {
 namespace {
@@ -74,6 +75,7 @@ void for_each_block(const TensorViewer& view, const Attention& call, const Visit
 }  // namespace
 
 void PortableKernels::attention(const Attention& call) {
+  if (has_branches(call.segments)) return attend_unfolded(*this, call);
   for_each_block(view_, call, [&](const QueryBlock& block) {
     const at::Tensor scores = block.masked(block.all_scores());
     block.queries_of(call.log_sum_exp, 1).copy_(scores.logsumexp(-1, /*keepdim=*/true));
@@ -83,6 +85,7 @@ void PortableKernels::attention(const Attention& call) {
 }
 
 void PortableKernels::attention_backward(const Attention& call, const AttentionGradients& grads) {
+  if (has_branches(call.segments)) return attend_unfolded_backward(*this, call, grads);
   const at::Tensor grad_key = view_(grads.key).new_zeros({grads.key.rows, grads.key.cols}, at::kFloat);
   const at::Tensor grad_value = grad_key.clone();
   for_each_block(view_, call, [&](const QueryBlock& block) {

@@ -15,6 +15,7 @@
 #include "base/quantity.h"
 #include "ops/portable/chunked_scan.h"
 #include "ops/portable/portable_kernels.h"
+#include "ops/portable/unfolded_trees.h"
 
 namespace shardtune::ops::portable {
 namespace {
@@ -164,6 +165,7 @@ void scan_backward(const TensorViewer& view, const Recurrence& call, const Recur
 }
 
 void PortableKernels::convolution(const Convolution& call) {
+  if (has_branches(call.segments)) return convolve_unfolded(*this, call);
   for (const Segment& segment : call.segments) {
     const at::Tensor window = convolution_window(view_, call, segment);
     const at::Tensor sum = convolved(view_, call, window, segment.queries);
@@ -174,6 +176,7 @@ void PortableKernels::convolution(const Convolution& call) {
 }
 
 void PortableKernels::convolution_backward(const Convolution& call, const ConvolutionGradients& grads) {
+  if (has_branches(call.segments)) return convolve_unfolded_backward(*this, call, grads);
   const int64_t taps = call.weight.cols;
   for (const Segment& segment : call.segments) {
     const int64_t tokens = segment.queries;
@@ -191,10 +194,12 @@ void PortableKernels::convolution_backward(const Convolution& call, const Convol
 }
 
 void PortableKernels::recurrence(const Recurrence& call) {
+  if (has_branches(call.segments)) return scan_unfolded(*this, call);
   for (const Segment& segment : call.segments) scan(view_, call, segment, SegmentChunks(view_, call, segment));
 }
 
 void PortableKernels::recurrence_backward(const Recurrence& call, const RecurrenceGradients& grads) {
+  if (has_branches(call.segments)) return scan_unfolded_backward(*this, call, grads);
   for (const Segment& segment : call.segments)
     scan_backward(view_, call, grads, segment, SegmentChunks(view_, call, segment));
 }

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/tuned/attention_tasks.h"
+#include "ops/tuned/attention_trees.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
 
@@ -55,49 +55,66 @@ HWY_INLINE void scale_row(const float* in, int64_t width, float scale, T* out) {
   each_vector(width, [&](auto at) HWY_ATTR { at.store(hn::Mul(at.load(in), splat(scale)), out); });
 }
 
+// A thread's scratch memory.
+struct ForwardMemory {
+  float* keys;
+  float* values;
+  float* queries;
+  float* out;
+  float* scores;  // Probabilities replace the scores that they were made from.
+};
+
+template <typename T>
+void attend_block(const Attention& call, const HeadTask& task, const QueryBlock& own, const ForwardMemory& memory) {
+  const int64_t width = padded_width(call.head_dim);
+  const int64_t row_words = width / kPerWord<T>;
+  const int64_t columns = round_up(own.count, kColumnGroup);
+  const auto queries = pack_columns<T>(task.queries_of(call.query, own.row, own.count), columns, memory.queries);
+  float* const scores = memory.scores;
+  float* const out = memory.out;
+  RunningSoftmax softmax{};
+  // Finite, since a window may hide all of the first block from a query.
+  std::ranges::fill(softmax.max, std::numeric_limits<float>::lowest());
+
+  Write write = Write::kOverwrite;
+  for (const KeyBlock& keys : own.keys) {
+    const int64_t depth = keys.depth_for(call, own.position, own.position + own.count);
+    if (depth == 0) continue;
+    const int64_t lead = keys.position - own.position;
+    const auto masked = [&](Diagonal diagonal) { return lead == 0 ? diagonal : Diagonal::kNo; };
+    block_matmul<T>({memory.keys + keys.row * row_words, row_words, 1}, queries, {scores, kAttentionBlock}, depth,
+                    columns, width, Write::kOverwrite, masked(Diagonal::kKeysByQueries));
+    limit_scores(call, scores, depth, columns, lead, [](WholeVector, int64_t, Vec) HWY_ATTR {});
+    hide_padding(keys, depth, scores);
+    fold_scores<T>(scores, depth, columns, lead, call.scale, softmax, scores);
+    for (int64_t row = 0; write == Write::kAdd && row < own.count; ++row) {
+      scale_row(out + row * width, width, softmax.shrink[row], out + row * width);
+    }
+    block_matmul<T>({scores, 1, kAttentionBlock}, {memory.values + keys.row * row_words, width}, {out, width},
+                    round_up(own.count, kRowGroup), width, depth, std::exchange(write, Write::kAdd),
+                    masked(Diagonal::kQueriesOverKeys));
+  }
+
+  const Matrix result = task.queries_of(call.out, own.row, own.count);
+  for (int64_t row = 0; row < own.count; ++row) {
+    scale_row(out + row * width, call.head_dim, 1 / softmax.sum[row], result.row<T>(row));
+    call.log_sum_exp.row<float>(own.row + row)[task.head] = softmax.max[row] + std::log(softmax.sum[row]);
+  }
+}
+
 template <typename T>
 void attend(const Attention& call, const HeadTask& task, const ScratchPlan& plan, float* scratch) {
-  const Segment& segment = task.segment;
-  const int64_t width = padded_width(call.head_dim);
-  const int64_t padded_keys = round_up(segment.keys, kRowGroup);
-  const LeftWords keys = pack_rows<T>(task.keys_of(call.key), padded_keys, take(scratch, plan.key_floats));
-  const auto values = pack_row_pairs<T>(task.keys_of(call.value), padded_keys, take(scratch, plan.key_floats));
-  float* const query_memory = take(scratch, plan.query_floats);
-  float* const out = take(scratch, plan.query_floats);
-  // Probabilities replace the scores that they were made from.
-  float* const scores = take(scratch, kBlockScores);
-
-  for (int64_t first = 0; first < segment.queries; first += kAttentionBlock) {
-    const int64_t count = std::min(kAttentionBlock, segment.queries - first);
-    const int64_t columns = round_up(count, kColumnGroup);
-    const int64_t position = segment.keys - segment.queries + first;
-    const auto queries = pack_columns<T>(task.queries_of(call.query, first, count), columns, query_memory);
-    RunningSoftmax softmax{};
-    // Finite, since a window may hide all of the first block from a query.
-    std::ranges::fill(softmax.max, std::numeric_limits<float>::lowest());
-
-    const int64_t start = first_seen_block(call, position);
-    for (int64_t key = start; key < position + count; key += kAttentionBlock) {
-      const int64_t depth = round_up(std::min(kAttentionBlock, position + count - key), kRowGroup);
-      const auto masked = [&](Diagonal diagonal) { return key == position ? diagonal : Diagonal::kNo; };
-      block_matmul<T>({keys.words + key * keys.row_stride, keys.row_stride, 1}, queries, {scores, kAttentionBlock},
-                      depth, columns, width, Write::kOverwrite, masked(Diagonal::kKeysByQueries));
-      limit_scores(call, scores, depth, columns, key - position, [](WholeVector, int64_t, Vec) HWY_ATTR {});
-      fold_scores<T>(scores, depth, columns, key - position, call.scale, softmax, scores);
-      for (int64_t row = 0; key > start && row < count; ++row) {
-        scale_row(out + row * width, width, softmax.shrink[row], out + row * width);
-      }
-      block_matmul<T>({scores, 1, kAttentionBlock}, {values.words + key / kPerWord<T> * width, width}, {out, width},
-                      round_up(count, kRowGroup), width, depth, key == start ? Write::kOverwrite : Write::kAdd,
-                      masked(Diagonal::kQueriesOverKeys));
-    }
-
-    const Matrix result = task.queries_of(call.out, first, count);
-    for (int64_t row = 0; row < count; ++row) {
-      scale_row(out + row * width, call.head_dim, 1 / softmax.sum[row], result.row<T>(row));
-      call.log_sum_exp.row<float>(segment.first_query + first + row)[task.head] =
-          softmax.max[row] + std::log(softmax.sum[row]);
-    }
+  const ForwardMemory memory{take(scratch, plan.key_floats), take(scratch, plan.key_floats),
+                             take(scratch, plan.query_floats), take(scratch, plan.query_floats),
+                             take(scratch, kBlockScores)};
+  for (int64_t index = task.tree.root; index < task.tree.end; ++index) {
+    const Segment& segment = call.segments[index];
+    const int64_t padded_keys = round_up(own_keys(segment), kRowGroup);
+    const int64_t first_word = task.packed.row_in(task.tree, index) * padded_width(call.head_dim) / kPerWord<T>;
+    pack_rows<T>(task.keys_of(call.key, segment), padded_keys, memory.keys + first_word);
+    pack_row_pairs<T>(task.keys_of(call.value, segment), padded_keys, memory.values + first_word);
+    for (int64_t first = 0; first < segment.queries; first += kAttentionBlock)
+      attend_block<T>(call, task, {call, task.packed, index, first}, memory);
   }
 }
 
@@ -119,11 +136,12 @@ void TunedKernels::attention(const Attention& call) {
   const auto is_cached = [&](const Segment& segment) { return goes_on_by_one(call, segment); };
   if (std::ranges::any_of(call.segments, is_cached)) attend_to_cache(call, per_thread_);
   if (std::ranges::all_of(call.segments, is_cached)) return;
-  const ScratchPlan plan(call, /*per_key=*/2, /*per_query=*/2, /*scores=*/1);
+  const PackedTrees packed(call.segments);
+  const ScratchPlan plan(call, packed, /*per_key=*/2, /*per_query=*/2, /*scores=*/1);
   float* const scratch = per_thread_.get<float>(thread_count() * plan.floats);
-  parallel_tasks(HeadTask::count(call), [&](int64_t task) {
-    const HeadTask head(call, task);
-    if (is_cached(head.segment)) return;
+  parallel_tasks(HeadTask::count(call, packed), [&](int64_t task) {
+    const HeadTask head(call, packed, task);
+    if (is_cached(call.segments[head.tree.root])) return;
     HWY_DYNAMIC_DISPATCH(attend_head)(call, head, plan, scratch + thread_index() * plan.floats);
   });
 }

@@ -205,7 +205,7 @@ void attend(const Attention& call, const Segment& segment, int64_t key_head, con
   const int64_t first_seen = call.window == 0 ? 0 : std::max<int64_t>(segment.keys - call.window, 0);
   const Matrix first_keys = run_of(call.key, first_seen, first_seen + kAttentionBlock);
   prefetch_rows<T>(first_keys, 0, first_keys.rows);
-  for (int64_t block = first_seen_block(call, segment.keys - 1); block < segment.keys; block += kAttentionBlock) {
+  for (int64_t block = first_seen / kAttentionBlock * kAttentionBlock; block < segment.keys; block += kAttentionBlock) {
     const int64_t begin = std::max(block, first_seen);
     const int64_t end = std::min(block + kAttentionBlock, segment.keys);
     for (int64_t first = begin; first < end;) {

@@ -1,5 +1,7 @@
+#include <map>
 #include <vector>
 
+#include "ops/trees.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
 
@@ -36,6 +38,10 @@ struct Strip {
   template <typename T, typename At>
   HWY_INLINE Vec input(const At& at, const Segment& segment, int64_t token) const {
     if (token >= 0) return at.load(row<T>(call.in, segment, token));
+    if (segment.is_branch()) {
+      const int64_t inherited = row_before(call.segments, segment, -token);
+      return inherited < 0 ? splat(0) : at.load(call.in.row<T>(inherited) + first);
+    }
     return segment.begins_text() ? splat(0) : at.load(earlier(segment, -token));
   }
 
@@ -74,6 +80,31 @@ void convolve_channels(const Convolution& call, int64_t first, int64_t width) {
   });
 }
 
+// Adds what the first tokens of branches give to the gradients of their ancestors' inputs. It is summed in fp32 first,
+// since a row may have many branches.
+template <typename T>
+void add_across_forks(const Strip& strip, const ConvolutionGradients& grads) {
+  std::map<int64_t, std::vector<float>> by_row;
+  for (const Segment& segment : strip.call.segments) {
+    for (int64_t age = 1; age < strip.taps; ++age) {
+      const int64_t row = row_before(strip.call.segments, segment, age);
+      if (row < 0) break;
+      float* const sum = by_row.try_emplace(row, strip.width).first->second.data();
+      for (int64_t lag = age; lag < std::min(strip.taps, age + segment.queries); ++lag) {
+        each_vector(strip.width, [&](auto at) HWY_ATTR {
+          const Vec grad = at.load(strip.row<T>(grads.out, segment, lag - age));
+          put(at, hn::Mul(grad, at.load(&strip.weights[lag * strip.width])), sum, Write::kAdd);
+        });
+      }
+    }
+  }
+  for (const auto& sum : by_row) {
+    each_vector(strip.width, [&](auto at) HWY_ATTR {
+      put(at, at.load(sum.second.data()), grads.in.row<T>(sum.first) + strip.first, Write::kAdd);
+    });
+  }
+}
+
 // From the last token back, so that the later tokens' gradients have been through SiLU's slope already.
 void convolve_channels_backward(const Convolution& call, const ConvolutionGradients& grads, int64_t first,
                                 int64_t width) {
@@ -102,6 +133,7 @@ void convolve_channels_backward(const Convolution& call, const ConvolutionGradie
         });
       }
     }
+    add_across_forks<T>(strip, grads);
   });
   for (int64_t channel = 0; grads.weight && channel < width; ++channel) {
     for (int64_t lag = 0; lag < strip.taps; ++lag)

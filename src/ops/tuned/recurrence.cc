@@ -5,10 +5,13 @@
 //   W = V - e * K S - M U,  U = strength * W     (row by row; Mamba2 has W = V),
 //   out = e * Q S + N U,    and the next state is  e[last] S + (r * K)^T U.
 // The backward pass keeps each chunk's S and W from one more sweep, and then takes these in reverse.
+//
+// In a tree, chunks end at the forks. Each branch starts from the state there, whose gradient is the sum of theirs.
 #include <array>
 #include <cmath>
 #include <vector>
 
+#include "ops/trees.h"
 #include "ops/tuned/attention_tasks.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
@@ -23,7 +26,7 @@ HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
 namespace {
 
-// What one value head of one segment adds to the gradients of its parameters.
+// What one value head of one tree adds to the gradients of its parameters.
 struct HeadGradients {
   float log_decay = 0;
   float rate_bias = 0;
@@ -45,7 +48,8 @@ class ChunkBackward {
         grad_n_(Tile::take(scratch, kChunk, kChunk)),
         grad_m_(Tile::take(scratch, kChunk, kChunk)) {}
 
-  void start_at_end() const { std::fill_n(grad_state_.data, grad_state_.size(), 0.0F); }
+  // That of the state after the chunk to come, and then of the one before it.
+  const Tile& grad_state() const { return grad_state_; }
 
   // `chunk` has its queries and updates. The first value head of a key head overwrites that one's gradients.
   void run(Chunk& chunk, const Tile& state, const Tile& w, Write key_write, HeadGradients& sums) {
@@ -198,25 +202,46 @@ class ChunkBackward {
   PerToken grad_strengths_{};
 };
 
-// No fewer than either pass takes, if it keeps so many `chunks`.
+// The call's segments, cut at the forks. A thread walks a tree depth first, and keeps only what lies on its path.
+struct Pieces {
+  explicit Pieces(const Recurrence& call) : all(cut_at_forks(call.segments)), trees(trees_of(all)) {
+    for (const Segment& piece : all) {
+      depths.push_back(piece.is_branch() ? depths[piece.parent] + 1 : 0);
+      first_chunks.push_back(piece.is_branch() ? first_chunks[piece.parent] + chunks_of(piece.parent) : 0);
+      levels = std::max(levels, depths.back() + 1);
+      most_chunks = std::max(most_chunks, first_chunks.back() + ceil_div(piece.queries, kChunk));
+    }
+  }
+
+  int64_t chunks_of(int64_t index) const { return ceil_div(all[index].queries, kChunk); }
+  bool forks(int64_t index) const { return index + 1 < std::ssize(all) && all[index + 1].parent == index; }
+
+  std::vector<Segment> all;
+  std::vector<Tree> trees;
+  std::vector<int64_t> depths;
+  std::vector<int64_t> first_chunks;  // How many lie on the path before each.
+  int64_t levels = 0;
+  int64_t most_chunks = 0;
+};
+
+// No fewer than either pass takes, if it keeps so many `chunks` or states.
 int64_t thread_floats(const Recurrence& call, int64_t chunks) {
   const int64_t key_width = std::max(padded_width(call.key_dim), kChunk);
   const int64_t value_width = padded_width(call.value_dim());
   return (chunks + 3) * (key_width + kChunk) * value_width + kChunk * (6 * key_width + 4 * value_width + 5 * kChunk);
 }
 
-void scan_head(const Recurrence& call, const Segment& segment, int64_t head, float* scratch) {
-  Chunk chunk(call, segment, scratch);
-  const Tile state = Tile::take(scratch, chunk.k.cols, chunk.v.cols);
-  const Tile out = Tile::take(scratch, kChunk, chunk.v.cols);  // It holds W until the output is made.
+// Goes on from `state`, unless the call has one for the text, and leaves the last there if the piece `forks`.
+// `out` holds W until the output is made.
+void scan_piece(Chunk& chunk, const Segment& segment, int64_t head, bool forks, const Tile& state, const Tile& out) {
+  const Recurrence& call = chunk.call;
   const int64_t width = call.value_dim();
   float* const kept = call.states ? call.states.row<float>(segment.text) + head * call.key_dim * width : nullptr;
-  std::fill_n(state.data, state.size(), 0.0F);
-  for (int64_t row = 0; !segment.begins_text() && row < call.key_dim; ++row)
+  for (int64_t row = 0; kept != nullptr && !segment.begins_text() && row < call.key_dim; ++row)
     std::copy_n(kept + row * width, width, state.row(row));
 
   for (int64_t first = 0; first < segment.queries; first += kChunk) {
-    chunk.load(head, first, /*with_queries=*/true);
+    chunk.load(segment, head, first, /*with_queries=*/true);
     chunk.solve(state, out);
     const Tile rows = out.top(chunk.rows);
     multiply(chunk.q.plain(), state, rows, Write::kOverwrite);
@@ -226,62 +251,113 @@ void scan_head(const Recurrence& call, const Segment& segment, int64_t head, flo
       if (call.skip) add_scaled(chunk.v.row(t), chunk.of_head(call.skip), out.cols, out.row(t));
       chunk.write(out.row(t), t, head, width, call.out, Write::kOverwrite);
     }
-    if (kept != nullptr || first + kChunk < segment.queries) chunk.advance(state, state);
+    if (kept != nullptr || forks || first + kChunk < segment.queries) chunk.advance(state, state);
   }
   for (int64_t row = 0; kept != nullptr && row < call.key_dim; ++row)
     std::copy_n(state.row(row), width, kept + row * width);
 }
 
-// The value heads of one key head, in order. `sums` has room for all the segment's value heads.
-void scan_heads_backward(const Recurrence& call, const RecurrenceGradients& grads, const Segment& segment,
-                         int64_t key_head, float* scratch, HeadGradients* sums) {
-  Chunk chunk(call, segment, scratch);
-  ChunkBackward backward(call, grads, scratch);
-  const int64_t chunks = ceil_div(segment.queries, kChunk);
-  const Tile states = Tile::take(scratch, chunks * chunk.k.cols, chunk.v.cols);
-  const Tile residuals = Tile::take(scratch, chunks * kChunk, chunk.v.cols);
-  const auto state_of = [&](int64_t index) { return states.part(index * chunk.k.cols, chunk.k.cols); };
-  const auto w_of = [&](int64_t index) { return residuals.part(index * kChunk, kChunk); };
-
-  const int64_t group = call.value_heads() / call.key_heads();
-  for (int64_t head = key_head * group; head < (key_head + 1) * group; ++head) {
-    std::fill_n(states.data, state_of(0).size(), 0.0F);
-    for (int64_t index = 0; index < chunks; ++index) {
-      chunk.load(head, index * kChunk, /*with_queries=*/false);
-      chunk.solve(state_of(index), w_of(index));
-      if (index + 1 < chunks) chunk.advance(state_of(index), state_of(index + 1));
+void scan_head(const Recurrence& call, const Pieces& pieces, const Tree& tree, int64_t head, float* scratch) {
+  Chunk chunk(call, scratch);
+  const Tile states = Tile::take(scratch, pieces.levels * chunk.k.cols, chunk.v.cols);
+  const Tile out = Tile::take(scratch, kChunk, chunk.v.cols);
+  for (int64_t index = tree.root; index < tree.end; ++index) {
+    const Tile state = states.part(pieces.depths[index] * chunk.k.cols, chunk.k.cols);
+    if (index == tree.root) {
+      std::fill_n(state.data, state.size(), 0.0F);
+    } else {
+      std::copy_n(state.data - state.size(), state.size(), state.data);
     }
-    backward.start_at_end();
-    for (int64_t index = chunks - 1; index >= 0; --index) {
-      chunk.load(head, index * kChunk, /*with_queries=*/true);
-      for (int64_t t = 0; t < chunk.rows; ++t)
-        scale(w_of(index).row(t), chunk.strengths[t], chunk.u.cols, chunk.u.row(t));
-      backward.run(chunk, state_of(index), w_of(index), head % group == 0 ? Write::kOverwrite : Write::kAdd,
-                   sums[head]);
-    }
+    scan_piece(chunk, pieces.all[index], head, pieces.forks(index), state, out);
   }
 }
 
+// A piece is swept forward when the walk enters it, and taken backward once all its branches have been.
+class TreeBackward {
+ public:
+  TreeBackward(const Recurrence& call, const RecurrenceGradients& grads, const Pieces& pieces, float* scratch)
+      : pieces_(pieces),
+        chunk_(call, scratch),
+        backward_(call, grads, scratch),
+        states_(Tile::take(scratch, pieces.most_chunks * chunk_.k.cols, chunk_.v.cols)),
+        residuals_(Tile::take(scratch, pieces.most_chunks * kChunk, chunk_.v.cols)),
+        grad_ends_(Tile::take(scratch, pieces.levels * chunk_.k.cols, chunk_.v.cols)) {}
+
+  void run(const Tree& tree, int64_t head, Write key_write, HeadGradients& sums) {
+    std::fill_n(states_.data, state_of(0).size(), 0.0F);
+    for (int64_t index = tree.root; index < tree.end; ++index) {
+      enter(index, head);
+      const int64_t next_parent = index + 1 < tree.end ? pieces_.all[index + 1].parent : -1;
+      for (int64_t done = index; done != next_parent; done = pieces_.all[done].parent)
+        leave(done, head, key_write, sums);
+    }
+  }
+
+ private:
+  Tile state_of(int64_t slot) const { return states_.part(slot * chunk_.k.cols, chunk_.k.cols); }
+  Tile w_of(int64_t slot) const { return residuals_.part(slot * kChunk, kChunk); }
+  Tile grad_end_of(int64_t piece) const {
+    return grad_ends_.part(pieces_.depths[piece] * chunk_.k.cols, chunk_.k.cols);
+  }
+
+  void enter(int64_t piece, int64_t head) {
+    const int64_t chunks = pieces_.chunks_of(piece);
+    for (int64_t index = 0; index < chunks; ++index) {
+      const int64_t slot = pieces_.first_chunks[piece] + index;
+      chunk_.load(pieces_.all[piece], head, index * kChunk, /*with_queries=*/false);
+      chunk_.solve(state_of(slot), w_of(slot));
+      if (index + 1 < chunks || pieces_.forks(piece)) chunk_.advance(state_of(slot), state_of(slot + 1));
+    }
+    std::fill_n(grad_end_of(piece).data, state_of(0).size(), 0.0F);
+  }
+
+  void leave(int64_t piece, int64_t head, Write key_write, HeadGradients& sums) {
+    const Segment& own = pieces_.all[piece];
+    const Tile& grad = backward_.grad_state();
+    std::copy_n(grad_end_of(piece).data, grad.size(), grad.data);
+    for (int64_t index = pieces_.chunks_of(piece) - 1; index >= 0; --index) {
+      const int64_t slot = pieces_.first_chunks[piece] + index;
+      chunk_.load(own, head, index * kChunk, /*with_queries=*/true);
+      for (int64_t t = 0; t < chunk_.rows; ++t)
+        scale(w_of(slot).row(t), chunk_.strengths[t], chunk_.u.cols, chunk_.u.row(t));
+      backward_.run(chunk_, state_of(slot), w_of(slot), key_write, sums);
+    }
+    if (own.is_branch()) add_scaled(grad.data, 1, grad.size(), grad_end_of(own.parent).data);
+  }
+
+  const Pieces& pieces_;
+  Chunk chunk_;
+  ChunkBackward backward_;
+  Tile states_;     // S for each chunk on the path,
+  Tile residuals_;  // and W.
+  Tile grad_ends_;  // For each piece on it, the gradient of its last state.
+};
+
 void scan(const Recurrence& call, Scratch& per_thread) {
-  const int64_t floats = thread_floats(call, 0);
+  expect(!call.states || !has_branches(call.segments), "no branches when generating");
+  const Pieces pieces(call);
+  const int64_t floats = thread_floats(call, pieces.levels);
   float* const scratch = per_thread.get<float>(thread_count() * floats);
   const int64_t heads = call.value_heads();
-  parallel_tasks(std::ssize(call.segments) * heads, [&](int64_t task) {
-    scan_head(call, call.segments[task / heads], task % heads, scratch + thread_index() * floats);
+  parallel_tasks(std::ssize(pieces.trees) * heads, [&](int64_t task) {
+    scan_head(call, pieces, pieces.trees[task / heads], task % heads, scratch + thread_index() * floats);
   });
 }
 
+// A task takes the value heads of one key head, in order.
 void scan_backward(const Recurrence& call, const RecurrenceGradients& grads, Scratch& per_thread) {
-  int64_t longest = 0;
-  for (const Segment& segment : call.segments) longest = std::max(longest, segment.queries);
-  const int64_t floats = thread_floats(call, ceil_div(longest, kChunk));
+  const Pieces pieces(call);
+  const int64_t floats = thread_floats(call, pieces.most_chunks + pieces.levels);
   float* const scratch = per_thread.get<float>(thread_count() * floats);
   const int64_t heads = call.value_heads();
-  std::vector<HeadGradients> sums(call.segments.size() * heads);
-  parallel_tasks(std::ssize(call.segments) * call.key_heads(), [&](int64_t task) {
-    const int64_t index = task / call.key_heads();
-    scan_heads_backward(call, grads, call.segments[index], task % call.key_heads(), scratch + thread_index() * floats,
-                        &sums[index * heads]);
+  const int64_t group = heads / call.key_heads();
+  std::vector<HeadGradients> sums(pieces.trees.size() * heads);
+  parallel_tasks(std::ssize(pieces.trees) * call.key_heads(), [&](int64_t task) HWY_ATTR {
+    TreeBackward backward(call, grads, pieces, scratch + thread_index() * floats);
+    for (int64_t index = task * group; index < (task + 1) * group; ++index) {
+      backward.run(pieces.trees[index / heads], index % heads, index % group == 0 ? Write::kOverwrite : Write::kAdd,
+                   sums[index]);
+    }
   });
   for (int64_t index = 0; const HeadGradients& sum : sums) {
     const int64_t head = index++ % heads;

@@ -75,9 +75,8 @@ HWY_INLINE float dot(const float* a, const float* b, int64_t count) {
 constexpr float kLeastLogDecay = -40;
 
 struct Chunk {
-  Chunk(const Recurrence& of, const Segment& in_segment, float*& scratch)
+  Chunk(const Recurrence& of, float*& scratch)
       : call(of),
-        segment(in_segment),
         q(Tile::take(scratch, kChunk, padded_width(call.key_dim))),
         k(Tile::take(scratch, kChunk, q.cols)),
         spare(Tile::take(scratch, kChunk, q.cols)),
@@ -111,7 +110,7 @@ struct Chunk {
   }
 
   // All but U, which needs the state.
-  void load(int64_t value_head, int64_t first_token, bool with_queries) {
+  void load(const Segment& segment, int64_t value_head, int64_t first_token, bool with_queries) {
     head = value_head;
     first_row = segment.first_query + first_token;
     count = std::min(kChunk, segment.queries - first_token);
@@ -158,7 +157,6 @@ struct Chunk {
   }
 
   const Recurrence& call;
-  const Segment& segment;
   Tile q;
   Tile k;
   Tile spare;

@@ -3,6 +3,7 @@
 
 #include "ops/gpu/kernels/mixing_calls.h"
 #include "ops/gpu/library/library_kernels.h"
+#include "ops/portable/unfolded_trees.h"
 
 namespace shardtune::ops::gpu {
 
@@ -41,12 +42,14 @@ void LibraryKernels::append_to_cache(Matrix rows, std::span<const Segment> segme
 }
 
 void LibraryKernels::attention(const Attention& call) {
+  if (has_branches(call.segments)) return portable::attend_unfolded(*this, call);
   if (call.query.rows == 0) return;
   if (suits_flash(call)) return flash_attention(call);
   trusts<kernels::WeighKeys>() ? tiled_attention(call) : FusedKernels::attention(call);
 }
 
 void LibraryKernels::attention_backward(const Attention& call, const AttentionGradients& grads) {
+  if (has_branches(call.segments)) return portable::attend_unfolded_backward(*this, call, grads);
   if (call.query.rows == 0) return;
   if (suits_flash(call)) return flash_attention_backward(call, grads);
   trusts<kernels::WeighKeys>() ? tiled_attention_backward(call, grads) : FusedKernels::attention_backward(call, grads);

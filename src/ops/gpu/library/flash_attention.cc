@@ -12,10 +12,10 @@
 namespace shardtune::ops::gpu {
 namespace {
 
-// Where each segment's queries start, counted from the first's, and where the last's end.
-std::vector<int32_t> query_starts_of(std::span<const Segment> segments) {
+// Where each segment's queries or keys start, counted from the first's, and where the last's end.
+std::vector<int32_t> starts_of(std::span<const Segment> segments, int64_t Segment::* count) {
   std::vector<int32_t> starts = {0};
-  for (const Segment& segment : segments) starts.push_back(starts.back() + static_cast<int32_t>(segment.queries));
+  for (const Segment& segment : segments) starts.push_back(starts.back() + static_cast<int32_t>(segment.*count));
   return starts;
 }
 
@@ -53,7 +53,7 @@ void LibraryKernels::flash_attention(const Attention& call) {
   keys.push_back(keys.back() + counts.back());
   const int64_t most_keys = std::ranges::max(counts);
   const int64_t most_queries = most_queries_of(call.segments);
-  std::vector<int32_t> all = query_starts_of(call.segments);
+  std::vector<int32_t> all = starts_of(call.segments, &Segment::queries);
   all.insert(all.end(), keys.begin(), keys.end());
   all.insert(all.end(), counts.begin(), counts.end());
   const std::vector<at::Tensor> places = table(std::move(all)).split(std::ssize(keys));
@@ -83,18 +83,22 @@ void LibraryKernels::flash_attention_backward(const Attention& call, const Atten
 
 void LibraryKernels::flash_samples_backward(const Attention& call, const AttentionGradients& grads,
                                             std::span<const Segment> samples) {
-  const std::vector<int32_t> on_host = query_starts_of(samples);
-  const auto own = [&](const Matrix& all) { return view_(all.row_range(samples.front().first_query, on_host.back())); };
+  // Unfolded branches have more keys than queries.
+  const std::vector<int32_t> queries = starts_of(samples, &Segment::queries);
+  const std::vector<int32_t> keys = starts_of(samples, &Segment::keys);
+  const auto own = [&](const Matrix& all) { return view_(all.row_range(samples.front().first_query, queries.back())); };
   const auto by_head = [&](const Matrix& all) { return own(all).unflatten(1, {-1, call.head_dim}); };
-  const at::Tensor starts = table(on_host);
-  const int64_t longest = most_queries_of(samples);
+  const auto keys_by_head = [&](const Matrix& all) {
+    return view_(all.row_range(samples.front().first_key, keys.back())).unflatten(1, {-1, call.head_dim});
+  };
+  const int64_t most_keys = std::ranges::max(samples, {}, &Segment::keys).keys;
   // Only dropout reads these.
   const at::Tensor random_state = at::empty({2}, on_gpu(at::kUInt64));
   const at::Tensor unused = at::empty({}, on_gpu(at::kUInt64));
   const auto [query, key, value] = at::_flash_attention_backward(
-      by_head(grads.out), by_head(call.query), by_head(call.key), by_head(call.value), by_head(call.out),
-      own(call.log_sum_exp).t().contiguous(), starts, starts, longest, longest, /*dropout_p=*/0, /*is_causal=*/true,
-      random_state, unused, call.scale, window_before(call));
+      by_head(grads.out), by_head(call.query), keys_by_head(call.key), keys_by_head(call.value), by_head(call.out),
+      own(call.log_sum_exp).t().contiguous(), table(queries), table(keys), most_queries_of(samples), most_keys,
+      /*dropout_p=*/0, /*is_causal=*/true, random_state, unused, call.scale, window_before(call));
 
   // Most often the three are all the columns of one matrix, which one launch fills.
   Matrix all = grads.query;
@@ -105,8 +109,8 @@ void LibraryKernels::flash_samples_backward(const Attention& call, const Attenti
     at::cat_out(together, {query.flatten(1), key.flatten(1), value.flatten(1)}, 1);
   } else {
     by_head(grads.query).copy_(query);
-    by_head(grads.key).copy_(key);
-    by_head(grads.value).copy_(value);
+    keys_by_head(grads.key).copy_(key);
+    keys_by_head(grads.value).copy_(value);
   }
 }
 

@@ -9,6 +9,7 @@
 #include "ops/gpu/kernels/mixing_calls.h"
 #include "ops/gpu/library/library_kernels.h"
 #include "ops/portable/chunked_scan.h"
+#include "ops/portable/unfolded_trees.h"
 
 namespace shardtune::ops::gpu {
 namespace {
@@ -140,6 +141,7 @@ at::Tensor LibraryKernels::places_of(std::span<const Segment> segments) {
 }
 
 void LibraryKernels::convolution(const Convolution& call) {
+  if (has_branches(call.segments)) return portable::convolve_unfolded(*this, call);
   if (call.in.rows == 0 || call.weight.cols > ShortFilter::kMostTaps || !trusts<kernels::Convolve>())
     return FusedKernels::convolution(call);
   const at::Tensor places = places_of(call.segments);
@@ -149,6 +151,7 @@ void LibraryKernels::convolution(const Convolution& call) {
 }
 
 void LibraryKernels::convolution_backward(const Convolution& call, const ConvolutionGradients& grads) {
+  if (has_branches(call.segments)) return portable::convolve_unfolded_backward(*this, call, grads);
   if (call.in.rows == 0 || call.weight.cols > ShortFilter::kMostTaps || !trusts<kernels::Convolve>())
     return FusedKernels::convolution_backward(call, grads);
   const at::Tensor places = places_of(call.segments);
@@ -163,6 +166,7 @@ void LibraryKernels::convolution_backward(const Convolution& call, const Convolu
 }
 
 void LibraryKernels::recurrence(const Recurrence& call) {
+  if (has_branches(call.segments)) return portable::scan_unfolded(*this, call);
   if (call.query.rows == 0) return;
   const auto is_one_token = [](const Segment& segment) { return segment.queries == 1; };
   if (call.states && std::ranges::all_of(call.segments, is_one_token) && trusts<kernels::StepRecurrence>()) {
@@ -176,6 +180,7 @@ void LibraryKernels::recurrence(const Recurrence& call) {
 }
 
 void LibraryKernels::recurrence_backward(const Recurrence& call, const RecurrenceGradients& grads) {
+  if (has_branches(call.segments)) return portable::scan_unfolded_backward(*this, call, grads);
   if (call.query.rows == 0) return;
   for (const std::span<const Segment> segments : segments_at_once(call)) {
     const ChunksInStep order(*this, call, segments);
