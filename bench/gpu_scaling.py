@@ -134,7 +134,10 @@ def scaling_cells(trace: Trace, ranks: int) -> list[object]:
     layout, step = trace.plan["layout"], trace.step
     replicas = int(layout["parallel.replicas"])
     words = [layout["parallel.sharding"]] + [f"{replicas} replicas"] * (replicas > 1)
-    words += ["recomputed"] * (layout["train.recompute"] == "true")
+    layers = layout["train.recomputed_layers"]
+    words += ["recomputed" if layers == "auto" else f"{layers} layers recomputed"] * (
+        layout["train.recompute"] == "true"
+    )
     collectives = [Collective.of(call, ranks, replicas) for call in step if call.kind == "collective"]
     compute = sum(compute_seconds(call) for call in step if call.kind in LAUNCHES)
     times = [step_seconds(step, ranks, replicas, network) for network in NETWORKS.values()]

@@ -231,6 +231,18 @@ class Builder {
   uint32_t sites_ = 0;
 };
 
+// In the order of the decoder's visits.
+void number_backward_turns(Architecture& model) {
+  int turn = 0;
+  const auto visit = [&](int unit) { model.units[unit].backward_turn = turn++; };
+  if (model.score_unit) visit(*model.score_unit);
+  visit(model.final_norm_unit);
+  for (int64_t layer = std::ssize(model.layers) - 1; layer >= 0; --layer) visit(model.layers[layer].unit);
+  for (const VocabularyBlock& block : model.head) visit(block.unit);
+  if (model.has_tied_head()) return;
+  for (const VocabularyBlock& block : model.embedding) visit(block.unit);
+}
+
 }  // namespace
 
 Architecture::Architecture(Config model_config, std::optional<Adapter> model_adapter, bool training, int64_t block_rows,
@@ -274,6 +286,7 @@ Architecture::Architecture(Config model_config, std::optional<Adapter> model_ada
   if (training && !tuning.added_tokens.empty() && !trains_embedding) {
     throw InputError("train.freeze names the embedding, where data.added_tokens must be learnt; leave it out");
   }
+  number_backward_turns(*this);
 }
 
 std::vector<const LinearPlan*> Architecture::linears() const {
@@ -286,12 +299,12 @@ std::vector<const LinearPlan*> Architecture::linears() const {
   return all;
 }
 
-Cost Architecture::cost(int64_t tokens) const {
+Cost Architecture::cost(int64_t tokens, int64_t tile_tokens) const {
   const bool drops_attention = is_training && config.attention_dropout > 0;
   Cost most;
   for (const LayerPlan& layer : layers) {
     for (const BlockPlan& plan : layer.blocks) {
-      const Cost own = plan.block->cost(tokens);
+      const Cost own = plan.block->cost(plan.block->mixes_tokens() ? tokens : std::min(tokens, tile_tokens));
       most.cpu_scratch = std::max(most.cpu_scratch, own.cpu_scratch);
       most.cpu_scratch_per_thread = std::max(most.cpu_scratch_per_thread, own.cpu_scratch_per_thread);
       if (drops_attention)
@@ -299,6 +312,7 @@ Cost Architecture::cost(int64_t tokens) const {
       most.gpu_scratch = std::max(most.gpu_scratch, own.gpu_scratch);
       most.gpu_scratch_without_flash =
           std::max({most.gpu_scratch_without_flash, own.gpu_scratch_without_flash, own.gpu_scratch});
+      most.gpu_scratch_for_branches = std::max(most.gpu_scratch_for_branches, own.gpu_scratch_for_branches);
       most.autograd = std::max(most.autograd, own.autograd);
     }
   }

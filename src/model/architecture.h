@@ -94,8 +94,8 @@ struct Architecture {
   // Of all the layers.
   std::vector<const LinearPlan*> linears() const;
 
-  // The most that any block takes of each kind.
-  Cost cost(int64_t tokens) const;
+  // The most that any block takes of each kind. Those that mix no tokens take a tile at a time.
+  Cost cost(int64_t tokens, int64_t tile_tokens = INT64_MAX) const;
 
   // The type in which the layers' matrices come, or for a quantised release its others. Norms are often stored wider.
   ops::DType stored_type() const;

@@ -51,9 +51,10 @@ struct Buffer {
     kSaved,            // From the forward pass for the backward pass.
     kScratch,          // Within one call. All blocks share the memory.
     kBackwardScratch,  // Likewise, and absent from a model that is not trained.
-    kBranchScratch,    // Likewise, and absent unless micro-batches may have branches.
-    kDecodingState,    // Between the passes that generate a text, with a row for each of its tokens so far,
-    kTextState,        // or with one row for the whole text.
+    kTileScratch,      // Those two, but with only the rows of one tile: see BlockCall::for_each_tile.
+    kBackwardTileScratch,
+    kDecodingState,  // Between the passes that generate a text, with a row for each of its tokens so far,
+    kTextState,      // or with one row for the whole text.
   };
   enum class Type : uint8_t {
     kCompute,  // That of the matmuls.
@@ -62,6 +63,8 @@ struct Buffer {
     kInt32,
   };
 
+  bool is_for_backward() const { return use == Use::kBackwardScratch || use == Use::kBackwardTileScratch; }
+  bool is_for_tile() const { return use == Use::kTileScratch || use == Use::kBackwardTileScratch; }
   bool is_state() const { return use == Use::kDecodingState || use == Use::kTextState; }
 
   Use use;
@@ -100,6 +103,7 @@ struct Cost {
   int64_t cpu_scratch_with_dropout = 0;   // Attention's, which is then the portable kernel's.
   int64_t gpu_scratch = 0;                // ATen's temporaries inside the GPU's kernels,
   int64_t gpu_scratch_without_flash = 0;  // and attention's in fp32, with dropout, or on a GPU before Ampere.
+  int64_t gpu_scratch_for_branches = 0;   // Beside either, the copies of shared rows that those kernels need.
   // Those of calls of ATen that a CPU makes too: autograd's, or a kernel's that is only portable.
   int64_t autograd = 0;
 };
@@ -134,11 +138,8 @@ class Block {
   virtual Cost cost(int64_t /*tokens*/) const { return {}; }
 
   // Whether a token's output depends on other tokens. The last block that does so may be asked for only some rows of
-  // its output: see BlockCall::wanted.
+  // its output: see BlockCall::wanted. A block that does not is called for one tile of a long sample at a time.
   virtual bool mixes_tokens() const { return false; }
-
-  // Whether it is right for a micro-batch in which sequences share their start: see BlockCall::stems.
-  virtual bool takes_branches() const { return !mixes_tokens(); }
 
   // A block that does not has no `call.in`. It finds the stream in `out`, may add to it, and leaves its gradient as it
   // is.

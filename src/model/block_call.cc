@@ -65,6 +65,19 @@ ops::Matrix BlockCall::side_cache(SideId id) const {
   return id && state != nullptr ? state->of(*plan->block->sides()[id.index]) : ops::Matrix();
 }
 
+BlockCall BlockCall::tile_at(int64_t first) const {
+  BlockCall tile = *this;
+  tile.tokens = std::min(shared->tile_tokens, tokens - first);
+  for (ops::Matrix* rows : {&tile.in, &tile.ids, &tile.positions, &tile.angles, &tile.query_scales, &tile.noise_keys})
+    *rows = rows->row_range(first, tile.tokens);
+  tile.segments = {};
+  tile.wanted = {};
+  tile.first_side_row += first;
+  if (saves_every_tile()) tile.first_saved_row += first;
+  if (first > 0) tile.grad_write = ops::Write::kAdd;
+  return tile;
+}
+
 BlockCall BlockCall::narrowed() const {
   BlockCall call = *this;
   if (!wanted.rows) return call;
@@ -73,7 +86,6 @@ BlockCall BlockCall::narrowed() const {
   call.first_side_row = wanted.first_wanted;
   call.in = call.ids = call.positions = call.angles = call.query_scales = {};
   call.segments = {};
-  call.stems = {};
   call.wanted = {};
   return call;
 }

@@ -41,6 +41,7 @@ class BlockCall {
     const SideValues& sides;
     bool int8;
     float attention_dropout;
+    int64_t tile_tokens;
   };
 
   ops::Kernels& kernels() const { return shared->kernels; }
@@ -55,13 +56,26 @@ class BlockCall {
   // [tokens, width]. Decoding state has all its rows, and is absent unless the model is generating.
   ops::Matrix buffer(BufferId id) const;
 
-  // Scratch memory with a row for each token of the largest micro-batch.
+  // Scratch memory with a row for each token of the largest call.
   ops::Matrix whole_buffer(BufferId id) const { return memory->buffers[id.index]; }
 
   // [tokens, width], or absent if the id stands for none. The last is decoding state.
   ops::Matrix side(SideId id) const;
   ops::Matrix side_gradient(SideId id) const;
   ops::Matrix side_cache(SideId id) const;
+
+  // Calls body(the call for some rows alone, the first of them) along the sequence, for work that mixes no tokens.
+  // Later tiles add to the parameters' gradients. A call that fits one tile is passed on as it is.
+  template <typename Body>
+  void for_each_tile(const Body& body) const {
+    if (!has_tiles()) return body(*this, 0);
+    for (int64_t first = 0; first < tokens; first += shared->tile_tokens) body(tile_at(first), first);
+  }
+  bool has_tiles() const { return tokens > shared->tile_tokens; }
+  BlockCall tile_at(int64_t first) const;
+
+  // Whether each tile has saved buffers of its own. Otherwise the next tile overwrites them.
+  bool saves_every_tile() const { return is_kept || plan->block->mixes_tokens(); }
 
   // The same call with only the rows that are wanted, for the work that follows the mixing of tokens.
   BlockCall narrowed() const;
@@ -71,8 +85,7 @@ class BlockCall {
 
   int64_t tokens = 0;
   ops::Matrix in;                          // [tokens, hidden]: the residual stream, in fp32.
-  std::span<const ops::Segment> segments;  // The samples, which lie end to end.
-  std::span<const unit::Stem> stems;       // If any is a branch, the rows that come before each one's own.
+  std::span<const ops::Segment> segments;  // The samples, which lie end to end and may be branches.
   ops::Matrix ids;                         // [tokens, 1] in int32.
   ops::Matrix positions;                   // Likewise: each token's place in its text.
   ops::Matrix angles;                      // [tokens, rotated width], if the block has a `rope`,

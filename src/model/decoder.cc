@@ -29,16 +29,24 @@ HeadOptions for_scoring_only(HeadOptions options) {
   return options;
 }
 
+// Where each of the recomputable layers begins in `model.layers`.
+std::vector<int64_t> recomputable_starts(const Architecture& model) {
+  const std::vector<Layer>& layers = model.config.layers;
+  std::vector<int64_t> starts;
+  for (int64_t layer = model.lowest_trained_layer; layer < std::ssize(layers); ++layer) {
+    if (starts.empty() || layers[layer].name.path != layers[layer - 1].name.path) starts.push_back(layer);
+  }
+  return starts;
+}
+
 }  // namespace
 
-bool can_share_prompts(const Architecture& model) {
-  // Each sequence has noise of its own, and LongRoPE's angles depend on its whole length.
-  const bool has_noise =
-      model.neftune > 0 || model.config.attention_dropout > 0 || (model.adapter && model.adapter->dropout > 0);
-  if (has_noise || std::ranges::any_of(model.config.ropes(), &Rope::long_from)) return false;
-  return std::ranges::all_of(model.layers, [](const LayerPlan& layer) {
-    return std::ranges::all_of(layer.blocks, [](const BlockPlan& plan) { return plan.block->takes_branches(); });
-  });
+int64_t recomputable_layers(const Architecture& model) { return std::ssize(recomputable_starts(model)); }
+
+int64_t lowest_kept_layer(const Architecture& model, const DecoderOptions& options) {
+  const std::vector<int64_t> starts = recomputable_starts(model);
+  const int64_t recomputed = options.recompute ? options.recomputed_layers : 0;
+  return options.training() && recomputed < std::ssize(starts) ? starts[recomputed] : std::ssize(model.layers);
 }
 
 // Where a micro-batch lies in its pass.
@@ -61,13 +69,13 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
       layers_(model,
               {.compute = options.compute,
                .micro_batch_tokens = options.micro_batch_tokens,
+               .tile_tokens = options.tile_tokens,
                .pass_tokens = options.pass_tokens,
                .training = options.training(),
-               .recompute = options.recompute,
+               .lowest_kept = lowest_kept_layer(model, options),
                .int8 = options.int8,
                .routes_every_token = options.router_weight > 0,
-               .dora_tile = options.dora_tile,
-               .has_branches = options.shares_prompts},
+               .dora_tile = options.dora_tile},
               kernels, arena),
       expert_load_(model.config, kernels, arena),
       embedding_(model, kernels, arena, options.pass_tokens, options.compute),
@@ -79,7 +87,6 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
   if (teacher) divergence_.emplace(model, teacher->head, kernels, arena, store, head_options(model, options));
   const Config& config = model.config;
   const int64_t tokens = options.pass_tokens;
-  if (!options.training() || model.lowest_trained_layer == std::ssize(model.layers)) options_.recompute = true;
   plan_streams(arena);
   const bool has_dropout = config.attention_dropout > 0 || (model.adapter && model.adapter->dropout > 0);
   if (options.training() && (has_dropout || model.neftune > 0)) {
@@ -87,36 +94,57 @@ Decoder::Decoder(const Architecture& model, const DecoderOptions& options, ops::
     scored_noise_keys_ = arena.matrix(tokens, 1, DType::kI32);
   }
   scored_rows_ = arena.matrix(tokens, 1, DType::kI32);
-  scored_normed_ = arena.matrix(tokens, config.hidden, options.compute);
+  // Only a head's own gradient reads its input once the stream's gradient has been written.
+  const bool borrows = options.training() && std::ranges::none_of(model.head, &VocabularyBlock::trained);
+  scored_normed_ = borrows ? grad_stream_ : arena.matrix(tokens, config.hidden, options.compute);
+  scored_normed_.type = options.compute;
   grad_scored_ = arena.matrix(options.trained_tokens, config.hidden, DType::kF32);
   plan_visits();
 }
 
+bool Decoder::keeps_input(int64_t layer) const {
+  return layer >= model_.lowest_trained_layer && layer < std::ssize(model_.layers) &&
+         model_.layers[layer].blocks.front().block->reads_stream();
+}
+
 void Decoder::plan_streams(ops::Arena& arena) {
-  const auto new_stream = [&](ops::Purpose purpose) {
-    return arena.use_for(purpose).matrix(options_.pass_tokens, model_.config.hidden, DType::kF32);
-  };
+  const int64_t rows = options_.pass_tokens;
+  const int64_t hidden = model_.config.hidden;
   const int64_t layers = std::ssize(model_.layers);
-  const Matrix first = new_stream(ops::Purpose::kActivations);
-  const Matrix second = new_stream(ops::Purpose::kWorkspace);
-  bool is_second_free = true;
+  const bool offloads = options_.training() && options_.input_offload.to != InputOffload::To::kNowhere;
+  const Matrix second = arena.use_for(ops::Purpose::kWorkspace).matrix(rows, hidden, DType::kF32);
+  const Matrix first = arena.use_for(ops::Purpose::kActivations).matrix(rows, hidden, DType::kF32);
+  int64_t moves = 0;
+  const auto next_stream = [&](int64_t layer) {
+    if (++moves == 1 || offloads) return moves % 2 == 1 ? second : first;
+    return arena.saved_matrix(model_.layers[std::min(layer, layers - 1)].unit, rows, hidden, DType::kF32);
+  };
   training_streams_ = scoring_streams_ = {first};
   for (int64_t layer = 0; layer <= layers; ++layer) {
     scoring_streams_.push_back(layer < layers_.narrowing_layer() ? first : second);
     if (!options_.training()) continue;
-    const bool keeps_input = layer >= model_.lowest_trained_layer && layer < layers &&
-                             model_.layers[layer].blocks.front().block->reads_stream();
-    Matrix next = training_streams_.back();
-    if (keeps_input || layer == layers_.narrowing_layer())
-      next = std::exchange(is_second_free, false) ? second : new_stream(ops::Purpose::kActivations);
-    training_streams_.push_back(next);
+    if (keeps_input(layer)) keeping_layers_.push_back(layer);
+    const bool is_moved = keeps_input(layer) || layer == layers_.narrowing_layer();
+    training_streams_.push_back(is_moved ? next_stream(layer) : training_streams_.back());
   }
-  if (options_.training()) grad_stream_ = new_stream(ops::Purpose::kActivations);
+  if (options_.training()) grad_stream_ = arena.matrix(rows, hidden, DType::kF32);
+  if (offloads) {
+    const int64_t narrowing = layers_.narrowing_layer();
+    expect(narrowing < model_.lowest_trained_layer || narrowing == layers || keeps_input(narrowing),
+           "the kept inputs to lie in the two streams by turns");
+    saved_inputs_ = std::make_unique<SavedInputs>(options_.input_offload, std::ssize(keeping_layers_), rows, hidden,
+                                                  kernels_, arena);
+  }
   arena.use_for(ops::Purpose::kWorkspace);
 }
 
 const Matrix& Decoder::stream_before(int64_t layer) const {
   return (pass_ == Pass::kTraining ? training_streams_ : scoring_streams_)[layer];
+}
+
+// Of all the pass's micro-batches.
+Matrix Decoder::input_of(int64_t layer) const {
+  return stream_before(layer).top(layer > layers_.narrowing_layer() ? std::ssize(host_scored_rows_) : tokens_);
 }
 
 void Decoder::plan_visits() {
@@ -164,7 +192,6 @@ void Decoder::for_each_call(int64_t layer, const unit::UnitView& view, const Bod
       call.noise_keys = scored_keys;
     } else {
       call.segments = batch.segments;
-      call.stems = batch.stems;
       call.first_token = rows.first_token;
       call.in = rows.tokens_of(stream_before(layer));
       call.ids = rows.tokens_of(embedding_.ids());
@@ -277,6 +304,8 @@ std::span<const unit::Visit> Decoder::visits_of(Pass pass) const {
 
 void Decoder::begin_pass(Pass pass, Batches batches) {
   expect(!batches.empty(), "a micro-batch, if only an empty one");
+  // A pass that was given up may have left a transfer under way.
+  if (saved_inputs_) saved_inputs_->wait();
   if (is_taught(pass)) teacher_hidden_ = teacher_->teach(batches);
   store_.begin_pass(visits_of(pass));
   pass_ = pass;
@@ -330,7 +359,12 @@ void Decoder::run_layers(const DecodingState* state) {
   // A pass that only continues texts has the weights of the one that began them, and a round's passes have its first's.
   const bool refreshes_dora = begins_a_text_ && pass_ != Pass::kScoringBase && !has_rounds_dora_;
   has_rounds_dora_ |= refreshes_dora && in_round_;
-  for (int64_t layer = 0; layer < std::ssize(model_.layers); ++layer) {
+  const bool saves_inputs = saved_inputs_ && pass_ == Pass::kTraining;
+  for (int64_t layer = 0, slot = 0; layer < std::ssize(model_.layers); ++layer) {
+    if (saves_inputs && keeps_input(layer)) {
+      saved_inputs_->wait();  // This layer's output overwrites the last input that was saved.
+      saved_inputs_->start_saving(slot++, input_of(layer));
+    }
     const unit::UnitView& view = store_.acquire(model_.layers[layer].unit);
     if (refreshes_dora) layers_.refresh_dora(layer, view);
     for_each_call(layer, view, [&](LayerCall& call, const BatchRows& rows) {
@@ -341,6 +375,7 @@ void Decoder::run_layers(const DecodingState* state) {
     });
     store_.release();
   }
+  if (saves_inputs) saved_inputs_->wait();
 }
 
 // Returns the head's input, [scored rows, hidden].
@@ -390,7 +425,16 @@ Matrix Decoder::head_backward(std::span<const float> token_weights) {
 }
 
 void Decoder::layers_backward(const Matrix& grad) {
+  int64_t slot = saved_inputs_ ? saved_inputs_->count() : 0;
+  const auto fetch_next_input = [&] {
+    if (--slot >= 0) saved_inputs_->start_fetching(slot, input_of(keeping_layers_[slot]));
+  };
+  fetch_next_input();
   for (int64_t layer = std::ssize(model_.layers) - 1; layer >= model_.lowest_trained_layer; --layer) {
+    if (saved_inputs_ && keeps_input(layer)) {
+      saved_inputs_->wait();
+      fetch_next_input();
+    }
     bool written = false;
     const unit::UnitView& view = store_.acquire(model_.layers[layer].unit);
     for_each_call(layer, view, [&](const LayerCall& call, const BatchRows& rows) {

@@ -12,6 +12,7 @@
 #include "model/heads/score_layer.h"
 #include "model/heads/tiled_head.h"
 #include "model/layer_runner.h"
+#include "model/saved_inputs.h"
 #include "unit/packed_batch.h"
 
 // The model: families/ turns a config.json into layers of blocks/, Architecture gives their parameters units, and the
@@ -27,13 +28,22 @@ struct DecoderOptions {
   int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
   bool int8 = false;           // For the matmuls with the base's frozen matrices.
   HeadTile head_tile;
-  int64_t dora_tile = 1 << 21;  // How many of a module's weights DoRA measures at a time.
-  double router_weight = 0;     // Of the experts' balancing loss, for which every token must reach every router.
-  float temperature = 1;        // Divides the logits of all but `predict`.
-  bool shares_prompts = false;  // Micro-batches may have branches. The model must be one that `can_share_prompts`.
+  int64_t dora_tile = 1 << 21;   // How many of a module's weights DoRA measures at a time.
+  double router_weight = 0;      // Of the experts' balancing loss, for which every token must reach every router.
+  float temperature = 1;         // Divides the logits of all but `predict`.
+  bool shares_prefixes = false;  // Micro-batches may have branches, which model/prefix_sharing.h must allow.
+  int64_t recomputed_layers = INT64_MAX;  // With `recompute`, only so many of the lowest `recomputable_layers`.
+  int64_t tile_tokens = INT64_MAX;        // Work that mixes no tokens takes at most so many at a time.
+  InputOffload input_offload;
 
   bool training() const { return trained_tokens > 0; }
 };
+
+// Those that go backward, counted as transformers does: a layer's groups of experts are part of it.
+int64_t recomputable_layers(const Architecture& model);
+
+// The first of `model.layers` that keeps its activations for the backward pass, or past the last if none does.
+int64_t lowest_kept_layer(const Architecture& model, const DecoderOptions& options);
 
 class Decoder;
 
@@ -41,9 +51,6 @@ struct Teacher {
   Decoder& decoder;  // With as much room as its student's.
   TeacherHead head;
 };
-
-// Whether a prompt's rows are the same whichever completion follows, and every block can do with one copy of them.
-bool can_share_prompts(const Architecture& model);
 
 // The whole model, run as passes over a store's units. Takes all its memory when it is made.
 class Decoder {
@@ -85,6 +92,7 @@ class Decoder {
 
   ExpertLoad& expert_load() { return expert_load_; }
   const DecoderOptions& options() const { return options_; }
+  const SavedInputs* saved_inputs() const { return saved_inputs_.get(); }  // Null unless they are offloaded.
   std::span<const unit::Visit> training_visits() const { return training_visits_; }
   std::span<const unit::Visit> scoring_visits() const { return forward_visits_; }
   std::span<const unit::Visit> teaching_visits() const { return teaching_visits_; }
@@ -99,6 +107,8 @@ class Decoder {
   }
   void plan_streams(ops::Arena& arena);
   void plan_visits();
+  bool keeps_input(int64_t layer) const;
+  ops::Matrix input_of(int64_t layer) const;
   const ops::Matrix& stream_before(int64_t layer) const;
   std::span<const unit::Visit> visits_of(Pass pass) const;
   ops::Matrix teach(Batches batches);
@@ -136,11 +146,14 @@ class Decoder {
   std::vector<unit::Visit> training_visits_;
 
   // All [pass tokens, hidden]. The residual stream before each layer, after the last, and then its scored rows. It
-  // stays where it is unless it is narrowed, or must be kept for the backward pass.
+  // stays where it is unless it is narrowed, or must be kept for the backward pass. If what is kept is offloaded, two
+  // matrices take turns: one travels while the model works in the other.
   std::vector<ops::Matrix> training_streams_;
   std::vector<ops::Matrix> scoring_streams_;
   ops::Matrix grad_stream_;
-  ops::Matrix noise_keys_;  // [pass tokens, 1], only if training draws anything.
+  std::vector<int64_t> keeping_layers_;        // Those whose input is kept, rising,
+  std::unique_ptr<SavedInputs> saved_inputs_;  // and a slot for each.
+  ops::Matrix noise_keys_;                     // [pass tokens, 1], only if training draws anything.
   // The rest have a row for each token that is scored.
   ops::Matrix scored_noise_keys_;
   ops::Matrix scored_rows_;    // Which token of the pass each is.

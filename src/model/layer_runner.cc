@@ -9,11 +9,44 @@ namespace shardtune::model {
 using ops::DType;
 using ops::Matrix;
 
+namespace {
+
+// Whether a tile's saved buffers are gone by the block's backward pass, which must then fill them again tile by tile.
+bool loses_tiles(const BlockCall& call) { return call.has_tiles() && !call.saves_every_tile(); }
+
+void block_forward(const BlockCall& call, const Matrix& out) {
+  const Block& block = *call.plan->block;
+  if (block.mixes_tokens()) return block.forward(call, out);
+  if (!out && call.is_recomputation && loses_tiles(call)) return;
+  call.for_each_tile(
+      [&](const BlockCall& tile, int64_t first) { block.forward(tile, out.row_range(first, tile.tokens)); });
+}
+
+void block_backward(const BlockCall& call, const StreamGradients& grads) {
+  const Block& block = *call.plan->block;
+  if (block.mixes_tokens()) return block.backward(call, grads);
+  call.for_each_tile([&](const BlockCall& tile, int64_t first) {
+    if (loses_tiles(call)) {
+      BlockCall again = tile;
+      again.is_recomputation = true;
+      block.forward(again, {});
+    }
+    block.backward(tile,
+                   {grads.out.row_range(first, tile.tokens), grads.in.row_range(first, tile.tokens), grads.is_wanted});
+  });
+}
+
+}  // namespace
+
 // Cuts matrices from one piece of memory, from its start. Without memory it only counts.
 class LayerRunner::Pool {
  public:
   Pool() = default;
   Pool(ops::Arena& arena, int64_t bytes) : memory_(arena.matrix(1, bytes / bytes_of(DType::kI32), DType::kI32)) {}
+
+  // For what the backward pass of `unit` is the last to read.
+  Pool(ops::Arena& arena, int unit, int64_t bytes)
+      : memory_(arena.saved_matrix(unit, 1, bytes / bytes_of(DType::kI32), DType::kI32)) {}
 
   Matrix take(int64_t rows, int64_t cols, DType type) {
     std::byte* const start = memory_ ? memory_.data + used_ : nullptr;
@@ -38,14 +71,15 @@ LayerRunner::LayerRunner(const Architecture& model, const LayerRunnerOptions& op
     : model_(model),
       options_(options),
       sides_(model, arena, options.pass_tokens, options.compute,
-             options.training ? model.lowest_trained_layer : std::ssize(model.layers), options.recompute),
+             options.training ? model.lowest_trained_layer : std::ssize(model.layers), options.lowest_kept),
       shared_{kernels,
               {model, kernels, arena.use_for(ops::Purpose::kWorkspace), options.micro_batch_tokens, options.compute,
                options.training},
               {model.config, kernels, arena},
               sides_,
               options.int8,
-              static_cast<float>(model.config.attention_dropout)},
+              static_cast<float>(model.config.attention_dropout),
+              options.tile_tokens},
       dora_(model, kernels, arena, options.dora_tile),
       positions_(arena.matrix(options.pass_tokens, 1, DType::kI32)) {
   for (const Rope* rope : model.config.ropes())
@@ -67,53 +101,56 @@ void LayerRunner::find_narrowing() {
 
 void LayerRunner::allocate(ops::Arena& arena) {
   const int64_t layers = std::ssize(model_.layers);
-  const int64_t first_kept = options_.training && !options_.recompute ? model_.lowest_trained_layer : layers;
+  const int64_t first_kept = options_.lowest_kept;
   const auto kept_bytes = [&](int64_t layer) {
     Pool saved;
     Pool scratch;
-    if (layer < layers) lay_out(layer, options_.pass_tokens, saved, scratch);
+    if (layer < layers) lay_out(layer, /*is_kept=*/true, saved, scratch);
     return saved.most_used();
   };
   Pool transient;
   Pool scratch;
-  for (int64_t layer = 0; layer < layers; ++layer) lay_out(layer, options_.micro_batch_tokens, transient, scratch);
+  for (int64_t layer = 0; layer < layers; ++layer) lay_out(layer, /*is_kept=*/false, transient, scratch);
 
   scratch = Pool(arena, scratch.most_used());
   arena.use_for(ops::Purpose::kActivations);
-  // No layer that needs the transient memory runs after the lowest kept one has, so the two share it.
+  // No layer needs the transient memory between the lowest kept one's two passes, so the two share it.
   transient = Pool(arena, std::max(transient.most_used(), kept_bytes(first_kept)));
   kept_.resize(layers);
   for (int64_t layer = 0; layer < layers; ++layer) {
-    transient_.push_back(lay_out(layer, options_.micro_batch_tokens, transient, scratch));
+    transient_.push_back(lay_out(layer, /*is_kept=*/false, transient, scratch));
     if (layer < first_kept) continue;
-    Pool own = layer == first_kept ? transient : Pool(arena, kept_bytes(layer));
-    kept_[layer] = lay_out(layer, options_.pass_tokens, own, scratch);
+    Pool own = layer == first_kept ? transient : Pool(arena, model_.layers[layer].unit, kept_bytes(layer));
+    kept_[layer] = lay_out(layer, /*is_kept=*/true, own, scratch);
   }
   arena.use_for(ops::Purpose::kWorkspace);
 }
 
-LayerRunner::LayerMemory LayerRunner::lay_out(int64_t layer, int64_t saved_rows, Pool& saved, Pool& scratch) const {
+LayerRunner::LayerMemory LayerRunner::lay_out(int64_t layer, bool is_kept, Pool& saved, Pool& scratch) const {
   const DType compute = options_.compute;
-  const auto place = [&](const Buffer& buffer) {
-    const DType type = type_of(buffer.type, compute);
-    const bool is_absent = buffer.is_state() || (buffer.use == Buffer::Use::kBackwardScratch && !options_.training) ||
-                           (buffer.use == Buffer::Use::kBranchScratch && !options_.has_branches) ||
-                           (buffer.type == Buffer::Type::kRounded && compute == DType::kF32);
-    if (is_absent) return Matrix();
-    return buffer.use == Buffer::Use::kSaved ? saved.take(saved_rows, buffer.width, type)
-                                             : scratch.take(options_.micro_batch_tokens, buffer.width, type);
-  };
+  const int64_t tile_rows = std::min(options_.tile_tokens, options_.micro_batch_tokens);
   LayerMemory memory;
   saved.start_again();
   for (const BlockPlan& plan : model_.layers[layer].blocks) {
+    const int64_t call_rows = plan.block->mixes_tokens() ? options_.micro_batch_tokens : tile_rows;
+    const int64_t saved_rows = is_kept ? options_.pass_tokens : call_rows;
+    const auto place = [&](const Buffer& buffer) {
+      const DType type = type_of(buffer.type, compute);
+      const bool is_absent = buffer.is_state() || (buffer.is_for_backward() && !options_.training) ||
+                             (buffer.type == Buffer::Type::kRounded && compute == DType::kF32);
+      if (is_absent) return Matrix();
+      if (buffer.use == Buffer::Use::kSaved) return saved.take(saved_rows, buffer.width, type);
+      return scratch.take(buffer.is_for_tile() ? tile_rows : call_rows, buffer.width, type);
+    };
     const bool has_own_input = !memory.empty() && plan.block->reads_stream();
     BlockMemory& own = memory.emplace_back();
-    if (has_own_input) own.in = saved.take(saved_rows, model_.config.hidden, DType::kF32);
+    if (has_own_input)
+      own.in = saved.take(is_kept ? saved_rows : options_.micro_batch_tokens, model_.config.hidden, DType::kF32);
     scratch.start_again();
     for (const Buffer& buffer : plan.block->buffers()) own.buffers.push_back(place(buffer));
     for (const LinearPlan& linear : plan.linears) {
       // A token has several experts, whose low-rank values would take much room to save.
-      own.low_rank.push_back(linear.experts > 0 ? scratch.take(options_.micro_batch_tokens, linear.ranks, compute)
+      own.low_rank.push_back(linear.experts > 0 ? scratch.take(call_rows, linear.ranks, compute)
                                                 : saved.take(saved_rows, linear.ranks, compute));
       own.unscaled.push_back(linear.dora ? saved.take(saved_rows, linear.outputs, compute) : Matrix());
     }
@@ -132,12 +169,11 @@ void LayerRunner::load_positions(std::span<const unit::PackedBatch> batches) {
 
 BlockCall LayerRunner::call_for(const LayerCall& call, size_t block) const {
   const BlockPlan& plan = model_.layers[call.layer].blocks[block];
-  const bool is_kept = call.goes_backward && !options_.recompute;
+  const bool is_kept = call.goes_backward && call.layer >= options_.lowest_kept;
   const int64_t tokens = call.in.rows;
   BlockCall own{.tokens = tokens,
                 .in = call.in,
                 .segments = call.segments,
-                .stems = call.stems,
                 .ids = call.ids,
                 .positions = positions_.row_range(call.first_token, tokens),
                 .wanted = call.wanted,
@@ -177,12 +213,12 @@ void LayerRunner::run(const LayerCall& call, const Matrix& out, bool is_recomput
     BlockCall own = call_for(call, block);
     own.is_recomputation = is_recomputation;
     if (block == 0 && !own.in && next && next.data != call.in.data) shared_.kernels.copy(call.in, next);
-    blocks[block].block->forward(own, next);
+    block_forward(own, next);
   }
 }
 
 void LayerRunner::backward(const LayerCall& call, const StreamGradients& grads, ops::Write grad_write) const {
-  if (options_.recompute) run(call, {}, /*is_recomputation=*/true);
+  if (call.layer < options_.lowest_kept) run(call, {}, /*is_recomputation=*/true);
   const std::vector<BlockPlan>& blocks = model_.layers[call.layer].blocks;
   // Nothing below this one needs a gradient.
   const int64_t lowest = grads.is_wanted ? 0 : std::ranges::find_if(blocks, &BlockPlan::trained) - blocks.begin();
@@ -195,9 +231,9 @@ void LayerRunner::backward(const LayerCall& call, const StreamGradients& grads, 
       ++id.index;
     }
     // Outside the narrowing layer, the two gradients are one.
-    own.plan->block->backward(own, {.out = block >= narrowing_block_ ? grads.out : grads.in,
-                                    .in = block > narrowing_block_ ? grads.out : grads.in,
-                                    .is_wanted = grads.is_wanted || block > lowest});
+    block_backward(own, {.out = block >= narrowing_block_ ? grads.out : grads.in,
+                         .in = block > narrowing_block_ ? grads.out : grads.in,
+                         .is_wanted = grads.is_wanted || block > lowest});
   }
 }
 

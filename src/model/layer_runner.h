@@ -13,13 +13,13 @@ namespace shardtune::model {
 struct LayerRunnerOptions {
   ops::DType compute = ops::DType::kF32;
   int64_t micro_batch_tokens = 0;
+  int64_t tile_tokens = 0;
   int64_t pass_tokens = 0;
   bool training = false;
-  bool recompute = false;
+  int64_t lowest_kept = 0;  // The layers below it are recomputed, if they go backward.
   bool int8 = false;
   bool routes_every_token = false;
   int64_t dora_tile = 0;
-  bool has_branches = false;
 };
 
 // One micro-batch in one layer.
@@ -27,7 +27,6 @@ struct LayerCall {
   int64_t layer = 0;
   const unit::UnitView& view;
   std::span<const ops::Segment> segments;
-  std::span<const unit::Stem> stems;
   int64_t first_token = 0;  // In the pass. After the narrowing layer, the tokens are the wanted ones alone.
   ops::Matrix in;           // [tokens, hidden] in fp32.
   ops::Matrix ids;
@@ -56,7 +55,7 @@ class LayerRunner {
   // `out` may be `call.in`, unless the layer narrows.
   void forward(const LayerCall& call, const ops::Matrix& out) const { run(call, out, /*is_recomputation=*/false); }
 
-  // With recomputation, runs the forward pass again first.
+  // Runs the forward pass again first, unless the layer is kept.
   void backward(const LayerCall& call, const StreamGradients& grads, ops::Write grad_write) const;
 
   const NormMemory& norm_memory() const { return shared_.norm_memory; }
@@ -65,7 +64,7 @@ class LayerRunner {
   using LayerMemory = std::vector<BlockMemory>;
   class Pool;
 
-  LayerMemory lay_out(int64_t layer, int64_t saved_rows, Pool& saved, Pool& scratch) const;
+  LayerMemory lay_out(int64_t layer, bool is_kept, Pool& saved, Pool& scratch) const;
   void find_narrowing();
   void run(const LayerCall& call, const ops::Matrix& out, bool is_recomputation) const;
   void allocate(ops::Arena& arena);
@@ -82,8 +81,8 @@ class LayerRunner {
   int64_t narrowing_layer_ = 0;
   int64_t narrowing_block_ = 0;
 
-  // By layer. All the transient ones are the same memory, for a micro-batch. A kept one is for a whole pass, and only a
-  // layer that goes backward without recomputation has it.
+  // By layer. All the transient ones are the same memory, for a micro-batch, or for a tile in a block that mixes no
+  // tokens. A kept one is for a whole pass, and only a layer that goes backward without recomputation has it.
   std::vector<LayerMemory> transient_;
   std::vector<LayerMemory> kept_;
 };

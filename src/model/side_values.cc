@@ -36,7 +36,7 @@ class SpanPool {
 }  // namespace
 
 SideValues::SideValues(const Architecture& model, ops::Arena& arena, int64_t tokens, ops::DType compute,
-                       int64_t lowest_backward, bool recompute) {
+                       int64_t lowest_backward, int64_t lowest_kept) {
   std::vector<const SideValue*> in_order;
   for (int64_t layer = 0; layer < std::ssize(model.layers); ++layer) {
     for (const BlockPlan& plan : model.layers[layer].blocks) {
@@ -54,7 +54,7 @@ SideValues::SideValues(const Architecture& model, ops::Arena& arena, int64_t tok
     using enum SideValue::Kind;
     Entry& entry = entries_.at(side);
     const bool goes_backward = entry.last_layer >= lowest_backward;
-    if (side->kind == kSaved && (recompute || !goes_backward)) continue;
+    if (side->kind == kSaved && entry.last_layer < lowest_kept) continue;
     const ops::DType type = type_of(side->type, compute);
     const ops::Place place = side->kind == kOnHost ? ops::Place::kHost : ops::Place::kDevice;
     entry.value = goes_backward ? arena.use_for(ops::Purpose::kActivations).matrix(tokens, side->width, type, place)

@@ -11,9 +11,10 @@ namespace shardtune::model {
 // backward pass reads has its own. The others, and all gradients, share theirs with those of layers that are done.
 class SideValues {
  public:
-  // The backward pass goes down to the layer `lowest_backward`, which is past the last if there is none.
+  // The backward pass goes down to the layer `lowest_backward`, which is past the last if there is none. Those
+  // below `lowest_kept` are recomputed.
   SideValues(const Architecture& model, ops::Arena& arena, int64_t tokens, ops::DType compute, int64_t lowest_backward,
-             bool recompute);
+             int64_t lowest_kept);
 
   const ops::Matrix& value(const SideValue& side) const { return entries_.at(&side).value; }
   const ops::Matrix& gradient(const SideValue& side) const { return entries_.at(&side).gradient; }

@@ -50,7 +50,7 @@ int64_t program_bytes(const model::Architecture& model, const EngineOptions& opt
 // What the blocks take outside the arena. Attention's scratch memory also serves a matmul's 8-bit activations.
 int64_t scratch_bytes(const model::Architecture& model, const model::DecoderOptions& decoder, int threads) {
   constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
-  const model::Cost blocks = model.cost(decoder.micro_batch_tokens);
+  const model::Cost blocks = model.cost(decoder.micro_batch_tokens, decoder.tile_tokens);
   int64_t widest = 0;
   for (const model::LinearPlan* linear : model.linears()) widest = std::max({widest, linear->inputs, linear->outputs});
   const int64_t codes_per_token = decoder.int8 ? widest * (ops::int8::kBlock + kFloat) / ops::int8::kBlock : 0;
@@ -78,11 +78,12 @@ double micro_batch_overhead(const EngineOptions& options) {
 
 // The weights that a token is multiplied by in a step, counted once for each time, if it meets so many `parameters`.
 double multiplied_weights(const model::Architecture& model, const model::DecoderOptions& decoder, double parameters) {
-  const int64_t matmuls =
-      2 + (model.trains_base ? 1 : 0) + (decoder.recompute ? 1 : 0) + (decoder.router_weight > 0 ? 1 : 0);
-  const bool repeats_logits = model.trains_base && !decoder.recompute;
-  const int64_t repeated_ids = repeats_logits ? std::max<int64_t>(model.config.vocabulary - decoder.kept_ids, 0) : 0;
-  return static_cast<double>(matmuls) * parameters + static_cast<double>(repeated_ids * model.config.hidden);
+  const int64_t recomputed = model::lowest_kept_layer(model, decoder) - model.lowest_trained_layer;
+  const int64_t going_backward = std::max<int64_t>(std::ssize(model.layers) - model.lowest_trained_layer, 1);
+  const double share = decoder.recompute ? static_cast<double>(recomputed) / static_cast<double>(going_backward) : 0;
+  const double matmuls = 2 + (model.trains_base ? 1 : 0) + share + (decoder.router_weight > 0 ? 1 : 0);
+  const int64_t repeated_ids = model.trains_base ? std::max<int64_t>(model.config.vocabulary - decoder.kept_ids, 0) : 0;
+  return matmuls * parameters + (1 - share) * static_cast<double>(repeated_ids * model.config.hidden);
 }
 
 // Likewise for a second model, which only runs forward, over all of a step's tokens and micro-batches.
@@ -105,6 +106,13 @@ double own_seconds(const model::Architecture& model, const EngineOptions& option
          static_cast<double>(traffic.disk_bytes) / kDiskBytes;
 }
 
+// Each goes out and comes back once in a step.
+void add_saved_inputs(const model::SavedInputs& saved, double tokens, int64_t hidden, Footprint& footprint) {
+  const int64_t bytes = 2 * saved.count() * std::llround(tokens) * hidden * bytes_of(ops::DType::kF32);
+  (saved.disk_bytes() > 0 ? footprint.traffic.disk_bytes : footprint.traffic.host_bytes) += bytes;
+  footprint.offloaded_to_disk += saved.disk_bytes();
+}
+
 }  // namespace
 
 bool Machine::is_elsewhere() const { return gpu && ops::find_gpus().count == 0; }
@@ -120,6 +128,8 @@ Footprint Footprint::of(const model::Architecture& model, const EngineOptions& o
                       .sampled_at_once = demand.answers.requests,
                       .holds_round = engine.store.holds_round(),
                       .traffic = engine.store.estimate_traffic(engine.visits_of_a_pass(), std::llround(demand.passes))};
+  if (const model::SavedInputs* saved = engine.decoder.saved_inputs())
+    add_saved_inputs(*saved, demand.tokens, model.config.hidden, footprint);
   auto& compute_memory = machine.gpu ? footprint.device : footprint.host;
   for (size_t i = 0; i < ops::kPurposes.size(); ++i) {
     footprint.host[i] += engine.arena.bytes(ops::kPurposes[i], ops::Place::kHost);

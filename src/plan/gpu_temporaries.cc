@@ -22,9 +22,9 @@ int64_t matrix_count(const model::Architecture& model, const EngineOptions& opti
     if (std::ranges::any_of(unit.parameters, &unit::Parameter::trained)) count += trained_vectors;
     if (!std::ranges::all_of(unit.parameters, &unit::Parameter::trained)) ++count;
   }
-  for (const model::LayerPlan& layer : model.layers) {
-    ++count;  // Its input.
-    if (options.decoder.recompute) continue;
+  if (options.decoder.input_offload.to == model::InputOffload::To::kNowhere) count += std::ssize(model.layers);
+  const int64_t lowest_kept = options.decoder.recompute ? model::lowest_kept_layer(model, options.decoder) : 0;
+  for (const model::LayerPlan& layer : std::span(model.layers).subspan(lowest_kept)) {
     for (const model::BlockPlan& plan : layer.blocks)
       count += std::ranges::count(plan.block->buffers(), model::Buffer::Use::kSaved, &model::Buffer::use);
   }
@@ -50,13 +50,14 @@ int64_t portable_form_bytes(const model::Architecture& model, const model::Decod
 }
 
 int64_t kernel_bytes(const model::Architecture& model, const EngineOptions& options) {
-  const model::Cost blocks = model.cost(options.decoder.micro_batch_tokens);
+  const model::Cost blocks = model.cost(options.decoder.micro_batch_tokens, options.decoder.tile_tokens);
   const bool in_bf16 = options.decoder.compute == ops::DType::kBF16;
   // Before Ampere, bf16 factors are converted as a portable matmul's are.
   const bool converts = in_bf16 && ops::find_gpus().count > 0 && !ops::find_gpus().have_bf16;
+  const int64_t unfolded = options.decoder.shares_prefixes ? blocks.gpu_scratch_for_branches : 0;
   if (options.kernels == recipe::KernelChoice::kTuned && !converts)
-    return in_bf16 ? blocks.gpu_scratch : blocks.gpu_scratch_without_flash;
-  return portable_form_bytes(model, options.decoder) + blocks.gpu_scratch_without_flash +
+    return unfolded + (in_bf16 ? blocks.gpu_scratch : blocks.gpu_scratch_without_flash);
+  return unfolded + portable_form_bytes(model, options.decoder) + blocks.gpu_scratch_without_flash +
          std::max(blocks.autograd, blocks.cpu_scratch_with_dropout);
 }
 

@@ -11,6 +11,17 @@ namespace {
 constexpr model::HeadTile kGpuHeadTile{4096, 16384};
 constexpr int64_t kGpuDoraTile = 1 << 25;
 
+// Only a sample that is longer than a micro-batch should be is cut into tiles, and never into shorter ones than these,
+// beside whose matmuls it costs little to read the weights once more, or to start the kernels.
+constexpr int64_t kShortestTile = 2048;
+constexpr int64_t kShortestGpuTile = 8192;
+
+model::InputOffload input_offload(const Layout& layout) {
+  using enum model::InputOffload::To;
+  if (layout.offload_activations == shard::Offload::kNone) return {};
+  return {layout.offload_activations == shard::Offload::kCpu ? kHost : kDisk, layout.offload_dir};
+}
+
 ops::DType type_of(recipe::Precision precision) {
   return precision == recipe::Precision::kBf16 ? ops::DType::kBF16 : ops::DType::kF32;
 }
@@ -43,10 +54,13 @@ Training Training::of(const recipe::Recipe& request, const Task& task, const Ari
 
 Layout Layout::of(const recipe::TrainOptions& train, const recipe::ParallelOptions& parallel) {
   return {.batching = {train.micro_batch_tokens.value_or(1024), train.micro_batches_per_pass.value_or(1)},
+          .share_prefixes = train.share_prefixes.value_or(false),
           .recompute = train.recompute.value_or(false),
+          .recomputed_layers = train.recomputed_layers,
           .sharding = parallel.sharding.value_or(shard::Strategy::kNoShard),
           .replicas = parallel.replicas.value_or(1),
           .offload = parallel.offload.value_or(shard::Offload::kNone),
+          .offload_activations = parallel.offload_activations.value_or(shard::Offload::kNone),
           .offload_dir = parallel.offload_dir.value_or(""),
           .memory_limit = parallel.memory_limit.value_or(0),
           .bucket_size = parallel.bucket_size,
@@ -87,6 +101,10 @@ EngineOptions engine_options(const Arithmetic& arithmetic, const Layout& layout,
                 .overlap = layout.overlap,
                 .fuse_grad_accumulation = layout.fuse_grad_accumulation},
   };
+  if (layout.recomputed_layers) options.decoder.recomputed_layers = *layout.recomputed_layers;
+  options.decoder.tile_tokens =
+      std::max(layout.batching.micro_batch_tokens, arithmetic.on_gpu() ? kShortestGpuTile : kShortestTile);
+  options.decoder.input_offload = input_offload(layout);
   if (layout.bucket_size) options.store.bucket_elements = *layout.bucket_size / bytes_of(ops::DType::kF32);
   return options;
 }
@@ -133,10 +151,13 @@ recipe::Recipe with_task(recipe::Recipe request, const Task& task) {
 recipe::Recipe with_layout(recipe::Recipe request, const Layout& layout) {
   request.train.micro_batch_tokens = layout.batching.micro_batch_tokens;
   request.train.micro_batches_per_pass = layout.batching.micro_batches;
+  request.train.share_prefixes = layout.share_prefixes;
   request.train.recompute = layout.recompute;
+  request.train.recomputed_layers = layout.recomputed_layers;
   request.parallel = {.sharding = layout.sharding,
                       .replicas = layout.replicas,
                       .offload = layout.offload,
+                      .offload_activations = layout.offload_activations,
                       .offload_dir = layout.offload_dir,
                       .memory_limit = layout.memory_limit,
                       .bucket_size = layout.bucket_size,

@@ -68,10 +68,13 @@ struct Layout {
   static Layout of(const recipe::TrainOptions& train, const recipe::ParallelOptions& parallel);
 
   step::Batching batching;
+  bool share_prefixes = false;
   bool recompute = false;
+  std::optional<int64_t> recomputed_layers;  // If empty, all or none.
   shard::Strategy sharding = shard::Strategy::kNoShard;
   int64_t replicas = 1;
   shard::Offload offload = shard::Offload::kNone;
+  shard::Offload offload_activations = shard::Offload::kNone;
   std::string offload_dir;
   int64_t memory_limit = 0;  // In bytes, like the next.
   std::optional<int64_t> bucket_size;

@@ -119,8 +119,15 @@ std::string describe_layout(const Plan& plan, const Machine& machine) {
     text += fmt::format(" ({})", ops::tuned::vector_instructions());
   }
   text += fmt::format("; micro-batches of up to {} tokens", format_count(engine.decoder.micro_batch_tokens));
+  if (engine.sharing) text += " with shared prefixes";
   if (engine.batching.micro_batches > 1) text += fmt::format(", {} to a pass", engine.batching.micro_batches);
-  return text + (engine.decoder.recompute ? ", recomputed" : "");
+  if (plan.layout.recompute) {
+    const std::optional<int64_t>& layers = plan.layout.recomputed_layers;
+    text += layers ? fmt::format(", {} recomputed", counted(*layers, "layer")) : ", recomputed";
+  }
+  if (plan.layout.offload_activations != shard::Offload::kNone)
+    text += ", layers' inputs offloaded to " + value_of(recipe, "parallel.offload_activations");
+  return text;
 }
 
 std::string forecast_as_text(const Forecast& forecast) {
@@ -174,8 +181,9 @@ std::string forecast_as_json(const Forecast& forecast) {
   json["step_traffic_bytes"] = {{"network", footprint.traffic.network_bytes},
                                 {"host", footprint.traffic.host_bytes},
                                 {"disk", footprint.traffic.disk_bytes}};
-  for (const char* key : {"parallel.sharding", "parallel.replicas", "parallel.offload", "train.recompute",
-                          "train.micro_batch_tokens", "train.micro_batches_per_pass", "train.precision"}) {
+  for (const char* key : {"parallel.sharding", "parallel.replicas", "parallel.offload", "parallel.offload_activations",
+                          "train.recompute", "train.recomputed_layers", "train.micro_batch_tokens",
+                          "train.micro_batches_per_pass", "train.share_prefixes", "train.precision"}) {
     json["layout"][key] = value_of(recipe, key);
   }
   if (footprint.sampled_at_once > 0)

@@ -16,6 +16,7 @@
 #include "optim/optimizer.h"
 #include "plan/disk_use.h"
 #include "plan/optimizer_settings.h"
+#include "plan/sharing.h"
 
 namespace shardtune::planning {
 namespace {
@@ -27,6 +28,8 @@ using shard::Strategy;
 // The most of the softmax that is kept for the head's own gradient, which otherwise costs one more matmul.
 constexpr int64_t kKeptSoftmaxBytes = int64_t{256} << 20;
 constexpr int64_t kKeptSoftmaxBytesOnGpu = int64_t{4} << 30;
+// From so many tokens in a pass on, rounding the weights for each visit costs little beside their matmuls.
+constexpr double kTokensToRoundOnUse = 768;
 // The percentage of the free memory that a run takes unasked. The rest covers the plan's error.
 constexpr int64_t kUsableShare = 95;
 // The percentage of its planned memory that a run is advised to keep to after it ran out all the same.
@@ -45,6 +48,12 @@ struct Candidate {
   EngineOptions engine;
   Footprint footprint;
   int64_t sampling_batch = 0;
+};
+
+// Where what a layout keeps between uses goes.
+struct Offloads {
+  Offload state;  // Weights, gradients and optimizer state.
+  Offload activations;
 };
 
 Job with_workload(const Job& job, const Workload& workload) {
@@ -116,11 +125,16 @@ Candidate measure(const Layout& layout, const Job& job, bool keeps_int8 = false)
   const Training& training = job.training;
   EngineOptions engine = engine_options(training.arithmetic, layout, training.optimizer);
   engine.second = training.second;
+  if (job.workload.shares()) share_prefixes(engine);
   engine.store.second_rate = second_rate_tensors(training.optimizer, job.model);
   const Demand& demand = job.workload.demand(engine.batching);
   engine.answers = job.workload.answers();
   engine.store.holds_round = layout.hold_weights.value_or(false) && demand.answers.requests > 0;
   engine.store.keeps_int8 = keeps_int8;
+  // A replica's gradients are also in the hands of its exchange with the others.
+  const bool lends_gradients = !engine.store.on_gpu && !training.fault_tolerance.is_replica();
+  engine.store.shares_gradients = lends_gradients && demand.is_one_pass;
+  engine.store.rounds_on_use = lends_gradients && demand.tokens >= kTokensToRoundOnUse * demand.passes;
   model::DecoderOptions& decoder = engine.decoder;
   decoder.micro_batch_tokens = demand.micro_batch_tokens;
   decoder.pass_tokens = demand.pass_tokens;
@@ -128,10 +142,6 @@ Candidate measure(const Layout& layout, const Job& job, bool keeps_int8 = false)
   decoder.router_weight = training.objective.router_weight;
   if (training.objective.name == objective::Loss::kGrpo)
     decoder.temperature = static_cast<float>(training.objective.temperature);
-  // On a GPU, each of the copies that this takes in every layer would be a launch.
-  decoder.shares_prompts = training.objective.samples() && training.objective.completions() > 1 &&
-                           !engine.store.on_gpu && decoder.router_weight == 0 && model::can_share_prompts(job.model) &&
-                           (!training.second || model::can_share_prompts(training.second->architecture));
   // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
   const int64_t tokens =
       std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;
@@ -163,10 +173,20 @@ std::vector<int64_t> replica_counts(Strategy strategy, const Machine& machine) {
 void add_batchings(const Recipe& given, Layout layout, const Job& job, std::vector<Candidate>& all) {
   std::vector<int64_t> sizes = {1024, 2048, 4096, 512, 256};
   if (job.machine.gpu) sizes.insert(sizes.begin(), {8192, 16384});
-  for (const bool recompute : choices(given.train.recompute, {false, true})) {
+  // A long prefix needs room for several samples beside it.
+  while (job.workload.shares() && std::ranges::max(sizes) < 2 * job.workload.longest_sample())
+    sizes.push_back(2 * std::ranges::max(sizes));
+  // The layers' inputs are a small part of the activations until the rest are recomputed.
+  const bool is_short_of_memory = layout.offload_activations != Offload::kNone && !given.parallel.offload_activations;
+  const bool must_recompute = is_short_of_memory || given.train.recomputed_layers;
+  for (const bool recompute :
+       choices(given.train.recompute, must_recompute ? std::vector{true} : std::vector{false, true})) {
     layout.recompute = recompute;
+    const bool recomputes_some =
+        recompute && given.train.recomputed_layers.value_or(INT64_MAX) < recomputable_layers(job.model);
+    layout.recomputed_layers = recomputes_some ? given.train.recomputed_layers : std::nullopt;
     // Someone who asks for recomputation wants memory back, so a pass then keeps well below what it saves.
-    const int64_t most_per_pass = !recompute ? 1 : given.train.recompute ? 2 : 64;
+    const int64_t most_per_pass = !recompute ? 1 : given.train.recompute || given.train.recomputed_layers ? 2 : 64;
     for (const int64_t tokens : choices(given.train.micro_batch_tokens, sizes)) {
       for (const int64_t per_pass : choices(given.train.micro_batches_per_pass, {1, 2, 4, 8, 16, 32, 64})) {
         if (per_pass > most_per_pass && !given.train.micro_batches_per_pass) break;
@@ -180,13 +200,15 @@ void add_batchings(const Recipe& given, Layout layout, const Job& job, std::vect
 }
 
 // Every layout with this offload that the request's `auto`s allow, from the leanest sharding to none.
-std::vector<Candidate> candidates(const Recipe& given, Offload offload, const Job& job) {
+std::vector<Candidate> candidates(const Recipe& given, Offloads offload, const Job& job) {
   std::vector strategies = {Strategy::kOptimGradsParams, Strategy::kOptimGrads, Strategy::kOptim, Strategy::kNoShard};
   if (job.machine.ranks == given.parallel.replicas.value_or(1)) strategies = {Strategy::kNoShard};
   std::vector<Candidate> all;
   std::optional<size_t> fewest_idle;
   Layout layout = Layout::of(given.train, given.parallel);
-  layout.offload = offload;
+  layout.share_prefixes = given.train.share_prefixes.value_or(job.workload.shares());
+  layout.offload = offload.state;
+  layout.offload_activations = offload.activations;
   for (const Strategy strategy : choices(given.parallel.sharding, strategies)) {
     layout.sharding = strategy;
     // `auto` never takes the meaning from a control that was set.
@@ -256,19 +278,20 @@ struct Choice {
   bool fits = false;
 };
 
-Choice choose_among(const Recipe& given, Offload offload, const Job& job) {
+Choice choose_among(const Recipe& given, Offloads offload, const Job& job) {
   std::vector<Candidate> left = candidates(given, offload, job);
   Candidate smallest = std::ranges::min(left, {}, [&](const Candidate& one) { return limited_bytes(one, job); });
   std::erase_if(left, [&](const Candidate& one) { return !fits_memory(one, job); });
   // Disk is next, unless offload was given.
-  if (offload == Offload::kCpu && !given.parallel.offload)
+  if ((offload.state == Offload::kCpu && !given.parallel.offload) ||
+      (offload.activations == Offload::kCpu && !given.parallel.offload_activations))
     std::erase_if(left, [&](const Candidate& one) { return !fits_host(one, job); });
   if (left.empty()) return {std::move(smallest)};
   return {with_copies_for_sampling(best_of(std::move(left), job), job), /*fits=*/true};
 }
 
 // The same, with objective.sampling_batch=auto halved until the cache fits.
-Choice choose_with_any_cache(const Recipe& given, Offload offload, const Job& job) {
+Choice choose_with_any_cache(const Recipe& given, Offloads offload, const Job& job) {
   Choice choice = choose_among(given, offload, job);
   if (given.objective.sampling_batch) return choice;
   for (int64_t texts = job.workload.sampling_batch() / 2; texts > 0 && !fits_memory(choice.candidate, job);
@@ -280,17 +303,29 @@ Choice choose_with_any_cache(const Recipe& given, Offload offload, const Job& jo
   return choice;
 }
 
+// What the request allows, with the slower memories last. Into each the activations go first, as they travel less.
+std::vector<Offloads> offloads_to_try(const Recipe& given, const Job& job) {
+  const std::vector places = job.machine.gpu ? std::vector{Offload::kNone, Offload::kCpu, Offload::kDisk}
+                                             : std::vector{Offload::kNone, Offload::kDisk};
+  const std::vector for_activations = given.train.recompute.value_or(true) ? places : std::vector{Offload::kNone};
+  std::vector<Offloads> all;
+  for (const Offload state : choices(given.parallel.offload, places)) {
+    for (const Offload activations : choices(given.parallel.offload_activations, for_activations))
+      all.push_back({state, activations});
+  }
+  std::ranges::stable_sort(all, {}, [](const Offloads& one) { return std::max(one.state, one.activations); });
+  return all;
+}
+
 // Offloads only if nothing else fits. A run that samples at every step first tries to hold the weights for that, since
 // to fetch them for each token would cost more than any choice of layout does.
 Candidate search(const Recipe& given, const Job& job) {
-  const std::vector offloads = job.machine.gpu ? std::vector{Offload::kNone, Offload::kCpu, Offload::kDisk}
-                                               : std::vector{Offload::kNone, Offload::kDisk};
   const auto memory = [&](const Candidate& one) { return limited_bytes(one, job); };
   std::vector requests = {given};
   if (job.workload.sampling_batch() > 0 && !given.parallel.hold_weights)
     requests.insert(requests.begin(), given)->parallel.hold_weights = true;
   std::vector<Candidate> smallest;
-  for (const Offload offload : choices(given.parallel.offload, offloads)) {
+  for (const Offloads offload : offloads_to_try(given, job)) {
     for (const Recipe& request : requests) {
       Choice choice = choose_with_any_cache(request, offload, job);
       if (choice.fits) return std::move(choice.candidate);
@@ -300,12 +335,38 @@ Candidate search(const Recipe& given, const Job& job) {
   return std::ranges::min(smallest, {}, memory);
 }
 
+// Gives what memory is left to the highest layers, which then need no recomputation.
+Candidate with_fewest_recomputed(Candidate chosen, const Recipe& request, const Job& job) {
+  const auto is_asked_for = [](std::optional<Offload> offload) {
+    return offload.value_or(Offload::kNone) != Offload::kNone;
+  };
+  // Someone who asks for offload wants memory back, unless they say how much there is.
+  const bool saves_memory = !request.parallel.memory_limit && (is_asked_for(request.parallel.offload) ||
+                                                               is_asked_for(request.parallel.offload_activations));
+  if (!chosen.layout.recompute || request.train.recompute || request.train.recomputed_layers || saves_memory ||
+      !fits_memory(chosen, job))
+    return chosen;
+  const Workload workload = job.workload.sampling_at_once(chosen.sampling_batch);
+  Layout layout = chosen.layout;
+  for (int64_t too_few = -1, enough = recomputable_layers(job.model); enough - too_few > 1;) {
+    const int64_t count = too_few + (enough - too_few) / 2;
+    layout.recompute = count > 0;
+    layout.recomputed_layers = count > 0 ? std::optional(count) : std::nullopt;
+    Candidate tried = measure(layout, with_workload(job, workload), chosen.engine.store.keeps_int8);
+    const bool fits = fits_memory(tried, job);
+    (fits ? enough : too_few) = count;
+    if (fits) chosen = std::move(tried);
+  }
+  return chosen;
+}
+
 // Requests that leave more and more to the planner, beginning with what costs least to give up.
 std::vector<Recipe> freer_requests(Recipe request) {
   std::vector<Recipe> all;
   Recipe fewer_texts = request;
   fewer_texts.objective.sampling_batch.reset();
   request.train.recompute.reset();
+  request.train.recomputed_layers.reset();
   request.train.micro_batch_tokens.reset();
   request.train.micro_batches_per_pass.reset();
   all.push_back(request);
@@ -381,8 +442,11 @@ std::vector<std::string> layout_warnings(const Recipe& request, const Candidate&
   }
   if (request.parallel.hold_weights && chosen.footprint.sampled_at_once == 0)
     warnings.emplace_back("parallel.hold_weights has no effect: the run samples no text");
+  if (request.train.recomputed_layers && !chosen.layout.recompute)
+    warnings.emplace_back("train.recomputed_layers has no effect with train.recompute=false");
   const bool has_own_folder = chosen.layout.offload_dir != job.training.output.string();
-  const bool may_offload_to_disk = request.parallel.offload.value_or(Offload::kDisk) == Offload::kDisk;
+  const bool may_offload_to_disk = request.parallel.offload.value_or(Offload::kDisk) == Offload::kDisk ||
+                                   chosen.layout.offload_activations == Offload::kDisk;
   if (has_own_folder && !may_offload_to_disk)
     warnings.emplace_back("parallel.offload_dir has no effect without parallel.offload=disk");
   const int64_t on_this_host = chosen.footprint.peak_host_bytes() * job.machine.local_ranks;
@@ -448,7 +512,11 @@ int64_t usual_gpu_memory_limit(int local_ranks, bool may_share) {
   return usable_share(ops::least_free_gpu_bytes(gpus) / (may_share ? ceil_div(local_ranks, gpus) : 1));
 }
 
-Forecast choose_layout(const Recipe& request, Job job) {
+Forecast choose_layout(const Recipe& request, const Job& given) {
+  const bool may_share = may_share_prefixes(request.train.share_prefixes, given.model, given.training.second.get(),
+                                            given.workload.longest_text(), given.training.objective.router_weight > 0);
+  const Workload workload = may_share ? given.workload : given.workload.without_sharing();
+  Job job = with_workload(given, workload);
   job.machine.gpu = job.training.arithmetic.on_gpu();
   check_settings(request.parallel, job);
   check_optimizer(job.training.optimizer);
@@ -460,7 +528,7 @@ Forecast choose_layout(const Recipe& request, Job job) {
   bounded.parallel.memory_limit = std::min(limit, ulimit.bytes);
   bounded.parallel.offload_dir = request.parallel.offload_dir.value_or(job.training.output.string());
 
-  const Candidate chosen = search(bounded, job);
+  const Candidate chosen = with_fewest_recomputed(search(bounded, job), request, job);
   const int64_t trained = job.model.trained_parameter_count();
   std::vector<std::string> warnings = layout_warnings(request, chosen, job);
   const DiskUse disks =
@@ -473,6 +541,10 @@ Forecast choose_layout(const Recipe& request, Job job) {
                     format_bytes(chosen.layout.memory_limit),
                     ulimit.name.empty() ? "" : ", which is what " + ulimit.name + " leaves",
                     job.model.adapter ? "" : "; LoRA (lora.rank=16) needs far less"));
+  }
+  if (fits && !request.parallel.offload_activations && chosen.layout.offload_activations == Offload::kDisk) {
+    warnings.push_back(fmt::format("the activations do not fit in {} for each rank, so the layers' inputs go to disk",
+                                   format_bytes(chosen.layout.memory_limit)));
   }
   if (fits) note_slow_sampling(request, chosen, job, warnings);
   Plan plan{job.training, chosen.layout, chosen.engine};

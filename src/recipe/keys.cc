@@ -69,6 +69,11 @@ std::vector<Key> run_keys() {
           .unset_by("auto")
           .at_least(1)
           .may_change(),
+      key("train.share_prefixes", in(&TrainOptions::share_prefixes),
+          "Whether samples of a step that open alike have that prefix computed once. auto does so wherever it changes "
+          "only the rounding. true is an error elsewhere, as with dropout.")
+          .unset_by("auto")
+          .may_change(),
       choice(
           "train.precision", in(&TrainOptions::precision),
           {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
@@ -80,10 +85,15 @@ std::vector<Key> run_keys() {
           .may_change(),
       key("train.recompute", in(&TrainOptions::recompute),
           "Activation checkpointing: whether to keep only each layer's input, and run the layer again in the backward "
-          "pass. Saves memory and costs time.")
+          "pass. Saves memory and costs time. auto recomputes only as many layers as it must.")
           .unset_by("auto")
           .may_change()
           .known_as({"gradient_checkpointing"}),
+      key("train.recomputed_layers", in(&TrainOptions::recomputed_layers),
+          "How many layers are recomputed, from the lowest that is trained. With train.recompute=true, auto is all.")
+          .unset_by("auto")
+          .at_least(1)
+          .may_change(),
       key("train.from_scratch", in(&TrainOptions::from_scratch),
           "Whether to start from random weights instead of the model's."),
       key("train.clip", in(&OptimizerOptions::clip), "Gradient clipping: the limit on the global norm. 0 is off.")
@@ -186,6 +196,11 @@ std::vector<Key> run_keys() {
       choice("parallel.offload", in(&ParallelOptions::offload),
              {{"auto", std::nullopt}, {"none", Offload::kNone}, {"cpu", Offload::kCpu}, {"disk", Offload::kDisk}},
              "CPU or NVMe offload: where weights, gradients and optimizer state are kept between uses.")
+          .may_change(),
+      choice("parallel.offload_activations", in(&ParallelOptions::offload_activations),
+             {{"auto", std::nullopt}, {"none", Offload::kNone}, {"cpu", Offload::kCpu}, {"disk", Offload::kDisk}},
+             "Where each layer's input waits for the backward pass. auto offloads them only if recomputation is not "
+             "enough.")
           .may_change(),
       key("parallel.offload_dir", in(&ParallelOptions::offload_dir),
           "The folder for offload to disk. auto is the output folder.")

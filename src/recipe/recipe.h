@@ -32,9 +32,11 @@ struct TrainOptions {
   std::optional<int64_t> batch;
   std::optional<int64_t> micro_batch_tokens;
   std::optional<int64_t> micro_batches_per_pass;
+  std::optional<bool> share_prefixes;
   std::optional<Precision> precision;
   std::optional<KernelChoice> kernels;
   std::optional<bool> recompute;
+  std::optional<int64_t> recomputed_layers;
   bool from_scratch = false;
   std::optional<int64_t> eval_every;  // 0 validates only before the first step and after the last.
   std::optional<double> eval_epochs;  // What `eval_every: auto` goes by.
@@ -45,6 +47,7 @@ struct ParallelOptions {
   std::optional<shard::Strategy> sharding;
   std::optional<int64_t> replicas;
   std::optional<shard::Offload> offload;
+  std::optional<shard::Offload> offload_activations;
   std::optional<std::string> offload_dir;
   std::optional<int64_t> memory_limit;  // In bytes, like the next.
   std::optional<int64_t> bucket_size;

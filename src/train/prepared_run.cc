@@ -31,14 +31,20 @@ planning::Forecast plan_layout(const Recipe& request, const planning::TrainingIn
                           run::RunFolder::checkpoints_of(inputs.training.output).path(),
                           planning::bytes_of(inputs.data)};
   planning::Forecast forecast = planning::choose_layout(request, job);
-  if (earlier != nullptr && earlier->ranks == launch.ranks) {
+  if (earlier != nullptr && earlier->ranks == launch.ranks &&
+      earlier->has("train.share_prefixes", "true") == forecast.plan.layout.share_prefixes) {
     // The free memory varies from day to day, and the same layout as before gives the same bits.
-    std::vector<std::string> keys = {"parallel.sharding", "train.recompute", "train.micro_batch_tokens",
-                                     "train.micro_batches_per_pass", "objective.sampling_batch"};
+    std::vector<std::string> keys = {"parallel.sharding", "train.micro_batch_tokens", "train.micro_batches_per_pass",
+                                     "objective.sampling_batch"};
+    if (!request.train.recompute && !request.train.recomputed_layers)
+      keys.insert(keys.end(), {"train.recompute", "train.recomputed_layers"});
     // Elsewhere auto is no choice, but always 1.
     if (forecast.machine.gpu && launch.ranks > launch.local_ranks) keys.emplace_back("parallel.replicas");
     planning::Forecast as_before = planning::choose_layout(earlier->fill(request, keys), job);
-    if (as_before.fits() && as_before.plan.layout.offload == forecast.plan.layout.offload) return as_before;
+    const auto offloads = [](const planning::Forecast& of) {
+      return std::pair(of.plan.layout.offload, of.plan.layout.offload_activations);
+    };
+    if (as_before.fits() && offloads(as_before) == offloads(forecast)) return as_before;
   }
   if (!forecast.fits()) throw InputError("{}", forecast.obstacle);
   return forecast;
@@ -206,7 +212,8 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   fingerprint.settings = run::settings_of(plan);
 
   // The output folder.
-  if (plan.layout.offload == shard::Offload::kDisk) create_folder(plan.layout.offload_dir);
+  if (plan.layout.offload == shard::Offload::kDisk || plan.layout.offload_activations == shard::Offload::kDisk)
+    create_folder(plan.layout.offload_dir);
   claim_unless_used_since(folder);
   run::KeptSettings result_settings = keep_result_settings(opened, fingerprint.base);
   for (const std::string& warning : forecast.warnings) log::warn("{}", warning);

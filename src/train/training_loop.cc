@@ -146,7 +146,7 @@ class TrainingLoop final : public quorum::Host {
     Json details = replica_ ? Json{{"replicas", commit.replicas}, {"attempts", commit.attempts}} : Json::object();
     for (const step::Totals& totals : commit.steps) {
       ++done_;
-      if (&totals == &commit.steps.back()) add_figures_of_experts(details);
+      if (&totals == &commit.steps.back()) add_figures_of_work(details);
       if (rounds_) report_round(*rounds_, details);
       if (commit.figures) add_figures_of_objective(*commit.figures, details);
       heed_caller("step", log_.stepped(done_, totals, rate_of(done_), details));
@@ -165,7 +165,8 @@ class TrainingLoop final : public quorum::Host {
     if (plan_.objective.steps_per_round() > 1) details["clipped"] = figures.clipped;
   }
 
-  void add_figures_of_experts(Json& details) const {
+  void add_figures_of_work(Json& details) const {
+    if (const std::optional<int64_t> tokens = engine_.stepper.shared_tokens()) details["shared_tokens"] = *tokens;
     if (const std::optional<step::LoadSummary>& load = engine_.stepper.expert_load())
       details.update({{"expert_load", load->busiest}, {"idle_experts", load->idle}});
     if (const std::optional<double> loss = engine_.stepper.balancing_loss()) details["router_loss"] = *loss;
@@ -347,6 +348,8 @@ class TrainingLoop final : public quorum::Host {
                     .checkpoint = newest_.folder,
                     .needs_score = validation_ && (is_earlier || is_unscored || result_needs_own_score(run_)),
                     .traffic = run::RunLog::describe(engine_.store.traffic())};
+    if (const model::SavedInputs* saved = engine_.decoder.saved_inputs())
+      trained.traffic["offloaded_activation_bytes"] = saved->moved_bytes();
     const std::optional<std::string> obstacle = trained.needs_score ? obstacle_to_scoring(run_) : std::nullopt;
     if (anyone(obstacle.has_value())) {
       log::warn("{}, so the result cannot be scored as saved", obstacle.value_or("another rank has lost the base"));

@@ -68,6 +68,11 @@ struct TinySettings {
   bool dora = false;
   bool nf4 = false;
   bool int8 = false;
+  bool opens_alike = false;  // The samples of `train`.
+  step::Sharing sharing;
+  int64_t recomputed_layers = INT64_MAX;
+  int64_t tile_tokens = INT64_MAX;
+  model::InputOffload::To inputs_to = model::InputOffload::To::kNowhere;
 };
 
 // One rank of a model with random weights, of which no size is a multiple of a block.
@@ -113,7 +118,13 @@ struct TinyModel {
   static model::DecoderOptions room_for(const TinySettings& settings) {
     const int64_t tokens = std::max<int64_t>(settings.batching.micro_batch_tokens, 100);
     const int64_t pass = tokens * settings.batching.micro_batches;
-    return {settings.store.compute, tokens, pass, pass, settings.recompute, settings.kept_ids, settings.int8};
+    model::DecoderOptions options{settings.store.compute, tokens,       pass, pass, settings.recompute,
+                                  settings.kept_ids,      settings.int8};
+    options.shares_prefixes = static_cast<bool>(settings.sharing);
+    options.recomputed_layers = settings.recomputed_layers;
+    options.tile_tokens = settings.tile_tokens;
+    options.input_offload = {settings.inputs_to, settings.store.offload_dir};
+    return options;
   }
 
   TinyModel(const TinySettings& settings, comm::Group& group)
@@ -123,7 +134,7 @@ struct TinyModel {
         store(architecture.units, settings.store, *kernels, arena, group),
         lender(store, settings.reduce_every_pass),
         decoder(architecture, room_for(settings), *kernels, arena, lender),
-        stepper(decoder, store, objective, *kernels, group, settings.batching) {
+        stepper(decoder, store, objective, *kernels, group, settings.batching, settings.sharing) {
     store.load([](const unit::Parameter& parameter, int64_t first, const ops::Matrix& values) {
       const RandomStream random = RandomStream(3).at(parameter.name);
       for (float& value : floats(values)) value = 0.3F * random.normal(first++);

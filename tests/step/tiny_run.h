@@ -10,6 +10,7 @@ struct Trained {
   std::vector<step::Totals> steps;
   Tensors start;
   Tensors end;
+  int64_t shared_tokens = 0;
 };
 
 // Three clipped steps. The second has one sample, which leaves all ranks but one without any.
@@ -24,6 +25,12 @@ inline Trained train(TinySettings settings, int ranks) {
   std::array<std::vector<int32_t>, 19> texts;
   for (size_t i = 0; i < texts.size(); ++i) {
     texts[i] = random_ids(i, 3 + RandomStream(i).bits(99) % 20, settings.vocabulary);
+    if (!settings.opens_alike || i == 0) continue;
+    // It goes on from any point of one of the last three, or is all of that and no more.
+    const std::vector<int32_t>& earlier = texts[i - 1 - RandomStream(i).bits(98) % std::min<size_t>(i, 3)];
+    if (i % 5 == 0) texts[i].clear();
+    const size_t common = std::min<size_t>(earlier.size(), 2 + RandomStream(i).bits(97) % 30);
+    texts[i].insert(texts[i].begin(), earlier.begin(), earlier.begin() + common);
   }
 
   Trained result;
@@ -36,6 +43,7 @@ inline Trained train(TinySettings settings, int ranks) {
       std::vector<unit::Sample> samples;
       for (int i = 0; i < count; ++i, ++next) samples.push_back({{texts[next], texts[next]}});
       run.steps.push_back(tiny.stepper.compute(samples));
+      run.shared_tokens += tiny.stepper.shared_tokens().value_or(0);
       tiny.stepper.commit(run.steps.back(), optimizer, std::ssize(run.steps), 1e-3);
     }
     run.end = trained_weights(tiny.store, *tiny.kernels, group);
@@ -73,6 +81,9 @@ inline TinySettings with_random_controls(TinySettings settings, const RandomStre
   store.reshard_after_forward = choose(2) == 0;
   store.overlap = choose(2) == 0;
   store.fuse_grad_accumulation = choose(2) == 0;
+  settings.recomputed_layers = 1 + choose(2);
+  settings.tile_tokens = 12 + choose(30);
+  settings.inputs_to = static_cast<model::InputOffload::To>(choose(3));
   return settings;
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/quantity.h"
 #include "ops/gpu/attention_limits.h"
+#include "ops/trees.h"
 
 namespace shardtune::model {
 
@@ -29,28 +30,50 @@ struct Attention::Columns {
   Matrix gate;
 };
 
-Cost attention_cost(const AttentionShape& shape, int64_t tokens) {
-  constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
-  constexpr int64_t kHalf = bytes_of(ops::DType::kBF16);
-  const int64_t queries = tokens * shape.heads * shape.head_dim;
-  const int64_t keys = tokens * shape.key_heads * shape.head_dim;
+namespace {
 
-  // The three gradients, the keys' and values' for each query head, and the queries' in fp32 with padded heads.
+constexpr int64_t kFloatBytes = bytes_of(ops::DType::kF32);
+constexpr int64_t kHalfBytes = bytes_of(ops::DType::kBF16);
+
+// The three gradients, the keys' and values' for each query head, and the queries' in fp32 with padded heads.
+int64_t flash_bytes(const AttentionShape& shape, int64_t tokens, int64_t key_rows) {
+  const int64_t key_copies = 2 * shape.key_heads + (shape.key_heads < shape.heads ? 2 * shape.heads : 0);
   const int64_t padded_rows = tokens + std::min(ops::gpu::kFlashSpareRows, 128 * tokens);
-  const int64_t flash = kHalf * (queries + 2 * keys + (keys < queries ? 2 * queries : 0)) +
-                        kFloat * padded_rows * shape.heads * (round_up(shape.head_dim, 32) + 1);
-  // A tile's scores and their gradient, in fp32 and rounded; three matrices by key head; the keys' and values' sums.
-  const int64_t scores = std::min(ops::gpu::kMostTileScores, shape.heads * ops::gpu::kMostTileQueries * tokens);
-  const int64_t tiled = 2 * (kFloat + kHalf) * scores + kFloat * (3 * queries + 2 * keys);
+  return kHalfBytes * (tokens * shape.heads + key_rows * key_copies) * shape.head_dim +
+         kFloatBytes * padded_rows * shape.heads * (round_up(shape.head_dim, 32) + 1);
+}
+
+// A tile's scores and their gradient, in fp32 and rounded; three matrices by key head; the keys' and values' sums.
+int64_t tiled_bytes(const AttentionShape& shape, int64_t tokens, int64_t key_rows) {
+  const int64_t scores = std::min(ops::gpu::kMostTileScores, shape.heads * ops::gpu::kMostTileQueries * key_rows);
+  return 2 * (kFloatBytes + kHalfBytes) * scores +
+         kFloatBytes * (3 * tokens * shape.heads + 2 * key_rows * shape.key_heads) * shape.head_dim;
+}
+
+// What either form takes more for the unfolded keys, and then those, the values and their gradients in fp32. In bf16
+// that leaves room for the gradients' sums.
+int64_t unfolding_bytes(const AttentionShape& shape, int64_t tokens) {
+  const int64_t rows = ops::most_unfolded_keys(tokens);
+  return std::max(flash_bytes(shape, tokens, rows) - flash_bytes(shape, tokens, tokens),
+                  tiled_bytes(shape, tokens, rows) - tiled_bytes(shape, tokens, tokens)) +
+         kFloatBytes * 4 * rows * shape.key_heads * shape.head_dim;
+}
+
+}  // namespace
+
+Cost attention_cost(const AttentionShape& shape, int64_t tokens) {
+  const int64_t queries = tokens * shape.heads * shape.head_dim;
+  const int64_t tiled = tiled_bytes(shape, tokens, tokens);
   const bool suits_flash = !shape.is_capped && ops::gpu::flash_takes_heads_of(shape.head_dim);
 
   // The keys' and values' gradients for each query head; one head's operands, packed; twelve blocks of 128 queries'
   // scores, since dropout draws in int64.
-  return {.cpu_scratch = 2 * queries * kFloat,
-          .cpu_scratch_per_thread = 3 * shape.head_dim * tokens * kFloat,
-          .cpu_scratch_with_dropout = int64_t{12} * 128 * shape.heads * tokens * kFloat,
-          .gpu_scratch = suits_flash ? flash : tiled,
-          .gpu_scratch_without_flash = tiled};
+  return {.cpu_scratch = 2 * queries * kFloatBytes,
+          .cpu_scratch_per_thread = 3 * shape.head_dim * tokens * kFloatBytes,
+          .cpu_scratch_with_dropout = int64_t{12} * 128 * shape.heads * tokens * kFloatBytes,
+          .gpu_scratch = suits_flash ? flash_bytes(shape, tokens, tokens) : tiled,
+          .gpu_scratch_without_flash = tiled,
+          .gpu_scratch_for_branches = unfolding_bytes(shape, tokens)};
 }
 
 Attention::Attention(const AttentionSettings& settings)
@@ -80,7 +103,6 @@ Attention::Attention(const AttentionSettings& settings)
     grad_before_norm_ = reserve(kBackwardScratch, queries, Buffer::Type::kFp32);
   }
   grad_heads_ = reserve(kBackwardScratch, width);
-  branches_ = {*this, settings.heads, queries, settings.key_width()};
 }
 
 Attention::HeadNorm Attention::declare_head_norm(const std::optional<NormModule>& norm, int64_t width) {
@@ -105,7 +127,7 @@ void Attention::mix(const BlockCall& call) const {
   rotate(call, heads, /*inverse=*/false);
   if (heads.cached && cache_of(call)) kernels.append_to_cache(heads.cached, call.segments, cache_of(call));
   if (heads.cached && shared_ && !call.is_recomputation) kernels.copy(heads.cached, call.side(shared_));
-  branches_.forward(call, kernel_call(call));
+  kernels.attention(kernel_call(call));
   if (sinks_) kernels.attention_sinks(kernel_call(call), call.weight(sinks_).weight);
 }
 
@@ -125,7 +147,7 @@ void Attention::mix_backward(const BlockCall& call, const Matrix& grad_mixed, co
                           ops::Gate::kSigmoid);
   if (const Matrix grad_sinks = call.gradient_to_add_to(call.weight(sinks_)))
     kernels.attention_sinks_backward(kernel_call(call), call.weight(sinks_).weight, grad_mixed, grad_sinks);
-  branches_.backward(call, kernel_call(call), {grad_mixed, grad.query, grad.key, grad.value});
+  kernels.attention_backward(kernel_call(call), {grad_mixed, grad.query, grad.key, grad.value});
   if (has(Projected::kOnlyQueries)) {
     kernels.copy(grad.cached, call.side_gradient(shared_), Write::kAdd);
   } else if (shared_) {
@@ -141,7 +163,7 @@ void Attention::mix_backward(const BlockCall& call, const Matrix& grad_mixed, co
 void Attention::project(const BlockCall& call, const Columns& heads) const {
   const Linear linear = call.linear(query_key_value_);
   const Matrix projected = by_head_ ? call.buffer(by_head_) : heads.all.col_range(0, linear.plan.outputs);
-  linear.forward(branch_input(call), projected, Write::kOverwrite);
+  project_input(call, query_key_value_, projected);
   if (by_head_) regroup(call, projected, heads, /*backward=*/false);
   if (has(Projected::kKeysAreValues)) call.kernels().copy(heads.key, heads.value);
 }

@@ -61,7 +61,7 @@ void LatentAttention::mix(const BlockCall& call) const {
     call.norm(own.norm).forward(call.buffer(own.latent), call.buffer(own.normed));
     call.linear(own.linear).forward(call.buffer(own.normed), call.buffer(out), Write::kOverwrite);
   };
-  call.linear(first_).forward(branch_input(call), call.buffer(projected_), Write::kOverwrite);
+  project_input(call, first_, call.buffer(projected_));
   if (query_expander_) expand(*query_expander_, queries_of(call), expanded_queries_);
   expand(expander_, latent_of(call), expanded_);
 

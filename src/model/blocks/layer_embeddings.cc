@@ -126,9 +126,7 @@ LayerEmbeddingInput::LayerEmbeddingInput(const Residual& residual, const Module&
   declare_output(out);
 }
 
-void LayerEmbeddingInput::mix(const BlockCall& call) const {
-  call.linear(gate_).forward(branch_input(call), call.buffer(gates_), Write::kOverwrite);
-}
+void LayerEmbeddingInput::mix(const BlockCall& call) const { project_input(call, gate_, call.buffer(gates_)); }
 
 Matrix LayerEmbeddingInput::mixed(const BlockCall& call) const {
   call.kernels().gate({call.buffer(gates_), own_part(call.side(embeddings_))}, call.buffer(gated_), kind_);

@@ -10,24 +10,20 @@ class Mixer : public ResidualBlock {
   bool mixes_tokens() const final { return true; }
 
  protected:
-  Mixer(int64_t hidden, const Residual& residual) : ResidualBlock(hidden, residual) {}
+  Mixer(int64_t hidden, const Residual& residual) : ResidualBlock(hidden, residual, Input::kProjected) {}
 
   // Once, after the linear modules that come before it.
   void declare_output(const Module& out);
 
-  // Fills the saved buffers.
+  // Fills the saved buffers, beginning with `project_input`.
   virtual void mix(const BlockCall& call) const = 0;
 
   // The last module's input [tokens, its inputs] in the compute type, from the saved buffers. The backward pass calls
   // this too, before `mix_backward`.
   virtual ops::Matrix mixed(const BlockCall& call) const = 0;
 
-  // May leave rubbish in `grad_mixed`. `grad_in` is as in `branch_backward`.
+  // May leave rubbish in `grad_mixed`. Ends by giving `grad_in` to `input_backward`.
   virtual void mix_backward(const BlockCall& call, const ops::Matrix& grad_mixed, const ops::Matrix& grad_in) const = 0;
-
-  // The backward pass of a linear group that read the branch's input.
-  void input_backward(const BlockCall& call, LinearId id, const ops::Matrix& grad_out,
-                      const ops::Matrix& grad_in) const;
 
   // A site for dropout that no linear module has.
   uint32_t own_site(const BlockCall& call) const;
@@ -37,7 +33,8 @@ class Mixer : public ResidualBlock {
   void branch_backward(const BlockCall& call, const ops::Matrix& grad_out, const ops::Matrix& grad_in) const final;
 
   LinearId out_;
-  BufferId wanted_;  // The wanted rows of the mixed values, or of their gradient.
+  BufferId wanted_;       // A tile of the wanted rows of the mixed values,
+  BufferId grad_wanted_;  // and of their gradient.
   BufferId grad_mixed_;
 };
 

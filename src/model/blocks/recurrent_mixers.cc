@@ -27,13 +27,15 @@ RecurrentMixer::RecurrentMixer(const RecurrentSettings& settings, Buffer::Type o
 
 // The tuned kernel keeps one head's state for every 32 tokens. On a GPU autograd keeps every head's for every 64 a few
 // times over, with the scores and operands of each chunk, and with up to a quarter more tokens that fill the chunks.
+// A scan unfolds fewer rows than the convolution before it.
 Cost RecurrentMixer::cost(int64_t tokens) const {
   constexpr int64_t kFloat = bytes_of(ops::DType::kF32);
   const int64_t state = settings_.key_dim * settings_.value_dim;
   const int64_t in_autograd =
       (7 * state / 64 + int64_t{8} * 64 + 10 * (settings_.key_dim + settings_.value_dim)) * 5 / 4;
   return {.cpu_scratch_per_thread = (state / 32 + settings_.value_dim) * tokens * kFloat,
-          .gpu_scratch = settings_.value_heads * in_autograd * tokens * kFloat};
+          .gpu_scratch = settings_.value_heads * in_autograd * tokens * kFloat,
+          .gpu_scratch_for_branches = convolution_.unfolding_bytes(tokens)};
 }
 
 std::array<Matrix, 3> RecurrentMixer::query_key_value(const Matrix& convolved) const {
@@ -115,8 +117,7 @@ void GatedDeltaNet::regroup(const BlockCall& call, const Matrix& apart, bool bac
 }
 
 void GatedDeltaNet::mix(const BlockCall& call) const {
-  call.linear(in_).forward(branch_input(call), call.buffer(by_key_head_ ? by_key_head_ : projected_),
-                           Write::kOverwrite);
+  project_input(call, in_, call.buffer(by_key_head_ ? by_key_head_ : projected_));
   if (by_key_head_) regroup(call, call.buffer(projected_), /*backward=*/false);
   scan(call, split(call.buffer(projected_)));
 }
@@ -162,7 +163,7 @@ Mamba2::Projections Mamba2::split(const Matrix& all) const {
 }
 
 void Mamba2::mix(const BlockCall& call) const {
-  call.linear(in_).forward(branch_input(call), call.buffer(projected_), Write::kOverwrite);
+  project_input(call, in_, call.buffer(projected_));
   scan(call, split(call.buffer(projected_)));
 }
 

@@ -5,18 +5,21 @@ namespace shardtune::model {
 using ops::Matrix;
 using ops::Write;
 
-ResidualBlock::ResidualBlock(int64_t hidden, const Residual& residual)
-    : scale_(residual.scale), before_(declare_norm(residual.before)), after_(declare_norm(residual.after)) {
+ResidualBlock::ResidualBlock(int64_t hidden, const Residual& residual, Input input)
+    : is_projected_(input == Input::kProjected),
+      scale_(residual.scale),
+      before_(declare_norm(residual.before)),
+      after_(declare_norm(residual.after)) {
   using enum Buffer::Use;
   using enum Buffer::Type;
-  input_ = reserve(kScratch, hidden, before_ ? kCompute : kRounded);
+  input_ = reserve(is_projected_ ? kTileScratch : kScratch, hidden, before_ ? kCompute : kRounded);
   if (after_ || scale_ != 1) addend_ = reserve(kScratch, hidden, kFp32);
   if (after_) {
     output_ = reserve(kSaved, hidden, kFp32);
     grad_output_ = reserve(kBackwardScratch, hidden, kFp32);
   }
   grad_rounded_ = reserve(kBackwardScratch, hidden, kRounded);
-  grad_input_ = reserve(kBackwardScratch, hidden, kFp32);
+  grad_input_ = reserve(is_projected_ ? kBackwardTileScratch : kBackwardScratch, hidden, kFp32);
 }
 
 Matrix ResidualBlock::branch_input(const BlockCall& call) const {
@@ -24,6 +27,24 @@ Matrix ResidualBlock::branch_input(const BlockCall& call) const {
   if (!input) return call.in;
   before_ ? call.norm(before_).forward(call.in, input) : call.kernels().copy(call.in, input);
   return input;
+}
+
+void ResidualBlock::project_input(const BlockCall& call, LinearId id, const Matrix& out) const {
+  call.for_each_tile([&](const BlockCall& tile, int64_t first) {
+    tile.linear(id).forward(branch_input(tile), out.row_range(first, tile.tokens), Write::kOverwrite);
+  });
+}
+
+// Here `grad_in` is the stream's own gradient, which each tile adds to.
+void ResidualBlock::input_backward(const BlockCall& call, LinearId id, const Matrix& grad_out,
+                                   const Matrix& grad_in) const {
+  call.for_each_tile([&](const BlockCall& tile, int64_t first) {
+    const Linear linear = tile.linear(id);
+    const Matrix grad_input = grad_in ? tile.buffer(grad_input_) : Matrix();
+    linear.backward(linear.plan.trained ? branch_input(tile) : Matrix(), grad_out.row_range(first, tile.tokens),
+                    grad_input, tile.grad_write);
+    if (grad_in) add_to_stream_gradient(tile, grad_input, grad_in.row_range(first, tile.tokens));
+  });
 }
 
 void ResidualBlock::forward(const BlockCall& call, const Matrix& out) const {
@@ -63,16 +84,20 @@ Matrix ResidualBlock::branch_gradient(const BlockCall& narrow, const Matrix& gra
   return rounded;
 }
 
+void ResidualBlock::add_to_stream_gradient(const BlockCall& call, const Matrix& grad_input, const Matrix& grad) const {
+  before_ ? call.norm(before_).backward(call.in, grad_input, grad, call.grad_write)
+          : call.kernels().copy(grad_input, grad, Write::kAdd);
+}
+
 void ResidualBlock::backward(const BlockCall& call, const StreamGradients& grads) const {
   const bool needs_grad_input = grads.is_wanted || (before_ && call.norm(before_).is_trained());
-  const Matrix grad_input = needs_grad_input ? call.buffer(grad_input_) : Matrix();
-  branch_backward(call, branch_gradient(call.narrowed(), grads.out), grad_input);
-  if (!needs_grad_input) return;
-
   // The skip connection's part is in `grads.in` already, unless the stream was narrowed.
-  if (call.wanted.rows) call.spread_wanted(grads.out, grads.in);
-  before_ ? call.norm(before_).backward(call.in, grad_input, grads.in, call.grad_write)
-          : call.kernels().copy(grad_input, grads.in, Write::kAdd);
+  if (needs_grad_input && call.wanted.rows) call.spread_wanted(grads.out, grads.in);
+  const Matrix grad_out = branch_gradient(call.narrowed(), grads.out);
+  if (!needs_grad_input) return branch_backward(call, grad_out, {});
+  if (is_projected_) return branch_backward(call, grad_out, grads.in);
+  branch_backward(call, grad_out, call.buffer(grad_input_));
+  add_to_stream_gradient(call, call.buffer(grad_input_), grads.in);
 }
 
 }  // namespace shardtune::model

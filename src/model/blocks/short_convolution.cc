@@ -1,5 +1,7 @@
 #include "model/blocks/short_convolution.h"
 
+#include "ops/trees.h"
+
 namespace shardtune::model {
 namespace {
 
@@ -19,7 +21,13 @@ ConvolutionPart::ConvolutionPart(Block& block, const Module& module, bool silu)
     : weight_(block.declare_weight(module)),
       last_inputs_(block.reserve(Buffer::Use::kTextState, module.shape.front() * (module.shape.back() - 1),
                                  Buffer::Type::kFp32)),
+      channels_(module.shape.front()),
       silu_(silu) {}
+
+// The input and both gradients in fp32. In bf16 that leaves room for the sums.
+int64_t ConvolutionPart::unfolding_bytes(int64_t tokens) const {
+  return 3 * ops::most_unfolded_to_convolve(tokens) * channels_ * bytes_of(ops::DType::kF32);
+}
 
 void ConvolutionPart::forward(const BlockCall& call, const Matrix& in, const Matrix& out) const {
   call.kernels().convolution(kernel_call(call, in, out));
@@ -49,9 +57,13 @@ ShortConvolution::ShortConvolution(const Residual& residual, const Module& in, c
   grad_projected_ = reserve(kBackwardScratch, in.outputs());
 }
 
+Cost ShortConvolution::cost(int64_t tokens) const {
+  return {.gpu_scratch_for_branches = convolution_.unfolding_bytes(tokens)};
+}
+
 void ShortConvolution::mix(const BlockCall& call) const {
   const Matrix projected = call.buffer(projected_);
-  call.linear(in_).forward(branch_input(call), projected, ops::Write::kOverwrite);
+  project_input(call, in_, projected);
   call.kernels().gate({third_of(projected, 0), third_of(projected, 2)}, call.buffer(product_), kProduct);
   convolution_.forward(call, call.buffer(product_), call.buffer(convolved_));
 }

@@ -295,9 +295,9 @@ void translate_device(Translation& keys, bool lora) {
   if (type.is("bf16")) type.differs("matmuls are bf16 only where the hardware has it, and updates are kept in fp32");
   keys("enable_activation_checkpointing").to("train.recompute");
   if (Value& mode = keys("ac_mode"); mode.is_set()) mode.to("train.recompute", "true");
-  keys.no_effect({"ac_mode", "ac_option"}, "either every layer is recomputed, or none");
+  keys.no_effect({"ac_mode", "ac_option"}, "every layer is recomputed, unless train.recomputed_layers is given");
   keys.no_effect({"enable_activation_offloading", "activation_offloading_use_streams"},
-                 "activations stay on the device");
+                 "parallel.offload_activations decides");
   keys.no_effect({"compile", "cudnn_deterministic_mode", "low_cpu_ram"}, "it tunes PyTorch");
   Value& fp8 = keys("enable_fp8_training").no_effect("it is off");
   if (fp8.flag()) fp8.differs("no matmul is computed in fp8");

@@ -66,6 +66,7 @@ function planView(plan, hasRanks) {
   const savings = [
     hasRanks && layout["parallel.sharding"] !== "no_shard" && "sharding",
     layout["train.recompute"] === "true" && "recomputing",
+    layout["parallel.offload_activations"] !== "none" && `activations to ${layout["parallel.offload_activations"]}`,
     layout["parallel.offload"] !== "none" && `offload to ${layout["parallel.offload"]}`,
   ].filter(Boolean);
   /** @type {[string, string][]} */
