@@ -313,7 +313,7 @@ class Kernels : public Queue {
   // Copies the rows of each segment's queries, which lie end to end, to the rows of its last keys in `cache`.
   virtual void append_to_cache(Matrix rows, std::span<const Segment> segments, Matrix cache);
 
-  // Causal, in blocks: memory is linear in the length. Backward needs queries and keys to be the same rows.
+  // Causal, in blocks: memory is linear in the length. Backward takes no cache: each key is some query's.
   virtual void attention(const Attention& call) = 0;
   virtual void attention_backward(const Attention& call, const AttentionGradients& grads) = 0;
 

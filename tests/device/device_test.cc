@@ -5,6 +5,7 @@
 #include "comm/device_links.h"
 #include "device/stand_in/streams.h"
 #include "generate/tiny_sampling.h"
+#include "model/shared_step.h"
 #include "ops/gpu.h"
 #include "ops/gpu/stream_kernels.h"
 #include "step/tiny_run.h"
@@ -85,6 +86,14 @@ TEST(Device, SamplesWhatTheHostDoes) {
     TinyModel on_host(tiny_family(family), alone);
     TinyModel on_device(on_gpu(tiny_family(family), Strategy::kNoShard, Offload::kNone), alone);
     expect_same_samples(round.run(on_device, alone), round.run(on_host, alone));
+  }
+}
+
+TEST(Device, GivesSharedPrefixesTheGradientsOfSeparateSamplesOnTheHost) {
+  for (const char* family : kFamiliesOfEachMixer) {
+    SCOPED_TRACE(family);
+    expect_same_step_as_a_tree(on_gpu(tiny_family(family), Strategy::kNoShard, Offload::kNone),
+                               step_on_alike_samples(tiny_family(family)));
   }
 }
 

@@ -4,7 +4,6 @@
 #include <optional>
 #include <vector>
 
-#include "model/blocks/branch_attention.h"
 #include "model/blocks/mixer.h"
 #include "model/blocks/rope_table.h"
 
@@ -58,7 +57,6 @@ class Attention final : public Mixer {
   explicit Attention(const AttentionSettings& settings);
 
   Cost cost(int64_t tokens) const override;
-  bool takes_branches() const override { return true; }
   const Rope* rope() const override { return settings_.rope.get(); }
 
  private:
@@ -92,7 +90,6 @@ class Attention final : public Mixer {
   HeadNorm value_norm_;
   WeightId sinks_;
   SideId shared_;
-  BranchAttention branches_;
 
   BufferId heads_;        // [tokens, queries | keys | values | gates], after the norms and RoPE.
   BufferId by_head_;      // The projections with gates by head, or their gradient.

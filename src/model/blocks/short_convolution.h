@@ -19,11 +19,15 @@ class ConvolutionPart {
   void backward(const BlockCall& call, const ops::Matrix& in, const ops::Matrix& grad_out,
                 const ops::Matrix& grad_in) const;
 
+  // For Cost::gpu_scratch_for_branches.
+  int64_t unfolding_bytes(int64_t tokens) const;
+
  private:
   ops::Convolution kernel_call(const BlockCall& call, const ops::Matrix& in, const ops::Matrix& out) const;
 
   WeightId weight_;
   BufferId last_inputs_;
+  int64_t channels_ = 0;
   bool silu_ = false;
 };
 
@@ -31,6 +35,8 @@ class ConvolutionPart {
 class ShortConvolution final : public Mixer {
  public:
   ShortConvolution(const Residual& residual, const Module& in, const Module& convolution, const Module& out);
+
+  Cost cost(int64_t tokens) const override;
 
  private:
   void mix(const BlockCall& call) const override;

@@ -69,6 +69,22 @@ int64_t tokens_of(const std::vector<Segment>& segments) {
   return segments.back().first_query + segments.back().queries;
 }
 
+// A root with branches from its middle and its end, one of which has its own, and then a sample that shares nothing.
+std::vector<Segment> forest(int64_t root_rows, int64_t further_branches = 0) {
+  std::vector<Segment> segments = packed({root_rows});
+  const auto add = [&](int64_t parent, int64_t parent_rows, int64_t rows) {
+    const int64_t first = tokens_of(segments);
+    const int64_t before = parent < 0 ? 0 : segments[parent].first_position() + parent_rows;
+    segments.push_back({first, rows, first, before + rows, 0, 0, 0, parent, parent_rows});
+  };
+  add(0, root_rows, 9);
+  add(1, 1, 1);
+  add(0, 2, 14);
+  for (int64_t i = 0; i < further_branches; ++i) add(0, root_rows - 1, 3);
+  add(-1, 0, 5);
+  return segments;
+}
+
 // Four query heads on two key heads, as parts of one projection.
 struct AttentionForm {
   std::vector<Segment> segments;
@@ -174,6 +190,39 @@ TEST(TiledAttention, ServesACache) {
       EXPECT_LE(expect_as_portable(DType::kBF16,
                                    attention_of({.segments = texts, .window = window, .cap = 2, .cache_rows = 5020})),
                 14);
+  }
+}
+
+TEST(Trees, AreAttendedToInAFewMoreLaunchesHoweverManyBranchesTheyHave) {
+  for (const DType type : {DType::kBF16, DType::kF32}) {
+    const int64_t flat = expect_as_portable(type, attention_of({packed({20, 9, 14})}));
+    const int64_t few = expect_as_portable(type, attention_of({forest(20)}));
+    EXPECT_LE(few, flat + 20);
+    EXPECT_EQ(expect_as_portable(type, attention_of({forest(20, /*further_branches=*/5)})), few);
+    expect_as_portable(type, attention_of({.segments = forest(20), .window = 5}));
+    expect_as_portable(type, attention_of({.segments = forest(20), .cap = 2}));
+  }
+}
+
+TEST(Trees, AreAttendedToInTurnsIfTheirKeysAreManyTimesTheirRows) {
+  for (const DType type : {DType::kBF16, DType::kF32}) {
+    EXPECT_GT(expect_as_portable(type, attention_of({forest(90, /*further_branches=*/8)})),
+              expect_as_portable(type, attention_of({forest(90)})));
+  }
+}
+
+TEST(Trees, AreConvolved) {
+  for (const DType type : {DType::kBF16, DType::kF32}) {
+    const std::vector<Segment> segments = forest(20, /*further_branches=*/2);
+    expect_as_portable(type, [&](Trial& t) {
+      const auto by_token = [&] { return t.normal(tokens_of(segments), 24, type); };
+      const ops::Convolution call{by_token(), t.normal(24, 4), t.normal(1, 24), by_token(), /*silu=*/true, segments};
+      const ops::ConvolutionGradients grads{by_token(), by_token(), t.normal(24, 4), t.normal(1, 24)};
+      return [=, &t] {
+        t.kernels.convolution(call);
+        t.kernels.convolution_backward(call, grads);
+      };
+    });
   }
 }
 
@@ -318,6 +367,11 @@ TEST(Recurrence, TakesNoMoreLaunchesForMoreSamples) {
     EXPECT_EQ(launches({60, 180, 128, 64, 190, 55}), launches({64, 192, 128}));
     launches({3, 70, 1, 9});
   }
+}
+
+TEST(Trees, AreScanned) {
+  for (const bool is_delta_rule : {true, false})
+    expect_as_portable(DType::kF32, recurrence_of(forest(70), is_delta_rule, /*generates=*/false));
 }
 
 TEST(Recurrence, ContinuesTexts) {
