@@ -30,7 +30,7 @@ void check_overrides(std::span<const std::string> overrides, Use use) {
                                           "parallel.hold_weights="};
   heeded.insert(heeded.end(),
                 {"data.system_prompt=", "data.default_system=", "data.date=", "data.thinking=", "data.tools="});
-  if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval."});
+  if (use == Use::kScore) heeded.insert(heeded.end(), {"data.", "objective.", "eval.", "train.share_prefixes="});
   if (use == Use::kAnswerRows) {
     heeded.insert(heeded.end(),
                   {"data.format=", "data.prompt", "data.answer=", "data.label=", "data.system=", "data.parent=",
@@ -179,6 +179,8 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
 
   recipe::Recipe start = found.recipe;
   if (use != Use::kScore) start.data.date.clear();
+  // What could be shared in the run's samples may not be in others.
+  if (start.train.share_prefixes.value_or(false)) start.train.share_prefixes.reset();
   forget_replaced_objective(start.objective, overrides);
   // The run's slice was of other rows.
   if (std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("data.validation="); })) {

@@ -16,6 +16,7 @@
 #include "launch/launcher.h"
 #include "plan/engine.h"
 #include "plan/objective_settings.h"
+#include "plan/sharing.h"
 #include "reward/settings.h"
 #include "run/past_run.h"
 
@@ -141,14 +142,16 @@ std::optional<ModelInUse> find_reference(const ModelInUse& model, const std::str
 }
 
 // The reference is gone again before the scored model is read.
-void score_with(const ModelInUse& reference, const data::Dataset& set, const planning::EngineOptions& options,
+void score_with(const ModelInUse& reference, const data::Dataset& set, planning::EngineOptions options,
                 std::span<unit::Sample> samples) {
   const planning::ModelSettings settings(reference.recipe);
   if (settings.config.head.outputs > 0) throw InputError("the reference is a classifier; name a language model");
   settings.check_fits(set);
-  InferenceModel(settings, reference).run(options, [&](planning::Engine& engine, comm::Group& /*group*/) {
-    add_references(engine, samples, [] {});
-  });
+  const InferenceModel model(settings, reference);
+  if (!planning::may_share_prefixes({}, model.architecture(), nullptr, set.longest_sequence(),
+                                    /*balances_experts=*/false))
+    options.sharing = {};
+  model.run(options, [&](planning::Engine& engine, comm::Group& /*group*/) { add_references(engine, samples, [] {}); });
 }
 
 }  // namespace
@@ -185,6 +188,9 @@ eval::Report evaluate(const ModelInUse& model, const ScoringOptions& options) {
   if (task.objective.name == objective::Loss::kDistill)
     engine_options.second = open_teacher(planning::with_task(recipe, task), settings, format, set);
   const InferenceModel scored(settings, model);
+  if (planning::may_share_prefixes(recipe.train.share_prefixes, scored.architecture(), engine_options.second.get(),
+                                   set.longest_sequence() + written, /*balances_experts=*/false))
+    planning::share_prefixes(engine_options);
 
   std::vector<unit::Sample> samples = planning::all_samples(set);
   if (!task.objective.needs_reference() || has_rewards) {

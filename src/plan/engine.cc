@@ -64,7 +64,7 @@ Engine::Engine(const model::Architecture& model, const EngineOptions& options, c
                             : nullptr),
       decoder(model, options.decoder, *kernels, arena, store, teacher_in(*this, static_cast<int>(model.units.size()))),
       objective(std::move(loss)),
-      stepper(decoder, store, *objective, *kernels, group, options.batching) {
+      stepper(decoder, store, *objective, *kernels, group, options.batching, options.sharing) {
   if (second && !second->is_teacher()) stepper.refer_to(*second_decoder);
 }
 

@@ -26,6 +26,7 @@ ops::DType save_type(const recipe::Recipe& recipe, const model::Architecture& mo
 struct EngineOptions {
   recipe::KernelChoice kernels = recipe::KernelChoice::kTuned;
   step::Batching batching;
+  step::Sharing sharing;
   model::DecoderOptions decoder;
   shard::StoreOptions store;
   std::shared_ptr<const SecondModel> second;  // If the objective needs one.

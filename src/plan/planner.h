@@ -34,7 +34,7 @@ struct Forecast {
 
 // Completes the job's plan with the fastest layout that the request allows and that fits the memory limit, or with the
 // smallest if none does. Throws InputError for settings that contradict each other or the model.
-Forecast choose_layout(const recipe::Recipe& request, Job job);
+Forecast choose_layout(const recipe::Recipe& request, const Job& given);
 
 // For a run of that job which ran out of device memory, with `available_bytes` there in all: what the plan expected,
 // and the settings with which it should fit.

@@ -8,6 +8,7 @@
 #include "eval/prompt_answers.h"
 #include "objective/kto.h"
 #include "plan/engine.h"
+#include "plan/sharing.h"
 
 namespace shardtune::planning {
 namespace {
@@ -31,26 +32,45 @@ int64_t longest_mismatch(const data::Dataset& samples, int64_t limit) {
   return std::min(prompt + answer, limit);
 }
 
+step::Forest forest_of(std::span<const unit::Sample> samples, const Training& training) {
+  return {samples, *objective::make_objective(training.objective, 1), worthwhile_sharing(training.arithmetic.on_gpu()),
+          /*whole=*/training.objective.router_weight > 0};
+}
+
+// Going by its start.
+bool has_shared_prefixes(const data::Dataset& set, const Training& training) {
+  constexpr int64_t kSamples = 256;
+  std::vector<unit::Sample> samples(std::min(set.size(), kSamples));
+  for (int64_t i = 0; unit::Sample& sample : samples) sample = sample_at(set, i++);
+  return forest_of(samples, training).shares();
+}
+
 }  // namespace
 
 Workload::Workload(const TrainingInputs& inputs, int ranks)
     : ranks_(ranks),
       sequences_(inputs.data.train.sequences_per_sample()),
-      longest_sample_(inputs.data.train.longest_sample()) {
+      longest_sample_(inputs.data.train.longest_sample()),
+      longest_of_pairs_(inputs.data.train.longest_sequence()) {
   const Training& training = inputs.training;
   const objective::ObjectiveOptions& objective = training.objective;
   if (objective.name == objective::Loss::kKto)
     longest_sample_ = std::max(longest_sample_, longest_mismatch(inputs.data.train, objective.max_length));
   if (const std::optional<data::Dataset>& validation = inputs.data.validation) {
     longest_sample_ = std::max(longest_sample_, validation->longest_sample());
+    longest_of_pairs_ = std::max(longest_of_pairs_, validation->longest_sequence());
+    shares_ = !objective.samples() && has_shared_prefixes(*validation, training);
     validation_ = objective.samples() ? eval::prompt_room(*validation, training.eval, objective, ranks)
                                       : eval::answer_room(*validation, training.eval, ranks);
   }
   if (objective.samples()) plan_sampling(training, inputs.data.train.longest_sample());
   const int64_t steps = ceil_div(training.length.steps, objective.steps_per_round());
   for (int64_t given = 0; std::ssize(steps_) < steps && given < kMostSamplesPartitioned;
-       given += std::ssize(steps_.back().lengths))
-    steps_.push_back(step_of(inputs.order.samples(std::ssize(steps_) + 1), inputs));
+       given += steps_.back().forest.samples()) {
+    const std::vector<int64_t> indices = inputs.order.samples(std::ssize(steps_) + 1);
+    steps_.push_back(objective.samples() ? sampled_step_of(indices, inputs) : step_of(indices, inputs));
+    shares_ = shares_ || steps_.back().forest.shares();
+  }
   // Nobody knows how long a completion will be.
   is_exact_ = std::ssize(steps_) == steps && !training.fault_tolerance.is_replica() && !objective.samples();
 }
@@ -58,12 +78,14 @@ Workload::Workload(const TrainingInputs& inputs, int ranks)
 Workload::Workload(const Training& training, int ranks)
     : ranks_(ranks),
       longest_sample_(training.data.length_limit()),
+      longest_of_pairs_(longest_sample_),
       validation_(eval::answer_room(training.data.length_limit(), training.eval)) {
   if (training.objective.is_preference() || training.data.format == data::Format::kPreference) sequences_ = 2;
   longest_sample_ *= sequences_;
   if (training.objective.samples()) plan_sampling(training, training.data.prompt_limit());
-  const std::vector lengths(training.length.batch * std::max<int64_t>(sampling_.generations, 1), longest_sample_);
-  steps_.push_back({lengths, lengths});
+  const int64_t samples = training.length.batch * std::max<int64_t>(sampling_.generations, 1);
+  steps_.push_back({step::Forest(std::vector(samples, longest_sample_ / sequences_), sequences_),
+                    std::vector(samples, longest_sample_)});
 }
 
 void Workload::plan_sampling(const Training& training, int64_t longest_prompt) {
@@ -75,27 +97,33 @@ void Workload::plan_sampling(const Training& training, int64_t longest_prompt) {
   longest_sample_ = std::min(longest_sample_ + objective.max_tokens, training.data.context);
 }
 
-Workload::Step Workload::step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) const {
-  const objective::ObjectiveOptions& options = inputs.training.objective;
-  const std::unique_ptr<objective::Objective> objective = objective::make_objective(options, 1);
-  Step step;
+Workload::Step Workload::step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) {
+  const std::unique_ptr<objective::Objective> objective = objective::make_objective(inputs.training.objective, 1);
+  std::vector<unit::Sample> samples;
+  std::vector<int64_t> trained;
   for (const int64_t index : indices) {
-    const unit::Sample sample = sample_at(inputs.data.train, index);
-    if (options.samples()) {
-      const int64_t prompt = std::ssize(sample.front().ids);
-      const int64_t length = std::min(prompt + options.max_tokens, longest_sample_);
-      step.lengths.insert(step.lengths.end(), options.completions(), length);
-      step.trained.insert(step.trained.end(), options.completions(), length - prompt);
-      continue;
-    }
-    int64_t& length = step.lengths.emplace_back();
-    int64_t& trained = step.trained.emplace_back();
-    for (size_t which = 0; which < sample.size(); ++which) {
-      length += sample[which].useful_length(/*whole=*/options.router_weight > 0);
-      trained += objective->as_scored(sample, which).trained_tokens();
-    }
+    const unit::Sample& sample = samples.emplace_back(sample_at(inputs.data.train, index));
+    int64_t& tokens = trained.emplace_back();
+    for (size_t which = 0; which < sample.size(); ++which)
+      tokens += objective->as_scored(sample, which).trained_tokens();
   }
-  return step;
+  return {forest_of(samples, inputs.training), std::move(trained)};
+}
+
+// Every completion is as long as it may be, and unlike the others from its first token on.
+Workload::Step Workload::sampled_step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) const {
+  const objective::ObjectiveOptions& options = inputs.training.objective;
+  std::vector<unit::Sample> prompts;
+  std::vector<int64_t> trained;
+  for (const int64_t index : indices) {
+    const std::span<const int32_t> ids = inputs.data.train[index].input_ids;
+    prompts.insert(prompts.end(), options.completions(), {{.ids = ids.first(std::max<size_t>(ids.size(), 1) - 1)}});
+    trained.insert(trained.end(), options.completions(),
+                   std::min(options.max_tokens, longest_sample_ - std::ssize(ids)));
+  }
+  step::Forest forest = forest_of(prompts, inputs.training);
+  forest.lengthen(options.max_tokens + 1, longest_sample_);
+  return {std::move(forest), std::move(trained)};
 }
 
 generate::Room Workload::answers() const {
@@ -115,11 +143,16 @@ Workload Workload::cut_at(int64_t length) const {
   Workload cut = *this;
   cut.demands_.clear();
   cut.longest_sample_ = std::min(longest_sample_, length * sequences_);
-  for (Step& step : cut.steps_) {
-    for (int64_t& tokens : step.lengths) tokens = std::min(tokens, cut.longest_sample_);
-    for (int64_t& tokens : step.trained) tokens = std::min(tokens, cut.longest_sample_);
-  }
+  for (Step& step : cut.steps_) step.forest.cut_at(length);
   return cut;
+}
+
+Workload Workload::without_sharing() const {
+  Workload apart = *this;
+  apart.demands_.clear();
+  apart.shares_ = false;
+  for (Step& step : apart.steps_) step.forest.flatten();
+  return apart;
 }
 
 const Demand& Workload::demand(const step::Batching& batching) const {
@@ -139,7 +172,8 @@ Demand Workload::partition_all(const step::Batching& batching) const {
   const double share = 1.0 / static_cast<double>(steps_.size());
   std::set<int64_t> sizes;
   for (const Step& step : steps_) {
-    const std::vector<std::vector<step::Pass>> by_rank = step::partition(step.lengths, ranks_, batching);
+    const std::vector<std::vector<step::Pass>> by_rank = step::partition(step.forest, ranks_, batching);
+    demand.is_one_pass = demand.is_one_pass && by_rank[0].size() == 1;
     demand.passes += share * static_cast<double>(by_rank[0].size());
     for (size_t pass = 0; pass < by_rank[0].size(); ++pass) {
       int64_t busiest = 0;
@@ -147,13 +181,13 @@ Demand Workload::partition_all(const step::Batching& batching) const {
         int64_t tokens = 0;
         int64_t trained = 0;
         for (const step::MicroBatch& micro_batch : passes[pass]) {
-          const int64_t before = tokens;
-          for (const int64_t sample : micro_batch) {
-            tokens += step.lengths[sample];
-            trained += step.trained[sample];
-          }
-          demand.micro_batch_tokens = std::max(demand.micro_batch_tokens, tokens - before);
-          if (&passes == &by_rank.front()) sizes.insert(tokens - before);
+          const int64_t rows = step.forest.rows(micro_batch);
+          int64_t targets = 0;
+          for (const int64_t sample : micro_batch) targets += step.trained[sample];
+          tokens += rows;
+          trained += std::min(targets, rows);
+          demand.micro_batch_tokens = std::max(demand.micro_batch_tokens, rows);
+          if (&passes == &by_rank.front()) sizes.insert(rows);
         }
         busiest = std::max(busiest, tokens);
         demand.trained_tokens = std::max(demand.trained_tokens, trained);
@@ -166,10 +200,11 @@ Demand Workload::partition_all(const step::Batching& batching) const {
   demand.sizes = std::ssize(sizes);
   if (is_exact_) return demand;
 
-  const int64_t batch = std::ssize(steps_.front().lengths);
+  const int64_t batch = steps_.front().forest.samples();
   demand.micro_batch_tokens = std::clamp(batching.micro_batch_tokens, longest_sample_, batch * longest_sample_);
   demand.pass_tokens = std::min(demand.micro_batch_tokens * batching.micro_batches, batch * longest_sample_);
   demand.trained_tokens = demand.pass_tokens;
+  demand.is_one_pass = batch * longest_sample_ <= batching.micro_batch_tokens;
   if (sampling_.at_once > 0) demand.sizes = demand.micro_batch_tokens;
   return demand;
 }

@@ -15,8 +15,9 @@ struct Demand {
   int64_t micro_batch_tokens = 0;
   int64_t pass_tokens = 0;
   int64_t trained_tokens = 0;
-  int64_t sizes = 1;       // How many the run's micro-batches come in.
-  generate::Room answers;  // For sampling and for the metrics that generate, beside all that a step takes.
+  bool is_one_pass = true;  // Whether every step is sure to be.
+  int64_t sizes = 1;        // How many the run's micro-batches come in.
+  generate::Room answers;   // For sampling and for the metrics that generate, beside all that a step takes.
 
   // In an average step, on its busiest rank.
   double tokens = 0;
@@ -24,7 +25,7 @@ struct Demand {
   double passes = 0;
 };
 
-// The lengths of the samples in a run's steps, from which its memory follows.
+// The lengths of the samples in a run's steps and what they have in common, from which its memory follows.
 class Workload {
  public:
   // A replica gets room for whatever part of a step it may be given.
@@ -34,6 +35,11 @@ class Workload {
   Workload(const Training& training, int ranks);
 
   int64_t longest_sample() const { return longest_sample_; }
+  int64_t longest_text() const { return sequences_ == 1 ? longest_sample_ : longest_of_pairs_; }
+
+  // Whether a step or the validation has prefixes that are worth computing once; and the workload if none is.
+  bool shares() const { return shares_; }
+  Workload without_sharing() const;
 
   // As it would be with that data.max_length.
   Workload cut_at(int64_t length) const;
@@ -54,17 +60,20 @@ class Workload {
   };
 
   struct Step {
-    std::vector<int64_t> lengths;
-    std::vector<int64_t> trained;
+    step::Forest forest;
+    std::vector<int64_t> trained;  // Each sample's tokens.
   };
 
   void plan_sampling(const Training& training, int64_t longest_prompt);
-  Step step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) const;
+  static Step step_of(std::span<const int64_t> indices, const TrainingInputs& inputs);
+  Step sampled_step_of(std::span<const int64_t> indices, const TrainingInputs& inputs) const;
   Demand partition_all(const step::Batching& batching) const;
 
   int ranks_;
   int64_t sequences_ = 1;  // Of a sample.
   int64_t longest_sample_;
+  int64_t longest_of_pairs_ = 0;  // The longest side.
+  bool shares_ = false;
   generate::Room validation_;
   Sampling sampling_;
   std::vector<Step> steps_;

@@ -1,6 +1,7 @@
 #include "step/partition.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 #include <optional>
 #include <queue>
@@ -12,81 +13,147 @@
 namespace shardtune::step {
 namespace {
 
-// Gives each sample in turn to the lightest micro-batch, and returns the micro-batches from the lightest up.
-std::optional<std::vector<MicroBatch>> fill_micro_batches(std::span<const int64_t> longest_first,
-                                                          std::span<const int64_t> lengths, int64_t count,
-                                                          int64_t tokens) {
-  using Load = std::pair<int64_t, int64_t>;  // Tokens, micro-batch.
-  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
-  for (int64_t micro_batch = 0; micro_batch < count; ++micro_batch) lightest.emplace(0, micro_batch);
-  std::vector<MicroBatch> micro_batches(count);
-  for (const int64_t sample : longest_first) {
-    const auto [load, micro_batch] = lightest.top();
-    if (load > 0 && load + lengths[sample] > tokens) return std::nullopt;
-    micro_batches[micro_batch].push_back(sample);
-    lightest.pop();
-    lightest.emplace(load + lengths[sample], micro_batch);
+// Reading the weights for one more micro-batch costs about as much as this many rows.
+constexpr int64_t kMicroBatchOverhead = 32;
+
+// Samples that go into one micro-batch together. Here and below, a sample is taken to share rows only with the one
+// before it, so `rows` may be too many and is never too few.
+struct Bundle {
+  std::span<const int64_t> samples;
+  int64_t rows = 0;
+};
+
+// The samples in depth-first order, to be cut into bundles.
+class Lineup {
+ public:
+  explicit Lineup(const Forest& forest) : order_(forest.samples_in_order()) {
+    for (size_t i = 0; i < order_.size(); ++i) {
+      alone_.push_back(forest.rows(order_[i]));
+      added_.push_back(i == 0 ? alone_[i] : forest.rows_after(order_[i], order_[i - 1]));
+    }
   }
-  std::vector<MicroBatch> sorted;
-  for (; !lightest.empty(); lightest.pop()) sorted.push_back(std::move(micro_batches[lightest.top().second]));
-  return sorted;
+
+  // No partition has fewer rows, if a sample counts as `tokens` at most.
+  int64_t least_rows(int64_t tokens) const {
+    int64_t rows = 0;
+    for (const int64_t added : added_) rows += std::min(added, tokens);
+    return rows;
+  }
+
+  std::vector<Bundle> singly() const {
+    std::vector<Bundle> bundles;
+    bundles.reserve(order_.size());
+    for (size_t i = 0; i < order_.size(); ++i) bundles.push_back(bundle(i, i + 1));
+    return bundles;
+  }
+
+  // Cut between trees, and within a tree of more than `tokens` where the fewest rows are computed again.
+  std::vector<Bundle> by_trees(int64_t tokens) const {
+    const auto repeated = [&](size_t i) { return i == order_.size() ? 0 : alone_[i] - added_[i]; };
+    std::vector<Bundle> bundles;
+    for (size_t first = 0; first < order_.size();) {
+      const size_t furthest = end_within(first, tokens);
+      size_t end = first + 1;
+      for (size_t i = end + 1; i <= furthest && repeated(end) > 0; ++i) {
+        if (repeated(i) <= repeated(end)) end = i;
+      }
+      bundles.push_back(bundle(std::exchange(first, end), end));
+    }
+    return bundles;
+  }
+
+  // As few for each rank as `tokens` allow, and the largest as small as it can be.
+  std::vector<Bundle> evenly(int ranks, int64_t tokens) const {
+    const int64_t count = ceil_div(std::ssize(filled_to(tokens)), ranks) * ranks;
+    const auto is_too_small = [&](int64_t rows) { return std::ssize(filled_to(rows)) > count; };
+    return filled_to(*std::ranges::partition_point(std::views::iota(int64_t{0}, tokens + 1), is_too_small));
+  }
+
+ private:
+  Bundle bundle(size_t first, size_t end) const {
+    const std::span later = std::span(added_).subspan(first + 1, end - first - 1);
+    return {std::span(order_).subspan(first, end - first), std::accumulate(later.begin(), later.end(), alone_[first])};
+  }
+
+  size_t end_within(size_t first, int64_t tokens) const {
+    size_t end = first + 1;
+    for (int64_t rows = alone_[first]; end < order_.size() && rows + added_[end] <= tokens; ++end) rows += added_[end];
+    return end;
+  }
+
+  std::vector<Bundle> filled_to(int64_t tokens) const {
+    std::vector<Bundle> bundles;
+    for (size_t first = 0; first < order_.size(); first += bundles.back().samples.size())
+      bundles.push_back(bundle(first, end_within(first, tokens)));
+    return bundles;
+  }
+
+  std::vector<int64_t> order_;
+  std::vector<int64_t> alone_;  // Each one's rows,
+  std::vector<int64_t> added_;  // and those of them that the one before lacks.
+};
+
+// Micro-batches from the lightest up. The ranks take one each in a round, and wait for the last.
+struct Deal {
+  std::vector<MicroBatch> micro_batches;
+  int64_t cost = 0;  // In rows.
+};
+
+// Gives each bundle in turn to the lightest micro-batch.
+std::optional<Deal> fill_micro_batches(const Forest& forest, std::span<const Bundle> longest_first, int64_t rounds,
+                                       int ranks, int64_t tokens) {
+  using Load = std::pair<int64_t, int64_t>;  // Rows, micro-batch.
+  std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
+  std::vector<MicroBatch> micro_batches(rounds * ranks);
+  for (int64_t index = 0; index < std::ssize(micro_batches); ++index) lightest.emplace(0, index);
+  for (const Bundle& bundle : longest_first) {
+    const auto [load, index] = lightest.top();
+    MicroBatch& micro_batch = micro_batches[index];
+    const int64_t first = bundle.samples.front();
+    const int64_t common = load > 0 ? forest.rows(first) - forest.rows_after(first, micro_batch.back()) : 0;
+    const int64_t rows = load + bundle.rows - common;
+    if (load > 0 && rows > tokens) return std::nullopt;
+    micro_batch.insert(micro_batch.end(), bundle.samples.begin(), bundle.samples.end());
+    lightest.pop();
+    lightest.emplace(rows, index);
+  }
+  Deal deal;
+  for (; !lightest.empty(); lightest.pop()) {
+    const auto [load, index] = lightest.top();
+    deal.micro_batches.push_back(std::move(micro_batches[index]));
+    if (std::ssize(deal.micro_batches) % ranks == 0) deal.cost += load + kMicroBatchOverhead;
+  }
+  return deal;
+}
+
+Deal deal_out(const Forest& forest, std::vector<Bundle> bundles, int64_t least_rounds, int ranks, int64_t tokens) {
+  std::ranges::stable_sort(bundles, std::greater(), &Bundle::rows);
+  // Ends at the latest with a micro-batch for each bundle.
+  for (int64_t rounds = least_rounds;; rounds += 1 + rounds / 32) {
+    if (std::optional<Deal> deal = fill_micro_batches(forest, bundles, rounds, ranks, tokens)) return std::move(*deal);
+  }
 }
 
 }  // namespace
 
-std::vector<std::vector<Pass>> partition(std::span<const int64_t> lengths, int ranks, const Batching& batching) {
+// Single samples balance best, and suit one prefix that all have. Whole trees suit many small ones, such as groups of
+// completions, and even cuts suit a few large ones.
+std::vector<std::vector<Pass>> partition(const Forest& forest, int ranks, const Batching& batching) {
   const int64_t tokens = batching.micro_batch_tokens;
-  std::vector<int64_t> order(lengths.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](int64_t sample) { return lengths[sample]; });
-  int64_t total = 0;
-  for (const int64_t length : lengths) total += std::min(length, tokens);
-
-  // Ends at the latest with a micro-batch for each sample.
-  for (int64_t rounds = std::max<int64_t>(ceil_div(total, ranks * tokens), 1);; rounds += 1 + rounds / 32) {
-    std::optional<std::vector<MicroBatch>> micro_batches = fill_micro_batches(order, lengths, rounds * ranks, tokens);
-    if (!micro_batches) continue;
-    const int64_t passes = ceil_div(rounds, batching.micro_batches);
-    std::vector by_rank(ranks, std::vector<Pass>(passes));
-    for (int64_t i = 0; i < rounds * ranks; ++i)
-      by_rank[i % ranks][i / ranks % passes].push_back(std::move((*micro_batches)[i]));
-    return by_rank;
-  }
-}
-
-std::vector<std::vector<Pass>> partition_by_stem(std::span<const unit::Sample> samples, int ranks,
-                                                 const Batching& batching) {
-  std::vector<std::span<const int32_t>> stems;
-  stems.reserve(samples.size());
-  for (const unit::Sample& sample : samples) stems.push_back(sample.front().stem());
-  std::vector<int64_t> order(samples.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(
-      order, [&](int64_t a, int64_t b) { return std::ranges::lexicographical_compare(stems[a], stems[b]); });
-  const auto rows_of = [&](size_t i, bool is_branch) {
-    return samples[order[i]].front().useful_length() - (is_branch ? std::ssize(stems[order[i]]) : 0);
-  };
-  const auto follows = [&](size_t i) { return i > 0 && std::ranges::equal(stems[order[i]], stems[order[i - 1]]); };
-  int64_t total = 0;
-  for (size_t i = 0; i < order.size(); ++i) total += rows_of(i, follows(i));
-  const int64_t most = std::min(batching.micro_batch_tokens, ceil_div(total, ranks));
-
-  std::vector<MicroBatch> trees;
-  std::vector<int64_t> lengths;
-  for (size_t i = 0; i < order.size(); ++i) {
-    const bool is_branch = follows(i) && lengths.back() + rows_of(i, /*is_branch=*/true) <= most;
-    if (!is_branch) {
-      trees.emplace_back();
-      lengths.push_back(0);
+  const Lineup lineup(forest);
+  const int64_t least_rounds = std::max<int64_t>(ceil_div(lineup.least_rows(tokens), ranks * tokens), 1);
+  Deal best = deal_out(forest, lineup.singly(), least_rounds, ranks, tokens);
+  if (forest.shares() && best.micro_batches.size() > 1) {
+    for (const std::vector<Bundle>& bundles : {lineup.by_trees(tokens), lineup.evenly(ranks, tokens)}) {
+      if (Deal deal = deal_out(forest, bundles, least_rounds, ranks, tokens); deal.cost < best.cost)
+        best = std::move(deal);
     }
-    trees.back().push_back(order[i]);
-    lengths.back() += rows_of(i, is_branch);
   }
-  std::vector<std::vector<Pass>> by_rank = partition(lengths, ranks, batching);
-  for (MicroBatch& micro_batch : by_rank | std::views::join | std::views::join) {
-    for (const int64_t tree : std::exchange(micro_batch, {}))
-      std::ranges::copy(trees[tree], std::back_inserter(micro_batch));
-  }
+
+  const int64_t passes = ceil_div(std::ssize(best.micro_batches) / ranks, batching.micro_batches);
+  std::vector by_rank(ranks, std::vector<Pass>(passes));
+  for (int64_t i = 0; i < std::ssize(best.micro_batches); ++i)
+    by_rank[i % ranks][i / ranks % passes].push_back(std::move(best.micro_batches[i]));
   return by_rank;
 }
 

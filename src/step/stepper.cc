@@ -21,12 +21,10 @@ Totals sizes_of(std::span<const unit::Sample> samples) {
   return totals;
 }
 
-std::vector<int64_t> lengths_of(std::span<const unit::Sample> samples, bool whole = false) {
-  std::vector<int64_t> lengths(samples.size());
-  for (size_t i = 0; i < samples.size(); ++i) {
-    for (const unit::Sequence& sequence : samples[i]) lengths[i] += sequence.useful_length(whole);
-  }
-  return lengths;
+int64_t rows_saved(const Forest& forest, std::span<const std::vector<Pass>> by_rank) {
+  int64_t saved = forest.rows_apart();
+  for (const MicroBatch& micro_batch : by_rank | std::views::join | std::views::join) saved -= forest.rows(micro_batch);
+  return saved;
 }
 
 void append_references(const unit::Sample& sample, std::vector<double>& references) {
@@ -49,14 +47,17 @@ objective::StepSize divisor(objective::StepSize size) {
 }  // namespace
 
 Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const objective::Objective& objective,
-                 ops::Kernels& kernels, comm::Group& group, const Batching& batching)
+                 ops::Kernels& kernels, comm::Group& group, const Batching& batching, const Sharing& sharing)
     : decoder_(decoder),
       store_(store),
       objective_(objective),
       kernels_(kernels),
       group_(group),
       batching_(batching),
-      late_loss_(kernels) {}
+      sharing_(sharing),
+      late_loss_(kernels) {
+  expect(!sharing || (decoder.options().shares_prefixes && !balances()), "a decoder that takes branches");
+}
 
 Totals Stepper::compute(std::span<const unit::Sample> samples, const PassListener& on_progress) {
   Totals totals = run(samples, samples, on_progress);
@@ -96,11 +97,12 @@ std::vector<double> Stepper::score(std::span<const unit::Sample> samples, const 
                                    bool of_reference) {
   // It fills whatever room the steps needed.
   const model::DecoderOptions& room = decoder_.options();
-  const std::vector<std::vector<Pass>> by_rank = partition(
-      lengths_of(samples), group_.size(), {room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens});
+  const Forest forest(samples, objective_, sharing_);
+  const std::vector<std::vector<Pass>> by_rank =
+      partition(forest, group_.size(), {room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens});
   std::vector<double> own;
   for (int64_t done = 0; const Pass& pass : by_rank[group_.rank()]) {
-    const model::Decoder::Batches batches = pack(samples, pass);
+    const model::Decoder::Batches batches = pack(samples, forest, pass);
     add_scores(of_reference ? references_of(batches) : decoder_.score(batches), own);
     if (on_progress) on_progress(++done, std::ssize(by_rank[0]));
   }
@@ -153,10 +155,10 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
   std::vector<unit::Sample> active;
   std::ranges::copy_if(samples, std::back_inserter(active),
                        [&](const unit::Sample& sample) { return balances() || !objective_.is_idle(sample); });
-  const std::vector<Pass> passes =
-      std::move((decoder_.options().shares_prompts
-                     ? partition_by_stem(active, group_.size(), batching_)
-                     : partition(lengths_of(active, balances()), group_.size(), batching_))[group_.rank()]);
+  const Forest forest(active, objective_, sharing_, /*whole=*/balances());
+  const std::vector<std::vector<Pass>> by_rank = partition(forest, group_.size(), batching_);
+  const std::vector<Pass>& passes = by_rank[group_.rank()];
+  shared_tokens_ = forest.shares() ? rows_saved(forest, by_rank) : 0;
   const double loss_scale = store_.begin_step(size.count);
   if (balances()) {
     measure_balance(whole, on_progress);
@@ -172,7 +174,7 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
   loss_sum_ = 0;
   late_loss_.clear();
   for (int64_t done = 0; const Pass& pass : passes) {
-    const model::Decoder::Batches batches = pack(active, pass, balances());
+    const model::Decoder::Batches batches = pack(active, forest, pass, balances());
     references_.clear();
     if (asks_reference) {
       add_scores(references_of(batches), references_);
@@ -208,12 +210,12 @@ double Stepper::measure_baseline(std::span<const unit::Sample> step, const PassL
 
 // A replica that computes only a part of the step still routes all of it, and so needs no word from the others.
 void Stepper::measure_balance(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  const std::vector<Pass> passes =
-      std::move(partition(lengths_of(samples, /*whole=*/true), group_.size(), batching_)[group_.rank()]);
+  const Forest forest(samples, objective_, {}, /*whole=*/true);
+  const std::vector<Pass> passes = std::move(partition(forest, group_.size(), batching_)[group_.rank()]);
   model::ExpertLoad& load = decoder_.expert_load();
   load.clear(/*with_shares=*/true);
   for (const Pass& pass : passes) {
-    decoder_.route(pack(samples, pass, /*whole=*/true));
+    decoder_.route(pack(samples, forest, pass, /*whole=*/true));
     if (on_progress) on_progress(0, std::ssize(passes));
   }
   const std::vector<double> counts = count_over_ranks(load.counts());
@@ -263,8 +265,8 @@ double Stepper::weigh(const objective::StepSize& size) {
     sum += objective_.loss(scored, take(slopes, count));
     if (figures_) *figures_ += objective_.figures(scored);
   }
-  token_weights_.clear();
-  for (const int64_t place : places_) token_weights_.push_back(static_cast<float>(-slopes_[place]));
+  token_weights_.assign(value_count_, 0);
+  for (size_t i = 0; i < places_.size(); ++i) token_weights_[values_[i]] -= static_cast<float>(slopes_[places_[i]]);
   return sum;
 }
 
@@ -280,30 +282,40 @@ bool Stepper::lacks_references(std::span<const unit::Sample> samples) const {
   return objective_.needs_reference() && !samples.empty() && !samples.front().front().reference;
 }
 
-model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, const Pass& pass, bool whole) {
+model::Decoder::Batches Stepper::pack(std::span<const unit::Sample> samples, const Forest& forest, const Pass& pass,
+                                      bool whole) {
   if (batches_.size() < pass.size()) batches_.resize(pass.size());
   pass_samples_.clear();
+  values_.clear();
   places_.clear();
-  score_count_ = 0;
+  value_count_ = score_count_ = 0;
   for (size_t i = 0; i < pass.size(); ++i) {
     batches_[i].clear();
-    std::span<const int32_t> stem;
+    const std::vector<Forest::Branch> branches = forest.lay_out(pass[i]);
+    std::vector<std::vector<int32_t>> trained_rows(branches.size());
+    for (const Forest::Branch& branch : branches) {
+      const unit::Sequence sequence = objective_.as_scored(samples[branch.sample], branch.sequence);
+      trained_rows[branch.index] = batches_[i].add(sequence, whole, branch.shared_rows);
+    }
+    note_values(batches_[i], trained_rows);
     for (const int64_t index : pass[i]) {
       const unit::Sample& sample = *pass_samples_.emplace_back(&samples[index]);
-      for (size_t which = 0; which < sample.size(); ++which) {
-        const unit::Sequence sequence = objective_.as_scored(sample, which);
-        const auto before = std::exchange(stem, decoder_.options().shares_prompts ? sequence.stem() : stem);
-        if (!stem.empty() && std::ranges::equal(stem, before)) {
-          batches_[i].add_branch(sequence);
-        } else {
-          batches_[i].add(sequence, whole);
-        }
-      }
       objective_.place_values(sample, score_count_, places_);
       score_count_ += objective_.score_count(sample);
     }
   }
+  expect(values_.size() == places_.size(), "a score for each term");
   return std::span(batches_).first(pass.size());
+}
+
+// `trained_rows` has those of each of the batch's sequences, in the order of its samples.
+void Stepper::note_values(const unit::PackedBatch& batch, std::span<const std::vector<int32_t>> trained_rows) {
+  const int64_t width = objective_.width();
+  for (const int32_t row : trained_rows | std::views::join) {
+    const int64_t scored = std::ranges::lower_bound(batch.scored_rows, row) - batch.scored_rows.begin();
+    for (int64_t i = 0; i < width; ++i) values_.push_back(value_count_ + scored * width + i);
+  }
+  value_count_ += std::ssize(batch.scored_rows) * width;
 }
 
 std::span<const float> Stepper::references_of(model::Decoder::Batches batches) {
@@ -312,10 +324,10 @@ std::span<const float> Stepper::references_of(model::Decoder::Batches batches) {
 
 // Appends the scores of the pass that was last packed.
 void Stepper::add_scores(std::span<const float> values, std::vector<double>& scores) const {
-  expect(values.size() == places_.size(), "as many outputs as the objective takes");
+  expect(std::ssize(values) == value_count_, "as many outputs as the objective takes");
   const size_t first = scores.size();
   scores.resize(first + score_count_);
-  for (size_t i = 0; i < values.size(); ++i) scores[first + places_[i]] += values[i];
+  for (size_t i = 0; i < places_.size(); ++i) scores[first + places_[i]] += values[values_[i]];
 }
 
 }  // namespace shardtune::step

@@ -39,9 +39,9 @@ struct Evaluation {
 // adapters off.
 class Stepper {
  public:
-  // The decoder must have room for what `batching` makes of each step.
+  // The decoder must have room for what `batching` makes of each step, and take branches if there is any `sharing`.
   Stepper(model::Decoder& decoder, shard::ShardedStore& store, const objective::Objective& objective,
-          ops::Kernels& kernels, comm::Group& group, const Batching& batching);
+          ops::Kernels& kernels, comm::Group& group, const Batching& batching, const Sharing& sharing = {});
 
   // `reference` must have as much room as the decoder, and outlive this.
   void refer_to(model::Decoder& reference) { reference_ = &reference; }
@@ -68,6 +68,9 @@ class Stepper {
   // Of the samples that were last computed, if the objective has any.
   const std::optional<objective::Figures>& figures() const { return figures_; }
 
+  // Of the samples that were last computed, if prefixes are shared: how many rows that saved, over all ranks.
+  std::optional<int64_t> shared_tokens() const { return sharing_ ? std::optional(shared_tokens_) : std::nullopt; }
+
   // Applies the gradients of the last `compute`. If they or its loss are not finite, throws and changes nothing.
   void commit(const Totals& computed, const optim::OptimizerOptions& optimizer, int64_t step, double rate);
 
@@ -91,7 +94,9 @@ class Stepper {
   double collect_loss(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole);
 
   bool lacks_references(std::span<const unit::Sample> samples) const;
-  model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Pass& pass, bool whole = false);
+  model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Forest& forest, const Pass& pass,
+                               bool whole = false);
+  void note_values(const unit::PackedBatch& batch, std::span<const std::vector<int32_t>> trained_rows);
   std::span<const float> references_of(model::Decoder::Batches batches);
   void add_scores(std::span<const float> values, std::vector<double>& scores) const;
 
@@ -101,17 +106,23 @@ class Stepper {
   ops::Kernels& kernels_;
   comm::Group& group_;
   Batching batching_;
+  Sharing sharing_;
   model::Decoder* reference_ = nullptr;
 
   std::vector<unit::PackedBatch> batches_;
   std::vector<const unit::Sample*> pass_samples_;
-  std::vector<int64_t> places_;  // For each of the decoder's values in the pass, the score that it adds to,
-  int64_t score_count_ = 0;      // of these.
+  // For each of the terms of the pass's scores, which of the decoder's values it is, and which score it adds to. The
+  // value of a shared row is a term of several.
+  std::vector<int64_t> values_;
+  std::vector<int64_t> places_;
+  int64_t value_count_ = 0;
+  int64_t score_count_ = 0;
   std::vector<double> scores_;
   std::vector<double> references_;
   std::vector<double> slopes_;
   std::vector<float> token_weights_;
   double loss_sum_ = 0;
+  int64_t shared_tokens_ = 0;
   LateSum late_loss_;
   std::optional<objective::Figures> figures_;
   Balance balance_;

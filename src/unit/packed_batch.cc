@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/random.h"
 
 namespace shardtune::unit {
@@ -18,14 +19,8 @@ int64_t Sequence::useful_length(bool whole) const {
   return std::max<int64_t>(last, 0);
 }
 
-std::span<const int32_t> Sequence::stem() const {
-  if (labels.empty()) return {};
-  const auto trained = std::ranges::find_if(labels.subspan(1), [](int32_t label) { return label >= 0; });
-  return ids.first(trained == labels.end() ? 0 : trained - labels.begin() - 1);
-}
-
 void PackedBatch::clear() {
-  stems.clear();
+  last_rows_.clear();
   ids.clear();
   positions.clear();
   noise_keys.clear();
@@ -35,30 +30,42 @@ void PackedBatch::clear() {
   targets.clear();
 }
 
-void PackedBatch::add_branch(const Sequence& sequence) {
-  stems.resize(segments.size());
-  const Stem stem =
-      stems.back().rows > 0 ? stems.back() : Stem{segments.back().first_query, std::ssize(sequence.stem())};
-  add_from(stem.rows, sequence, /*whole=*/false);
-  stems.back() = stem;
-}
-
-void PackedBatch::add_from(int64_t first, const Sequence& sequence, bool whole) {
+std::vector<int32_t> PackedBatch::add(const Sequence& sequence, bool whole, int64_t shared_rows) {
   const int64_t length = sequence.useful_length(whole);
-  if (length == 0) return;
-  for (int64_t position = first; position < length; ++position) {
+  expect(shared_rows <= std::min(length, std::ssize(last_rows_)), "shared rows that both sequences have");
+  last_rows_.resize(shared_rows);
+  if (length > shared_rows) add_rows(sequence, shared_rows, length);
+  std::vector<int32_t> trained_rows;
+  for (int64_t position = 0; position < length; ++position) {
     int32_t next = position + 1 < std::ssize(sequence.labels) ? sequence.labels[position + 1] : -1;
     if (sequence.labels.empty() && position + 1 == length) next = 0;
-    if (next < 0) continue;
-    scored_rows.push_back(tokens() + position - first);
-    targets.push_back(next);
+    if (next >= 0) score(trained_rows.emplace_back(last_rows_[position]), next);
   }
+  return trained_rows;
+}
+
+void PackedBatch::add_rows(const Sequence& sequence, int64_t first_position, int64_t length) {
   const RandomStream noise(sequence.noise_key);
-  for (int64_t position = first; position < length; ++position)
+  for (int64_t position = first_position; position < length; ++position) {
     noise_keys.push_back(static_cast<int32_t>(noise.bits(position)));
+    last_rows_.push_back(static_cast<int32_t>(tokens() + position - first_position));
+  }
   whole_lengths.push_back(std::ssize(sequence.ids));
-  append(sequence.ids.subspan(first, length - first), tokens(), first);
-  if (!stems.empty()) stems.emplace_back();
+  append(sequence.ids.subspan(first_position, length - first_position), tokens(), first_position);
+  if (first_position == 0) return;
+  const int64_t fork = last_rows_[first_position - 1];
+  const auto parent = std::ranges::upper_bound(segments, fork, {}, &ops::Segment::first_query) - 1;
+  segments.back().parent = parent - segments.begin();
+  segments.back().parent_rows = fork + 1 - parent->first_query;
+}
+
+// A shared row may be scored already, or may not have been trained in the sequences so far.
+void PackedBatch::score(int32_t row, int32_t target) {
+  const int64_t place = std::ranges::lower_bound(scored_rows, row) - scored_rows.begin();
+  if (place < std::ssize(scored_rows) && scored_rows[place] == row)
+    return expect(targets[place] == target, "one target for a shared row");
+  scored_rows.insert(scored_rows.begin() + place, row);
+  targets.insert(targets.begin() + place, target);
 }
 
 void PackedBatch::add_continuation(std::span<const int32_t> new_ids, int64_t text, int64_t cache_row, int64_t cached,

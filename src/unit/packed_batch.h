@@ -29,29 +29,20 @@ struct Sequence {
   // Under a causal mask, the tokens from the last trained one on affect no loss, but for the experts' balancing loss,
   // which takes the `whole` sequence.
   int64_t useful_length(bool whole = false) const;
-
-  // The tokens before the first row that is scored: all that a prompt's completions have in common.
-  std::span<const int32_t> stem() const;
 };
 
 // What a step counts, and never splits between micro-batches.
 using Sample = std::vector<Sequence>;
 
-// Where the start of a sequence lies, if it is another's too and so has no rows of its own.
-struct Stem {
-  int64_t first_row = 0;
-  int64_t rows = 0;
-};
-
-// A micro-batch: sequences laid end to end, with no padding. It may be empty.
+// A micro-batch: sequences laid end to end, with no padding. One that opens like the one before it has rows only for
+// the rest, as a branch. It may be empty.
 struct PackedBatch {
   std::vector<int32_t> ids;
   std::vector<int32_t> positions;
   std::vector<int32_t> noise_keys;  // Of each token, for ops::Draw.
   std::vector<ops::Segment> segments;
-  std::vector<Stem> stems;             // Of each segment. Empty unless one is a branch.
   std::vector<int64_t> whole_lengths;  // Of each segment's sequence, with the end that affects no loss.
-  std::vector<int32_t> scored_rows;    // The rows whose prediction is wanted,
+  std::vector<int32_t> scored_rows;    // The rows whose prediction is wanted, each once and rising,
   std::vector<int32_t> targets;  // and the token that each should predict. Empty when generating, and 0 for a head.
 
   int64_t tokens() const { return std::ssize(ids); }
@@ -59,10 +50,9 @@ struct PackedBatch {
   // Keeps the memory.
   void clear();
 
-  void add(const Sequence& sequence, bool whole = false) { add_from(0, sequence, whole); }
-
-  // Adds only what follows the sequence's stem, which must be that of the last one added.
-  void add_branch(const Sequence& sequence);
+  // Its first `shared_rows` are those of the sequence that was added last, and predict the same tokens if any. Returns
+  // the row that predicts each of its trained tokens.
+  std::vector<int32_t> add(const Sequence& sequence, bool whole = false, int64_t shared_rows = 0);
 
   // Continues the text with the number `text`, which has `cached` tokens in a key and value cache, from the row
   // `cache_row` on. It has `whole_length` so far, which is more than these if a prompt goes in by parts.
@@ -70,8 +60,11 @@ struct PackedBatch {
                         int64_t whole_length);
 
  private:
-  void add_from(int64_t first, const Sequence& sequence, bool whole);
+  void add_rows(const Sequence& sequence, int64_t first_position, int64_t length);
+  void score(int32_t row, int32_t target);
   void append(std::span<const int32_t> new_ids, int64_t first_key, int64_t first_position);
+
+  std::vector<int32_t> last_rows_;  // Of each token of the sequence that was added last.
 };
 
 }  // namespace shardtune::unit

@@ -20,7 +20,7 @@ def test_two_gpus_sample_and_learn_as_one_cpu_does(hold, tmp_path):
     assert_equal_policies(on_gpu, on_cpu, read_tensors(base))
 
 
-# Keys that layers share, with a window; sinks and experts; and a model that cannot share a prompt.
+# Keys that layers share, with a window; sinks and experts; and convolutions.
 @pytest.mark.parametrize(
     ("family", "config"),
     [("gemma4_text", {}), ("gpt_oss", {"num_experts_per_tok": 5}), ("lfm2", {})],
@@ -33,8 +33,10 @@ def test_a_cpu_that_computes_each_prompt_once_learns_as_a_gpu_that_repeats_it(fa
         shutil.copy(file, base)
     data = write_lines(tmp_path / "prompts.jsonl", rows)
     settings = [*SAMPLING, reward_command(tmp_path), "train.steps=2", "train.batch=2", "train.recompute=true"]
-    # A group fits a micro-batch, but its whole sequences go through attention in parts.
+    # A group fits a micro-batch only if its prompt is shared.
     on_cpu = train(base, data, tmp_path / "cpu", *settings, "train.micro_batch_tokens=90")
-    on_gpu = train(base, data, tmp_path / "gpu", *settings, "device=cuda", program="shardtune_on_stand_in")
+    settings += ["device=cuda", "train.share_prefixes=false"]
+    on_gpu = train(base, data, tmp_path / "gpu", *settings, program="shardtune_on_stand_in")
+    assert all(line["shared_tokens"] > 0 for line in on_cpu.metrics)
     start = read_tensors(base)
     assert_equal_policies(on_cpu, on_gpu, {name: start[name] for name in on_gpu.weights})

@@ -66,6 +66,20 @@ TEST_P(LayoutMatrix, MatchesItWithExpertsAndARecurrence) {
   }
 }
 
+TEST_P(LayoutMatrix, MatchesItWithSharedPrefixes) {
+  plain_.opens_alike = true;
+  reference_ = train(plain_, 1);
+  for (uint64_t trial = 0; trial < 8; ++trial) {
+    const RandomStream random = RandomStream(trial).at(plain_.tied).at(plain_.lora);
+    TinySettings settings = with_random_controls(plain_, random);
+    settings.batching.micro_batch_tokens += 50;
+    settings.sharing = {.least_rows = trial % 4 < 2 ? 1 : 4};
+    const Trained run = train(settings, settings.store.replicas * (1 + trial % 2));
+    EXPECT_GT(run.shared_tokens, 0) << "trial " << trial;
+    EXPECT_TRUE(equals(run, reference_)) << "trial " << trial;
+  }
+}
+
 TEST_P(LayoutMatrix, MatchesItWithMuon) {
   plain_.optimizer = optim::Optimizer::kMuon;
   const Trained with_muon = train(plain_, 1);

@@ -102,7 +102,7 @@ TEST(Partition, GivesEverySampleOnceAndEveryRankEquallyManyPasses) {
 
     const int64_t per_pass = 1 + draw.bits(4) % 3;
 
-    const std::vector<std::vector<Pass>> by_rank = partition(lengths, ranks, {tokens, per_pass});
+    const std::vector<std::vector<Pass>> by_rank = partition(Forest(lengths), ranks, {tokens, per_pass});
     std::vector<int> given(lengths.size());
     for (const std::vector<Pass>& passes : by_rank) {
       ASSERT_EQ(passes.size(), by_rank[0].size());
