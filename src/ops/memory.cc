@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/quantity.h"
 #include "ops/kernels.h"
@@ -12,6 +13,10 @@ namespace {
 
 // Small matrices share an allocation, so that they can share its huge pages.
 constexpr int64_t kSlabBytes = int64_t{64} << 20;
+
+int64_t aligned_bytes(int64_t elements, DType type) {
+  return round_up(std::max<int64_t>(elements * bytes_of(type), 1), kAlignment);
+}
 
 }  // namespace
 
@@ -29,7 +34,7 @@ Allocation allocate_host(int64_t bytes) {
 }
 
 Matrix Arena::matrix(int64_t rows, int64_t cols, DType type, Place place) {
-  const int64_t bytes = round_up(std::max<int64_t>(rows * cols * bytes_of(type), 1), kAlignment);
+  const int64_t bytes = aligned_bytes(rows * cols, type);
   bytes_[static_cast<size_t>(purpose_)][static_cast<size_t>(place)] += bytes;
   static std::byte nowhere;
   if (!is_real()) return {&nowhere, type, place, rows, cols, cols};
@@ -46,6 +51,28 @@ Matrix Arena::matrix(int64_t rows, int64_t cols, DType type, Place place) {
   const Matrix matrix{unused.data(), type, place, rows, cols, cols};
   unused = unused.subspan(bytes);
   return matrix;
+}
+
+// Takes the highest place, since the lower ones are idle for longer and so can serve more units. It leaves no sliver
+// below itself, though: a few large gaps hold more than many small ones.
+Matrix Arena::saved_matrix(int unit, int64_t rows, int64_t cols, DType type) {
+  const int64_t bytes = aligned_bytes(rows * cols, type);
+  for (int64_t i = std::ssize(gaps_) - 1; i >= 0; --i) {
+    const int64_t room = std::min(gaps_[i].end, idle_bytes_[unit]) - gaps_[i].begin;
+    if (room < bytes) continue;
+    const int64_t end = gaps_[i].begin + (room < 2 * bytes ? bytes : room);
+    const Gap above{end, std::exchange(gaps_[i].end, end - bytes)};
+    if (above.begin < above.end) gaps_.insert(gaps_.begin() + i + 1, above);
+    return {shared_ + end - bytes, type, Place::kDevice, rows, cols, cols};
+  }
+  return matrix(rows, cols, type);
+}
+
+void Arena::share(const Matrix& memory, std::vector<int64_t> idle_bytes) {
+  expect(shared_ == nullptr && memory.place == Place::kDevice, "one matrix on the device to share");
+  shared_ = memory.data;
+  idle_bytes_ = std::move(idle_bytes);
+  gaps_ = {{0, std::ssize(memory.bytes())}};
 }
 
 }  // namespace shardtune::ops

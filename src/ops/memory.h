@@ -53,11 +53,24 @@ class Arena {
 
   Matrix matrix(int64_t rows, int64_t cols, DType type, Place place = Place::kDevice);
 
+  // A matrix on the device that only a training pass uses, until its backward pass releases `unit`. It lies in shared
+  // memory if that has room, and then is not zeroed and counts for nothing.
+  Matrix saved_matrix(int unit, int64_t rows, int64_t cols, DType type);
+
+  // Lets saved matrices lie in one of the arena's own, whose first idle_bytes[unit] a training pass has no other use
+  // for until it releases that unit.
+  void share(const Matrix& memory, std::vector<int64_t> idle_bytes);
+
   int64_t bytes(Purpose purpose, Place place) const {
     return bytes_[static_cast<size_t>(purpose)][static_cast<size_t>(place)];
   }
 
  private:
+  struct Gap {
+    int64_t begin;
+    int64_t end;
+  };
+
   Arena() = default;
 
   Kernels* kernels_ = nullptr;
@@ -65,6 +78,10 @@ class Arena {
   std::vector<Allocation> allocations_;
   std::array<std::span<std::byte>, 2> unused_;  // What is left of the newest allocation in each place.
   std::array<std::array<int64_t, 2>, kPurposes.size()> bytes_{};
+
+  std::byte* shared_ = nullptr;
+  std::vector<int64_t> idle_bytes_;
+  std::vector<Gap> gaps_;  // The bytes of the shared memory in which no saved matrix lies, in order.
 };
 
 }  // namespace shardtune::ops

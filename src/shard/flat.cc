@@ -1,5 +1,9 @@
 #include "shard/flat.h"
 
+#include <algorithm>
+#include <numeric>
+#include <ranges>
+
 namespace shardtune::shard {
 
 using ops::DType;
@@ -11,13 +15,15 @@ Flat::Flat(const unit::Unit& of_unit, FlatLayout flat_layout, int rank, const St
     : unit(&of_unit),
       layout(std::move(flat_layout)),
       owned(layout.owned_by(rank)),
-      streamed(!layout.trained && layout.code != ops::Code::kNf4 && options.offload == Offload::kDisk) {
+      streamed(!layout.trained && layout.code != ops::Code::kNf4 && options.offload == Offload::kDisk),
+      rounds_on_use(options.rounds_on_use && options.offload == Offload::kNone && layout.trained &&
+                    layout.owners == 1 && layout.type != DType::kF32) {
+  const DType kept_type = rounds_on_use ? DType::kF32 : layout.type;
   if (!streamed) {
     weights = allocator.make(Purpose::kWeights, in_code(layout.code, kept_weights()).count,
-                             layout.code ? DType::kI32 : layout.type);
+                             layout.code ? DType::kI32 : kept_type);
   }
   if (!layout.trained) return;
-  grads = allocator.make(Purpose::kGradients, kept_grads().count, DType::kF32);
   state.push_back(is_rounded() ? allocator.make(Purpose::kOptimizer, owned.count, DType::kF32) : owned_weights());
   state_codes.emplace_back();
   state_names.emplace_back("weight");
@@ -64,12 +70,38 @@ void Flat::read_words(const TileCallback& read, Range range, const Matrix& words
   kernels.zero(in_code(layout.code, {covered, range.count - covered}).of(words));
 }
 
-void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::* member, unit::UnitView& view) const {
+void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::*member, unit::UnitView& view) const {
   for (const Piece& piece : layout.parameters) {
     const unit::Parameter& parameter = unit->parameters[piece.parameter];
     view.parameters[piece.parameter].*member =
         whole.col_range(piece.offset, piece.count).shaped(parameter.rows, parameter.cols());
   }
+}
+
+void place_gradients(Flats& flats, const StoreOptions& options, StorageAllocator& allocator, ops::Arena& arena) {
+  const auto elements = [](const Flat& flat) { return flat.layout.trained ? flat.kept_grads().count : 0; };
+  int64_t total = 0;
+  for (Flat& flat : flats | std::views::join) {
+    total += elements(flat);
+    if (flat.layout.trained && !options.has_shared_gradients())
+      flat.grads = allocator.make(Purpose::kGradients, elements(flat), DType::kF32);
+  }
+  if (!options.has_shared_gradients() || total == 0) return;
+
+  // In one vector that the backward pass fills from its end, so that all below the current unit is idle.
+  const Storage all = allocator.make(Purpose::kGradients, total, DType::kF32);
+  std::vector<size_t> units(flats.size());
+  std::iota(units.begin(), units.end(), 0);
+  std::ranges::stable_sort(units, std::greater(), [&](size_t unit) { return flats[unit].front().unit->backward_turn; });
+  std::vector<int64_t> idle_bytes(flats.size());
+  for (int64_t first = 0; const size_t unit : units) {
+    idle_bytes[unit] = first * bytes_of(DType::kF32);
+    for (Flat& flat : flats[unit]) {
+      if (flat.layout.trained) flat.grads = all.part({first, elements(flat)});
+      first += elements(flat);
+    }
+  }
+  arena.share(all.memory(), std::move(idle_bytes));
 }
 
 int64_t longest_flat(const Flats& flats, const std::function<bool(const FlatLayout&)>& counts) {

@@ -32,8 +32,8 @@ struct Flat {
   // Whether the weights come as the words in which they are kept.
   bool comes_in_code() const { return layout.code && is_published(*layout.code); }
 
-  // Whether the model's weights are a rounded copy of the master's.
-  bool is_rounded() const { return layout.trained && layout.type != ops::DType::kF32; }
+  // Whether `weights` are a rounded copy of the master's.
+  bool is_rounded() const { return layout.trained && layout.type != ops::DType::kF32 && !rounds_on_use; }
 
   // Fills `values` with `range`, converting from what `read` gives: each parameter's stored type, or else `type`.
   // `tile` is host memory for kTileElements floats.
@@ -45,14 +45,15 @@ struct Flat {
                   ops::Kernels& kernels) const;
 
   // Points one member of each of its parameters' views into `whole`.
-  void lend(const ops::Matrix& whole, ops::Matrix unit::ParameterView::* member, unit::UnitView& view) const;
+  void lend(const ops::Matrix& whole, ops::Matrix unit::ParameterView::*member, unit::UnitView& view) const;
 
   const unit::Unit* unit;
   FlatLayout layout;
   Range owned;
-  bool streamed;    // Frozen and offloaded to disk: it has no storage but the model's own files.
-  Storage weights;  // In words, if they are in a code.
-  Storage grads;
+  bool streamed;               // Frozen and offloaded to disk: it has no storage but the model's own files.
+  bool rounds_on_use;          // `weights` are the master's, and the model sees them in a narrower type.
+  Storage weights;             // In words, if they are in a code.
+  Storage grads;               // Made by `place_gradients`.
   std::vector<Storage> state;  // The fp32 master weights and then the optimizer's vectors, for `owned`,
   std::vector<std::optional<ops::Code>> state_codes;  // the code that each is in, if any,
   std::vector<std::string_view> state_names;          // and its name.
@@ -64,6 +65,9 @@ struct Flat {
 
 // By unit.
 using Flats = std::vector<std::vector<Flat>>;
+
+// Gives every trained buffer the storage for its gradient.
+void place_gradients(Flats& flats, const StoreOptions& options, StorageAllocator& allocator, ops::Arena& arena);
 
 // The elements of the longest buffer whose layout `counts`, or of any. 0 if there is none.
 int64_t longest_flat(const Flats& flats, const std::function<bool(const FlatLayout&)>& counts = {});

@@ -47,12 +47,17 @@ GradientSink::GradientSink(const StoreOptions& options, Flats& flats, Transport&
 void GradientSink::begin_step(float scale) {
   scale_ = scale;
   last_pass_ = false;
+  next_turn_ = 0;
   for (std::vector<Flat>& of_unit : flats_) {
     for (Flat& flat : of_unit) flat.has_gradient = false;
   }
 }
 
 void GradientSink::lend(int unit, unit::UnitView& view) {
+  const bool is_shared = options_.has_shared_gradients();
+  const int turn = flats_[unit].front().unit->backward_turn;
+  expect(!is_shared || turn >= next_turn_, "one pass to a step, with each gradient in its turn");
+  next_turn_ = turn + 1;
   transport_.wait(slots_.front().departure);
   view.grad_write = Write::kOverwrite;
   int64_t staged = 0;
@@ -69,7 +74,12 @@ void GradientSink::lend(int unit, unit::UnitView& view) {
   }
   for (const Loan& loan : loans_) {
     loan.flat->lend(loan.lent, &unit::ParameterView::grad, view);
-    if (writable_in_place(*loan.flat) && !unfused_) continue;
+    if (writable_in_place(*loan.flat) && !unfused_) {
+      // Activations or rounded weights may have lain here since the last step.
+      if (!loan.flat->has_gradient && (is_shared || loan.flat->rounds_on_use))
+        loan.flat->layout.zero_gaps(kernels_, loan.flat->layout.all(), loan.lent);
+      continue;
+    }
     // This memory still holds another unit's gradient.
     if (view.grad_write == Write::kAdd) {
       kernels_.zero(loan.lent);

@@ -71,6 +71,7 @@ class GradientSink {
   GradientListener on_complete_;
   float scale_ = 1;
   bool last_pass_ = false;
+  int next_turn_ = 0;  // No unit before it may write its gradient in this step, if their memory is shared.
 };
 
 }  // namespace shardtune::shard

@@ -30,6 +30,8 @@ struct StateVector {
 };
 
 struct StoreOptions {
+  bool has_shared_gradients() const { return shares_gradients && offload == Offload::kNone; }
+
   ops::DType compute = ops::DType::kF32;
   std::vector<StateVector> optimizer_state;
   bool whole_matrices = false;           // Whether the optimizer needs each hidden matrix whole.
@@ -53,6 +55,13 @@ struct StoreOptions {
   bool overlap = true;
   bool experts_on_demand = false;  // On one rank, only those that are chosen are read and decoded. For few tokens.
   bool fuse_grad_accumulation = true;
+
+  // Two savings for what is not offloaded. If every step is one pass, what its forward pass saves may lie in the
+  // gradients that its backward pass has yet to write (Arena::saved_matrix).
+  bool shares_gradients = false;
+  // Trained weights that a rank owns whole may be kept in fp32 alone, and rounded for each visit. A round of sampling
+  // then holds them rounded in their gradients' memory, and so must not come between a step's passes and its update.
+  bool rounds_on_use = false;
 
   // For rounds of sampling, room for a whole copy of the weights that are sharded or offloaded,
   bool holds_round = false;

@@ -13,7 +13,7 @@ using ops::DType;
 using ops::Matrix;
 
 Flats place_units(std::span<const unit::Unit> units, const StoreOptions& options, const comm::Group& world,
-                  StorageAllocator& allocator) {
+                  StorageAllocator& allocator, ops::Arena& arena) {
   expect(world.size() % options.replicas == 0, "replicas that divide the ranks");
   const int ranks = world.size() / options.replicas;
   Flats flats(units.size());
@@ -24,6 +24,7 @@ Flats place_units(std::span<const unit::Unit> units, const StoreOptions& options
       if (flat.layout.trained) flat.trained_index = trained++;
     }
   }
+  place_gradients(flats, options, allocator, arena);
   return flats;
 }
 
@@ -39,7 +40,7 @@ ShardedStore::ShardedStore(std::span<const unit::Unit> units, const StoreOptions
     : options_(options),
       kernels_(kernels),
       allocator_(options, arena, traffic_),
-      flats_(place_units(units, options, world, allocator_)),
+      flats_(place_units(units, options, world, allocator_, arena)),
       transport_(options, flats_, kernels, arena, world, traffic_),
       loader_(options, flats_, transport_, arena),
       weights_(options, flats_, transport_, arena),

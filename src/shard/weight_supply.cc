@@ -1,6 +1,7 @@
 #include "shard/weight_supply.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/quantity.h"
 
@@ -27,6 +28,21 @@ int64_t slot_words(const std::vector<Flat>& flats) {
   int64_t words = 0;
   for (const Flat& flat : flats) words += slot_words(flat);
   return words;
+}
+
+int64_t most_rounded_elements(const Flats& flats) {
+  int64_t most = 0;
+  for (const std::vector<Flat>& of_unit : flats) {
+    int64_t elements = 0;
+    for (const Flat& flat : of_unit) elements += flat.rounds_on_use ? flat.layout.elements : 0;
+    most = std::max(most, elements);
+  }
+  return most;
+}
+
+// No gradient is kept through a round, in which rounding for each token would cost more than the matmuls.
+Matrix rounded_for_round(const Flat& flat) {
+  return as_vector(flat.grads.memory(), flat.layout.type, flat.layout.elements);
 }
 
 bool is_whole_on_device(const Flats& flats) {
@@ -66,6 +82,8 @@ WeightSupply::WeightSupply(const StoreOptions& options, Flats& flats, Transport&
   if (!slot_per_unit_) sizes.assign(options.overlap ? 2 : 1, std::ranges::max(sizes));
   arena.use_for(ops::Purpose::kTransfers);
   for (const int64_t words : sizes) slots_.push_back({arena.matrix(1, words, ops::DType::kI32)});
+  if (const int64_t elements = most_rounded_elements(flats); elements > 0)
+    rounded_ = arena.use_for(ops::Purpose::kWeights).matrix(1, elements, options.compute);
   arena.use_for(ops::Purpose::kHeldWeights);
   for (size_t unit = 0; unit < flats.size(); ++unit) {
     for (const Flat& flat : flats[unit])
@@ -83,7 +101,7 @@ void WeightSupply::set_source(TileCallback read) {
 template <typename Body>
 void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) const {
   int64_t used = 0;
-  for (size_t index = 0; Flat& flat : flats_[unit]) {
+  for (size_t index = 0; Flat & flat : flats_[unit]) {
     const Matrix room = slot.memory.col_range(used, slot_words(flat));
     Whole whole;
     whole.used =
@@ -100,8 +118,10 @@ void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) 
 
 void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
   const Slot& slot = is_holding() ? slot_while_holding(unit) : wait_for(unit, next);
+  int64_t first_rounded = 0;
   for_each_whole(unit, slot, [&](const Flat& flat, const Whole& whole) {
-    flat.lend(whole.used, &unit::ParameterView::weight, view);
+    flat.lend(flat.rounds_on_use ? rounded(flat, first_rounded) : whole.used, &unit::ParameterView::weight, view);
+    if (flat.rounds_on_use) first_rounded += flat.layout.elements;
     if (lends_codes(flat)) {
       lend_codes(flat, whole.gathered, view);
     } else if (is_holding() && !slot_per_unit_) {
@@ -114,6 +134,14 @@ void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
   view.fetch_rows = [this, unit, &slot](int parameter, int64_t first_row, int64_t rows) {
     fetch_rows(unit, slot, parameter, {first_row, rows});
   };
+}
+
+// On the model's threads, which are many, and which then have the result in their caches.
+Matrix WeightSupply::rounded(const Flat& flat, int64_t first) const {
+  if (in_round_) return rounded_for_round(flat);
+  const Matrix room = rounded_.col_range(first, flat.layout.elements);
+  transport_.model.copy(flat.weights.memory(), room);
+  return room;
 }
 
 void WeightSupply::forget() {
@@ -129,6 +157,11 @@ void WeightSupply::begin_round() {
   expect(!in_round_, "the round before to have ended");
   in_round_ = true;
   empty_shared_slots();
+  for (Flat& flat : flats_ | std::views::join) {
+    if (!flat.rounds_on_use) continue;
+    flat.has_gradient = false;
+    transport_.model.copy(flat.weights.memory(), rounded_for_round(flat));
+  }
   if (!holds_round_ || (holds_frozen_ && holds_trained_)) return;
   for (int unit = 0; unit < std::ssize(flats_); ++unit) hold(unit);
   transport_.wait_for_all();

@@ -54,6 +54,7 @@ class WeightSupply {
   void empty_shared_slots();
   void hold(int unit);
   void make_int8_copies(int unit);
+  ops::Matrix rounded(const Flat& flat, int64_t first) const;
   const Slot& wait_for(int unit, int next);
   Slot& request(int unit, const Slot* in_use);
   void fetch(const Flat& flat, bool stale, const Whole& whole) const;
@@ -70,6 +71,7 @@ class WeightSupply {
   bool experts_on_demand_;
   bool holds_round_;
   std::vector<Slot> slots_;
+  ops::Matrix rounded_;  // For the current unit's buffers that are rounded on use.
   TileCallback source_;
 
   // For a round that is held, by unit: each flat buffer as it is kept, unless it is whole on the device anyway.

@@ -44,6 +44,7 @@ struct Parameter {
 struct Unit {
   std::string name;
   std::vector<Parameter> parameters;
+  int backward_turn = 0;  // A backward pass writes the units' gradients in the order of these.
 };
 
 struct Visit {

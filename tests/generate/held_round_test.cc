@@ -111,6 +111,16 @@ TEST(HeldRounds, GiveTheTokensOfOneRankAndLeaveTrainingAsItWas) {
   }
 }
 
+TEST(HeldRounds, RoundWeightsIntoTheGradientsAndLeaveTrainingAsItWas) {
+  TinySettings settings;
+  settings.store.compute = ops::DType::kBF16;
+  const Rounds with_copy = sample_and_train(settings, 1);
+  settings.store.rounds_on_use = true;
+  const Rounds without = sample_and_train(settings, 1);
+  EXPECT_EQ(without.completions, with_copy.completions);
+  EXPECT_EQ(without.weights, with_copy.weights);
+}
+
 TEST(HeldRounds, GatherEachWeightOnceAndAgainOnlyWhenItHasChanged) {
   for (const bool lora : {false, true}) {
     const TinySettings settings = placed({.lora = lora}, Strategy::kOptimGradsParams, Offload::kNone, true);

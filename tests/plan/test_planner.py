@@ -48,6 +48,22 @@ def test_the_plan_is_within_a_tenth_of_the_peak(medium, tmp_path, ranks, setting
     )
 
 
+def test_a_step_of_one_long_pass_takes_less_memory_and_gives_the_same_weights(medium, tmp_path):
+    rows = [{"input_ids": list(range(first, first + 400))} for first in range(4)]
+    data = write_lines(tmp_path / "rows.jsonl", rows)
+    settings = [*medium, f"data.train={data}", "train.batch=2", "train.epochs=1", "train.precision=bf16"]
+    settings += ["train.micro_batch_tokens=1024", "train.recompute=false", "train.save_dtype=fp32"]
+    # Offload has neither saving.
+    lean, plain = (plan(*settings, f"parallel.offload={offload}") for offload in ("none", "cpu"))
+    state = sum(lean["host_bytes"][purpose] for purpose in ("weights", "gradients", "optimizer"))
+    assert state < 16.5 * lean["trained_parameters"]
+    assert lean["host_bytes"]["activations"] < plain["host_bytes"]["activations"] - 3 * lean["trained_parameters"]
+    assert lean["peak_host_bytes"] == pytest.approx(finish_of(tmp_path / "lean", *settings)["peak_bytes"], rel=0.1)
+    finish_of(tmp_path / "plain", *settings, "parallel.offload=cpu")
+    first, second = ((tmp_path / run / "model/model.safetensors").read_bytes() for run in ("lean", "plain"))
+    assert first == second
+
+
 def test_the_plan_covers_the_kernels_of_many_sizes_of_micro_batch(medium, tmp_path):
     data = write_lines(tmp_path / "rows.jsonl", random_rows(60, longest=40))
     varied = [*medium, f"data.train={data}", "train.batch=2", "train.epochs=auto", "lora.rank=16"]
@@ -86,6 +102,7 @@ def test_what_a_strategy_shards_falls_as_one_over_the_ranks():
     sharded["optim_grads_params"] = ["optimizer", "gradients", "weights"]
     for strategy, purposes in sharded.items():
         settings = [model, f"parallel.sharding={strategy}", "parallel.offload=none", "train.precision=bf16"]
+        settings += ["data.max_length=256", "train.micro_batch_tokens=256", "train.recompute=false"]
         eight, hybrid = plan(*settings, ranks=8), plan(*settings, "parallel.replicas=2", ranks=8)
         assert eight["trained_parameters"] == 1_235_814_400
         for purpose, bytes_each in {"weights": 2, "gradients": 4, "optimizer": 12}.items():

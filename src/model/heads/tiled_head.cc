@@ -73,7 +73,8 @@ TiledHead::TiledHead(const Architecture& model, ops::Kernels& kernels, ops::Aren
     if (block.first_id + block.ids > options.kept_ids) break;
     kept_ids_ = block.first_id + block.ids;
     for (int64_t row = 0; row < block.ids; row += options_.tile.ids) {
-      kept_.push_back(arena.matrix(trained_tokens, std::min(options_.tile.ids, block.ids - row), compute));
+      kept_.push_back(
+          arena.saved_matrix(block.unit, trained_tokens, std::min(options_.tile.ids, block.ids - row), compute));
     }
   }
   kept_max_ = arena.matrix(trained_tokens, std::ssize(kept_), DType::kF32);
