@@ -13,7 +13,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from compare import HAS_BF16
+from baseline_settings import HAS_BF16
 from gsm8k_trial import CHAT_MODEL, add_gsm8k_option, first_rows
 from measure import (
     BASELINES,

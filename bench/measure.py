@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -25,8 +26,6 @@ type Line = dict[str, Any]
 class Measurement:
     tokens_per_second: float
     peak_mib: float  # Of the largest process.
-    first_step: Line  # Its loss and tokens show that two sides did the same work.
-    operations_per_second: float = 0  # In matmuls, over all ranks.
 
 
 @contextlib.contextmanager
@@ -74,6 +73,12 @@ def shardtune(*words: str | Path) -> str:
     return run_measuring_memory([PROGRAM, *words])[0]
 
 
+def usual_threads(model: str | Path) -> int:
+    """One for each physical core, within a container's quota."""
+    plan = subprocess.run([PROGRAM, "plan", f"model={model}"], capture_output=True, text=True, check=True)
+    return int(re.findall(r"x (\d+) thread", plan.stdout + plan.stderr)[0])
+
+
 def validation_loss(model: str | Path, *settings: str) -> float:
     return float(json.loads(shardtune("eval", model, *settings, "--json"))["loss"])
 
@@ -91,13 +96,11 @@ def measure_training(
     program: Path = PROGRAM,
 ) -> Measurement:
     with scratch_folder() as output:
-        command: list[str | Path] = [program, "train", "--profile", f"model={model}", f"data.train={data}"]
+        command: list[str | Path] = [program, "train", f"model={model}", f"data.train={data}"]
         command += [f"output={output}", "data.shuffle=false", "optimizer.lr=1e-5", "checkpoint.every=0"]
         _, peak_mib = run_measuring_memory([*command, *settings], threads)
         steps = read_lines(output / "metrics.jsonl")
-        ranks = json.loads((output / "profile.json").read_text())["ranks"]
-    rate = sum(kernel["operations"] / rank["seconds"] for rank in ranks for kernel in rank["kernels"])
-    return Measurement(median_speed(steps[untimed_steps:]), peak_mib, steps[0], rate)
+    return Measurement(median_speed(steps[untimed_steps:]), peak_mib)
 
 
 def median_and_range(values: Sequence[float], unit: str = "") -> str:

@@ -28,6 +28,14 @@ def answer_rows(vocabulary: int, rows: int) -> list[Line]:
     return [row() for _ in range(rows)]
 
 
+def chat_rows(vocabulary: int, rows: int, system_tokens: int, own_tokens: int) -> list[Line]:
+    """One untrained system text, and then each row's own tokens, which are trained."""
+    generator = random.Random(0)
+    system = generator.choices(range(vocabulary), k=system_tokens)
+    ends = [generator.choices(range(vocabulary), k=own_tokens) for _ in range(rows)]
+    return [{"input_ids": system + end, "labels": [UNTRAINED] * system_tokens + end} for end in ends]
+
+
 def paragraphs(megabytes: float) -> list[str]:
     """Invented words follow Zipf's law, as real ones do, since that decides how often a tokenizer's cache hits."""
     generator = random.Random(0)

@@ -32,6 +32,7 @@ dependencies:
       - lief==1.*
       - playwright==1.*
       - jinja2==3.1.*
+      - psutil==7.*
       - pytest==9.*
       - pytest-xdist==3.*
       - mypy==2.5.*

@@ -1,6 +1,6 @@
 """The training baseline: transformers, PEFT and fused AdamW, with FSDP2 over Gloo when torchrun starts it.
 
-It reads the same rows of `input_ids` and `labels` as shardtune, in file order, and prints one line of JSON.
+It reads the same rows of `input_ids` and `labels` as shardtune, in file order.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import packed_attention
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
@@ -27,15 +28,13 @@ WORLD_SIZE = int(os.environ.get("WORLD_SIZE", "1"))
 RANK = int(os.environ.get("RANK", "0"))
 UNTRAINED = -100
 
+type Row = dict[str, list[int]]
+
 
 @dataclass(frozen=True)
 class MicroBatch:
-    input_ids: Tensor  # [rows, longest]
-    labels: Tensor  # [rows, longest]
-
-    @property
-    def targets(self) -> int:
-        return int((self.labels[:, 1:] != UNTRAINED).sum())
+    arguments: dict[str, Tensor]  # Of the model.
+    targets: int
 
 
 @dataclass(frozen=True)
@@ -44,17 +43,33 @@ class Batch:
     step_tokens: int  # Over all ranks, without padding.
 
 
-def padded(rows: Sequence[dict[str, list[int]]], key: str, value: int) -> Tensor:
-    return pad_sequence([torch.tensor(row[key]) for row in rows], batch_first=True, padding_value=value)
-
-
-def batches(data: Path, rows_per_step: int, row_by_row: bool) -> Iterator[Batch]:
+def padded(rows: Sequence[Row]) -> MicroBatch:
     """Pads on the right, which causal attention never sees. Passing a mask would cost SDPA its fastest kernel."""
+    ids, labels = (
+        pad_sequence([torch.tensor(row[key]) for row in rows], batch_first=True, padding_value=value)
+        for key, value in (("input_ids", 0), ("labels", UNTRAINED))
+    )
+    return MicroBatch({"input_ids": ids, "labels": labels}, int((labels[:, 1:] != UNTRAINED).sum()))
+
+
+def end_to_end(rows: Sequence[Row]) -> MicroBatch:
+    """Without padding, and with logits only where there is a target."""
+    ids = torch.tensor([[token for row in rows for token in row["input_ids"]]])
+    following = torch.tensor([label for row in rows for label in [*row["labels"][1:], UNTRAINED]])
+    scored = (following != UNTRAINED).nonzero()[:, 0]
+    targets = following[scored][None]
+    arguments = {"input_ids": ids, "logits_to_keep": scored, "labels": targets, "shift_labels": targets}
+    if len(rows) > 1:
+        arguments |= packed_attention.layout_of([len(row["input_ids"]) for row in rows])
+    return MicroBatch(arguments, len(scored))
+
+
+def batches(data: Path, rows_per_step: int, layout: str) -> Iterator[Batch]:
     rows = [json.loads(line) for line in data.read_text().splitlines()]
     for step in itertools.batched(itertools.cycle(rows), rows_per_step, strict=True):
         own = step[RANK::WORLD_SIZE]
-        groups = itertools.batched(own, 1 if row_by_row else len(own), strict=True)
-        parts = [MicroBatch(padded(group, "input_ids", 0), padded(group, "labels", UNTRAINED)) for group in groups]
+        groups = itertools.batched(own, 1 if layout == "row-by-row" else len(own), strict=True)
+        parts = [(padded if layout == "padded" else end_to_end)(group) for group in groups]
         yield Batch(parts, sum(len(row["input_ids"]) for row in step))
 
 
@@ -67,12 +82,13 @@ def lora_config(decoder: nn.Module, rank: int) -> LoraConfig:
 
 def load_model(options: argparse.Namespace) -> nn.Module:
     bf16 = options.precision == "bf16"
+    is_packed = options.rows == "packed" and options.batch > WORLD_SIZE
     decoder = AutoModelForCausalLM.from_pretrained(
         options.model,
         # Trained weights need fp32 master copies. A frozen base does not, and bf16 saves autocast its casts.
         dtype=torch.bfloat16 if bf16 and options.lora_rank > 0 else torch.float32,
         use_cache=False,
-        attn_implementation=options.attention,
+        attn_implementation=packed_attention.NAME if is_packed else options.attention,
         experts_implementation=options.experts,
     )
     layers = list(decoder.model.layers)
@@ -112,7 +128,7 @@ def train(model: nn.Module, feed: Iterator[Batch], autocast: bool) -> Iterator[d
         mean_loss = torch.zeros(())
         for part in batch.parts:
             with torch.autocast("cpu", dtype=torch.bfloat16, enabled=autocast):
-                loss = model(input_ids=part.input_ids, labels=part.labels).loss * (part.targets / targets)
+                loss = model(**part.arguments).loss * (part.targets / targets)
             loss.backward()
             mean_loss += loss.detach() / WORLD_SIZE
         nn.utils.clip_grad_norm_(trained, max_norm=1.0)
@@ -122,6 +138,19 @@ def train(model: nn.Module, feed: Iterator[Batch], autocast: bool) -> Iterator[d
         if WORLD_SIZE > 1:
             dist.all_reduce(mean_loss)
         yield {"loss": mean_loss.item(), "tokens": batch.step_tokens, "seconds": seconds}
+
+
+def write_step(output: Path, step: dict[str, float]) -> None:
+    output.mkdir(exist_ok=True)
+    with (output / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(step) + "\n")
+
+
+def write_summary(output: Path, model: nn.Module) -> None:
+    # Of this process alone, so that torch.compile's C++ compiler does not count against it.
+    peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    trained = sum(weight.numel() for weight in trained_weights(model))
+    (output / "summary.json").write_text(json.dumps({"peak_mib": peak_mib, "trained_parameters": trained}))
 
 
 def keep_heap() -> None:
@@ -136,6 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="a Hugging Face folder")
     parser.add_argument("data", type=Path, help="JSON Lines with input_ids and labels")
+    parser.add_argument("--output", type=Path, required=True, help="a folder for metrics.jsonl and summary.json")
     parser.add_argument("--batch", type=int, required=True, help="rows in a step, over all ranks")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--lora-rank", type=int, default=0, help="0 trains all weights")
@@ -145,7 +175,7 @@ def main() -> None:
     parser.add_argument(
         "--experts", choices=["grouped_mm", "eager", "batched_mm"], help="default: transformers' choice"
     )
-    parser.add_argument("--row-by-row", action="store_true", help="add up each row's gradient, and so pad nothing")
+    parser.add_argument("--rows", choices=["padded", "packed", "row-by-row"], default="padded", help="in a pass")
     parser.add_argument("--recompute", action="store_true", help="use activation checkpointing")
     parser.add_argument("--keep-heap", action="store_true", help="have malloc reuse memory, and return none")
     arguments = parser.parse_args()
@@ -158,14 +188,13 @@ def main() -> None:
         dist.init_process_group("gloo")
     bf16 = arguments.precision == "bf16"
     model = load_model(arguments)
-    feed = itertools.islice(batches(arguments.data, arguments.batch, arguments.row_by_row), arguments.steps)
+    feed = itertools.islice(batches(arguments.data, arguments.batch, arguments.rows), arguments.steps)
     # Under FSDP the mixed-precision policy does the casting.
-    steps = list(train(model, feed, autocast=bf16 and WORLD_SIZE == 1))
+    for step in train(model, feed, autocast=bf16 and WORLD_SIZE == 1):
+        if RANK == 0:
+            write_step(arguments.output, step)
     if RANK == 0:
-        # Of this process alone, so that torch.compile's C++ compiler does not count against it.
-        peak_mib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        trained = sum(weight.numel() for weight in trained_weights(model))
-        print(json.dumps({"steps": steps, "peak_mib": peak_mib, "trained_parameters": trained}))
+        write_summary(arguments.output, model)
     if WORLD_SIZE > 1:
         dist.destroy_process_group()
 

@@ -13,11 +13,12 @@ from letters import make_letters_model
 from tokenizers import Tokenizer
 
 sys.path.append(str(ROOT / "bench"))
-from compare import WORKS, Baseline, Trials
+from baseline_settings import Baseline, fastest
 from measure import read_lines, validation_loss, write_lines
 from random_data import support_tickets, token_rows
 from random_weights import MODELS, base_shapes, write_base
 from sampling import Work
+from turns import Schedule, take_turns
 
 SHAPE = {
     "num_hidden_layers": 1,
@@ -63,11 +64,12 @@ def questions(tmp_path_factory):
 
 
 def test_the_comparison_gives_both_sides_the_same_work_and_prints_the_share_of_the_peak():
-    arguments = ["--rounds=1", "--steps=3", "--work=answers", "--eager", "--precision", "fp32", "int8"]
+    arguments = ["--rounds=1", "--timed-steps=1", "--work=answers", "--eager", "--precision", "fp32", "int8"]
+    arguments += ["--with=packed", "--try"]
     result = script("compare.py", *arguments, *SMALL)
     for precision, (_, ours, theirs, speed, memory, share) in zip(["fp32", "int8"], table(result), strict=True):
         assert re.fullmatch(rf"{precision}: [\d,]+ tokens/s, [\d,]+ MiB", ours)
-        assert re.fullmatch(r"fp32, eager: [\d,]+ tokens/s, [\d,]+ MiB", theirs)
+        assert re.fullmatch(r"PyTorch, fp32, eager, packed: [\d,]+ tokens/s, [\d,]+ MiB", theirs)
         assert re.fullmatch(r"[\d.]+x \(.+\)", speed)
         assert 0 < float(memory) < 1
         assert re.fullmatch(r"\d+% of [\d,]+ G/s", share)
@@ -81,12 +83,12 @@ def losses_in(result):
 
 
 def test_the_comparison_on_experts_gives_both_sides_the_same_adapter():
-    arguments = ["--shape=Granite-3.1-1B-A400M", "--work=lora", "--rounds=1", "--steps=2", "--untimed-steps=1"]
+    arguments = ["--shape=Granite-3.1-1B-A400M", "--work=lora", "--rounds=1", "--timed-steps=1"]
     arguments += ["--row-tokens=16", "--eager", "--precision=fp32", "--with", "row-by-row", "recompute", "--try"]
     result = script("compare.py", *arguments, *SMALL)
     [(title, _, theirs, *_)] = table(result)
     assert title == "LoRA rank 16, 2 x 16 tokens"
-    assert theirs.startswith("fp32, eager, grouped_mm experts, row by row, recomputing: ")
+    assert theirs.startswith("PyTorch, fp32, eager, grouped_mm experts, row by row, recomputing: ")
     ours, theirs = losses_in(result)
     assert ours == pytest.approx(theirs, rel=1e-5)
 
@@ -94,24 +96,65 @@ def test_the_comparison_on_experts_gives_both_sides_the_same_adapter():
 def test_trials_keep_the_changes_that_help_and_run_no_setting_twice():
     tried = []
 
-    def run_baseline(baseline):
+    def speed_of(baseline):
         tried.append(baseline)
-        speed = 10 + 5 * baseline.row_by_row - 3 * baseline.recompute + 4 * baseline.compiled
-        return SimpleNamespace(tokens_per_second=speed + 100 * (baseline.experts == "batched_mm"))
+        return 10 + 5 * (baseline.rows == "packed") - 3 * baseline.recompute + 4 * baseline.compiled
 
-    def fits(baseline):
-        return baseline.experts != "batched_mm"
-
-    trials = Trials(SimpleNamespace(work=WORKS["lora"], run_baseline=run_baseline, fits_in_memory=fits))
     baselines = [Baseline("fp32", compiled) for compiled in (False, True)]
-    fastest = trials.fastest(baselines, ["recompute", "batched-experts", "row-by-row"])
-    assert fastest == Baseline("fp32", compiled=True, row_by_row=True)
-    assert len(tried) == len(set(tried)) == 4
+    best = fastest(baselines, ["recompute", "packed", "row-by-row"], speed_of)
+    assert best == Baseline("fp32", compiled=True, rows="packed")
+    assert len(tried) == len(set(tried)) == 5
+
+
+# Takes each step once the last one's line is there, and a turn's first only when it has been resumed.
+TURN_TAKER = """
+import json, pathlib, signal, sys
+name, order, output = sys.argv[1], *map(pathlib.Path, sys.argv[2:])
+output.mkdir()
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+for step in range(6):
+    if step == 3:
+        signal.sigwait([signal.SIGCONT])
+    with order.open("a") as file:
+        file.write(name)
+    with (output / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps({"loss": 0, "tokens": 1, "seconds": 10**step * (1 + (name == "b"))}) + "\\n")
+(output / "summary.json").write_text("{}")
+"""
+
+
+def test_trainers_alternate_and_the_step_of_a_suspension_is_not_timed(tmp_path):
+    def command(name):
+        return lambda output: [sys.executable, "-c", TURN_TAKER, name, tmp_path / "order", output]
+
+    timings = take_turns({name: command(name) for name in "ab"}, Schedule(2, timed_steps=2, untimed_steps=1), threads=1)
+    assert (tmp_path / "order").read_text() == "aaabbbaaabbb"
+    assert timings["a"].totals("seconds") == [110, 110_000]
+    assert timings["a"].speed_over(timings["b"]) == "2.00x (2.00 to 2.00)"
+
+
+def test_shared_prefixes_are_compared_with_the_same_run_without():
+    arguments = ["--work=chats", "--unshared", "--precision=fp32", "--rounds=1", "--timed-steps=1", "--rows=3"]
+    result = script("compare.py", *arguments, *SMALL)
+    [(title, _, theirs, *_)] = table(result)
+    assert title == "LoRA rank 16, 3 x 50 tokens behind a shared 300"
+    assert theirs.startswith("fp32, unshared: ")
+    shared, unshared = losses_in(result)
+    assert shared == pytest.approx(unshared, rel=1e-5)
+
+
+def test_the_dpo_benchmark_gives_both_sides_the_same_tokens(tmp_path):
+    rows = [{"prompt": "a" * size, "chosen": "b" * 2 * size, "rejected": "c"} for size in range(1, 7)]
+    arguments = [f"--pairs={write_lines(tmp_path / 'pairs.jsonl', rows)}", f"--model={make_letters_model(tmp_path)}"]
+    result = script("dpo.py", *arguments, "--rounds=1", "--timed-steps=1", "--precision=fp32", "--with=pair-by-pair")
+    ours, theirs = re.findall(r"step 1 has (\d+) tokens", result.stderr)
+    assert ours == theirs
+    assert losses_in(result) == pytest.approx([math.log(2)] * 2, rel=1e-5)
 
 
 def test_the_comparison_on_a_hybrid_gives_both_sides_the_same_work():
-    arguments = ["--shape=Qwen3.5-small", "--work=lora", "--rounds=1", "--steps=2", "--untimed-steps=1"]
-    arguments += ["--row-tokens=40", "--eager", "--precision=fp32", *SMALL, "num_hidden_layers=2"]
+    arguments = ["--shape=Qwen3.5-small", "--work=lora", "--rounds=1", "--timed-steps=1"]
+    arguments += ["--row-tokens=40", "--eager", "--precision=fp32", "--try", *SMALL, "num_hidden_layers=2"]
     arguments += ["full_attention_interval=2", "linear_num_key_heads=1", "linear_num_value_heads=2"]
     ours, theirs = losses_in(script("compare.py", *arguments))
     assert ours == pytest.approx(theirs, rel=1e-5)
