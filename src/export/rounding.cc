@@ -20,16 +20,19 @@ inline uint32_t scrambled(uint32_t x) {
   return x ^ (x >> 16);
 }
 
-// A carry out of the dropped bits moves the magnitude up by one step.
+// A carry out of the dropped bits moves the magnitude up by one step. What is not finite stays as it is, by a mask,
+// since a choice would become a branch and keep the loops from being vectorised.
 inline float cut_after_adding(float value, uint32_t addend, uint32_t dropped_bits) {
   const auto bits = std::bit_cast<uint32_t>(value);
-  return std::bit_cast<float>((bits & kExponentBits) == kExponentBits ? bits : (bits + addend) & ~dropped_bits);
+  const uint32_t if_finite = -static_cast<uint32_t>((bits & kExponentBits) != kExponentBits);
+  return std::bit_cast<float>((bits + (addend & if_finite)) & ~(dropped_bits & if_finite));
 }
 
 template <typename Body>
 [[gnu::always_inline]] inline void for_each_lane(size_t count, const Body& body) {
   size_t first = 0;
   for (; first + kLanes <= count; first += kLanes) {
+#pragma GCC unroll 2
     for (size_t lane = 0; lane < kLanes; ++lane) body(first + lane, lane);
   }
   for (size_t lane = 0; first + lane < count; ++lane) body(first + lane, lane);

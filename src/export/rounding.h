@@ -19,6 +19,8 @@ class StochasticRounding {
   // whatever tiles it is written.
   StochasticRounding(std::string_view tensor, ops::DType type);
 
+  bool drops_bits() const { return dropped_bits_ != 0; }
+
   // Moves each of `values` to one of the two numbers of the type around it. With fp32 it does nothing.
   void apply(int64_t first_element, std::span<float> values) const;
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "base/quantity.h"
-#include "export/rounding.h"
 
 namespace shardtune::exporting {
 namespace {
@@ -15,6 +14,8 @@ using ops::Matrix;
 
 // A block is widened, added to and rounded while it is still in the cache.
 constexpr int64_t kBlockCols = 256;
+// It is rounded in bands of about this many elements, whose several passes stay in the first-level cache.
+constexpr int64_t kBandElements = 4096;
 
 DType float_type_of(const weights::TensorInfo& info) {
   const std::optional<DType> type = weights::float_type(info.type);
@@ -48,8 +49,24 @@ Matrix left_factor(Buffer& memory, const TensorPlan& tensor, const TileRange& ti
   return tensor.transposed ? memory.matrix(tensor.a.rows(), tile.rows) : memory.matrix(tile.rows, tensor.a.rows());
 }
 
+// Calls body(first row, rows) for each band of a block. The rows of `stored` are too short and too far apart for the
+// hardware to foresee, so each band's are asked for during the one before.
+template <typename Body>
+void for_each_band(const Matrix& stored, const Body& body) {
+  constexpr int64_t kLineBytes = 64;
+  const int64_t height = ceil_div(kBandElements, stored.cols);
+  const int64_t asked_bytes = std::min(stored.cols, kBlockCols) * bytes_of(stored.type);
+  for (int64_t first = 0; first < stored.rows; first += height) {
+    for (int64_t row = first + height; row < std::min(first + 2 * height, stored.rows); ++row) {
+      const std::byte* const start = stored.row_range(row, 1).data;
+      for (int64_t byte = 0; byte < asked_bytes; byte += kLineBytes) __builtin_prefetch(start + byte);
+    }
+    body(first, std::min(height, stored.rows - first));
+  }
+}
+
 // A float is infinite or NaN if its exponent is all ones, and only then does adding one to that carry into the sign.
-bool all_finite(const Matrix& values) {
+[[gnu::target_clones("avx2", "default")]] bool all_finite(const Matrix& values) {
   const uint64_t lanes = values.type == DType::kF32 ? 0x0000'0001'0000'0001 : 0x0001'0001'0001'0001;
   const uint64_t exponent = values.type == DType::kF32 ? 0x7f80'0000 : values.type == DType::kBF16 ? 0x7f80 : 0x7c00;
   const uint64_t lowest = exponent & (~exponent + 1);
@@ -60,10 +77,13 @@ bool all_finite(const Matrix& values) {
     std::memcpy(&word, bytes.data() + at, count);
     carries |= (word & exponent * lanes) + lowest * lanes;
   };
-  const size_t whole = bytes.size() / sizeof(uint64_t) * sizeof(uint64_t);
-#pragma GCC unroll 4
-  for (size_t at = 0; at < whole; at += sizeof(uint64_t)) look_at(at, sizeof(uint64_t));
-  look_at(whole, bytes.size() - whole);
+  constexpr size_t kWord = sizeof(uint64_t);
+  constexpr size_t kStretch = 1024;  // A loop of a fixed length is vectorised.
+  size_t first = 0;
+  for (; first + kStretch <= bytes.size(); first += kStretch) {
+    for (size_t at = 0; at < kStretch; at += kWord) look_at(first + at, kWord);
+  }
+  for (; first < bytes.size(); first += kWord) look_at(first, std::min(kWord, bytes.size() - first));
   return (carries & (exponent + lowest) * lanes) == 0;
 }
 
@@ -129,11 +149,14 @@ void TileMerger::read_right_factor(const TensorPlan& tensor, Factors& factors) {
   const int64_t rank = tensor.a.rows();
   const int64_t cols = tensor.a.cols();
   factors.right = factors.memory.matrix(ceil_div(cols, kBlockCols) * rank, kBlockCols);
-  std::vector<float> values(cols);
-  for (int64_t row = 0; row < rank; ++row) {
-    read_floats(tensor.a, row * cols, values);
+  constexpr int64_t kReadAtOnce = 1 << 15;
+  const int64_t height = ceil_div(kReadAtOnce, cols);
+  for (int64_t row = 0; row < rank; row += height) {
+    const Matrix rows = block_.matrix(std::min(height, rank - row), cols);
+    read_floats(tensor.a, row * cols, floats_of(rows));
     for (int64_t col = 0; col < cols; col += kBlockCols) {
-      std::copy_n(&values[col], std::min(kBlockCols, cols - col), block_of_a(factors.right, rank, col).row<float>(row));
+      const Matrix part = rows.col_range(col, std::min(kBlockCols, cols - col));
+      kernels_->copy(part, block_of_a(factors.right, rank, col).row_range(row, rows.rows).col_range(0, part.cols));
     }
   }
 }
@@ -162,20 +185,27 @@ std::span<const std::byte> TileMerger::compute(const TensorPlan& tensor, const T
   const Matrix in = stored_.matrix(tile.rows, tile.cols, float_type_of(tensor.start.info));
   const DType type = float_type_of(tensor.info);
   const Matrix out = type == in.type ? in : converted_.matrix(tile.rows, tile.cols, type);
+  const StochasticRounding rounding(tensor.info.name, type);
   if (tensor.a && gpu_) multiply_on_gpu(tensor, tile, factors);
   if (tensor.is_changed()) {
     const bool needs_whole_rows = !tensor.a || (tensor.magnitude && !tensor.transposed);
     const int64_t step = needs_whole_rows ? tile.cols : kBlockCols;
     for (int64_t first_col = 0; first_col < tile.cols; first_col += step) {
       const Matrix block = block_.matrix(tile.rows, std::min(step, tile.cols - first_col));
-      kernels_->copy(in.col_range(first_col, block.cols), block);
+      const Matrix stored = in.col_range(first_col, block.cols);
+      for_each_band(stored, [&](int64_t row, int64_t rows) {
+        kernels_->copy(stored.row_range(row, rows), block.row_range(row, rows));
+      });
       change(tensor, tile, factors, first_col, block);
-      round(tensor, tile.first_element() + first_col, in.col_range(first_col, block.cols), block);
-      kernels_->copy(block, out.col_range(first_col, block.cols));
+      for_each_band(stored, [&](int64_t row, int64_t rows) {
+        const Matrix band = block.row_range(row, rows);
+        round(tensor, rounding, tile.first_element() + row * tensor.start.cols() + first_col,
+              stored.row_range(row, rows), band);
+        kernels_->copy(band, out.row_range(row, rows).col_range(first_col, block.cols));
+      });
     }
   } else if (type != in.type) {
-    if (tensor.start.is_trained && in.type == DType::kF32)
-      StochasticRounding(tensor.info.name, type).apply(tile.first_element(), floats_of(in));
+    if (tensor.start.is_trained && in.type == DType::kF32) rounding.apply(tile.first_element(), floats_of(in));
     kernels_->copy(in.flat(), out.flat());
   }
   check_finite(tensor, out);
@@ -183,10 +213,9 @@ std::span<const std::byte> TileMerger::compute(const TensorPlan& tensor, const T
 }
 
 // Leaves `values` as they are where the conversion that follows may round them to nearest.
-void TileMerger::round(const TensorPlan& tensor, int64_t first_element, const Matrix& stored, const Matrix& values) {
-  const DType type = float_type_of(tensor.info);
-  if (type == DType::kF32) return;
-  const StochasticRounding rounding(tensor.info.name, type);
+void TileMerger::round(const TensorPlan& tensor, const StochasticRounding& rounding, int64_t first_element,
+                       const Matrix& stored, const Matrix& values) {
+  if (!rounding.drops_bits()) return;
   const int64_t row_elements = tensor.start.cols();
   const Matrix before = before_.matrix(values.rows, values.cols);
   kernels_->copy(stored, before);

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "export/gpu_matmul.h"
+#include "export/rounding.h"
 #include "export/tensor_plan.h"
 #include "ops/kernels.h"
 
@@ -56,7 +57,8 @@ class TileMerger {
   void multiply_on_gpu(const TensorPlan& tensor, const TileRange& tile, const Factors& factors);
   void change(const TensorPlan& tensor, const TileRange& tile, const Factors& factors, int64_t first_col,
               const ops::Matrix& values);
-  void round(const TensorPlan& tensor, int64_t first_element, const ops::Matrix& stored, const ops::Matrix& values);
+  void round(const TensorPlan& tensor, const StochasticRounding& rounding, int64_t first_element,
+             const ops::Matrix& stored, const ops::Matrix& values);
 
   std::unique_ptr<ops::Kernels> kernels_;
   std::unique_ptr<GpuMatmul> gpu_;

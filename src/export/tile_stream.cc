@@ -20,7 +20,9 @@ constexpr int kMostComputeThreads = 30;  // More would only wait for the disk.
 
 // A matmul reads its whole right factor for each tile, so a tile should be tall. All tiles together take this much.
 constexpr int64_t kElementsInFlight = int64_t{32} << 20;
-constexpr int64_t kTallestTile = 512;
+constexpr int64_t kTallestTile = 1024;
+constexpr int64_t kTallestWideTile = 512;
+constexpr int64_t kWideTileCols = 4096;
 constexpr int64_t kPlainTileElements = int64_t{1} << 20;
 
 struct Tiling {
@@ -36,8 +38,9 @@ struct Tiling {
     }
     height = kPlainTileElements / cols;
     if (tensor.a) {
-      const int64_t room = kElementsInFlight / workers / std::max(cols, tensor.a.rows());
-      height = std::clamp<int64_t>(room, 1, kTallestTile);
+      const int64_t width = std::max(cols, tensor.a.rows());
+      height = std::clamp<int64_t>(kElementsInFlight / workers / width, 1,
+                                   width > kWideTileCols ? kTallestWideTile : kTallestTile);
     }
   }
 
@@ -68,20 +71,36 @@ class FactorBudget {
     std::unique_lock lock(mutex_);
     freed_.wait(lock, [&] { return held_ == 0 || held_ + elements <= kMostFactorElements; });
     held_ += elements;
-    return {new SharedFactors, [this, elements](const SharedFactors* factors) {
-              delete factors;
-              const std::scoped_lock giving_back(mutex_);
-              held_ -= elements;
-              freed_.notify_all();
-            }};
+    auto shared = std::make_unique<SharedFactors>();
+    if (auto spare = spares_.extract(elements)) {
+      shared->factors.memory = std::move(spare.mapped());
+      spare_elements_ -= elements;
+    }
+    return {shared.release(),
+            [this, elements](SharedFactors* factors) { give_back(std::unique_ptr<SharedFactors>(factors), elements); }};
   }
 
  private:
   static constexpr int64_t kMostFactorElements = int64_t{1} << 27;
+  // So much is kept for later factors of the same size, since new pages cost as much to clear as to fill.
+  static constexpr int64_t kMostSpareElements = int64_t{6} << 20;
+
+  void give_back(std::unique_ptr<SharedFactors> shared, int64_t elements) {
+    const std::scoped_lock lock(mutex_);
+    if (elements > 0 && spare_elements_ + elements <= kMostSpareElements) {
+      spares_.emplace(elements, std::move(shared->factors.memory));
+      spare_elements_ += elements;
+    }
+    shared.reset();
+    held_ -= elements;
+    freed_.notify_all();
+  }
 
   std::mutex mutex_;
   std::condition_variable freed_;
   int64_t held_ = 0;
+  std::multimap<int64_t, Buffer> spares_;  // By their elements.
+  int64_t spare_elements_ = 0;
 };
 
 // The tiles of either the adapted tensors or the others, in order.
