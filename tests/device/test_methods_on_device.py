@@ -112,3 +112,9 @@ def test_replicas_lose_one_and_heal_another(cluster, offload):
     assert [line["step"] for line in b.events("heal")] == [2]
     assert [line["replica"] for line in a.events("loss")] == ["c"]
     assert "2 GPUs" in b.process.log.read_text()
+
+
+@pytest.mark.parametrize("place", ["cpu", "disk"])
+def test_the_layers_inputs_wait_off_the_device(tmp_path, place):
+    base = make_family(tmp_path / "base", "qwen3", num_hidden_layers=4)
+    assert_same_on_both(base, tmp_path, f"parallel.offload_activations={place}", "train.recomputed_layers=3")
