@@ -98,7 +98,7 @@ TEST(Matmuls, InEightBitsTheLargestCodesDoNotSaturate) {
   for_each_target([](Kernels& kernels) {
     Bench b(kernels);
     constexpr int64_t kDepth = 2 * int8::kBlock;
-    // Each column repeats one pattern of signs and zeros. Equal weights round from x.5, and so as far up as any can.
+    // Each column repeats one pattern of signs and zeros.
     constexpr int64_t kPatterns = 6561;
     std::vector<float> weights(kPatterns * kDepth);
     for (int64_t col = 0; col < kPatterns; ++col) {
@@ -110,9 +110,24 @@ TEST(Matmuls, InEightBitsTheLargestCodesDoNotSaturate) {
     const Matrix in = b.from(std::vector<float>(kDepth, 1), 1, DType::kF32);
     const std::vector<float> got = product_of(b, in, weight, /*int8=*/true);
     const std::vector<float> want = product_of(b, in, weight, /*int8=*/false);
-    // 31.5 becomes 32.
     for (int64_t col = 0; col < kPatterns; ++col)
       ASSERT_NEAR(got[col], want[col], std::abs(want[col]) / 62 + 1e-4) << col;
+  });
+}
+
+// A row times itself is where the bound on the norms is tight. A sum that overflowed would change its sign.
+TEST(Matmuls, InEightBitsRowsThatPointTheSameWayDoNotOverflow) {
+  expect_same(DType::kF32, [](Bench& b) {
+    std::vector<float> values;
+    for (int64_t nonzero = 1; nonzero <= int8::kBlock; ++nonzero) {
+      for (const float first : {1.0F, -1.0F, 1.7F, 4.0F}) {
+        for (int64_t k = 0; k < int8::kBlock; ++k)
+          values.push_back(k == 0 ? first : k < nonzero ? std::copysign(1.0F, first) : 0);
+      }
+    }
+    const Matrix rows = b.from(values, 4 * int8::kBlock, DType::kF32);
+    b.kernels.multiply_by_weight(
+        {rows, transposed(rows), b.random(rows.rows, rows.rows), Write::kOverwrite, /*int8=*/true});
   });
 }
 

@@ -20,28 +20,30 @@ struct RoundedRows {
   at::Tensor scales;  // [rows, blocks, 1]
 };
 
-// `extents_of` takes [rows, blocks, int8::kBlock].
-template <typename Extents>
-RoundedRows rounded_in_blocks(const at::Tensor& rows, float limit, const Extents& extents_of) {
+// From magnitudes [rows, blocks, int8::kBlock], the larger norm of each block's two halves.
+at::Tensor larger_norms(const at::Tensor& magnitudes) {
+  at::Tensor squares = magnitudes.mul(magnitudes);
+  for (int64_t half = int8::kBlock / 2; half >= 4; half /= 2)
+    squares = squares.narrow(2, 0, half).add(squares.narrow(2, half, half));
+  // In double the root is rounded correctly, whichever library takes it.
+  return squares.unflatten(2, {2, 2}).sum(3).amax(2).to(at::kDouble).sqrt_().to(at::kFloat);
+}
+
+// The magnitudes of so many `neighbours` are added up before the largest is found.
+RoundedRows rounded_in_blocks(const at::Tensor& rows, int64_t neighbours) {
   const int64_t depth = rows.size(1);
-  const at::Tensor padded = at::constant_pad_nd(rows, {0, round_up(depth, int8::kBlock) - depth});
+  const at::Tensor padded = at::constant_pad_nd(rows, {0, round_up(depth, int8::kBlock) - depth}).contiguous();
   const at::Tensor blocks = padded.unflatten(1, {-1, int8::kBlock});
-  const at::Tensor extents = extents_of(blocks).clamp_min(int8::kLeastExtent).unsqueeze(2);
-  return {blocks.mul(extents.new_full({1}, limit).div(extents)).round_(), extents.div(limit)};
+  const at::Tensor magnitudes =
+      blocks.view(at::kInt).bitwise_and(int8::kMagnitudeBits).view(at::kFloat).clamp_min(int8::kLeastMagnitude);
+  const at::Tensor largest = magnitudes.unflatten(2, {-1, neighbours}).sum(3).amax(2).clamp_min(int8::kLeastExtent);
+  const at::Tensor by_norm = larger_norms(magnitudes).mul_(int8::kLimit / int8::kNormLimit);
+  const at::Tensor extents = largest.maximum(by_norm).unsqueeze(2);
+  return {blocks.mul(extents.new_full({1}, int8::kLimit).div(extents)).round_(), extents.div(int8::kLimit)};
 }
 
-at::Tensor rounded_as_activations(const at::Tensor& rows) {
-  const auto largest = [](const at::Tensor& blocks) { return blocks.abs().amax(2); };
-  return rounded_in_blocks(rows, int8::kActivationLimit, largest).values(rows.size(1));
-}
-
-RoundedRows rounded_as_weights(const at::Tensor& columns) {
-  return rounded_in_blocks(columns, int8::kWeightLimit, [](const at::Tensor& blocks) {
-    const auto sum_fours = [](const at::Tensor& values) { return values.unflatten(2, {-1, 2, 2, 2}).sum(5).sum(3); };
-    // The larger of the positive and the negative values' sums.
-    return sum_fours(blocks.abs()).add_(sum_fours(blocks).abs_()).mul_(0.5).amax({2, 3});
-  });
-}
+at::Tensor rounded_as_activations(const at::Tensor& rows) { return rounded_in_blocks(rows, 1).values(rows.size(1)); }
+RoundedRows rounded_as_weights(const at::Tensor& columns) { return rounded_in_blocks(columns, 2); }
 
 // Views of a weight that is rounded ahead. Each block is its codes and then its scale.
 RoundedRows kept_in(const at::Tensor& words) {
