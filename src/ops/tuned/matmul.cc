@@ -6,6 +6,7 @@
 #include "ops/tuned/panel_matmul.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
+#include "ops/tuned/winograd_matmul.h"
 
 namespace shardtune::ops::tuned {
 namespace {
@@ -175,6 +176,8 @@ void TunedKernels::multiply_by_weight(const WeightMatmul& call) {
   MatmulCall panels{call.in, call.weight, out, call.write, 1, fusable_additions(call)};
   if (call.int8) {
     multiply_in_int8_panels(panels, partial_sums_, per_thread_);
+  } else if (in_panels && gains_by_winograd(panels)) {
+    multiply_by_winograd(panels, per_thread_);
   } else if (!in_panels || !multiply_in_fp32(panels, per_thread_)) {
     matmul(call.in, call.weight, out, call.write, 1);
     panels.additions = {};
