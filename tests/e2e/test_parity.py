@@ -130,6 +130,21 @@ def test_optimizer_settings(tiny, token_file, tmp_path, overrides, settings):
     assert_equal_runs(run, reference, read_tensors(tiny))
 
 
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_matmuls_that_are_large_enough_for_winograds_identity(tmp_path, method):
+    sizes = {"hidden_size": 128, "intermediate_size": 320, "num_attention_heads": 4, "max_position_embeddings": 512}
+    base = make_model(tmp_path / "base", **sizes)
+    adapter = make_adapter(tmp_path / "adapter", base) if method == "lora" else None
+    rows = random_rows(25, longest=300)
+    data = write_lines(tmp_path / "rows.jsonl", rows)
+    settings = [*STEPS, "train.micro_batch_tokens=2048", *([f"lora.init={adapter}"] if adapter else [])]
+    reference = train_reference(load_model(base, adapter), rows, 10, 5, warmup_steps=2, weight_decay=0.1)
+    run = train(base, data, tmp_path / "kept", *settings)
+    assert_equal_runs(run, reference, read_tensors(adapter or base))
+    recomputed = train(base, data, tmp_path / "again", *settings, "train.recompute=true").weights
+    assert all(torch.equal(weight, recomputed[name]) for name, weight in run.weights.items())
+
+
 def test_an_adapter_on_some_modules_of_the_top_layer(tiny, token_file, tmp_path):
     targets = ["q_proj", "v_proj", "down_proj"]
     adapter = make_adapter(tmp_path / "start", tiny, target_modules=targets, layers_to_transform=[1], use_rslora=True)

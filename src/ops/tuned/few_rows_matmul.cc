@@ -1,7 +1,7 @@
 // The matmuls of decoding: few rows, times a weight that is read once, where it lies and in the type that it has.
 //
-// Each element is summed in the order of the panel matmuls, so a row has the same bits in a batch of any size. That
-// rules out the usual dot products, with the inputs across a vector's lanes. The lanes hold either outputs or rows.
+// Each element is summed in the order of the panel matmuls, so a row has the same bits here as there. That rules out
+// the usual dot products, with the inputs across a vector's lanes. The lanes hold either outputs or rows.
 #include "ops/tuned/panel_matmul.h"
 
 #undef HWY_TARGET_INCLUDE
