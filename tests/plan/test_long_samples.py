@@ -81,8 +81,11 @@ def test_a_run_within_a_tight_limit_keeps_to_its_plan_and_changes_no_bit(tmp_pat
         "train", *settings, f"parallel.memory_limit={limit}B", f"output={tmp_path / 'tight'}", env=TWO_THREADS
     ).stderr
     assert "inputs go to disk" in said
-    finish = read_lines(tmp_path / "tight/events.jsonl")[-1]
+    ample, finish = (read_lines(tmp_path / name / "events.jsonl")[-1] for name in ("kept", "tight"))
     assert finish["offloaded_activation_bytes"] == 2 * 2 * layers * tokens * hidden * 4
-    assert finish["peak_bytes"] == pytest.approx(finish["planned_bytes"], rel=0.1)
+    assert finish["peak_bytes"] <= limit
+    # So small a run is mostly the program, whose size depends on the CPU and is no part of the saving.
+    saving = ample["planned_bytes"] - finish["planned_bytes"]
+    assert ample["peak_bytes"] - finish["peak_bytes"] == pytest.approx(saving, rel=0.1)
     kept, tight = (read_tensors(tmp_path / name / "adapter") for name in ("kept", "tight"))
     assert all(tight[name].equal(kept[name]) for name in kept)
