@@ -31,6 +31,12 @@ std::string file_size_obstacle(const Layout& layout, const Footprint& footprint,
                      limit.name);
 }
 
+// An adapter's state is small beside the layers' inputs.
+const char* way_to_offload_less(const Layout& layout, const Job& job) {
+  if (layout.offload == shard::Offload::kDisk && !job.model.adapter) return "use LoRA (lora.rank=16)";
+  return layout.offload_activations == shard::Offload::kDisk ? "lower data.max_length" : "lower lora.rank";
+}
+
 }  // namespace
 
 DiskUse check_disks(const Layout& layout, const Footprint& footprint, const Job& job, int64_t result) {
@@ -59,10 +65,9 @@ DiskUse check_disks(const Layout& layout, const Footprint& footprint, const Job&
         fmt::format("{} is kept in memory, so offloading to it saves none; set parallel.offload_dir", offload_dir);
   }
   if (offloaded > for_offload.free_bytes) {
-    use.obstacle =
-        fmt::format("offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
-                    format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes),
-                    job.model.adapter ? "lower lora.rank" : "use LoRA (lora.rank=16)");
+    use.obstacle = fmt::format(
+        "offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
+        format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes), way_to_offload_less(layout, job));
     return use;
   }
   const int64_t beside = for_offload.id == for_output.id ? offloaded : 0;

@@ -59,6 +59,12 @@ def test_lora_on_16384_tokens_fits_in_a_gibibyte(small):
     assert not plan(*small, "parallel.memory_limit=1GiB", "parallel.offload_activations=none")["fits"]
 
 
+def test_a_disk_too_small_for_the_inputs_asks_for_shorter_samples():
+    settings = [f"model={shaped_like('Llama-3.1-70B')}", *LONG_LORA, "data.max_length=131072", "train.batch=64"]
+    settings += ["train.recompute=true", "parallel.offload_activations=disk", "parallel.memory_limit=1TiB"]
+    assert plan(*settings, "--nproc", 64)["obstacle"].endswith("a larger disk, or lower data.max_length")
+
+
 def test_a_gpu_sends_them_to_the_host():
     settings = [f"model={shaped_like('Llama-3.2-1B')}", *LONG_LORA, "train.precision=bf16", "device=cuda"]
     planned = plan(*settings, "data.max_length=65536", "parallel.memory_limit=12GiB")
