@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <ranges>
 
 #include "base/log.h"
 #include "base/quantity.h"
@@ -42,7 +44,7 @@ void SampleSupply::load(const shard::StateReader& stored) {
   }
   engine_.load(run_.files.weights, saved);
   forget();
-  const std::vector<int64_t> missing = saved ? missing_places(/*with_training=*/true) : std::vector<int64_t>();
+  const std::vector<Lot> missing = saved ? missing_places(/*with_training=*/true) : std::vector<Lot>();
   if (missing.empty()) return;
   const std::span<float> carried = engine_.store.carried();
   std::vector<float> known(carried.begin(), carried.end());
@@ -75,42 +77,62 @@ std::vector<unit::Sample> SampleSupply::for_validation(bool before_training) {
   return samples;
 }
 
-std::vector<int64_t> SampleSupply::missing_places(bool with_training) {
-  const std::span<float> carried = engine_.store.carried();
-  if (carried_floats(run_) == 0) return {};
-  std::vector<int64_t> places;
+// How a score rounds depends on the samples beside it. Step by step, a reference rounds as the model will, and the same
+// however many steps the run has.
+std::vector<SampleSupply::Lot> SampleSupply::lots_in_use(bool with_training) const {
   // An epoch that leaves out samples may leave out others the next time.
   const data::SampleOrder& order = run_.order;
   const bool sees_all = order.takes_all_in_each_epoch();
   const int64_t steps = !with_training ? 0
                         : sees_all     ? std::min(run_.plan.length.steps, order.steps_per_epoch())
                                        : run_.plan.length.steps;
+  std::vector<Lot> lots;
   std::vector<bool> is_listed(data_.train.size());
-  for (int64_t step = 1; step <= steps && std::ssize(places) < data_.train.size(); ++step) {
+  for (int64_t step = 1, listed = 0; step <= steps && listed < data_.train.size(); ++step) {
+    Lot lot;
     for (const int64_t place : order.samples(step)) {
-      if (!is_listed[place]) places.push_back(place);
+      if (!is_listed[place]) lot.push_back(place);
       is_listed[place] = true;
     }
+    listed += std::ssize(lot);
+    if (!lot.empty()) lots.push_back(std::move(lot));
   }
-  for (int64_t place = data_.train.size(); place < places_in(data_); ++place) places.push_back(place);
-  const auto is_known = [&](int64_t place) { return carried[2 * place] != 0 && carried[2 * place + 1] != 0; };
-  std::vector<int64_t> missing = places;
-  std::erase_if(missing, is_known);
-  // Ranks that healed from a replica while it computed them may have been given different parts.
-  const std::vector<size_t> counts = group_.gather(missing.size());
-  return std::ranges::count(counts, missing.size()) == group_.size() ? missing : places;
+  shard::for_each_range(places_in(data_) - data_.train.size(), kSamplesAtOnce, [&](shard::Range range) {
+    Lot& lot = lots.emplace_back(range.count);
+    std::iota(lot.begin(), lot.end(), data_.train.size() + range.first);
+  });
+  return lots;
 }
 
-void SampleSupply::compute(std::span<const int64_t> places) {
-  if (places.empty()) return;
+std::vector<SampleSupply::Lot> SampleSupply::missing_places(bool with_training) {
+  const std::span<float> carried = engine_.store.carried();
+  if (carried_floats(run_) == 0) return {};
+  const auto is_known = [&](int64_t place) { return carried[2 * place] != 0 && carried[2 * place + 1] != 0; };
+  std::vector<Lot> missing = lots_in_use(with_training);
+  for (Lot& lot : missing) std::erase_if(lot, is_known);
+  std::erase(missing, Lot());
+  // Ranks that healed from a replica while it computed them may have been given different parts.
+  const int64_t count = std::ranges::distance(missing | std::views::join);
+  return std::ranges::count(group_.gather(count), count) == group_.size() ? missing : lots_in_use(with_training);
+}
+
+void SampleSupply::compute(std::span<const Lot> lots) {
+  if (lots.empty()) return;
+  std::vector<int64_t> places;
+  std::ranges::copy(lots | std::views::join, std::back_inserter(places));
   log::info("computing the reference's log-probabilities of {}", counted(std::ssize(places), "sample"));
   std::vector<double> scores;
-  shard::for_each_range(std::ssize(places), kSamplesAtOnce, [&](shard::Range range) {
-    std::vector<unit::Sample> samples;
-    for (const int64_t place : places.subspan(range.first, range.count)) samples.push_back(sample_in(place));
-    eval::with_progress("reference", between_passes_, [&](const auto& listener) {
-      std::ranges::copy(engine_.stepper.score(samples, listener), std::back_inserter(scores));
-    });
+  eval::with_progress("reference", between_passes_, [&](const auto& listener) {
+    for (int64_t before = 0; const Lot& lot : lots) {
+      std::vector<unit::Sample> samples;
+      samples.reserve(lot.size());
+      for (const int64_t place : lot) samples.push_back(sample_in(place));
+      const auto count_samples = [&](int64_t done, int64_t passes) {
+        listener(before + std::ssize(lot) * done / passes, std::ssize(places));
+      };
+      std::ranges::copy(engine_.stepper.score(samples, count_samples), std::back_inserter(scores));
+      before += std::ssize(lot);
+    }
   });
   for (size_t i = 0; i < scores.size(); ++i) {
     if (!std::isfinite(scores[i]))

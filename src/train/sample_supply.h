@@ -32,9 +32,11 @@ class SampleSupply {
   std::vector<unit::Sample> for_validation(bool before_training);
 
  private:
-  // Places count the training samples first.
-  std::vector<int64_t> missing_places(bool with_training);
-  void compute(std::span<const int64_t> places);
+  // Places count the training samples first. A lot has those that are scored together.
+  using Lot = std::vector<int64_t>;
+  std::vector<Lot> lots_in_use(bool with_training) const;
+  std::vector<Lot> missing_places(bool with_training);
+  void compute(std::span<const Lot> lots);
   unit::Sample sample_in(int64_t place) const;
   unit::Sample with_references(int64_t place) const;
 
