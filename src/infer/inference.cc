@@ -179,8 +179,6 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
 
   recipe::Recipe start = found.recipe;
   if (use != Use::kScore) start.data.date.clear();
-  // What could be shared in the run's samples may not be in others.
-  if (start.train.share_prefixes.value_or(false)) start.train.share_prefixes.reset();
   forget_replaced_objective(start.objective, overrides);
   // The run's slice was of other rows.
   if (std::ranges::any_of(overrides, [](const std::string& word) { return word.starts_with("data.validation="); })) {

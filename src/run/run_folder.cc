@@ -78,6 +78,8 @@ recipe::Recipe recipe_to_keep(const planning::Plan& plan, const Fingerprint& fin
   };
   recipe::Recipe kept = planning::as_recipe(plan);
   kept.checkpoint.new_samples = false;
+  // A copy that turns on dropout must not be refused.
+  if (plan.layout.share_prefixes) kept.train.share_prefixes.reset();
   // A copy that turns to Muon must get Muon's.
   if (kept.optimizer.name != optim::Optimizer::kMuon) {
     if (kept.optimizer.momentum == optim::OptimizerOptions().momentum_factor()) kept.optimizer.momentum.reset();

@@ -226,7 +226,10 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   PreparedRun run = assemble(forecast, std::move(opened), fingerprint);
   const bool may_heal = in_folder && plan.fault_tolerance.is_replica() && resume == "auto";
   if (may_heal) run.later_lines = run::LaterLines(folder.path(), done);
-  folder.start(plan, fingerprint, done);
+  // A copy of the recipe may get samples that open alike, even if these do not.
+  planning::Plan recorded = plan;
+  recorded.layout.share_prefixes = request.train.share_prefixes.value_or(true);
+  folder.start(recorded, fingerprint, done);
   run.first_step = done + 1;
   if (resumed) run.resumed_from = resumed->folder;
   run.checkpoints = std::move(checkpoints);

@@ -118,7 +118,7 @@ def test_the_output_folder(tiny, token_file, tmp_path):
     recipe = yaml.safe_load((output / "recipe.yaml").read_text())
     assert (recipe["optimizer"]["lr"], recipe["data"]["format"]) == (2e-5, "tokens")
     # No number means that train.recompute alone decides, as it must if it is overridden.
-    assert [key for key, value in recipe["train"].items() if value == "auto"] == ["recomputed_layers"]
+    assert [key for key, value in recipe["train"].items() if value == "auto"] == ["share_prefixes", "recomputed_layers"]
     shardtune("train", output / "recipe.yaml", "output=again", cwd=tmp_path)
     assert (tmp_path / "again/model/model.safetensors").read_bytes() == (
         output / "model/model.safetensors"

@@ -1,11 +1,11 @@
 """A run that computes shared prefixes once equals the run that does not."""
 
 import json
+import math
 import random
 from functools import cache
 
 import pytest
-import yaml
 from harness import shardtune
 from letters import make_letters_model, stopped_after, text_rows
 from reference import (
@@ -54,7 +54,17 @@ def test_by_default_a_step_computes_the_prefix_once(tiny, alone):
     assert_equal_runs(shared, train_reference(load_model(tiny), rows_behind(300), 2, 16), read_tensors(tiny))
     losses = [[line["loss"] for line in read_lines(run.folder.parent / "eval.jsonl")] for run in (shared, apart)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-    assert yaml.safe_load((shared.folder.parent / "recipe.yaml").read_text())["train"]["share_prefixes"] is True
+
+
+def test_a_copy_of_the_recipe_chooses_anew_unless_sharing_was_off(tiny, data, alone, tmp_path):
+    def shares(run, *words):
+        plan = shardtune("plan", run.folder.parent / "recipe.yaml", f"output={tmp_path / 'copy'}", *words, "--json")
+        return json.loads(plan.stdout)["layout"]["train.share_prefixes"]
+
+    unlike = train(tiny, write_lines(tmp_path / "rows.jsonl", rows_behind(1, count=16)), tmp_path / "unlike")
+    assert shares(unlike, f"data.train={data}") == "true"
+    assert shares(alone("auto"), "train.neftune=5") == "false"
+    assert shares(alone("false")) == "false"
 
 
 def test_eval_scores_the_same_either_way(tiny, data):
@@ -124,3 +134,20 @@ def test_other_objectives_learn_the_same(settings, tmp_path):
     start = train(base, data, tmp_path / "start", *settings, "optimizer.lr=0", "train.steps=1")
     assert min(saved(shared)) > 0
     assert_equal_runs(shared, apart, start.weights)
+
+
+def test_carried_references_round_as_their_steps_do_however_long_the_run_is(tiny, tmp_path):
+    generator = random.Random(0)
+
+    def ids(most):
+        return generator.choices(range(TINY["vocab_size"]), k=generator.randint(5, most))
+
+    start = ids(200)
+    rows = [{"prompt_ids": start + ids(20), "chosen_ids": ids(30), "rejected_ids": ids(30)} for _ in range(24)]
+    data = write_lines(tmp_path / "rows.jsonl", rows)
+    settings = ["train.batch=4", "optimizer.schedule=constant", "train.precision=bf16"]
+    whole = train(tiny, data, tmp_path / "whole", *settings, "train.steps=6")
+    train(tiny, data, tmp_path / "grown", *settings, "train.steps=2")
+    grown = train(tiny, data, tmp_path / "grown", *settings, "train.steps=6")
+    assert whole.metrics[0]["loss"] == pytest.approx(math.log(2), rel=1e-5)
+    assert all(tensor.equal(whole.weights[name]) for name, tensor in grown.weights.items())
