@@ -70,7 +70,7 @@ void Flat::read_words(const TileCallback& read, Range range, const Matrix& words
   kernels.zero(in_code(layout.code, {covered, range.count - covered}).of(words));
 }
 
-void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::*member, unit::UnitView& view) const {
+void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::* member, unit::UnitView& view) const {
   for (const Piece& piece : layout.parameters) {
     const unit::Parameter& parameter = unit->parameters[piece.parameter];
     view.parameters[piece.parameter].*member =

@@ -45,7 +45,7 @@ struct Flat {
                   ops::Kernels& kernels) const;
 
   // Points one member of each of its parameters' views into `whole`.
-  void lend(const ops::Matrix& whole, ops::Matrix unit::ParameterView::*member, unit::UnitView& view) const;
+  void lend(const ops::Matrix& whole, ops::Matrix unit::ParameterView::* member, unit::UnitView& view) const;
 
   const unit::Unit* unit;
   FlatLayout layout;

@@ -101,7 +101,7 @@ void WeightSupply::set_source(TileCallback read) {
 template <typename Body>
 void WeightSupply::for_each_whole(int unit, const Slot& slot, const Body& body) const {
   int64_t used = 0;
-  for (size_t index = 0; Flat & flat : flats_[unit]) {
+  for (size_t index = 0; Flat& flat : flats_[unit]) {
     const Matrix room = slot.memory.col_range(used, slot_words(flat));
     Whole whole;
     whole.used =

@@ -308,6 +308,7 @@ def test_eval_needs_the_reference_of_a_bare_model(files, alone):
 def test_the_plan_has_room_for_both_sequences_of_a_pair(files, tmp_path):
     def activations(*settings):
         fixed = ["train.batch=1", "train.micro_batch_tokens=1", "train.recompute=false", "data.max_length=500"]
+        fixed += ["parallel.offload=cpu"]  # Or some would lie in the gradients' memory, and not be counted.
         planned = shardtune("plan", f"model={files.base}", *fixed, *settings, "--json").stdout
         return json.loads(planned)["host_bytes"]["activations"]
 

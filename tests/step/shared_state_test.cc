@@ -77,11 +77,8 @@ TEST(SharedState, RefusesASecondPassInAStep) {
   TinySettings settings = with_savings({.batching = {20}});
   TinyModel tiny(settings, group);
   const std::vector<int32_t> ids = random_ids(0, 20, settings.vocabulary);
-  EXPECT_THAT(
-      [&] {
-        tiny.stepper.compute(std::vector<unit::Sample>(2, {{ids, ids}}));
-      },
-      ::testing::ThrowsMessage<std::exception>(::testing::HasSubstr("one pass to a step")));
+  EXPECT_THAT([&] { tiny.stepper.compute(std::vector<unit::Sample>(2, {{ids, ids}})); },
+              ::testing::ThrowsMessage<std::exception>(::testing::HasSubstr("one pass to a step")));
 }
 
 }  // namespace

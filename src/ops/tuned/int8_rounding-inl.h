@@ -151,7 +151,7 @@ HWY_INLINE void widen_rows(const T* corner, int64_t stride, float* panel) {
     prefetch_bytes(corner + int8::kBlock * stride, kPanelCols * sizeof(T));
     HWY_UNROLL(2)
     for (int64_t lane = 0; lane < kPanelCols; lane += kLanes)
-        hn::Store(WholeVector{lane}.load(corner), kFloats, panel + k * kPanelCols + lane);
+      hn::Store(WholeVector{lane}.load(corner), kFloats, panel + k * kPanelCols + lane);
   }
 }
 
