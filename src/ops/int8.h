@@ -15,9 +15,11 @@ constexpr float kLimit = 127;
 
 // 1. Every code fits a byte.
 // 2. Without VNNI, a block's products are summed in 16 bits, in two halves: of every four, the first two and the last
-//    two. By Cauchy-Schwarz such a sum fits if both operands' 32 codes have a norm of at most 181, the root of 2^15.
-//    This leaves room for their rounding, which adds up to sqrt(32) / 2.
-constexpr float kNormLimit = 176;
+//    two. By Cauchy-Schwarz such a sum fits if the norms of both operands' 32 codes multiply to less than 2^15. These
+//    limits leave room for the rounding, which adds up to sqrt(32) / 2 to each norm.
+constexpr float kActivationNorm = 181;
+constexpr float kWeightNorm = 174;
+static_assert((kActivationNorm + 3) * (kWeightNorm + 3) < 0x1p15F);
 // 3. The instruction that multiplies bytes adds two neighbours' products, and saturates. An activation's byte is at
 //    most 255, so the magnitudes of two neighbouring weights' codes must add up to no more than 128, once rounded.
 

@@ -30,20 +30,22 @@ at::Tensor larger_norms(const at::Tensor& magnitudes) {
 }
 
 // The magnitudes of so many `neighbours` are added up before the largest is found.
-RoundedRows rounded_in_blocks(const at::Tensor& rows, int64_t neighbours) {
+RoundedRows rounded_in_blocks(const at::Tensor& rows, int64_t neighbours, float norm_limit) {
   const int64_t depth = rows.size(1);
   const at::Tensor padded = at::constant_pad_nd(rows, {0, round_up(depth, int8::kBlock) - depth}).contiguous();
   const at::Tensor blocks = padded.unflatten(1, {-1, int8::kBlock});
   const at::Tensor magnitudes =
       blocks.view(at::kInt).bitwise_and(int8::kMagnitudeBits).view(at::kFloat).clamp_min(int8::kLeastMagnitude);
   const at::Tensor largest = magnitudes.unflatten(2, {-1, neighbours}).sum(3).amax(2).clamp_min(int8::kLeastExtent);
-  const at::Tensor by_norm = larger_norms(magnitudes).mul_(int8::kLimit / int8::kNormLimit);
+  const at::Tensor by_norm = larger_norms(magnitudes).mul_(int8::kLimit / norm_limit);
   const at::Tensor extents = largest.maximum(by_norm).unsqueeze(2);
   return {blocks.mul(extents.new_full({1}, int8::kLimit).div(extents)).round_(), extents.div(int8::kLimit)};
 }
 
-at::Tensor rounded_as_activations(const at::Tensor& rows) { return rounded_in_blocks(rows, 1).values(rows.size(1)); }
-RoundedRows rounded_as_weights(const at::Tensor& columns) { return rounded_in_blocks(columns, 2); }
+at::Tensor rounded_as_activations(const at::Tensor& rows) {
+  return rounded_in_blocks(rows, 1, int8::kActivationNorm).values(rows.size(1));
+}
+RoundedRows rounded_as_weights(const at::Tensor& columns) { return rounded_in_blocks(columns, 2, int8::kWeightNorm); }
 
 // Views of a weight that is rounded ahead. Each block is its codes and then its scale.
 RoundedRows kept_in(const at::Tensor& words) {

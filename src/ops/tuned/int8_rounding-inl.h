@@ -26,9 +26,9 @@ HWY_INLINE Vec cut_magnitude(Vec values) {
 }
 
 template <typename V>
-HWY_INLINE V extent_of(V largest, V squares) {
+HWY_INLINE V extent_of(V largest, V squares, float norm_limit) {
   const hn::DFromV<V> floats;
-  const V by_norm = hn::Mul(hn::Sqrt(squares), hn::Set(floats, int8::kLimit / int8::kNormLimit));
+  const V by_norm = hn::Mul(hn::Sqrt(squares), hn::Set(floats, int8::kLimit / norm_limit));
   return larger(larger(largest, hn::Set(floats, int8::kLeastExtent)), by_norm);
 }
 
@@ -50,7 +50,7 @@ HWY_INLINE Bounds fold_block(int64_t first, const Leaf& leaf) {
   }
 }
 
-// Goes on across the lanes.
+// Goes on across the lanes, for a block of activations.
 template <typename V>
 HWY_INLINE float extent_across(V largest, V squares) {
   const hn::DFromV<V> floats;
@@ -59,8 +59,8 @@ HWY_INLINE float extent_across(V largest, V squares) {
     return extent_across(larger(hn::LowerHalf(half, largest), hn::UpperHalf(half, largest)),
                          hn::Add(hn::LowerHalf(half, squares), hn::UpperHalf(half, squares)));
   } else {
-    const V halves =
-        extent_of(larger(largest, hn::Reverse2(floats, largest)), hn::Add(squares, hn::Reverse2(floats, squares)));
+    const V halves = extent_of(larger(largest, hn::Reverse2(floats, largest)),
+                               hn::Add(squares, hn::Reverse2(floats, squares)), int8::kActivationNorm);
     return hn::GetLane(larger(halves, hn::Reverse(floats, halves)));
   }
 }
@@ -123,7 +123,7 @@ inline HWY_NOINLINE HWY_FLATTEN void round_weights(const float* panel, WeightBlo
       largest = larger(largest, half.largest);
       squares = larger(squares, hn::Add(half.squares[0], half.squares[1]));
     }
-    const Vec extent = extent_of(largest, squares);
+    const Vec extent = extent_of(largest, squares, int8::kWeightNorm);
     factors[lane / kLanes] = hn::Div(splat(int8::kLimit), extent);
     hn::Store(hn::Div(extent, splat(int8::kLimit)), kFloats, block.scales + lane);
   }
