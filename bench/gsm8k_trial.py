@@ -1,4 +1,4 @@
-"""GSM8K from the user's copy, and short LoRA runs of a real model on it, scored in fp32 on its test questions."""
+"""GSM8K from the user's copy, and short runs of a real model on it, scored in fp32 on its test questions."""
 
 import argparse
 from pathlib import Path
@@ -29,21 +29,21 @@ def first_rows(gsm8k: Path, split: str, count: int, scratch: Path) -> Path:
     return write_lines(scratch / f"gsm8k-{split}.jsonl", read_lines(gsm8k / f"{split}.jsonl")[:count])
 
 
-def read_arguments(description: str | None) -> argparse.Namespace:
+def trial_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     add_gsm8k_option(parser, required=True)
     parser.add_argument("--model", default=CHAT_MODEL, help="a Hub id or a model folder")
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--questions", type=int, default=40, help="to score")
-    return parser.parse_args()
+    return parser
 
 
 class Trial:
-    def __init__(self, arguments: argparse.Namespace, folder: Path) -> None:
+    def __init__(self, arguments: argparse.Namespace, folder: Path, lora_rank: int = 16) -> None:
         self.folder = folder
         rows = first_rows(arguments.gsm8k, "train", TRAINING_ROWS, folder)
-        self.settings = [f"model={arguments.model}", f"data.train={rows}", "lora.rank=16"]
+        self.settings = [f"model={arguments.model}", f"data.train={rows}", f"lora.rank={lora_rank}"]
         self.settings += [f"train.steps={arguments.steps}", f"train.batch={arguments.batch}"]
         self.questions = first_rows(arguments.gsm8k, "test", arguments.questions, folder)
 

@@ -1,13 +1,13 @@
 """Trains the same adapter on GSM8K as LoRA and as QLoRA, and scores both on its test questions."""
 
-from gsm8k_trial import Trial, read_arguments
+from gsm8k_trial import Trial, trial_parser
 from measure import print_header, print_row, scratch_folder
 
 NF4 = "lora.quantize=nf4"
 
 
 def main() -> None:
-    arguments = read_arguments(__doc__)
+    arguments = trial_parser(__doc__).parse_args()
     with scratch_folder() as folder:
         trial = Trial(arguments, folder)
         lora = trial.score(trial.train("lora", "train.precision=fp32"))

@@ -287,7 +287,7 @@ void Decoder::predict(const unit::PackedBatch& batch, const DecodingState& state
     const unit::ParameterView& lent = store_.acquire(block.unit).parameters[0];
     multiply_by_lent(kernels_,
                      {hidden, ops::transposed(lent.weight), logits.col_range(block.first_id, block.ids),
-                      Write::kOverwrite, options_.int8 && !block.trained},
+                      Write::kOverwrite, options_.int8},
                      lent);
     store_.release();
   }

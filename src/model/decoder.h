@@ -26,7 +26,7 @@ struct DecoderOptions {
   int64_t trained_tokens = 0;  // The most in a pass that goes backward, or 0 if none does.
   bool recompute = false;      // Keep only each layer's input, and run the layer again before its backward pass.
   int64_t kept_ids = 0;        // How much of the softmax to keep for the head's own gradient.
-  bool int8 = false;           // For the matmuls with the base's frozen matrices.
+  bool int8 = false;           // For the matmuls with the base's matrices.
   HeadTile head_tile;
   int64_t dora_tile = 1 << 21;   // How many of a module's weights DoRA measures at a time.
   double router_weight = 0;      // Of the experts' balancing loss, for which every token must reach every router.

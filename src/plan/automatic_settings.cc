@@ -56,15 +56,9 @@ Arithmetic resolve_arithmetic(const recipe::Recipe& request, bool training) {
   const recipe::Device device = launch::resolve_device(request.device);
   const bool on_gpu = device == recipe::Device::kCuda;
   const KernelChoice kernels = request.train.kernels.value_or(KernelChoice::kTuned);
-  const bool wants_int8 = request.train.precision == Precision::kInt8;
-  if (wants_int8 && on_gpu) {
+  if (request.train.precision == Precision::kInt8 && on_gpu) {
     throw InputError(
         "train.precision is int8, which only CPUs have kernels for; use train.precision=bf16, or device=cpu");
-  }
-  if (wants_int8 && training && !request.trains_adapter()) {
-    throw InputError(
-        "train.precision is int8, which is for frozen weights, but this run trains them all; add lora.rank=16, or use "
-        "train.precision=auto");
   }
   // A plan may be for GPUs that are elsewhere.
   const bool bf16_pays = on_gpu ? ops::find_gpus().count == 0 || ops::find_gpus().have_bf16

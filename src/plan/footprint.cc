@@ -73,7 +73,7 @@ constexpr double kDiskBytes = 1e9;
 // this many tokens.
 double micro_batch_overhead(const EngineOptions& options) {
   if (options.store.on_gpu) return 1024;
-  return options.decoder.int8 ? 80 : options.decoder.compute == ops::DType::kF32 ? 16 : 32;
+  return options.decoder.compute == ops::DType::kF32 && !options.decoder.int8 ? 16 : 32;
 }
 
 // The weights that a token is multiplied by in a step, counted once for each time, if it meets so many `parameters`.

@@ -78,7 +78,7 @@ std::vector<Key> run_keys() {
           "train.precision", in(&TrainOptions::precision),
           {{"auto", std::nullopt}, {"fp32", Precision::kFp32}, {"bf16", Precision::kBf16}, {"int8", Precision::kInt8}},
           "The type of the matmuls. auto is bf16 on a GPU from Ampere on, and to train on a CPU that has instructions "
-          "for it. Otherwise it is fp32. int8 is for LoRA on a CPU: the frozen weights' matmuls run in 8 bits."),
+          "for it. Otherwise it is fp32. int8 is for a CPU: the matmuls with the model's weights run in 8 bits."),
       choice("train.kernels", in(&TrainOptions::kernels),
              {{"auto", std::nullopt}, {"tuned", KernelChoice::kTuned}, {"portable", KernelChoice::kPortable}},
              "The tuned kernels, or the portable ones that they are tested against.")

@@ -1,11 +1,11 @@
-"""The choice of `train.precision`, and LoRA in 8 bits."""
+"""The choice of `train.precision`, and training in 8 bits."""
 
 import json
 from pathlib import Path
 
 import pytest
 import torch
-from harness import shardtune, shared
+from harness import shared
 from reference import (
     assert_equal_runs,
     evaluate,
@@ -21,16 +21,22 @@ from reference import (
 )
 
 INT8 = "train.precision=int8"
+SIZES = {"hidden_size": 128, "intermediate_size": 200, "num_attention_heads": 4, "vocab_size": 1500}
+
+
+def assert_weights_are_multiplied_in_8_bits(folder):
+    names = {kernel["name"] for kernel in json.loads((folder / "profile.json").read_text())["ranks"][0]["kernels"]}
+    assert {"int8 product, forward", "int8 product, backward"} <= names
+    assert not {"product, forward", "product, backward"} & names
 
 
 @pytest.fixture(scope="module")
 def lora(tmp_path_factory):
     """Gives a function that trains in 8 bits, PEFT's run in fp32, and the starting weights."""
     folder = tmp_path_factory.mktemp("int8")
-    sizes = {"hidden_size": 128, "intermediate_size": 200, "num_attention_heads": 4, "vocab_size": 1500}
-    base = make_model(folder / "base", torch.bfloat16, initializer_range=0.08, **sizes)
+    base = make_model(folder / "base", torch.bfloat16, initializer_range=0.08, **SIZES)
     adapter = make_adapter(folder / "adapter", base)
-    rows = random_rows(22, sizes["vocab_size"])
+    rows = random_rows(22, SIZES["vocab_size"])
     data = write_lines(folder / "rows.jsonl", rows)
 
     def in_int8(output, *overrides, **options):
@@ -66,9 +72,7 @@ def test_int8_on_every_instruction_set_that_the_cpu_has(lora, tiny, tmp_path):
 
 def test_every_frozen_product_runs_in_8_bits(lora, tmp_path):
     lora[0](tmp_path, "--profile")
-    names = {kernel["name"] for kernel in json.loads((tmp_path / "profile.json").read_text())["ranks"][0]["kernels"]}
-    assert {"int8 product, forward", "int8 product, backward"} <= names
-    assert not {"product, forward", "product, backward"} & names
+    assert_weights_are_multiplied_in_8_bits(tmp_path)
 
 
 def test_a_resumed_int8_run_gives_the_same_bits(lora, tmp_path):
@@ -79,13 +83,17 @@ def test_a_resumed_int8_run_gives_the_same_bits(lora, tmp_path):
     assert all(torch.equal(weight, resumed.weights[name]) for name, weight in whole.weights.items())
 
 
-@pytest.mark.parametrize("verb", ["train", "plan"])
-def test_int8_is_refused_when_all_weights_are_trained(tiny, token_file, tmp_path, verb):
-    settings = [f"model={tiny}", f"data.train={token_file}", f"output={tmp_path / 'run'}", INT8]
-    error = shardtune(verb, *settings, status=2).stderr
-    assert "train.precision is int8" in error
-    assert "lora.rank=16" in error
-    assert not (tmp_path / "run").exists()
+@pytest.mark.parametrize(("ranks", "settings"), [(1, []), (2, ["train.recompute=true"])])
+def test_all_weights_train_in_int8_within_the_same_bounds(tmp_path, ranks, settings):
+    base = make_model(tmp_path / "base", initializer_range=0.08, **SIZES)
+    rows = random_rows(22, SIZES["vocab_size"])
+    data = write_lines(tmp_path / "rows.jsonl", rows)
+    run = train(
+        base, data, tmp_path / "run", "train.steps=10", "train.batch=5", INT8, "--profile", *settings, ranks=ranks
+    )
+    reference = train_reference(load_model(base), rows, 10, 5)
+    assert_equal_runs(run, reference, read_tensors(base), metric_bound=2e-2, weight_bound=0.15)
+    assert_weights_are_multiplied_in_8_bits(tmp_path / "run")
 
 
 def test_auto_takes_bf16_where_the_cpu_has_it_and_never_int8(tiny, token_file, tmp_path):

@@ -165,6 +165,12 @@ def test_rounded_experts_stay_near_the_base(wide, wide_reference, data, tmp_path
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
 
 
+def test_all_experts_train_in_int8(wide, wide_reference, data, tmp_path):
+    run = train(wide, data, tmp_path, *STEPS, "train.precision=int8")
+    wanted = [line["loss"] for line in wide_reference.metrics]
+    assert [line["loss"] for line in run.metrics] == pytest.approx(wanted, rel=2e-2)
+
+
 @pytest.mark.parametrize(
     ("family", "turned"), [("qwen3_5_moe", False), ("qwen3_vl_moe", False), ("qwen3_vl_moe", True)]
 )

@@ -122,10 +122,8 @@ void multiply(const Linear& linear, const Matrix& in, const Matrix& out, Write w
       additions.push_back(
           {module.ranks_of(linear.low_rank), transposed(module.b.weight), first, linear.plan.lora_scale});
     });
-    multiply_by_lent(
-        linear.kernels,
-        {in, forward_factor(w.weight, w.transposed), w.columns_of(out), write, linear.int8 && !w.trained, additions},
-        w);
+    multiply_by_lent(linear.kernels,
+                     {in, forward_factor(w.weight, w.transposed), w.columns_of(out), write, linear.int8, additions}, w);
   });
 }
 
@@ -200,8 +198,7 @@ void weights_backward(const Linear& linear, const Matrix& in, const Matrix& grad
     if (w.grad && !w.transposed) linear.kernels.matmul(transposed(w.columns_of(grad)), in, w.grad, grad_write);
     if (grad_in) {
       linear.kernels.multiply_by_weight({w.columns_of(grad), backward_factor(w.weight, w.transposed), grad_in,
-                                         std::exchange(write, Write::kAdd), linear.int8 && !w.trained,
-                                         linear.memory.additions});
+                                         std::exchange(write, Write::kAdd), linear.int8, linear.memory.additions});
     }
     linear.memory.additions.clear();
   });

@@ -45,7 +45,7 @@ struct Linear {
   const LinearPlan& plan;
   const unit::UnitView& view;
   const LinearMemory& memory;
-  bool int8;               // For the matmuls with a frozen W.
+  bool int8;               // For the matmuls with W.
   bool adapters;           // Otherwise `forward` leaves them out.
   ops::Matrix noise_keys;  // Without them there is no dropout.
   DoraScales dora;         // Of the group's outputs.

@@ -113,7 +113,7 @@ void GroupedLinear::forward(const Matrix& in, const Matrix& out) const {
                           .in = in,
                           .weights = {own.weight.weight, !own.projection.transposed},
                           .out = out,
-                          .int8 = whole.int8 && !own.projection.trains_weight};
+                          .int8 = whole.int8};
   if (own.a.weight) {
     call.thin = make_low_rank(*this, input_of_adapter(*this, in), own);
     call.thin_weights = transposed(own.b.weight);
@@ -136,7 +136,7 @@ void GroupedLinear::backward(const Matrix& in, const Matrix& grad_out, const Mat
                           .in = grad_out,
                           .weights = {own.weight.weight, is_transposed},
                           .out = grad_in,
-                          .int8 = whole.int8 && !own.projection.trains_weight};
+                          .int8 = whole.int8};
   if (!own.a.weight) return kernels.grouped_matmul(call);
 
   const float scale = whole.plan.lora_scale;

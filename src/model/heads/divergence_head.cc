@@ -75,8 +75,8 @@ void DivergenceHead::for_each_teacher_block(const VocabularyBlock& block, const 
 // Computes both heads' logits for each.
 template <typename Body>
 void DivergenceHead::for_each_tile(const VocabularyBlock& block, const Matrix& weight, const Body& body) {
-  const auto compute = [&](const Matrix& in, const Matrix& rows, const Matrix& logits, float cap, bool is_frozen) {
-    kernels_.multiply_by_weight({in, transposed(rows), logits, Write::kOverwrite, options_.int8 && is_frozen});
+  const auto compute = [&](const Matrix& in, const Matrix& rows, const Matrix& logits, float cap) {
+    kernels_.multiply_by_weight({in, transposed(rows), logits, Write::kOverwrite, options_.int8});
     if (cap != 0) kernels_.soft_cap(logits, cap);
   };
   // Tiles of equal height, so that none is too thin to multiply well.
@@ -94,9 +94,9 @@ void DivergenceHead::for_each_tile(const VocabularyBlock& block, const Matrix& w
                        .first_id = block.first_id + row,
                        .labels = labels_.row_range(token, tokens),
                        .state = state_.row_range(token, tokens)}};
-      compute(tile.tokens_of(hidden_), tile.ids_of(weight), tile.pair.student, options_.logit_cap, !block.trained);
+      compute(tile.tokens_of(hidden_), tile.ids_of(weight), tile.pair.student, options_.logit_cap);
       compute(tile.tokens_of(teacher_hidden_), tile.ids_of(teacher_rows_), tile.pair.teacher,
-              teacher_.model.config.logit_cap, /*is_frozen=*/true);
+              teacher_.model.config.logit_cap);
       body(tile);
     }
   }

@@ -25,7 +25,6 @@ struct TiledHead::Tile {
   int64_t first_row;  // In its block.
   int64_t ids;
   int64_t column;  // Counts tiles along the whole vocabulary. Only for those that are kept.
-  bool int8;
 };
 
 template <typename Body>
@@ -36,7 +35,7 @@ void TiledHead::for_each_tile(const VocabularyBlock& block, const Body& body) co
   for (int64_t row = 0; row < block.ids; row += options_.tile.ids, ++column) {
     for (int64_t token = 0; token < hidden_.rows; token += height) {
       body(Tile{token, std::min(height, hidden_.rows - token), block.first_id + row, row,
-                std::min(options_.tile.ids, block.ids - row), column, options_.int8 && !block.trained});
+                std::min(options_.tile.ids, block.ids - row), column});
     }
   }
 }
@@ -94,7 +93,7 @@ void TiledHead::add_block(const VocabularyBlock& block, const Matrix& weight) {
     const Matrix running = for_backward_ ? tile.tokens_of(running_) : Matrix();
     compute_exponentials(tile, weight, tile.tokens_of(state_), running);
     if (!for_backward_) return;
-    kernels_.multiply_by_weight({exponentials(tile), tile.ids_of(weight), running, Write::kAdd, tile.int8});
+    kernels_.multiply_by_weight({exponentials(tile), tile.ids_of(weight), running, Write::kAdd, options_.int8});
     if (!needs_weight_again(block)) {
       kernels_.copy(tile.tokens_of(state_).col_range(ops::kMaxLogit, 1),
                     tile.tokens_of(kept_max_).col_range(tile.column, 1));
@@ -157,7 +156,7 @@ void TiledHead::compute_exponentials(const Tile& tile, const Matrix& weight, con
                                      const Matrix& running) {
   const Matrix logits = logits_.shaped(tile.tokens, tile.ids);
   kernels_.multiply_by_weight(
-      {tile.tokens_of(hidden_), transposed(tile.ids_of(weight)), logits, Write::kOverwrite, tile.int8});
+      {tile.tokens_of(hidden_), transposed(tile.ids_of(weight)), logits, Write::kOverwrite, options_.int8});
   if (options_.logit_cap != 0) kernels_.soft_cap(logits, options_.logit_cap);
   const Matrix others = for_backward_ ? exponentials(tile) : Matrix();
   kernels_.softmax_tile(logits, tile.first_id, tile.tokens_of(targets_), state, others, running);

@@ -21,7 +21,7 @@ struct HeadOptions {
   // The e_v of the blocks within this many ids are kept from the first sweep for the second, which computes the rest
   // again.
   int64_t kept_ids = 0;
-  bool int8 = false;     // For the blocks that are frozen.
+  bool int8 = false;     // For the matmuls with the weight.
   bool trained = false;  // Whether there is a second sweep.
   float logit_cap = 0;   // Unless 0, a logit x becomes cap tanh(x / cap).
   HeadTile tile;
