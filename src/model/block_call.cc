@@ -22,7 +22,8 @@ Linear BlockCall::linear(LinearId id) const {
           .noise_keys = noise_keys,
           .dora = group.experts > 0 ? DoraScales() : dora.columns(group.first_output, group.outputs),
           .low_rank = group.experts > 0 ? low_rank : low_rank.row_range(first_saved_row, tokens),
-          .unscaled = memory->unscaled[id.index].row_range(first_saved_row, tokens)};
+          .unscaled = memory->unscaled[id.index].row_range(first_saved_row, tokens),
+          .is_decoding = state != nullptr};
 }
 
 Norm BlockCall::norm(const NormId& id) const {

@@ -286,8 +286,13 @@ void Decoder::predict(const unit::PackedBatch& batch, const DecodingState& state
   for (const VocabularyBlock& block : model_.head) {
     const unit::ParameterView& lent = store_.acquire(block.unit).parameters[0];
     multiply_by_lent(kernels_,
-                     {hidden, ops::transposed(lent.weight), logits.col_range(block.first_id, block.ids),
-                      Write::kOverwrite, options_.int8},
+                     {hidden,
+                      ops::transposed(lent.weight),
+                      logits.col_range(block.first_id, block.ids),
+                      Write::kOverwrite,
+                      options_.int8,
+                      {},
+                      /*is_decoding=*/true},
                      lent);
     store_.release();
   }

@@ -37,6 +37,9 @@ struct WeightMatmul {
   Write write = Write::kOverwrite;
   bool int8 = false;  // Rounds `in` and `weight` as ops/int8.h says. `in` and `out` must be fp32.
   std::span<const ThinMatmul> additions;
+  // In generation, where rows are mostly few. This may choose the order of the sums. The number of rows may not, since
+  // a sample's rounding would then depend on the layout.
+  bool is_decoding = false;
 };
 
 // A matrix of whole blocks in a code.

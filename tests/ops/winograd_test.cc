@@ -143,5 +143,20 @@ TEST_F(Winograd, MultipliesByAWeightWhereItGains) {
   EXPECT_EQ(b.read(out) == product(in, weight), tuned::gains_by_winograd({in, weight, out}));
 }
 
+TEST_F(Winograd, TheSizeOfTheBatchDoesNotChooseIt) {
+  const Matrix in = b.random(300, 200);
+  const Operand weight = transposed(b.random(130, 200));
+  const auto kernels = make_tuned_kernels();
+  for (const bool is_decoding : {false, true}) {
+    const auto first_row_among = [&](int64_t rows) {
+      const Matrix out = b.random(rows, 130);
+      kernels->multiply_by_weight({.in = in.top(rows), .weight = weight, .out = out, .is_decoding = is_decoding});
+      return b.read(out.top(1));
+    };
+    if (!tuned::gains_by_winograd({in, weight, b.random(300, 130)})) GTEST_SKIP() << "not used on this CPU";
+    for (const int64_t rows : {1, 20, 150}) EXPECT_EQ(first_row_among(rows), first_row_among(300)) << rows;
+  }
+}
+
 }  // namespace
 }  // namespace shardtune::ops

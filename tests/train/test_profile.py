@@ -29,8 +29,9 @@ def profile(model, rows, folder, *overrides, ranks=1):
     return [rank | {"kernels": {kernel["name"]: kernel for kernel in rank["kernels"]}} for rank in figures]
 
 
-def answered(prompt, answer):
-    ids = list(range(prompt + answer))
+def answered(prompt, answer, first=0):
+    """Rows that have the same first id share a prefix."""
+    ids = list(range(first, first + prompt + answer))
     return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
 
 
@@ -68,7 +69,7 @@ def test_the_table_and_the_trace_show_kernels_peers_and_disk(tiny, token_file, t
 
 
 def test_a_layer_takes_four_products_and_the_last_skips_the_prompt(model, tmp_path):
-    [rank] = profile(model, [answered(50, 10), answered(30, 5)], tmp_path)
+    [rank] = profile(model, [answered(50, 10), answered(30, 5, first=1)], tmp_path)
     tokens, trained = 59 + 34, 15
     before_attention = HIDDEN * (HIDDEN + 2 * KEYS)
     after_attention = HIDDEN * (HIDDEN + 3 * WIDE)
@@ -95,7 +96,7 @@ def test_lora_hands_its_additions_to_the_frozen_weights_product(model, tmp_path)
 
 
 def test_ranks_are_balanced_by_tokens_not_by_samples(model, tmp_path):
-    rows = [answered(0, 121), *[answered(0, 21)] * 6]
+    rows = [answered(0, 121), *(answered(0, 21, first) for first in range(1, 7))]
     ranks = profile(model, rows, tmp_path, ranks=2)
     assert len({rank["kernels"]["product, forward"]["operations"] for rank in ranks}) == 1
 

@@ -123,7 +123,9 @@ void multiply(const Linear& linear, const Matrix& in, const Matrix& out, Write w
           {module.ranks_of(linear.low_rank), transposed(module.b.weight), first, linear.plan.lora_scale});
     });
     multiply_by_lent(linear.kernels,
-                     {in, forward_factor(w.weight, w.transposed), w.columns_of(out), write, linear.int8, additions}, w);
+                     {in, forward_factor(w.weight, w.transposed), w.columns_of(out), write, linear.int8, additions,
+                      linear.is_decoding},
+                     w);
   });
 }
 

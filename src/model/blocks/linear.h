@@ -51,6 +51,7 @@ struct Linear {
   DoraScales dora;         // Of the group's outputs.
   ops::Matrix low_rank;    // [tokens, plan.ranks]
   ops::Matrix unscaled;    // [tokens, plan.outputs], under DoRA.
+  bool is_decoding = false;
 };
 
 }  // namespace shardtune::model

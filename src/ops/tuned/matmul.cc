@@ -176,7 +176,7 @@ void TunedKernels::multiply_by_weight(const WeightMatmul& call) {
   MatmulCall panels{call.in, call.weight, out, call.write, 1, fusable_additions(call)};
   if (call.int8) {
     multiply_in_int8_panels(panels, partial_sums_, per_thread_);
-  } else if (in_panels && gains_by_winograd(panels)) {
+  } else if (in_panels && !call.is_decoding && gains_by_winograd(panels)) {
     multiply_by_winograd(panels, per_thread_);
   } else if (!in_panels || !multiply_in_fp32(panels, per_thread_)) {
     matmul(call.in, call.weight, out, call.write, 1);

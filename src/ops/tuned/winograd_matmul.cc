@@ -143,11 +143,9 @@ HWY_EXPORT(multiply);
 
 bool gains_by_winograd(const MatmulCall& call) {
   // With less, scaling the operands takes much of what is gained.
-  constexpr int64_t kFewestRows = 192;
   constexpr int64_t kFewestCols = 128;
   constexpr int64_t kLeastDepth = 64;
-  return call.out.rows >= kFewestRows && call.out.cols >= kFewestCols && call.a.cols() >= kLeastDepth &&
-         HWY_DYNAMIC_DISPATCH(has_spare_adders)();
+  return call.out.cols >= kFewestCols && call.a.cols() >= kLeastDepth && HWY_DYNAMIC_DISPATCH(has_spare_adders)();
 }
 
 void multiply_by_winograd(const MatmulCall& call, Scratch& per_thread) {

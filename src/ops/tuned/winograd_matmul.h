@@ -10,7 +10,7 @@
 // A row or column of zeros gives zeros, and one that is not finite gives results that are not.
 namespace shardtune::ops::tuned {
 
-// Whether this CPU, and the sizes, make it faster than the plain panels.
+// Whether this CPU, and the weight's size, make it faster than the plain panels for a training batch.
 bool gains_by_winograd(const MatmulCall& call);
 
 // Needs AVX2, and a left operand that is not transposed.
