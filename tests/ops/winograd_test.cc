@@ -136,8 +136,8 @@ TEST_F(Winograd, ARowDependsOnNeitherThreadsNorOtherRows) {
 }
 
 TEST_F(Winograd, MultipliesByAWeightWhereItGains) {
-  const Matrix in = b.random(200, 100);
-  const Operand weight = transposed(b.random(130, 100));
+  const Matrix in = b.random(200, 140);
+  const Operand weight = transposed(b.random(130, 140));
   const Matrix out = b.random(200, 130);
   make_tuned_kernels()->multiply_by_weight({in, weight, out});
   EXPECT_EQ(b.read(out) == product(in, weight), tuned::gains_by_winograd({in, weight, out}));

@@ -144,7 +144,7 @@ HWY_EXPORT(multiply);
 bool gains_by_winograd(const MatmulCall& call) {
   // With less, scaling the operands takes much of what is gained.
   constexpr int64_t kFewestCols = 128;
-  constexpr int64_t kLeastDepth = 64;
+  constexpr int64_t kLeastDepth = 128;
   return call.out.cols >= kFewestCols && call.a.cols() >= kLeastDepth && HWY_DYNAMIC_DISPATCH(has_spare_adders)();
 }
 
