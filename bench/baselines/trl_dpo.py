@@ -13,7 +13,7 @@ import torch
 from datasets import Dataset  # type: ignore[import-untyped]
 from peft import LoraConfig
 from torch_train import keep_heap, write_step, write_summary
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, TrainerCallback
 from trl import DPOConfig, DPOTrainer
 
 
@@ -81,6 +81,8 @@ def main() -> None:
     trainer = DPOTrainer(
         model=model,
         args=config_of(options),
+        # As in tokenizer.json. AutoTokenizer drops SmolLM2's rule for digits, and would give TRL other tokens.
+        processing_class=PreTrainedTokenizerFast.from_pretrained(options.model),
         train_dataset=Dataset.from_list(rows),
         peft_config=LoraConfig(r=options.lora_rank, lora_alpha=2 * options.lora_rank, target_modules="all-linear"),
         callbacks=[Stopwatch(options.output)],
