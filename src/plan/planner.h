@@ -36,10 +36,6 @@ struct Forecast {
 // smallest if none does. Throws InputError for settings that contradict each other or the model.
 Forecast choose_layout(const recipe::Recipe& request, const Job& given);
 
-// For a run of that job which ran out of device memory, with `available_bytes` there in all: what the plan expected,
-// and the settings with which it should fit.
-std::string what_would_fit(const Plan& plan, const Job& job, int64_t available_bytes);
-
 // A rank's share of the memory that is free now.
 int64_t usual_memory_limit(int local_ranks);
 int64_t usual_gpu_memory_limit(int local_ranks, bool may_share = false);

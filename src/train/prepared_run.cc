@@ -9,6 +9,7 @@
 #include "checkpoint/directory.h"
 #include "hub/offline.h"
 #include "launch/launcher.h"
+#include "plan/memory_advice.h"
 #include "run/migration.h"
 #include "run/model_digest.h"
 #include "run/predecessor.h"

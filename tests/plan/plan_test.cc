@@ -1,5 +1,6 @@
 #include <sstream>
 
+#include "plan/memory_advice.h"
 #include "plan/plan_report.h"
 #include "plan/planner.h"
 #include "support/support.h"
