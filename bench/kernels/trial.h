@@ -2,6 +2,7 @@
 
 #include <benchmark/benchmark.h>
 
+#include <array>
 #include <functional>
 #include <numeric>
 #include <string>
@@ -15,6 +16,13 @@
 namespace shardtune::ops {
 
 constexpr int64_t kTokens = 1024;
+constexpr int64_t kHidden = 576;
+constexpr int64_t kIntermediate = 1536;
+constexpr int64_t kHeadDim = 64;
+constexpr int64_t kKeyWidth = 3 * kHeadDim;
+constexpr int64_t kRank = 16;
+constexpr int64_t kLayerWeights = 3'540'992;
+constexpr std::array kSegments = {Segment{0, 512, 0, 512}, Segment{512, 512, 512, 512}};
 
 // Makes one benchmark's operands, and times its call.
 class Trial {
@@ -85,5 +93,12 @@ inline void add_in_each_type(const std::string& name, const Body& body) {
   add(name + "/fp32", body);
   if (has_bf16_instructions()) add(name + "/bf16", body, DType::kBF16);
 }
+
+// Each registers the benchmarks in the file of its name.
+void add_matmuls();
+void add_token_mixers();
+void add_mlps();
+void add_elementwise();
+void add_heads();
 
 }  // namespace shardtune::ops
