@@ -22,7 +22,7 @@ ExpertLoad::ExpertLoad(const Config& config, ops::Kernels& kernels, ops::Arena& 
 void ExpertLoad::clear(bool with_shares) {
   std::ranges::fill(counts_, 0);
   measures_shares_ = with_shares;
-  if (with_shares) kernels_.zero(shares_);
+  if (with_shares) clear_shares();
 }
 
 std::vector<double> ExpertLoad::shares() const {

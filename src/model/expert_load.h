@@ -18,6 +18,7 @@ class ExpertLoad {
 
   // Forgets the passes so far. `with_shares` says whether those to come are to measure the shares too.
   void clear(bool with_shares);
+  void clear_shares() { kernels_.zero(shares_); }
 
   // [routers, experts]: how often each was chosen.
   std::span<const double> counts() const { return counts_; }

@@ -40,6 +40,7 @@ struct WeightMatmul {
   // In generation, where rows are mostly few. This may choose the order of the sums. The number of rows may not, since
   // a sample's rounding would then depend on the layout.
   bool is_decoding = false;
+  Matrix panels;  // A hint, which changes no bit: the weight as `pack_bf16_weight` left it.
 };
 
 // A matrix of whole blocks in a code.
@@ -381,5 +382,9 @@ void set_threads(int count);
 
 // Keeps the kernels that this thread calls on this thread, so that work in the background starts no second team.
 void run_kernels_on_this_thread_only();
+
+// oneDNN and ATen split their sums by their number of threads. After this each of their calls has one, so that the
+// threads of the tuned kernels, which stay as they are, change no bit of any result. There is no way back.
+void run_libraries_on_one_thread();
 
 }  // namespace shardtune::ops

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "base/torch_library.h"
+#include "ops/tuned/parallel.h"
 
 namespace shardtune::ops {
 namespace {
@@ -37,6 +38,11 @@ void set_threads(int count) {
 void run_kernels_on_this_thread_only() {
   if (torch_library::is_loaded()) backend().settle_this_thread();
   set_own_threads(1);
+}
+
+void run_libraries_on_one_thread() {
+  tuned::keep_own_threads();
+  set_threads(1);
 }
 
 void select_gpu(int index) {

@@ -65,7 +65,7 @@ Arithmetic resolve_arithmetic(const recipe::Recipe& request, bool training) {
                                 : kernels == KernelChoice::kTuned && ops::has_bf16_instructions();
   // On a CPU, scores and generated text are exact unless asked otherwise. A GPU's tensor cores do not multiply fp32.
   const Precision usual = (training || on_gpu) && bf16_pays ? Precision::kBf16 : Precision::kFp32;
-  return {device, kernels, request.train.precision.value_or(usual)};
+  return {device, kernels, request.train.precision.value_or(usual), training && request.train.exact};
 }
 
 Length resolve_length(const recipe::Recipe& request, std::span<const int64_t> part_sizes) {

@@ -19,7 +19,7 @@ constexpr int64_t kUsableShare = 95;
 
 }  // namespace
 
-Candidate measure(const Layout& layout, const Job& job, bool keeps_int8) {
+Candidate measure(const Layout& layout, const Job& job, bool keeps_packed) {
   const Training& training = job.training;
   EngineOptions engine = engine_options(training.arithmetic, layout, training.optimizer);
   engine.second = training.second;
@@ -28,7 +28,7 @@ Candidate measure(const Layout& layout, const Job& job, bool keeps_int8) {
   const Demand& demand = job.workload.demand(engine.batching);
   engine.answers = job.workload.answers();
   engine.store.holds_round = layout.hold_weights.value_or(false) && demand.answers.requests > 0;
-  engine.store.keeps_int8 = keeps_int8;
+  engine.store.keeps_packed = keeps_packed;
   // A replica's gradients are also in the hands of its exchange with the others.
   const bool lends_gradients = !engine.store.on_gpu && !training.fault_tolerance.is_replica();
   engine.store.shares_gradients = lends_gradients && demand.is_one_pass;
@@ -43,9 +43,11 @@ Candidate measure(const Layout& layout, const Job& job, bool keeps_int8) {
   // From the settings rather than the steps, so that a longer run rounds as a shorter one did.
   const int64_t tokens =
       std::max(engine.batching.micro_batch_tokens, job.workload.longest_sample()) * engine.batching.micro_batches;
-  decoder.kept_ids = decoder.recompute ? 0
-                                       : (engine.store.on_gpu ? kKeptSoftmaxBytesOnGpu : kKeptSoftmaxBytes) /
-                                             bytes_of(decoder.compute) / tokens;
+  // What is kept rounds otherwise than what is computed again.
+  if (!decoder.recompute || training.arithmetic.exact) {
+    const int64_t bytes = engine.store.on_gpu ? kKeptSoftmaxBytesOnGpu : kKeptSoftmaxBytes;
+    decoder.kept_ids = bytes / bytes_of(decoder.compute) / tokens;
+  }
   if (training.fault_tolerance.is_replica()) torch_library::load();  // For Gloo, so that it is counted.
   Footprint footprint = Footprint::of(job.model, engine, demand, job.machine, job.data_bytes);
   if (training.fault_tolerance.is_replica()) footprint.add_replica(engine.store);
@@ -75,7 +77,5 @@ launch::Ulimit memory_ulimit(const Job& job) {
 }
 
 int64_t usable_share(int64_t free_bytes) { return std::max<int64_t>(free_bytes * kUsableShare / 100 >> 20, 1) << 20; }
-
-}  // namespace
 
 }  // namespace shardtune::planning

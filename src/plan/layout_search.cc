@@ -4,6 +4,7 @@
 #include <functional>
 #include <ranges>
 
+#include "ops/tuned/bf16_matmul.h"
 #include "plan/layout_warnings.h"
 
 namespace shardtune::planning {
@@ -53,6 +54,7 @@ void add_batchings(const Recipe& given, Layout layout, const Job& job, std::vect
   // A long prefix needs room for several samples beside it.
   while (job.workload.shares() && std::ranges::max(sizes) < 2 * job.workload.longest_sample())
     sizes.push_back(2 * std::ranges::max(sizes));
+  const bool exact = job.training.arithmetic.exact;
   // The layers' inputs are a small part of the activations until the rest are recomputed.
   const bool is_short_of_memory = layout.offload_activations != Offload::kNone && !given.parallel.offload_activations;
   const bool must_recompute = is_short_of_memory || given.train.recomputed_layers;
@@ -63,11 +65,12 @@ void add_batchings(const Recipe& given, Layout layout, const Job& job, std::vect
         recompute && given.train.recomputed_layers.value_or(INT64_MAX) < recomputable_layers(job.model);
     layout.recomputed_layers = recomputes_some ? given.train.recomputed_layers : std::nullopt;
     // Someone who asks for recomputation wants memory back, so a pass then keeps well below what it saves.
-    const int64_t most_per_pass = !recompute ? 1 : given.train.recompute || given.train.recomputed_layers ? 2 : 64;
+    const int64_t when_recomputing = given.train.recompute || given.train.recomputed_layers ? 2 : 64;
+    const int64_t most_per_pass = recompute && !exact ? when_recomputing : 1;
     for (const int64_t tokens : choices(given.train.micro_batch_tokens, sizes)) {
       for (const int64_t per_pass : choices(given.train.micro_batches_per_pass, {1, 2, 4, 8, 16, 32, 64})) {
         if (per_pass > most_per_pass && !given.train.micro_batches_per_pass) break;
-        layout.batching = {tokens, per_pass};
+        layout.batching = {tokens, per_pass, exact};
         all.push_back(measure(layout, job));
         const bool is_whole_step = job.workload.demand(layout.batching).passes < 1.001;
         if (is_whole_step) break;
@@ -117,15 +120,25 @@ Candidate best_of(std::vector<Candidate> left, const Job& job) {
   return std::ranges::min(left, {}, [&](const Candidate& one) { return limited_bytes(one, job); });
 }
 
+// In bf16, only our own panels read a packed weight. Without a dot instruction, packing is little beside their
+// arithmetic.
+bool gains_by_packed_weights(const Candidate& candidate) {
+  const EngineOptions& engine = candidate.engine;
+  if (engine.decoder.int8) return true;
+  return engine.decoder.compute == ops::DType::kBF16 && !engine.store.on_gpu &&
+         engine.kernels == recipe::KernelChoice::kTuned && ops::has_bf16_instructions() &&
+         ops::tuned::decodes_in_bf16_panels(candidate.footprint.sampled_at_once);
+}
+
 // Gives what memory is left to the copies of the weights that make sampling faster.
 Candidate with_copies_for_sampling(Candidate chosen, const Job& job) {
   if (chosen.footprint.sampled_at_once == 0) return chosen;
   Layout holding = chosen.layout;
   holding.hold_weights = chosen.layout.hold_weights.value_or(true);
   chosen.layout.hold_weights = chosen.engine.store.holds_round;
-  for (const bool keeps_int8 : {false, true}) {
-    if (!*holding.hold_weights || (keeps_int8 && !chosen.engine.decoder.int8)) break;
-    if (Candidate more = measure(holding, job, keeps_int8); fits_memory(more, job)) chosen = std::move(more);
+  for (const bool keeps_packed : {false, true}) {
+    if (!*holding.hold_weights || (keeps_packed && !gains_by_packed_weights(chosen))) break;
+    if (Candidate more = measure(holding, job, keeps_packed); fits_memory(more, job)) chosen = std::move(more);
   }
   return chosen;
 }
@@ -211,7 +224,7 @@ Candidate with_fewest_recomputed(Candidate chosen, const Recipe& request, const 
     const int64_t count = too_few + (enough - too_few) / 2;
     layout.recompute = count > 0;
     layout.recomputed_layers = count > 0 ? std::optional(count) : std::nullopt;
-    Candidate tried = measure(layout, with_workload(job, workload), chosen.engine.store.keeps_int8);
+    Candidate tried = measure(layout, with_workload(job, workload), chosen.engine.store.keeps_packed);
     const bool fits = fits_memory(tried, job);
     (fits ? enough : too_few) = count;
     if (fits) chosen = std::move(tried);

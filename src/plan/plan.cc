@@ -99,8 +99,10 @@ EngineOptions engine_options(const Arithmetic& arithmetic, const Layout& layout,
                 .gather_type = layout.gather_dtype,
                 .reshard_after_forward = layout.reshard_after_forward,
                 .overlap = layout.overlap,
-                .fuse_grad_accumulation = layout.fuse_grad_accumulation},
+                .fuse_grad_accumulation = layout.fuse_grad_accumulation,
+                .exact = arithmetic.exact},
   };
+  options.batching.exact = arithmetic.exact;
   if (layout.recomputed_layers) options.decoder.recomputed_layers = *layout.recomputed_layers;
   options.decoder.tile_tokens =
       std::max(layout.batching.micro_batch_tokens, arithmetic.on_gpu() ? kShortestGpuTile : kShortestTile);
@@ -120,6 +122,7 @@ recipe::Recipe as_recipe(const Training& training) {
           .train = {.epochs = length.epochs,
                     .steps = length.is_given_in_steps ? std::optional(length.steps) : std::nullopt,
                     .batch = length.batch,
+                    .exact = training.arithmetic.exact,
                     .precision = training.arithmetic.precision,
                     .kernels = training.arithmetic.kernels,
                     .from_scratch = training.from_scratch,

@@ -27,6 +27,7 @@ struct Arithmetic {
   recipe::Device device = recipe::Device::kCpu;
   recipe::KernelChoice kernels = recipe::KernelChoice::kPortable;
   recipe::Precision precision = recipe::Precision::kFp32;
+  bool exact = false;
 };
 
 struct Length {

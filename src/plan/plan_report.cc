@@ -79,9 +79,10 @@ std::string describe_sampling(const Forecast& forecast) {
   const shard::StoreOptions& store = forecast.plan.engine.store;
   const bool holds = forecast.footprint.holds_round;
   const char* const fetched = store.offload == shard::Offload::kNone ? "gathered" : "read";
+  const char* const packed = forecast.plan.engine.decoder.int8 ? " in int8" : " and packed";
   return fmt::format("{} at once on each rank, with the weights {}{}",
                      counted(forecast.footprint.sampled_at_once, "text"),
-                     holds ? "held" : fmt::format("{} for each token", fetched), store.keeps_int8 ? " in int8" : "");
+                     holds ? "held" : fmt::format("{} for each token", fetched), store.keeps_packed ? packed : "");
 }
 
 }  // namespace
@@ -120,6 +121,7 @@ std::string describe_layout(const Plan& plan, const Machine& machine) {
   }
   text += fmt::format("; micro-batches of up to {} tokens", format_count(engine.decoder.micro_batch_tokens));
   if (engine.sharing) text += " with shared prefixes";
+  if (engine.batching.exact) text += ", summed exactly";
   if (engine.batching.micro_batches > 1) text += fmt::format(", {} to a pass", engine.batching.micro_batches);
   if (plan.layout.recompute) {
     const std::optional<int64_t>& layers = plan.layout.recomputed_layers;

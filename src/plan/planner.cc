@@ -9,6 +9,7 @@
 #include "ops/gpu.h"
 #include "optim/optimizer.h"
 #include "plan/disk_use.h"
+#include "plan/exact_settings.h"
 #include "plan/layout_search.h"
 #include "plan/layout_warnings.h"
 #include "plan/memory_advice.h"
@@ -67,11 +68,12 @@ Forecast choose_layout(const Recipe& request, const Job& given) {
   job.machine.gpu = job.training.arithmetic.on_gpu();
   check_settings(request.parallel, job);
   check_optimizer(job.training.optimizer);
+  check_can_be_exact(request, job.training);
   const int64_t limit = memory_limit(request, job);
   // Beyond this a run would fail to allocate, whatever its recipe says. On a GPU the recipe's limit is not the host's.
   launch::Ulimit ulimit = memory_ulimit(job);
   if (job.machine.gpu || ulimit.bytes >= limit) ulimit = {};
-  Recipe bounded = request;
+  Recipe bounded = job.training.arithmetic.exact ? with_exact_batching(request, workload) : request;
   bounded.parallel.memory_limit = std::min(limit, ulimit.bytes);
   bounded.parallel.offload_dir = request.parallel.offload_dir.value_or(job.training.output.string());
 
@@ -84,6 +86,7 @@ Forecast choose_layout(const Recipe& request, const Job& given) {
   const bool fits = fits_memory(chosen, job);
   if (fits) std::ranges::move(slowdowns(request, chosen, job, ulimit.name), std::back_inserter(warnings));
   Plan plan{job.training, chosen.layout, chosen.engine};
+  note_idle_ranks(plan, job, warnings);
   // Otherwise it stays auto, as it would hold back a copy of the recipe with a larger batch.
   if (chosen.sampling_batch < job.workload.sampling_batch()) plan.objective.sampling_batch = chosen.sampling_batch;
   return {.plan = std::move(plan),
@@ -95,7 +98,5 @@ Forecast choose_layout(const Recipe& request, const Job& given) {
           .obstacle = fits ? disks.obstacle : memory_obstacle(bounded, chosen, job, ulimit.name),
           .warnings = std::move(warnings)};
 }
-
-}  // namespace shardtune::planning
 
 }  // namespace shardtune::planning

@@ -71,8 +71,10 @@ Workload::Workload(const TrainingInputs& inputs, int ranks)
     steps_.push_back(objective.samples() ? sampled_step_of(indices, inputs) : step_of(indices, inputs));
     shares_ = shares_ || steps_.back().forest.shares();
   }
-  // Nobody knows how long a completion will be.
-  is_exact_ = std::ssize(steps_) == steps && !training.fault_tolerance.is_replica() && !objective.samples();
+  // Nobody knows how long a completion will be. With train.exact, the room decides how validation is cut up, and so
+  // must be what a replica or a longer run has.
+  has_every_step_ = std::ssize(steps_) == steps && !training.fault_tolerance.is_replica() && !objective.samples() &&
+                    !training.arithmetic.exact;
 }
 
 Workload::Workload(const Training& training, int ranks)
@@ -171,6 +173,8 @@ Demand Workload::partition_all(const step::Batching& batching) const {
                     std::max(sampled.prompt_rows, validation_.prompt_rows)};
   const double share = 1.0 / static_cast<double>(steps_.size());
   std::set<int64_t> sizes;
+  double turns = 0;
+  double idle_turns = 0;
   for (const Step& step : steps_) {
     const std::vector<std::vector<step::Pass>> by_rank = step::partition(step.forest, ranks_, batching);
     demand.is_one_pass = demand.is_one_pass && by_rank[0].size() == 1;
@@ -188,6 +192,8 @@ Demand Workload::partition_all(const step::Batching& batching) const {
           trained += std::min(targets, rows);
           demand.micro_batch_tokens = std::max(demand.micro_batch_tokens, rows);
           if (&passes == &by_rank.front()) sizes.insert(rows);
+          ++turns;
+          idle_turns += micro_batch.empty() ? 1 : 0;
         }
         busiest = std::max(busiest, tokens);
         demand.trained_tokens = std::max(demand.trained_tokens, trained);
@@ -198,7 +204,8 @@ Demand Workload::partition_all(const step::Batching& batching) const {
     }
   }
   demand.sizes = std::ssize(sizes);
-  if (is_exact_) return demand;
+  demand.idle_turns = idle_turns / turns;
+  if (has_every_step_) return demand;
 
   const int64_t batch = steps_.front().forest.samples();
   demand.micro_batch_tokens = std::clamp(batching.micro_batch_tokens, longest_sample_, batch * longest_sample_);

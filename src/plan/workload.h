@@ -23,6 +23,7 @@ struct Demand {
   double tokens = 0;
   double micro_batches = 0;
   double passes = 0;
+  double idle_turns = 0;  // The share of all the ranks' micro-batches that are empty.
 };
 
 // The lengths of the samples in a run's steps and what they have in common, from which its memory follows.
@@ -77,7 +78,7 @@ class Workload {
   generate::Room validation_;
   Sampling sampling_;
   std::vector<Step> steps_;
-  bool is_exact_ = true;
+  bool has_every_step_ = true;  // As it will be. Otherwise there must be room for any.
   mutable std::map<std::pair<int64_t, int64_t>, Demand> demands_;
 };
 

@@ -59,7 +59,7 @@ std::vector<Key> run_keys() {
           .at_least(1)
           .known_as({"batch_size"}),
       key("train.micro_batch_tokens", in(&TrainOptions::micro_batch_tokens),
-          "The tokens in one micro-batch. Changes memory and speed, not the result.")
+          "The tokens in one micro-batch. Changes memory and speed, and the result only through rounding.")
           .may_change()
           .unset_by("auto")
           .at_least(1),
@@ -73,6 +73,10 @@ std::vector<Key> run_keys() {
           "Whether samples of a step that open alike have that prefix computed once. auto does so wherever it changes "
           "only the rounding. true is an error elsewhere, as with dropout.")
           .unset_by("auto")
+          .may_change(),
+      key("train.exact", in(&TrainOptions::exact),
+          "Whether the weights come out the same, bit for bit, with any ranks, sharding, offload, recomputation, "
+          "threads or failures, on one type of CPU. Gradients then take twice the memory.")
           .may_change(),
       choice(
           "train.precision", in(&TrainOptions::precision),

@@ -33,6 +33,7 @@ struct TrainOptions {
   std::optional<int64_t> micro_batch_tokens;
   std::optional<int64_t> micro_batches_per_pass;
   std::optional<bool> share_prefixes;
+  bool exact = false;
   std::optional<Precision> precision;
   std::optional<KernelChoice> kernels;
   std::optional<bool> recompute;

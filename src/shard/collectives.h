@@ -24,6 +24,11 @@ class Collectives {
   // arrives there rounded like the rest.
   virtual void all_gather(comm::Group& group, const ops::Matrix& own, const ops::Matrix& whole, bool fp8) = 0;
 
+  // On CPUs the `out` of the next two may be in fixed point, if `scale` is 1. What they sum is then so too, or it is
+  // fp32 and is rounded within this limit.
+  void set_fixed_limit(double limit) { fixed_limit_ = limit; }
+  double fixed_limit() const { return fixed_limit_; }
+
   // `whole` has an equal shard for each rank. out = scale * the sum over ranks of `part` of this rank's shard, which is
   // at most a bucket's share. `out` may be that very part, which otherwise may be left with rubbish.
   virtual void reduce_scatter(comm::Group& group, const ops::Matrix& whole, Range part, float scale,
@@ -47,6 +52,7 @@ class Collectives {
  private:
   int64_t bucket_;
   int64_t most_in_a_bucket_;
+  double fixed_limit_ = 0;
 };
 
 }  // namespace shardtune::shard

@@ -114,7 +114,10 @@ void ExchangeCollectives::exchange_through_host(comm::Group& group) {
 void ExchangeCollectives::sum_parts(comm::Group& group, const PartOf& part_of, float scale, const Matrix& out,
                                     Write write) {
   const Matrix own = part_of(group.rank());
-  const PartOf received = [&](int rank) { return staged(incoming_, group, rank, reduce_type_, own.cols); };
+  const bool is_fixed = out.type == DType::kI32;
+  expect(!is_fixed || (scale == 1 && reduce_type_ == DType::kF32), "sums in fixed point to travel as they are");
+  const DType on_wire = is_fixed ? own.type : reduce_type_;
+  const PartOf received = [&](int rank) { return staged(incoming_, group, rank, on_wire, own.cols); };
   const PartOf sent = [&](int rank) {
     if (reduce_type_ == DType::kF32) return part_of(rank);
     const Matrix rounded = staged(outgoing_, group, rank, reduce_type_, part_of(rank).cols);
@@ -124,6 +127,7 @@ void ExchangeCollectives::sum_parts(comm::Group& group, const PartOf& part_of, f
   exchange(group, sent, received, traffic_.reduce_bytes);
   terms_.clear();
   for (int rank = 0; rank < group.size(); ++rank) terms_.push_back(rank == group.rank() ? own : received(rank));
+  if (is_fixed) return ops::sum_fixed(terms_, fixed_limit(), out, write);
   kernels_.sum(terms_, scale, out, write);
   if (scale != 1) traffic_.averaged_elements += own.cols;
 }

@@ -8,8 +8,9 @@
 
 namespace shardtune::shard {
 
-// Collectives made of a group's exchanges, all of which block. Each element is summed once, by one rank, in fp32 and in
-// the order of the ranks. A GPU's vectors go through the host, as they do between replicas under a lighthouse.
+// Collectives made of a group's exchanges, all of which block. Each element is summed once, by one rank: in fp32 and in
+// the order of the ranks, or in fixed point. A GPU's vectors go through the host, as they do between replicas under a
+// lighthouse.
 class ExchangeCollectives final : public Collectives {
  public:
   // No vector is longer than `longest`, and no group larger than `ranks`.

@@ -75,6 +75,7 @@ void Flat::lend(const Matrix& whole, Matrix unit::ParameterView::* member, unit:
     const unit::Parameter& parameter = unit->parameters[piece.parameter];
     view.parameters[piece.parameter].*member =
         whole.col_range(piece.offset, piece.count).shaped(parameter.rows, parameter.cols());
+    view.parameters[piece.parameter].buffer = layout.parameters.front().parameter;
   }
 }
 
@@ -83,8 +84,12 @@ void place_gradients(Flats& flats, const StoreOptions& options, StorageAllocator
   int64_t total = 0;
   for (Flat& flat : flats | std::views::join) {
     total += elements(flat);
-    if (flat.layout.trained && !options.has_shared_gradients())
+    if (flat.layout.trained && options.exact) {
+      flat.sums = allocator.make(Purpose::kGradients, ops::kFixedWords * elements(flat), DType::kI32);
+      flat.grads = flat.sums.as(DType::kF32).part({flat.owned_in_grads().first, elements(flat)});
+    } else if (flat.layout.trained && !options.has_shared_gradients()) {
       flat.grads = allocator.make(Purpose::kGradients, elements(flat), DType::kF32);
+    }
   }
   if (!options.has_shared_gradients() || total == 0) return;
 

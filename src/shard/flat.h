@@ -27,7 +27,9 @@ struct Flat {
   Range kept_weights() const { return layout.weights_sharded ? owned : layout.all(); }
   Range kept_grads() const { return layout.grads_sharded ? owned : layout.all(); }
   Storage owned_weights() const { return weights.part({owned.first - kept_weights().first, owned.count}); }
-  Storage owned_grads() const { return grads.part({owned.first - kept_grads().first, owned.count}); }
+  Range owned_in_grads() const { return {owned.first - kept_grads().first, owned.count}; }
+  Storage owned_grads() const { return grads.part(owned_in_grads()); }
+  Storage owned_sums() const { return sums.size() > 0 ? sums.part(in_fixed_point(owned_in_grads())) : Storage(); }
 
   // Whether the weights come as the words in which they are kept.
   bool comes_in_code() const { return layout.code && is_published(*layout.code); }
@@ -50,10 +52,11 @@ struct Flat {
   const unit::Unit* unit;
   FlatLayout layout;
   Range owned;
-  bool streamed;               // Frozen and offloaded to disk: it has no storage but the model's own files.
-  bool rounds_on_use;          // `weights` are the master's, and the model sees them in a narrower type.
-  Storage weights;             // In words, if they are in a code.
-  Storage grads;               // Made by `place_gradients`.
+  bool streamed;       // Frozen and offloaded to disk: it has no storage but the model's own files.
+  bool rounds_on_use;  // `weights` are the master's, and the model sees them in a narrower type.
+  Storage weights;     // In words, if they are in a code.
+  Storage grads;       // Made by `place_gradients`, like the next.
+  Storage sums;        // If they are exact, the same in fixed point. The owned part of both starts in one place.
   std::vector<Storage> state;  // The fp32 master weights and then the optimizer's vectors, for `owned`,
   std::vector<std::optional<ops::Code>> state_codes;  // the code that each is in, if any,
   std::vector<std::string_view> state_names;          // and its name.

@@ -1,6 +1,7 @@
 #include "shard/gradient_sink.h"
 
 #include <algorithm>
+#include <functional>
 
 namespace shardtune::shard {
 namespace {
@@ -9,7 +10,8 @@ using ops::DType;
 using ops::Matrix;
 using ops::Write;
 
-bool writable_in_place(const Flat& flat) { return flat.grads.on_device() && !flat.layout.grads_sharded; }
+bool is_whole_on_device(const Flat& flat) { return flat.grads.on_device() && !flat.layout.grads_sharded; }
+bool writable_in_place(const Flat& flat) { return is_whole_on_device(flat) && flat.sums.size() == 0; }
 
 // The most, over the units, of the elements of their trained flat buffers that `counts`.
 template <typename Counts>
@@ -33,9 +35,14 @@ GradientSink::GradientSink(const StoreOptions& options, Flats& flats, Transport&
   arena.use_for(ops::Purpose::kTransfers);
   const int64_t staged = most_elements(flats, [](const Flat& flat) { return !writable_in_place(flat); });
   const int64_t largest = most_elements(flats, [](const Flat&) { return true; });
-  for (int i = 0; i < (options.overlap ? 2 : 1); ++i) slots_.push_back({arena.matrix(1, staged, DType::kF32)});
+  // A second slot serves while the first one's gradient travels.
+  const bool travels = most_elements(flats, std::not_fn(is_whole_on_device)) > 0;
+  for (int i = 0; i < (options.overlap && travels ? 2 : 1); ++i)
+    slots_.push_back({arena.matrix(1, staged, DType::kF32)});
   if (!options.fuse_grad_accumulation) unfused_ = arena.matrix(1, largest, DType::kF32);
-  if (options.offload != Offload::kNone) {
+  if (options.exact) {
+    exact_.emplace(options, flats, transport, arena);
+  } else if (options.offload != Offload::kNone) {
     // A rank's share of a bucket, and a tile for adding what is not sharded.
     const int64_t share = transport.gradients.collectives->bucket_share(transport.shard_group);
     const int64_t tile = options.on_gpu ? kGpuTileElements : kTileElements;
@@ -44,7 +51,8 @@ GradientSink::GradientSink(const StoreOptions& options, Flats& flats, Transport&
   }
 }
 
-void GradientSink::begin_step(float scale) {
+void GradientSink::begin_step(float scale, int64_t terms) {
+  if (exact_) exact_->begin_step(terms);
   scale_ = scale;
   last_pass_ = false;
   next_turn_ = 0;
@@ -91,26 +99,33 @@ void GradientSink::lend(int unit, unit::UnitView& view) {
 
 void GradientSink::collect() {
   if (loans_.empty()) return;
-  for (const Loan& loan : loans_) {
-    const bool adds = std::exchange(loan.flat->has_gradient, true);
-    const bool in_place = writable_in_place(*loan.flat);
-    if (unfused_) {
-      kernels_.copy(loan.lent, loan.buffer, write_for(adds && in_place));
-      transport_.traffic.unfused_bytes += std::ssize(loan.lent.bytes());
-    }
-    const bool reduces = last_pass_ && transport_.world.size() > 1;
-    const bool is_awaited = last_pass_ && on_complete_;
-    if (in_place && !reduces && !is_awaited) continue;
-    const Delivery delivery{*loan.flat, loan.buffer, adds && !in_place, last_pass_, scale_};
-    const Transfer transfer = transport_.start(transport_.gradients, [this, delivery] {
-      deliver(delivery);
-      if (delivery.last && on_complete_)
-        on_complete_(delivery.flat.trained_index, transport_.gradients.kernels->mark());
-    });
-    if (!in_place) slots_.front().departure = transfer;
-  }
+  for (const Loan& loan : loans_) start_delivery(loan);
   loans_.clear();
   std::ranges::rotate(slots_, slots_.begin() + 1);
+}
+
+void GradientSink::start_delivery(const Loan& loan) {
+  const bool adds = std::exchange(loan.flat->has_gradient, true);
+  if (unfused_) {
+    kernels_.copy(loan.lent, loan.buffer, write_for(adds && writable_in_place(*loan.flat)));
+    transport_.traffic.unfused_bytes += std::ssize(loan.lent.bytes());
+  }
+  const bool is_stored = is_whole_on_device(*loan.flat);
+  // On the model's threads, which are many, and which still have the gradient in their caches.
+  if (exact_ && is_stored) exact_->add(*loan.flat, loan.buffer, write_for(adds));
+  const bool reduces = last_pass_ && transport_.world.size() > 1;
+  const bool is_awaited = last_pass_ && on_complete_;
+  if (is_stored && !reduces && !is_awaited) return;
+  const Delivery delivery{*loan.flat, loan.buffer, adds && !is_stored, last_pass_, scale_};
+  const Transfer transfer = transport_.start(transport_.gradients, [this, delivery] {
+    deliver(delivery);
+    if (delivery.last && on_complete_) on_complete_(delivery.flat.trained_index, transport_.gradients.kernels->mark());
+  });
+  if (!is_stored) slots_.front().departure = transfer;
+}
+
+void GradientSink::finish() {
+  if (exact_) exact_->finish();
 }
 
 // Calls change(values) on a range of the storage, which are read first if `read`.
@@ -125,6 +140,11 @@ void GradientSink::change_stored(const Storage& storage, Range range, bool read,
 
 void GradientSink::deliver(const Delivery& delivery) const {
   const Flat& flat = delivery.flat;
+  if (exact_) {
+    if (!is_whole_on_device(flat)) exact_->add(flat, delivery.whole, write_for(delivery.adds));
+    if (delivery.last) exact_->reduce(flat);
+    return;
+  }
   // ZeRO-2 and 3.
   if (flat.layout.grads_sharded) return reduce(delivery, delivery.adds);
 
@@ -162,14 +182,18 @@ void GradientSink::add_estimate(int64_t passes, TrafficEstimate& estimate) const
       if (!layout.trained) continue;
       const int64_t copies = transport_.world.size() / layout.owners;
       const int64_t scatters = layout.owners == 1 ? 0 : layout.grads_sharded ? passes : 1;
-      const int64_t element_bytes = bytes_of(options_.reduce_type);
-      const int64_t summed = 2 * (copies - 1) * layout.shard_elements / copies * element_bytes;
-      estimate.network_bytes += scatters * (layout.owners - 1) * layout.shard_elements * element_bytes + summed;
+      const int64_t words = exact_ ? ops::kFixedWords : 1;
+      const int64_t sum_bytes = words * bytes_of(options_.reduce_type);
+      const int64_t scattered_bytes = layout.grads_sharded ? bytes_of(options_.reduce_type) : sum_bytes;
+      const int64_t summed = 2 * (copies - 1) * layout.shard_elements / copies * sum_bytes;
+      estimate.network_bytes += scatters * (layout.owners - 1) * layout.shard_elements * scattered_bytes + summed;
       estimate.all_reduce_bytes += summed;
       estimate.sharding_collectives += scatters;
       if (flat.grads.on_device()) continue;
       // Each pass but the last writes what is kept and the next reads it back.
-      const int64_t moved = 2 * (passes - 1) * flat.kept_grads().count + flat.owned.count;
+      int64_t moved = 2 * (passes - 1) * words * flat.kept_grads().count + flat.owned.count;
+      // So does the last, before its sums become fp32.
+      if (exact_) moved += 2 * words * flat.owned.count;
       (flat.grads.memory() ? estimate.host_bytes : estimate.disk_bytes) += moved * bytes_of(DType::kF32);
     }
   }

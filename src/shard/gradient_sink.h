@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "shard/exact_sums.h"
 #include "shard/transport.h"
 
 namespace shardtune::shard {
@@ -21,8 +23,9 @@ class GradientSink {
   GradientSink(const StoreOptions& options, Flats& flats, Transport& transport, ops::Kernels& kernels,
                ops::Arena& arena);
 
-  // Forgets the gradients. The new ones will be multiplied by `scale` as they are reduced.
-  void begin_step(float scale);
+  // Forgets the gradients. The new ones will be multiplied by `scale` as they are reduced. Exact sums will have so
+  // many `terms`.
+  void begin_step(float scale, int64_t terms);
   void expect_last_pass() { last_pass_ = true; }
   void set_listener(GradientListener listener) { on_complete_ = std::move(listener); }
 
@@ -31,6 +34,9 @@ class GradientSink {
 
   // Once they are written, starts their reduction and offload on the transport's thread.
   void collect();
+
+  // Leaves the owned gradients in fp32, if they were summed in fixed point. No more can be added then.
+  void finish();
 
   void add_estimate(int64_t passes, TrafficEstimate& estimate) const;
 
@@ -55,6 +61,7 @@ class GradientSink {
     float scale;
   };
 
+  void start_delivery(const Loan& loan);
   void deliver(const Delivery& delivery) const;
   void reduce(const Delivery& delivery, bool adds) const;
   template <typename Change>
@@ -67,6 +74,7 @@ class GradientSink {
   std::vector<Slot> slots_;  // The next to be written is first.
   ops::Matrix unfused_;
   ops::Matrix staging_;  // For a part of a vector that is not on the device.
+  std::optional<ExactSums> exact_;
   std::vector<Loan> loans_;
   GradientListener on_complete_;
   float scale_ = 1;

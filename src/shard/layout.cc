@@ -30,10 +30,12 @@ Placement place(const unit::Parameter& parameter, const StoreOptions& options, i
                        return keeps_whole(entry, parameter);
                      });
   const Strategy strategy = whole ? Strategy::kNoShard : options.strategy;
+  // Offloaded sums in fixed point would have to come back whole to be reduced.
+  const bool shards_sums = options.exact && options.offload != Offload::kNone && strategy == Strategy::kOptim;
   Placement placement{.trained = parameter.trained,
                       .type = natural_type(parameter, options.compute),
                       .weights_sharded = strategy == Strategy::kOptimGradsParams,
-                      .grads_sharded = parameter.trained && strategy >= Strategy::kOptimGrads,
+                      .grads_sharded = parameter.trained && (strategy >= Strategy::kOptimGrads || shards_sums),
                       .code = parameter.code};
   expect(!parameter.trained || !parameter.code, "quantised weights to be frozen");
   if (parameter.trained) {

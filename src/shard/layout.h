@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "ops/fixed_point.h"
 #include "shard/options.h"
 #include "unit/unit.h"
 
@@ -26,6 +27,9 @@ void for_each_range(int64_t count, int64_t length, const Body& body) {
 inline Range in_code(const std::optional<ops::Code>& code, Range range) {
   return code ? Range{words_for(*code, range.first), words_for(*code, range.count)} : range;
 }
+
+// The words of those elements in fixed point.
+inline Range in_fixed_point(Range range) { return {ops::kFixedWords * range.first, ops::kFixedWords * range.count}; }
 
 // A run of one parameter's elements in a flat buffer.
 struct Piece {

@@ -30,7 +30,7 @@ struct StateVector {
 };
 
 struct StoreOptions {
-  bool has_shared_gradients() const { return shares_gradients && offload == Offload::kNone; }
+  bool has_shared_gradients() const { return shares_gradients && offload == Offload::kNone && !exact; }
 
   ops::DType compute = ops::DType::kF32;
   std::vector<StateVector> optimizer_state;
@@ -55,6 +55,7 @@ struct StoreOptions {
   bool overlap = true;
   bool experts_on_demand = false;  // On one rank, only those that are chosen are read and decoded. For few tokens.
   bool fuse_grad_accumulation = true;
+  bool exact = false;  // Each pass's gradient is summed in fixed point (exact_sums.h). Only on CPUs.
 
   // Two savings for what is not offloaded. If every step is one pass, what its forward pass saves may lie in the
   // gradients that its backward pass has yet to write (Arena::saved_matrix).
@@ -65,7 +66,7 @@ struct StoreOptions {
 
   // For rounds of sampling, room for a whole copy of the weights that are sharded or offloaded,
   bool holds_round = false;
-  bool keeps_int8 = false;  // and, where a round is held, for the frozen ones rounded to 8 bits.
+  bool keeps_packed = false;  // and, where a round is held, for the frozen ones as matmuls read them.
 };
 
 }  // namespace shardtune::shard

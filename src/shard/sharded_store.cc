@@ -149,14 +149,6 @@ void ShardedStore::read_state(const StateRange& range, const Matrix& values, ops
   });
 }
 
-std::vector<Storage> ShardedStore::kept_state(ops::Kernels& kernels) const {
-  kernels.follow(state_written_);
-  std::vector<Storage> allocator;
-  for_each_trained([&](const Flat& flat) { allocator.insert(allocator.end(), flat.state.begin(), flat.state.end()); });
-  allocator.push_back(carried_);
-  return allocator;
-}
-
 void ShardedStore::adopt_master_weights() {
   owned_.update_weights([&](const OwnedTile& tile) {
     if (tile.rounded) kernels_.copy(tile.state[0], tile.rounded);
@@ -167,13 +159,15 @@ void ShardedStore::adopt_master_weights() {
 
 std::vector<OwnedShard> ShardedStore::owned_shards() const {
   std::vector<OwnedShard> shards;
-  for_each_trained([&](const Flat& flat) { shards.push_back({flat.layout, flat.owned_grads(), flat.state}); });
+  for_each_trained([&](const Flat& flat) {
+    shards.push_back({*flat.unit, flat.layout, flat.owned_grads(), flat.state, flat.owned_sums()});
+  });
   return shards;
 }
 
-double ShardedStore::begin_step(double count) {
+double ShardedStore::begin_step(double count, int64_t micro_batches) {
   const bool averages = options_.average_in_collective && transport_.world.size() > 1;
-  gradients_.begin_step(averages ? static_cast<float>(1 / count) : 1);
+  gradients_.begin_step(averages ? static_cast<float>(1 / count) : 1, micro_batches);
   return averages ? 1 : 1 / count;
 }
 
@@ -206,6 +200,7 @@ void ShardedStore::end_pass() {
 
 double ShardedStore::gradient_norm() {
   for_each_trained([](const Flat& flat) { expect(flat.has_gradient, "a gradient for every trained weight"); });
+  gradients_.finish();
   // What every rank holds whole is counted once, and so is what the replicas hold alike.
   ops::ExactSum all;
   ops::ExactSum sharded;

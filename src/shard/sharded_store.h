@@ -9,6 +9,7 @@
 #include "shard/owned_tiles.h"
 #include "shard/weight_loader.h"
 #include "shard/weight_supply.h"
+#include "shard/weights_hash.h"
 #include "shard/whole_matrices.h"
 
 // ZeRO and FSDP: where each unit's weights, gradients and optimizer state are kept, and their all-gather
@@ -42,9 +43,11 @@ using StateReader = std::function<void(const StateRange&, const ops::Matrix& val
 
 // Where this rank keeps its shard of one trained flat buffer.
 struct OwnedShard {
+  const unit::Unit& unit;
   const FlatLayout& layout;
   Storage grads;
   std::span<const Storage> state;  // The master weights, and then the optimizer's vectors.
+  Storage sums;  // Empty unless they are exact. The gradient is then here, in fixed point, until its norm is taken.
 };
 
 // Owns every weight, gradient and optimizer value, each with one declared placement, and is the only code that moves
@@ -73,8 +76,8 @@ class ShardedStore final : public unit::UnitStore {
   // `gradient_norm`, and state before an `update` that rounds it. Another thread may read state, as in `read_state`.
   std::vector<OwnedShard> owned_shards() const;
 
-  // All that a checkpoint would restore on this rank, for `kernels` to read or write between steps.
-  std::vector<Storage> kept_state(ops::Kernels& kernels) const;
+  // Comes before `kernels` read or write the state of those shards, between steps.
+  void await_state(ops::Kernels& kernels) const { kernels.follow(state_written_); }
 
   // Makes the model use master weights that were written to their storage.
   void adopt_master_weights();
@@ -88,7 +91,8 @@ class ShardedStore final : public unit::UnitStore {
   std::span<float> carried() const { return {carried_.memory().row<float>(0), static_cast<size_t>(carried_.size())}; }
 
   // Forgets the gradients. Returns what the model must multiply its loss by for them to be those of loss / `count`.
-  double begin_step(double count);
+  // Exact sums need to know the step's `micro_batches`, over all ranks and replicas.
+  double begin_step(double count, int64_t micro_batches = 1);
 
   // The next pass is the step's last, and completes the gradients.
   void expect_last_pass() { gradients_.expect_last_pass(); }
@@ -108,6 +112,9 @@ class ShardedStore final : public unit::UnitStore {
   void change_matrix_gradients(const MatrixSteps& steps) { matrices_.change_gradients(steps); }
 
   void update(const OwnedTiles::Visitor& optimizer);
+
+  // Of the trained master weights. The same on every rank, and in any layout.
+  uint64_t weights_hash() { return hash_trained_weights(flats_, transport_); }
 
   const Traffic& traffic() const { return traffic_; }
   TrafficEstimate estimate_traffic(std::span<const unit::Visit> visits, int64_t passes) const;

@@ -31,6 +31,13 @@ Storage Storage::part(Range range) const {
   return result;
 }
 
+Storage Storage::as(ops::DType other) const {
+  expect(bytes_of(other) == bytes_of(type()), "a type of the same width");
+  Storage result = *this;
+  result.memory_.type = other;
+  return result;
+}
+
 void Storage::read(ops::Kernels& kernels, int64_t first, const Matrix& values) const {
   expect(values.type == type(), "values of the vector's type");
   if (memory_) return copy(kernels, memory_.col_range(first, values.cols), values, values);

@@ -25,8 +25,9 @@ class Storage {
   // Absent if the vector is in a file.
   const ops::Matrix& memory() const { return memory_; }
 
-  // Shares this one's storage.
+  // Both share this one's storage.
   Storage part(Range range) const;
+  Storage as(ops::DType other) const;  // Of the same width.
 
   // `values` has the vector's type. If it is on a GPU, the copy may only have joined the kernels' queue.
   void read(ops::Kernels& kernels, int64_t first, const ops::Matrix& values) const;

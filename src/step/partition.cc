@@ -1,6 +1,7 @@
 #include "step/partition.h"
 
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <numeric>
 #include <optional>
@@ -134,12 +135,49 @@ Deal deal_out(const Forest& forest, std::vector<Bundle> bundles, int64_t least_r
   }
 }
 
+// 1, 2, 4, 6, 8, 12, 16, 24, 32, 48...
+int next_even_count(int count) {
+  const auto power = static_cast<int>(std::bit_floor<unsigned>(count));
+  return count + (count < 4 ? power : power / 2);
+}
+
 }  // namespace
+
+std::vector<MicroBatch> cut_exactly(const Forest& forest, int64_t tokens) {
+  const Lineup lineup(forest);
+  const int64_t rows = lineup.least_rows(tokens);
+  // Even a small step has work for two ranks.
+  const int64_t least = std::max<int64_t>(ceil_div(rows, tokens), 2 * rows > tokens ? 2 : 1);
+  std::optional<Deal> best;
+  // Ends at the latest with a micro-batch for each sample.
+  for (int count = 1; !best; count = next_even_count(count)) {
+    if (count < least) continue;
+    std::vector<std::vector<Bundle>> ways = {lineup.singly()};
+    if (forest.shares()) ways.insert(ways.end(), {lineup.by_trees(tokens), lineup.evenly(count, tokens)});
+    for (std::vector<Bundle>& bundles : ways) {
+      std::ranges::stable_sort(bundles, std::greater(), &Bundle::rows);
+      std::optional<Deal> deal = fill_micro_batches(forest, bundles, /*rounds=*/1, count, tokens);
+      if (deal && (!best || deal->cost < best->cost)) best = std::move(deal);
+    }
+  }
+  std::erase(best->micro_batches, MicroBatch());
+  if (best->micro_batches.empty()) return {MicroBatch()};
+  return std::move(best->micro_batches);
+}
+
+std::vector<std::vector<Pass>> deal_singly(std::vector<MicroBatch> lightest_first, int ranks) {
+  const int64_t turns = round_up(std::max<int64_t>(std::ssize(lightest_first), 1), ranks);
+  lightest_first.insert(lightest_first.begin(), turns - lightest_first.size(), MicroBatch());
+  std::vector<std::vector<Pass>> by_rank(ranks);
+  for (int64_t i = 0; i < turns; ++i) by_rank[i % ranks].emplace_back().push_back(std::move(lightest_first[i]));
+  return by_rank;
+}
 
 // Single samples balance best, and suit one prefix that all have. Whole trees suit many small ones, such as groups of
 // completions, and even cuts suit a few large ones.
 std::vector<std::vector<Pass>> partition(const Forest& forest, int ranks, const Batching& batching) {
   const int64_t tokens = batching.micro_batch_tokens;
+  if (batching.exact) return deal_singly(cut_exactly(forest, tokens), ranks);
   const Lineup lineup(forest);
   const int64_t least_rounds = std::max<int64_t>(ceil_div(lineup.least_rows(tokens), ranks * tokens), 1);
   Deal best = deal_out(forest, lineup.singly(), least_rounds, ranks, tokens);

@@ -21,11 +21,17 @@ Totals sizes_of(std::span<const unit::Sample> samples) {
   return totals;
 }
 
-int64_t rows_saved(const Forest& forest, std::span<const std::vector<Pass>> by_rank) {
+int64_t rows_saved(const Forest& forest, std::span<const MicroBatch> micro_batches) {
+  if (!forest.shares()) return 0;
   int64_t saved = forest.rows_apart();
-  for (const MicroBatch& micro_batch : by_rank | std::views::join | std::views::join) saved -= forest.rows(micro_batch);
+  for (const MicroBatch& micro_batch : micro_batches) saved -= forest.rows(micro_batch);
   return saved;
 }
+
+// Multiples of a power of two add up without rounding, and so alike in any order, until they reach 2^53 of it.
+constexpr double kLossUnit = 0x1p-40;
+constexpr double kShareUnit = 0x1p-20;
+double to_multiple(double value, double unit) { return std::round(value / unit) * unit; }
 
 void append_references(const unit::Sample& sample, std::vector<double>& references) {
   for (const unit::Sequence& sequence : sample) references.push_back(sequence.reference.value_or(NAN));
@@ -60,10 +66,11 @@ Stepper::Stepper(model::Decoder& decoder, shard::ShardedStore& store, const obje
 }
 
 Totals Stepper::compute(std::span<const unit::Sample> samples, const PassListener& on_progress) {
-  Totals totals = run(samples, samples, on_progress);
+  run(samples, samples, on_progress);
+  Totals totals = sizes_of(samples);
   // In this order, one wait for the device serves both.
   totals.grad_norm = store_.gradient_norm();
-  totals.loss = collect_loss(samples, samples);
+  totals.loss = collect_loss(samples, count(samples) / divisor(count(samples)));
   return totals;
 }
 
@@ -78,12 +85,50 @@ objective::StepSize Stepper::count(std::span<const unit::Sample> samples) const 
 
 Totals Stepper::compute_part(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
                              const PassListener& on_progress) {
-  Totals totals = run(samples, whole, on_progress);
-  totals.loss = collect_loss(samples, whole);
+  expect(!is_exact(), "exact parts to be whole micro-batches");
+  run(samples, whole, on_progress);
+  Totals totals = sizes_of(samples);
+  totals.loss = collect_loss(whole, count(samples) / divisor(count(whole)));
+  return totals;
+}
+
+std::vector<int64_t> Stepper::micro_batch_rows(std::span<const unit::Sample> whole) const {
+  const Forest forest = work_in(whole).forest;
+  std::vector<int64_t> rows;
+  for (const MicroBatch& micro_batch : cut_exactly(forest, batching_.micro_batch_tokens))
+    rows.push_back(forest.rows(micro_batch));
+  return rows;
+}
+
+Totals Stepper::compute_micro_batches(std::span<const unit::Sample> whole, std::span<const int64_t> chosen,
+                                      const PassListener& on_progress) {
+  expect(is_exact(), "exact batching");
+  const Work work = work_in(whole);
+  const std::vector<MicroBatch> all = cut_exactly(work.forest, batching_.micro_batch_tokens);
+  // What no micro-batch has goes with the first: the idle samples, and the balancing loss.
+  const bool has_first = std::ranges::count(chosen, 0) > 0;
+  std::vector<unit::Sample> samples;
+  if (has_first) std::ranges::copy_if(whole, std::back_inserter(samples), std::bind_front(&Stepper::is_idle, this));
+  std::vector<MicroBatch> own;
+  for (int64_t index = 0; index < std::ssize(all); ++index) {
+    if (std::ranges::count(chosen, index) == 0) continue;
+    for (const int64_t sample : own.emplace_back(all[index])) samples.push_back(work.active[sample]);
+  }
+  shared_tokens_ = rows_saved(work.forest, all);
+  run_passes(work, deal_singly(std::move(own), group_.size())[group_.rank()], whole, std::ssize(all), on_progress);
+  Totals totals = sizes_of(samples);
+  totals.loss = collect_loss(whole, has_first ? count(whole) / divisor(count(whole)) : 0);
   return totals;
 }
 
 void Stepper::commit(const Totals& computed, const optim::OptimizerOptions& optimizer, int64_t step, double rate) {
+  if (is_exact() && std::isfinite(computed.loss) && !std::isfinite(computed.grad_norm)) {
+    throw RunError(
+        "step {}: the gradient is not finite, or is too large for train.exact ({:g} in one element, over the step's "
+        "micro-batches), so the step was not applied; set train.exact=false, or lower optimizer.lr and choose a new "
+        "output",
+        step, ops::fixed_limit(1));
+  }
   if (!std::isfinite(computed.loss) || !std::isfinite(computed.grad_norm)) {
     throw RunError(
         "step {}: the {} is not finite, so the step was not applied; {}", step,
@@ -98,8 +143,8 @@ std::vector<double> Stepper::score(std::span<const unit::Sample> samples, const 
   // It fills whatever room the steps needed.
   const model::DecoderOptions& room = decoder_.options();
   const Forest forest(samples, objective_, sharing_);
-  const std::vector<std::vector<Pass>> by_rank =
-      partition(forest, group_.size(), {room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens});
+  const std::vector<std::vector<Pass>> by_rank = partition(
+      forest, group_.size(), {room.micro_batch_tokens, room.pass_tokens / room.micro_batch_tokens, is_exact()});
   std::vector<double> own;
   for (int64_t done = 0; const Pass& pass : by_rank[group_.rank()]) {
     const model::Decoder::Batches batches = pack(samples, forest, pass);
@@ -148,18 +193,29 @@ Evaluation Stepper::evaluate(std::span<const unit::Sample> samples, const PassLi
   return evaluation;
 }
 
-Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
-                    const PassListener& on_progress) {
+Stepper::Work Stepper::work_in(std::span<const unit::Sample> samples) const {
+  std::vector<unit::Sample> active;
+  std::ranges::remove_copy_if(samples, std::back_inserter(active), std::bind_front(&Stepper::is_idle, this));
+  Forest forest(active, objective_, sharing_, /*whole=*/balances());
+  return {std::move(active), std::move(forest)};
+}
+
+void Stepper::run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
+                  const PassListener& on_progress) {
+  const Work work = work_in(samples);
+  const std::vector<std::vector<Pass>> by_rank = partition(work.forest, group_.size(), batching_);
+  std::vector<MicroBatch> all;
+  for (const Pass& pass : by_rank | std::views::join)
+    std::ranges::remove_copy(pass, std::back_inserter(all), MicroBatch());
+  shared_tokens_ = rows_saved(work.forest, all);
+  run_passes(work, by_rank[group_.rank()], whole, std::ssize(all), on_progress);
+}
+
+void Stepper::run_passes(const Work& work, std::span<const Pass> passes, std::span<const unit::Sample> whole,
+                         int64_t micro_batches, const PassListener& on_progress) {
   objective::StepSize size = divisor(count(whole));
   size.baseline = measure_baseline(whole, on_progress);
-  std::vector<unit::Sample> active;
-  std::ranges::copy_if(samples, std::back_inserter(active),
-                       [&](const unit::Sample& sample) { return balances() || !objective_.is_idle(sample); });
-  const Forest forest(active, objective_, sharing_, /*whole=*/balances());
-  const std::vector<std::vector<Pass>> by_rank = partition(forest, group_.size(), batching_);
-  const std::vector<Pass>& passes = by_rank[group_.rank()];
-  shared_tokens_ = forest.shares() ? rows_saved(forest, by_rank) : 0;
-  const double loss_scale = store_.begin_step(size.count);
+  const double loss_scale = store_.begin_step(size.count, micro_batches);
   if (balances()) {
     measure_balance(whole, on_progress);
     std::vector<float> slopes;
@@ -169,12 +225,13 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
     decoder_.expert_load().set_slopes(slopes);
   }
   decoder_.expert_load().clear(/*with_shares=*/false);
-  const bool asks_reference = lacks_references(active);
+  const bool asks_reference = lacks_references(work.active);
   if (objective_.has_figures()) figures_.emplace();
-  loss_sum_ = 0;
+  loss_sum_ = settled_loss_ = 0;
+  settled_figures_ = {};
   late_loss_.clear();
   for (int64_t done = 0; const Pass& pass : passes) {
-    const model::Decoder::Batches batches = pack(active, forest, pass, balances());
+    const model::Decoder::Batches batches = pack(work.active, work.forest, pass, balances());
     references_.clear();
     if (asks_reference) {
       add_scores(references_of(batches), references_);
@@ -183,12 +240,20 @@ Totals Stepper::run(std::span<const unit::Sample> samples, std::span<const unit:
     }
     if (&pass == &passes.back()) store_.expect_last_pass();
     run_pass(batches, size, loss_scale);
+    if (is_exact()) settle_pass(size);
     if (on_progress) on_progress(++done, std::ssize(passes));
   }
   if (const model::ExpertLoad& load = decoder_.expert_load(); load.experts() > 0)
     expert_load_ = LoadSummary::of(count_over_ranks(load.counts()), load.experts());
-  if (figures_) figures_ = objective::Figures::sum(group_.gather(*figures_));
-  return sizes_of(samples);
+  if (figures_) figures_ = objective::Figures::sum(group_.gather(is_exact() ? settled_figures_ : *figures_));
+}
+
+void Stepper::settle_pass(const objective::StepSize& size) {
+  settled_loss_ += to_multiple((std::exchange(loss_sum_, 0) - late_loss_.value()) / size.count, kLossUnit);
+  late_loss_.clear();
+  if (!figures_) return;
+  settled_figures_ += {to_multiple(figures_->kl, kLossUnit), to_multiple(figures_->clipped, kLossUnit)};
+  figures_.emplace();
 }
 
 // Like the balance, it is of the whole step on every replica.
@@ -214,12 +279,18 @@ void Stepper::measure_balance(std::span<const unit::Sample> samples, const PassL
   const std::vector<Pass> passes = std::move(partition(forest, group_.size(), batching_)[group_.rank()]);
   model::ExpertLoad& load = decoder_.expert_load();
   load.clear(/*with_shares=*/true);
+  std::vector<double> shares(load.experts());
   for (const Pass& pass : passes) {
     decoder_.route(pack(samples, forest, pass, /*whole=*/true));
+    if (is_exact()) {
+      std::ranges::transform(shares, load.shares(), shares.begin(),
+                             [](double sum, double term) { return sum + to_multiple(term, kShareUnit); });
+      load.clear_shares();
+    }
     if (on_progress) on_progress(0, std::ssize(passes));
   }
   const std::vector<double> counts = count_over_ranks(load.counts());
-  balance_ = Balance::of(counts, sum_over_ranks(load.shares()), sizes_of(samples).tokens);
+  balance_ = Balance::of(counts, sum_over_ranks(is_exact() ? shares : load.shares()), sizes_of(samples).tokens);
 }
 
 // Whole numbers, whose sum is the same in any order.
@@ -270,12 +341,11 @@ double Stepper::weigh(const objective::StepSize& size) {
   return sum;
 }
 
-double Stepper::collect_loss(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole) {
-  const objective::StepSize size = divisor(count(whole));
+double Stepper::collect_loss(std::span<const unit::Sample> whole, double share_of_balance) {
+  const double balancing = balances() ? decoder_.options().router_weight * balance_.loss * share_of_balance : 0;
   double loss = 0;
-  for (const double part : group_.gather(loss_sum_ - late_loss_.value())) loss += part;
-  if (!balances()) return loss / size.count;
-  return loss / size.count + decoder_.options().router_weight * balance_.loss * (count(samples) / size);
+  for (const double part : group_.gather(is_exact() ? settled_loss_ : loss_sum_ - late_loss_.value())) loss += part;
+  return is_exact() ? loss + to_multiple(balancing, kLossUnit) : loss / divisor(count(whole)).count + balancing;
 }
 
 bool Stepper::lacks_references(std::span<const unit::Sample> samples) const {

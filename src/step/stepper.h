@@ -60,6 +60,13 @@ class Stepper {
   Totals compute_part(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
                       const PassListener& on_progress = {});
 
+  // With exact batching a part is whole micro-batches. The first gives the rows of each of the step's, of which there
+  // is at least one. The second takes the place of `compute_part`, and its losses add up to the same bits in any order.
+  bool is_exact() const { return batching_.exact; }
+  std::vector<int64_t> micro_batch_rows(std::span<const unit::Sample> whole) const;
+  Totals compute_micro_batches(std::span<const unit::Sample> whole, std::span<const int64_t> chosen,
+                               const PassListener& on_progress = {});
+
   // Of the samples that were last computed, if the model has experts; and if its weight is above 0, the balancing loss
   // of their step, before that weight.
   const std::optional<LoadSummary>& expert_load() const { return expert_load_; }
@@ -81,9 +88,18 @@ class Stepper {
   Evaluation evaluate(std::span<const unit::Sample> samples, const PassListener& on_progress = {});
 
  private:
-  // The loss in what it returns is left for `collect_loss`.
-  Totals run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole,
-             const PassListener& on_progress);
+  // The samples that need the model.
+  struct Work {
+    std::vector<unit::Sample> active;
+    Forest forest;
+  };
+
+  bool is_idle(const unit::Sample& sample) const { return !balances() && objective_.is_idle(sample); }
+  Work work_in(std::span<const unit::Sample> samples) const;
+  // Both leave the loss for `collect_loss`. The step has so many `micro_batches` in all, which only exact sums ask.
+  void run(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole, const PassListener& on_progress);
+  void run_passes(const Work& work, std::span<const Pass> passes, std::span<const unit::Sample> whole,
+                  int64_t micro_batches, const PassListener& on_progress);
   double measure_baseline(std::span<const unit::Sample> step, const PassListener& on_progress);
   bool balances() const { return decoder_.options().router_weight > 0; }
   void measure_balance(std::span<const unit::Sample> samples, const PassListener& on_progress);
@@ -91,7 +107,8 @@ class Stepper {
   std::vector<double> sum_over_ranks(std::span<const double> values);
   void run_pass(model::Decoder::Batches batches, const objective::StepSize& size, double loss_scale);
   double weigh(const objective::StepSize& size);
-  double collect_loss(std::span<const unit::Sample> samples, std::span<const unit::Sample> whole);
+  void settle_pass(const objective::StepSize& size);
+  double collect_loss(std::span<const unit::Sample> whole, double share_of_balance);
 
   bool lacks_references(std::span<const unit::Sample> samples) const;
   model::Decoder::Batches pack(std::span<const unit::Sample> samples, const Forest& forest, const Pass& pass,
@@ -125,6 +142,9 @@ class Stepper {
   int64_t shared_tokens_ = 0;
   LateSum late_loss_;
   std::optional<objective::Figures> figures_;
+  // With exact batching, each pass's loss, divided by the step's count, and its figures move on to these.
+  double settled_loss_ = 0;
+  objective::Figures settled_figures_;
   Balance balance_;
   std::optional<LoadSummary> expert_load_;
 };

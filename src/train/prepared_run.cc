@@ -20,6 +20,21 @@ namespace {
 
 using recipe::Recipe;
 
+// An exact run goes on with the micro-batches that it began with, on any ranks.
+planning::Forecast plan_exact_sequel(const Recipe& request, const planning::Job& job, const run::Fingerprint& earlier) {
+  const std::vector<std::string> keys = {"train.micro_batch_tokens", "train.share_prefixes"};
+  planning::Forecast forecast = planning::choose_layout(earlier.fill(request, keys), job);
+  const std::map<std::string, std::string> settings = run::settings_of(forecast.plan);
+  for (const std::string& key : keys) {
+    if (earlier.has(key, settings.at(key))) continue;
+    throw InputError(
+        "the run began with train.exact and {0}={1}, and another value would round otherwise; set {0}=auto, or "
+        "train.exact=false",
+        key, earlier.settings.at(key));
+  }
+  return forecast;
+}
+
 // Throws InputError unless the run fits.
 planning::Forecast plan_layout(const Recipe& request, const planning::TrainingInputs& inputs,
                                const model::Architecture& model, const launch::Launch& launch,
@@ -31,8 +46,10 @@ planning::Forecast plan_layout(const Recipe& request, const planning::TrainingIn
                           {.ranks = launch.ranks, .local_ranks = launch.local_ranks, .forked = launch.forks()},
                           run::RunFolder::checkpoints_of(inputs.training.output).path(),
                           planning::bytes_of(inputs.data)};
-  planning::Forecast forecast = planning::choose_layout(request, job);
-  if (earlier != nullptr && earlier->ranks == launch.ranks &&
+  const bool stays_exact = earlier != nullptr && request.train.exact && earlier->has("train.exact", "true");
+  planning::Forecast forecast =
+      stays_exact ? plan_exact_sequel(request, job, *earlier) : planning::choose_layout(request, job);
+  if (earlier != nullptr && !request.train.exact && earlier->ranks == launch.ranks &&
       earlier->has("train.share_prefixes", "true") == forecast.plan.layout.share_prefixes) {
     // The free memory varies from day to day, and the same layout as before gives the same bits.
     std::vector<std::string> keys = {"parallel.sharding", "train.micro_batch_tokens", "train.micro_batches_per_pass",

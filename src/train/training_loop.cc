@@ -127,7 +127,7 @@ class TrainingLoop final : public quorum::Host {
   }
 
   quorum::Commit step_alone(int64_t step) {
-    if (begins_round(step)) accept(step, std::array{sample(step, {.index = 0, .count = 1})});
+    if (begins_round(step)) accept(step, std::array{sample(step, quorum::Share::whole())});
     faults_.reach(Phase::kForward, step);
     // The forward and backward passes, and the reduction of the gradients over the ranks.
     const step::Totals totals = engine_.stepper.compute(samples_of(step), [&](int64_t done, int64_t passes) {
@@ -147,11 +147,14 @@ class TrainingLoop final : public quorum::Host {
     for (const step::Totals& totals : commit.steps) {
       ++done_;
       if (&totals == &commit.steps.back()) add_figures_of_work(details);
+      if (plan_.arithmetic.exact) details["weights_hash"] = weights_hash();
       if (rounds_) report_round(*rounds_, details);
       if (commit.figures) add_figures_of_objective(*commit.figures, details);
       heed_caller("step", log_.stepped(done_, totals, rate_of(done_), details));
     }
   }
+
+  std::string weights_hash() { return fmt::format("{:016x}", engine_.store.weights_hash()); }
 
   void report_round(SamplingRounds& rounds, Json& details) const {
     details.update(rounds.figures(done_));
@@ -337,6 +340,8 @@ class TrainingLoop final : public quorum::Host {
                    counted(plan_.eval.patience.value_or(0), "validation"));
     }
     if (!is_finished) log::summary("stopped by the caller after step {} of {}; {}", done_, steps_, how_to_go_on());
+    const std::string hash = plan_.arithmetic.exact ? weights_hash() : "";
+    if (!hash.empty()) log::summary("hash of the weights after step {}: {}", done_, hash);
     if (best != 0) log::info("{} was best after step {}, which is therefore the result", metric, best);
     const std::optional<fs::path> checkpoint =
         is_earlier ? std::optional(output_.checkpoints().best_folder()) : std::nullopt;
@@ -348,6 +353,7 @@ class TrainingLoop final : public quorum::Host {
                     .checkpoint = newest_.folder,
                     .needs_score = validation_ && (is_earlier || is_unscored || result_needs_own_score(run_)),
                     .traffic = run::RunLog::describe(engine_.store.traffic())};
+    if (!hash.empty()) trained.traffic["weights_hash"] = hash;
     if (const model::SavedInputs* saved = engine_.decoder.saved_inputs())
       trained.traffic["offloaded_activation_bytes"] = saved->moved_bytes();
     const std::optional<std::string> obstacle = trained.needs_score ? obstacle_to_scoring(run_) : std::nullopt;
@@ -464,6 +470,7 @@ class TrainingLoop final : public quorum::Host {
 }  // namespace
 
 void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Group& group) {
+  if (run.plan.arithmetic.exact || needs_same_matmuls_as_peers(run)) ops::run_libraries_on_one_thread();
   OutputWatch output(run, group);
   output.follow();
   run::RunLog log(group.rank() == 0, output.path(), run.plan.length.steps, run.first_step - 1, run.footprint);

@@ -61,6 +61,9 @@ struct ParameterView {
   // Only in a round, where a frozen weight may also come in the fewer bytes that a matmul of few rows should read:
   ops::CodedWeight coded;  // as it is kept, and then `weight` holds rubbish until this is decoded into it;
   ops::Matrix int8;        // and as `round_to_int8` leaves it, with a stack's matrices one below the other.
+  // Whether parameters of different buffers happen to be neighbours depends on the layout, and must decide nothing.
+  int buffer = 0;
+  ops::Matrix panels;  // Only in a round: a frozen weight as `pack_bf16_weight` leaves it, for a matmul of few rows.
 };
 
 struct UnitView {

@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <set>
+
 #include "step/thread_ranks.h"
 #include "step/tiny_model.h"
 
@@ -120,6 +122,41 @@ TEST(Partition, GivesEverySampleOnceAndEveryRankEquallyManyPasses) {
     }
     ASSERT_EQ(given, std::vector<int>(lengths.size(), 1));
   }
+}
+
+TEST(Partition, ExactMicroBatchesAreTheSameOnAnyRanks) {
+  const auto filled = [](const std::vector<std::vector<Pass>>& by_rank) {
+    std::multiset<MicroBatch> all;
+    for (const std::vector<Pass>& passes : by_rank) {
+      EXPECT_EQ(passes.size(), by_rank[0].size());
+      for (const Pass& pass : passes) {
+        EXPECT_EQ(pass.size(), 1);
+        if (!pass.front().empty()) all.insert(pass.front());
+      }
+    }
+    return all;
+  };
+  for (uint64_t trial = 0; trial < 200; ++trial) {
+    const RandomStream draw = RandomStream(2).at(trial);
+    std::vector<int64_t> lengths(draw.bits(0) % 40);
+    for (size_t i = 0; i < lengths.size(); ++i) lengths[i] = 1 + draw.at(1).bits(i) % 200;
+    const Forest forest(lengths);
+    const Batching batching{.micro_batch_tokens = 1 + static_cast<int64_t>(draw.bits(2) % 600), .exact = true};
+    const std::multiset<MicroBatch> alone = filled(partition(forest, 1, batching));
+    std::vector<int> given(lengths.size());
+    for (const MicroBatch& micro_batch : alone) {
+      ASSERT_TRUE(forest.rows(micro_batch) <= batching.micro_batch_tokens || micro_batch.size() == 1);
+      for (const int64_t sample : micro_batch) ++given[sample];
+    }
+    ASSERT_EQ(given, std::vector<int>(lengths.size(), 1));
+    for (const int ranks : {2, 3, 7}) ASSERT_EQ(filled(partition(forest, ranks, batching)), alone);
+  }
+}
+
+TEST(Partition, ExactMicroBatchesComeInNumbersThatRanksDivide) {
+  for (const auto& [samples, count] :
+       {std::pair{5, 1}, {6, 2}, {20, 2}, {21, 4}, {41, 6}, {61, 8}, {81, 12}, {121, 16}})
+    EXPECT_EQ(cut_exactly(Forest(std::vector<int64_t>(samples, 100)), 1000).size(), count) << samples << " samples";
 }
 
 std::vector<int32_t> random_ids(uint64_t seed, int64_t count) {

@@ -38,8 +38,10 @@ std::optional<unit::ParameterView> stacked_views(const unit::ParameterView& abov
   const std::optional<Matrix> words = both(above.coded.words, below.coded.words);
   const std::optional<Matrix> int8 = both(above.int8, below.int8);
   const bool is_padded = above.int8.rows > above.weight.rows;
-  if (!weight || !grad || !words || !int8 || is_padded) return std::nullopt;
-  return unit::ParameterView{*weight, *grad, {*words, above.coded.code}, *int8};
+  if (!weight || !grad || !words || !int8 || is_padded || above.buffer != below.buffer) return std::nullopt;
+  // Panels must not cut a stack in two, since that would change the order of sums.
+  const Matrix panels = above.panels ? stacked(above.panels, below.panels).value_or(Matrix()) : Matrix();
+  return unit::ParameterView{*weight, *grad, {*words, above.coded.code}, *int8, above.buffer, panels};
 }
 
 template <typename Body>

@@ -119,6 +119,7 @@ void TunedKernels::gather_rows(Matrix table, int64_t first_id, Matrix ids, Matri
 }
 
 void TunedKernels::scatter_add_rows(Matrix in, Matrix ids, int64_t first_id, Matrix table) {
+  if (table.rows == 0) return;
   // Threads share out the table's rows, so tokens with one id are added in order.
   parallel_ranges(table.rows, ceil_div(table.rows, thread_count()), [&](int64_t begin, int64_t end) {
     for (int64_t token = 0; token < in.rows; ++token) {

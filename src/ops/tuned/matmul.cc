@@ -2,7 +2,7 @@
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 
-#include "ops/cpu.h"
+#include "ops/tuned/bf16_matmul.h"
 #include "ops/tuned/panel_matmul.h"
 #include "ops/tuned/parallel.h"
 #include "ops/tuned/tuned_kernels.h"
@@ -14,6 +14,9 @@ namespace {
 // A micro-batch of a new size compiles some 40 matmuls, of about a millisecond each. This bounds the code that is
 // kept.
 constexpr size_t kKeptMatmuls = 384;
+
+// The most rows and columns of a result that one thread computes, where oneDNN may not share out the work itself.
+constexpr int64_t kOneThreadTile = 256;
 
 struct Layout {
   Layout(const Operand& operand)
@@ -66,10 +69,14 @@ bool multiply_in_fp32(const MatmulCall& call, Scratch& per_thread) {
   return true;
 }
 
-// Once the arithmetic bounds it, instructions for bf16 outrun fp32's.
 bool is_faster_widened(const Operand& a, const Operand& b) {
-  constexpr int64_t kRowsAtMemorySpeed = 8;
-  return has_few_rows(a, b) && (a.rows() <= kRowsAtMemorySpeed || !has_bf16_instructions());
+  return has_few_rows(a, b) && a.rows() <= most_widened_rows();
+}
+
+bool suits_bf16_panels(const Matrix& in) { return in.type == DType::kBF16 && in.cols > 0 && !bf16_goes_to_amx(); }
+
+void multiply_in_bf16(const MatmulCall& call, Scratch& per_thread) {
+  multiply_in_bf16_panels(std::span(&call, 1), per_thread);
 }
 
 }  // namespace
@@ -80,19 +87,58 @@ class TunedKernels::MatmulCache {
 
   // False, with nothing done, if the operands must be converted first.
   bool run(const Operand& a, const Operand& b, const Matrix& out, Write write, float scale) {
+    scale_ = scale;
+    if (libraries_use_one_thread()) return run_in_tiles(a, b, out, write);
     CompiledMatmul& compiled = find({a, b, Operand(out), write, scale != 1, thread_count()});
     if (!compiled.primitive) return false;
     compiled.arguments[DNNL_ARG_SRC].set_data_handle(a.matrix.data);
     compiled.arguments[DNNL_ARG_WEIGHTS].set_data_handle(b.matrix.data);
     compiled.arguments[DNNL_ARG_DST].set_data_handle(out.data);
     compiled.arguments[DNNL_ARG_SCRATCHPAD].set_data_handle(scratch_.get<std::byte>(compiled.scratch_bytes));
-    scale_ = scale;
     compiled.primitive.execute(stream_, compiled.arguments);
     stream_.wait();
     return true;
   }
 
  private:
+  // Each tile is one thread's, and the tiles follow from the shape alone.
+  bool run_in_tiles(const Operand& a, const Operand& b, const Matrix& out, Write write) {
+    struct Tile {
+      const CompiledMatmul& compiled;  // Tiles have four shapes at most, so none is evicted for another.
+      std::array<std::byte*, 3> data;
+    };
+    std::vector<Tile> tiles;
+    int64_t scratch_bytes = 0;
+    const int64_t width = round_up(ceil_div(out.cols, ceil_div(out.cols, kOneThreadTile)), 64);
+    for (int64_t col = 0; col < out.cols; col += width) {
+      for (int64_t row = 0; row < out.rows; row += kOneThreadTile) {
+        const int64_t rows = std::min(kOneThreadTile, out.rows - row);
+        const int64_t cols = std::min(width, out.cols - col);
+        const Operand left{a.transposed ? a.matrix.col_range(row, rows) : a.matrix.row_range(row, rows), a.transposed};
+        const Operand right{b.transposed ? b.matrix.row_range(col, cols) : b.matrix.col_range(col, cols), b.transposed};
+        const Matrix result = out.row_range(row, rows).col_range(col, cols);
+        const CompiledMatmul& compiled = find({left, right, Operand(result), write, scale_ != 1, 1});
+        if (!compiled.primitive) return false;
+        tiles.push_back({compiled, {left.matrix.data, right.matrix.data, result.data}});
+        scratch_bytes = std::max(scratch_bytes, round_up(compiled.scratch_bytes, kAlignment));
+      }
+    }
+    auto* const scratch = scratch_.get<std::byte>(thread_count() * scratch_bytes);
+    parallel_tasks(std::ssize(tiles), [&](int64_t task) {
+      const auto& [compiled, data] = tiles[task];
+      std::unordered_map<int, dnnl::memory> arguments = compiled.arguments;
+      for (const auto& [argument, memory] : {std::pair{DNNL_ARG_SRC, data[0]},
+                                             {DNNL_ARG_WEIGHTS, data[1]},
+                                             {DNNL_ARG_DST, data[2]},
+                                             {DNNL_ARG_SCRATCHPAD, scratch + thread_index() * scratch_bytes}})
+        arguments[argument] = {arguments[argument].get_desc(), engine_, memory};
+      dnnl::stream stream(engine_);
+      compiled.primitive.execute(stream, arguments);
+      stream.wait();
+    });
+    return true;
+  }
+
   CompiledMatmul& find(const Problem& problem) {
     auto found = compiled_.find(problem);
     if (found == compiled_.end()) {
@@ -149,9 +195,10 @@ void TunedKernels::matmul(Operand a, Operand b, Matrix out, Write write, float s
   }
   if (has_fp32_activations(a.matrix, out) && multiply_in_fp32({a, b, out, write, scale}, per_thread_)) return;
 
-  if (!compiled_) compiled_ = std::make_shared<MatmulCache>();
   if (a.matrix.type != DType::kF32) b.matrix = converted(b.matrix, a.matrix.type, 2);
   const bool in_place = is_faster_widened(a, b);
+  if (!in_place && suits_bf16_panels(a.matrix)) return multiply_in_bf16({a, b, out, write, scale}, per_thread_);
+  if (!in_place && !compiled_) compiled_ = std::make_shared<MatmulCache>();
   if (!in_place && compiled_->run(a, b, out, write, scale)) return;
 
   // Widening is exact, so this is the same matmul on a CPU that lacks the narrow type.
@@ -178,6 +225,11 @@ void TunedKernels::multiply_by_weight(const WeightMatmul& call) {
     multiply_in_int8_panels(panels, partial_sums_, per_thread_);
   } else if (in_panels && !call.is_decoding && gains_by_winograd(panels)) {
     multiply_by_winograd(panels, per_thread_);
+  } else if (suits_bf16_panels(call.in) && !(call.is_decoding && is_faster_widened(call.in, call.weight))) {
+    panels.b.matrix = converted(call.weight.matrix, DType::kBF16, 2);
+    panels.additions = call.additions.first(can_fuse_in_bf16(call.additions) ? call.additions.size() : 0);
+    if (out.rows <= kMostRowsOnPacked) panels.panels = call.panels;
+    multiply_in_bf16(panels, per_thread_);
   } else if (!in_panels || !multiply_in_fp32(panels, per_thread_)) {
     matmul(call.in, call.weight, out, call.write, 1);
     panels.additions = {};

@@ -5,13 +5,21 @@
 #include <atomic>
 
 namespace shardtune::ops::tuned {
+namespace {
 
-int thread_count() { return omp_get_max_threads(); }
+thread_local int own_threads = 0;  // 0 leaves it to OpenMP.
+
+}  // namespace
+
+int thread_count() { return own_threads > 0 ? own_threads : omp_get_max_threads(); }
 int thread_index() { return omp_get_thread_num(); }
+
+void keep_own_threads() { own_threads = thread_count(); }
+bool libraries_use_one_thread() { return own_threads > 0; }
 
 void run_tasks(int64_t tasks, bool uneven, TaskFunction function, const void* context) {
   std::atomic<int64_t> next = 0;
-#pragma omp parallel if (tasks > 1)
+#pragma omp parallel if (tasks > 1) num_threads(thread_count())
   {
     if (uneven) {
       for (int64_t task = next++; task < tasks; task = next++) function(context, task);

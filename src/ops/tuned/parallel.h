@@ -10,6 +10,10 @@ namespace shardtune::ops::tuned {
 int thread_count();
 int thread_index();
 
+// From now on this thread's tasks keep their threads, whatever number OpenMP is given for the libraries.
+void keep_own_threads();
+bool libraries_use_one_thread();
+
 using TaskFunction = void (*)(const void* context, int64_t task);
 void run_tasks(int64_t tasks, bool uneven, TaskFunction function, const void* context);
 
