@@ -126,8 +126,8 @@ class Trial(Cluster):
         name = f"replica-{len(self.processes)}"
         survivor = self.replica(f"{name}-a", "--nproc=2", f"parallel.sharding={generator.choice(STRATEGIES)}")
         steps = self.fault_steps(faults, generator)
-        for step in steps:
-            survivor.arm(f"hold:update:{step + 2}")
+        for death in steps:
+            survivor.arm(f"hold:update:{death + 2}")
         survivor.start()
         for step in [*steps, None]:
             layout = Layout(generator.randint(1, 3), generator.choice(STRATEGIES))

@@ -138,6 +138,7 @@ TEST(Plan, KeepsEveryKeyOfARequest) {
                                           "objective.gamma=1",
                                           "train.neftune=5",
                                           "train.share_prefixes=true",
+                                          "train.exact=true",
                                           "train.clip=2",
                                           "lora.rank=4",
                                           "eval.batch=3",
@@ -150,9 +151,10 @@ TEST(Plan, KeepsEveryKeyOfARequest) {
     if (is_of_tuning || !(entry.key.starts_with("train.") || entry.key.starts_with("parallel."))) continue;
     EXPECT_THAT(words, ::testing::Contains(::testing::StartsWith(entry.key + "=")));
   }
-  Training training = Training::of(request, {request.data, request.objective, request.tuning},
-                                   {recipe::Device::kCuda, recipe::KernelChoice::kTuned, recipe::Precision::kBf16},
-                                   {5, 2, 9, /*is_given_in_steps=*/true, 4, 0.5});
+  Training training =
+      Training::of(request, {request.data, request.objective, request.tuning},
+                   {recipe::Device::kCuda, recipe::KernelChoice::kTuned, recipe::Precision::kBf16, /*exact=*/true},
+                   {5, 2, 9, /*is_given_in_steps=*/true, 4, 0.5});
   training.save_type = ops::DType::kF16;
   const Plan plan{training, Layout::of(request.train, request.parallel)};
   EXPECT_EQ(recipe::to_yaml(as_recipe(plan)), recipe::to_yaml(request));

@@ -269,7 +269,7 @@ TEST(Recipe, SuggestsNoUnrelatedKey) {
   for (const char* typed :
        {"tokenizer", "packing",     "eos",           "name",  "x",           "foo",       "workers",
         "verbose",   "debug",       "token",         "max",   "push_to_hub", "lora.bias", "lora.task",
-        "lora.name", "train.exact", "logging_steps", "a.b.c", ".",           "_"}) {
+        "lora.name", "train.quick", "logging_steps", "a.b.c", ".",           "_"}) {
     expect_override_errors({{std::string(typed) + "=1", "; `shardtune train --help-all` lists the keys"}});
   }
 }

@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import sys
 from functools import cache
 
@@ -13,7 +14,7 @@ from reference import assert_equal_runs, make_model, random_rows, read_lines, re
 
 sys.path.append(str(ROOT / "bench"))
 from cluster import RunFiles
-from exact_trial import METHODS, Layout, Trial, layouts
+from exact_trial import METHODS, SMALL, Layout, Trial, layouts
 
 STEPS = 4
 SHORT = ["train.steps=3", "train.batch=8", "train.micro_batch_tokens=120", "train.exact=true"]
@@ -156,3 +157,12 @@ def test_a_gradient_too_large_to_sum_ends_the_run(tmp_path):
     assert "too large for train.exact" in shardtune("train", *run, "train.exact=true", status=1).stderr
     shardtune("train", *run)
     assert read_lines(tmp_path / "run/metrics.jsonl")[0]["grad_norm"] > 2**17
+
+
+def test_the_benchmark_of_its_cost_runs():
+    arguments = ["--work=lora-sharded", "--rounds=1", "--timed-steps=1", "--config"]
+    arguments += [f"{key}={value}" for key, value in SMALL.items()]
+    result = subprocess.run([sys.executable, ROOT / "bench/exact.py", *arguments], capture_output=True, text=True)
+    # On so small a model the figure means nothing, and may miss its bound.
+    assert result.returncode == 0 or "missed: LoRA" in result.stderr, result.stderr
+    assert result.stdout.splitlines()[-1].count("tokens/s") == 2
