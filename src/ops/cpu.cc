@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -49,6 +51,19 @@ int usable_cores() {
 bool has_bf16_instructions() {
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
+
+bool has_amx() {
+#ifdef __x86_64__
+  // Linux 5.16 named these ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA. Without the request, the first use is a SIGILL.
+  constexpr int64_t kRequestPermission = 0x1023;
+  constexpr int64_t kTileData = 18;
+  static const bool permitted = __builtin_cpu_supports("amx-int8") != 0 && __builtin_cpu_supports("amx-bf16") != 0 &&
+                                syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return permitted;
 #else
   return false;
 #endif

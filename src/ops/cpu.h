@@ -9,4 +9,7 @@ int usable_cores();
 // oneDNN runs them on AMX where there is that too, and never uses AMX without them.
 bool has_bf16_instructions();
 
+// Whether this process may use AMX's tiles, for int8 and bf16. The first call asks the kernel for them.
+bool has_amx();
+
 }  // namespace shardtune::ops

@@ -1,6 +1,22 @@
+#include "ops/cpu.h"
 #include "ops/int8.h"
 #include "ops/tuned/panel_matmul.h"
 #include "ops/tuned/tuned_kernels.h"
+
+#ifndef SHARDTUNE_INT8_MATMULS
+#define SHARDTUNE_INT8_MATMULS
+namespace shardtune::ops::tuned {
+
+// Those of one instruction set, which decides how a rounded weight is laid out.
+struct Int8Matmuls {
+  bool need_amx;
+  void (*multiply)(const MatmulCall& call, Scratch& shared, Scratch& per_thread);
+  void (*round_ahead)(const Operand& b, const Matrix& words);
+  void (*multiply_by_rounded)(const MatmulCall& call, const Matrix& words, Scratch& shared, Scratch& per_thread);
+};
+
+}  // namespace shardtune::ops::tuned
+#endif
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/tuned/int8_matmul.cc"
@@ -15,7 +31,7 @@ namespace {
 
 constexpr int64_t kMostBlocks = 16;  // Along the depth at a time.
 constexpr int64_t kMostCols = 512;
-constexpr int64_t kGroupRows = 24;  // Whole tiles of both kinds.
+constexpr int64_t kGroupRows = kOnAmx ? 96 : 24;  // Whole tiles of both kinds.
 
 // Half of the smallest second-level cache.
 constexpr int64_t kCachedBlocks = (256 << 10) / sizeof(WeightBlock);
@@ -29,6 +45,7 @@ void multiply_block(const MatmulCall& call, const ActivationBlock* activations, 
                     int64_t depth_parts, ThreadScratch& scratch) {
   const int64_t all_blocks = ceil_div(call.a.cols(), int8::kBlock);
   const BlockAdditions additions(call, cols, scratch.additions);
+  [[maybe_unused]] const TileRegisters registers;
   for (int64_t part = 0; part < depth_parts; ++part) {
     const Span depth = part_of(call.a.cols(), int8::kBlock, depth_parts, part);
     const int64_t blocks = ceil_div(depth.count, int8::kBlock);
@@ -37,12 +54,11 @@ void multiply_block(const MatmulCall& call, const ActivationBlock* activations, 
       const Span group{first, std::min(kGroupRows, rows.end() - first)};
       for (int64_t row = first; row < group.end(); row += kTileRows) {
         const ActivationBlock* const tile = activations + row / kTileRows * all_blocks + depth.first / int8::kBlock;
-        const TileKernel kernel = tile_kernel(rows.end() - row);
         for (int64_t panel = 0, col = 0; col < cols.count; ++panel, col += kPanelCols) {
           if (panel < blocks) prefetch_bytes(tile + all_blocks + panel, sizeof(ActivationBlock));
-          kernel(tile, scratch.panels + panel * blocks, blocks,
-                 {call.out.row<float>(row) + cols.first + col, call.out.stride, rows.end() - row, cols.count - col,
-                  part == 0 ? call.write : Write::kAdd, call.scale});
+          multiply_int8_tile(tile, scratch.panels + panel * blocks, blocks,
+                             {call.out.row<float>(row) + cols.first + col, call.out.stride, rows.end() - row,
+                              cols.count - col, part == 0 ? call.write : Write::kAdd, call.scale});
         }
       }
       if (part + 1 == depth_parts) additions.add_to(group);
@@ -101,7 +117,7 @@ void multiply_by_panel(const MatmulCall& call, const ActivationBlock* activation
       const TileTarget target{call.out.row<float>(row) + cols.first, call.out.stride, group.end() - row, cols.count,
                               part == 0 ? call.write : Write::kAdd,  call.scale};
       const ActivationBlock* const left = activations + row / kTileRows * all_blocks + blocks.first;
-      tile_kernel(target.rows)(left, weights, blocks.count, target);
+      multiply_int8_tile(left, weights, blocks.count, target);
     }
   }
 }
@@ -113,6 +129,7 @@ void multiply_by_rounded(const MatmulCall& call, const Matrix& words, Scratch& s
   const int64_t most_cols = std::min(kCachedBlocks / all_blocks * kPanelCols, kMostCols);
   parallel_blocks(call.out, kTileRows, kPanelCols, most_cols, [&](Span rows, Span cols) {
     const BlockAdditions additions(call, cols, scratch[thread_index()].additions);
+    [[maybe_unused]] const TileRegisters registers;
     for (int64_t first = rows.first; first < rows.end(); first += kGroupRows) {
       const Span group{first, std::min(kGroupRows, rows.end() - first)};
       for (int64_t col = cols.first; col < cols.end(); col += kPanelCols) {
@@ -124,26 +141,38 @@ void multiply_by_rounded(const MatmulCall& call, const Matrix& words, Scratch& s
   });
 }
 
+Int8Matmuls matmuls() { return {kOnAmx, multiply, round_ahead, multiply_by_rounded}; }
+
 }  // namespace
 }  // namespace shardtune::ops::tuned::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace shardtune::ops::tuned {
+namespace {
 
-HWY_EXPORT(multiply);
-HWY_EXPORT(round_ahead);
-HWY_EXPORT(multiply_by_rounded);
+HWY_EXPORT(matmuls);
+
+Int8Matmuls usable_matmuls() {
+  const Int8Matmuls best = HWY_DYNAMIC_DISPATCH(matmuls)();
+#if HWY_TARGETS & HWY_AVX3_SPR
+  // An old Linux or a hypervisor may withhold it. There is still VNNI.
+  if (best.need_amx && !has_amx()) return N_AVX3::matmuls();
+#endif
+  return best;
+}
+
+}  // namespace
 
 void multiply_in_int8_panels(const MatmulCall& call, Scratch& shared, Scratch& per_thread) {
-  HWY_DYNAMIC_DISPATCH(multiply)(call, shared, per_thread);
+  usable_matmuls().multiply(call, shared, per_thread);
 }
 
 void TunedKernels::round_to_int8(Operand weight, Matrix words) {
   expect(words.contiguous() && words.rows == int8::kept_rows(weight.cols()) &&
              words.cols == int8::kept_words(weight.rows()),
          "words in the shape of the rounded weight");
-  HWY_DYNAMIC_DISPATCH(round_ahead)(weight, words);
+  usable_matmuls().round_ahead(weight, words);
 }
 
 void TunedKernels::multiply_by_int8(const WeightMatmul& call, Matrix words) {
@@ -153,7 +182,7 @@ void TunedKernels::multiply_by_int8(const WeightMatmul& call, Matrix words) {
          "shapes that can be multiplied");
   if (out.size() == 0) return;
   const MatmulCall panels{call.in, call.weight, out, call.write, 1, fusable_additions(call)};
-  HWY_DYNAMIC_DISPATCH(multiply_by_rounded)(panels, words, partial_sums_, per_thread_);
+  usable_matmuls().multiply_by_rounded(panels, words, partial_sums_, per_thread_);
   for (const ThinMatmul& thin : call.additions.subspan(panels.additions.size()))
     matmul(thin.a, thin.b, thin.part_of(out), Write::kAdd, thin.scale);
 }

@@ -68,20 +68,24 @@ HWY_INLINE float extent_across(V largest, V squares) {
 // Of values that are in range, or else make the scale infinite or NaN.
 HWY_INLINE IntVec codes_of(Vec values, Vec factor) { return hn::NearestInt(hn::Mul(values, factor)); }
 
-// `values` has a block of each row. All the extents come first, so that their roots and quotients overlap.
-inline HWY_FLATTEN void round_activations(const float* values, int64_t stride, int64_t rows, ActivationBlock& block) {
+// More rows would evict each other from the nearest cache between the two passes, if their stride is whole pages.
+constexpr int64_t kRowsRoundedTogether = std::min<int64_t>(kTileRows, 8);
+
+// `values` has a block of each of those rows of the tile. All the extents come first, so that their roots and quotients
+// overlap.
+inline HWY_FLATTEN void round_activations(const float* values, int64_t stride, Span rows, ActivationBlock& block) {
   float factors[kTileRows];
-  for (int64_t row = 0; row < rows; ++row) {
+  for (int64_t row = rows.first; row < rows.end(); ++row) {
     const Bounds bounds = fold_block<kLanes>(0, [&](int64_t k) HWY_ATTR {
-      const Vec magnitude = cut_magnitude(hn::LoadU(kFloats, values + row * stride + k));
+      const Vec magnitude = cut_magnitude(hn::LoadU(kFloats, values + (row - rows.first) * stride + k));
       return Bounds{magnitude, {hn::Mul(magnitude, magnitude), splat(0)}};
     });
     const float extent = extent_across(bounds.largest, bounds.squares[0]);
     factors[row] = int8::kLimit / extent;
     block.scales[row] = extent / int8::kLimit;
   }
-  for (int64_t row = 0; row < rows; ++row, values += stride) {
-    prefetch_bytes(values + kTileRows * stride, int8::kBlock * sizeof(float));
+  for (int64_t row = rows.first; row < rows.end(); ++row, values += stride) {
+    prefetch_bytes(values + kRowsRoundedTogether * stride, int8::kBlock * sizeof(float));
     const Vec factor = splat(factors[row]);
     const auto codes = [&](int64_t k) HWY_ATTR { return codes_of(hn::LoadU(kFloats, values + k), factor); };
     HWY_UNROLL(4) for (int64_t k = 0; k < int8::kBlock; k += 4 * kLanes) {
@@ -90,20 +94,26 @@ inline HWY_FLATTEN void round_activations(const float* values, int64_t stride, i
                                hn::OrderedDemote2To(kShorts, codes(k + 2 * kLanes), codes(k + 3 * kLanes)));
       hn::StoreU(hn::BitCast(kInts, hn::Xor(narrow, hn::Set(kBytes, -kBias))), kInts, block.words[row] + k / 4);
     }
+    set_activation_offset(block, row);
   }
 }
 
-// A tile's rows past the end of `rows` get a scale of zero.
-inline void round_tile(const Matrix& rows, ActivationBlock* blocks) {
-  const int64_t whole = rows.cols / int8::kBlock;
-  if (rows.rows < kTileRows) std::fill_n(blocks, ceil_div(rows.cols, int8::kBlock), ActivationBlock{});
+inline void round_rows(const Matrix& tile, Span rows, ActivationBlock* blocks) {
+  const int64_t whole = tile.cols / int8::kBlock;
   for (int64_t block = 0; block < whole; ++block)
-    round_activations(rows.row<float>(0) + block * int8::kBlock, rows.stride, rows.rows, blocks[block]);
-  if (rows.cols % int8::kBlock == 0) return;
-  float padded[kTileRows][int8::kBlock] = {};
-  for (int64_t row = 0; row < rows.rows; ++row)
-    std::copy_n(rows.row<float>(row) + whole * int8::kBlock, rows.cols % int8::kBlock, padded[row]);
-  round_activations(padded[0], int8::kBlock, rows.rows, blocks[whole]);
+    round_activations(tile.row<float>(rows.first) + block * int8::kBlock, tile.stride, rows, blocks[block]);
+  if (tile.cols % int8::kBlock == 0) return;
+  float padded[kRowsRoundedTogether][int8::kBlock] = {};
+  for (int64_t row = 0; row < rows.count; ++row)
+    std::copy_n(tile.row<float>(rows.first + row) + whole * int8::kBlock, tile.cols % int8::kBlock, padded[row]);
+  round_activations(padded[0], int8::kBlock, rows, blocks[whole]);
+}
+
+// Rows past the end of `tile` get a scale of zero.
+inline void round_tile(const Matrix& tile, ActivationBlock* blocks) {
+  if (tile.rows < kTileRows) std::fill_n(blocks, ceil_div(tile.cols, int8::kBlock), ActivationBlock{});
+  for (int64_t first = 0; first < tile.rows; first += kRowsRoundedTogether)
+    round_rows(tile, {first, std::min(kRowsRoundedTogether, tile.rows - first)}, blocks);
 }
 
 // `panel` is [int8::kBlock, kPanelCols].
@@ -131,15 +141,16 @@ inline HWY_NOINLINE HWY_FLATTEN void round_weights(const float* panel, WeightBlo
   const IntVec biases = hn::BitCast(kInts, hn::Set(kUnsignedBytes, kBias));
   for (int64_t lane = 0; lane < kPanelCols; lane += kLanes) {
     const auto code = [&](int64_t k) HWY_ATTR { return codes_of(weight(k, lane), factors[lane / kLanes]); };
-    IntVec sums = hn::Zero(kInts);
+    auto sums = hn::Zero(kShorts);
     HWY_UNROLL(4) for (int64_t k = 0; k < int8::kBlock; k += 4) {
       const IntVec low = hn::Add(hn::Add(biases, code(k)), hn::ShiftLeft<8>(code(k + 1)));
       const IntVec high = hn::Add(hn::ShiftLeft<16>(code(k + 2)), hn::ShiftLeft<24>(code(k + 3)));
-      const IntVec word = hn::Xor(hn::Add(low, high), biases);
-      sums = SumsIn16Bits::add(hn::BitCast(kInts, hn::Set(kUnsignedBytes, 1)), word, sums);
-      hn::Store(word, kInts, block.words[k / 4] + lane);
+      const IntVec biased = hn::Add(low, high);
+      const IntVec word = hn::Xor(biased, biases);
+      sums = hn::Add(sums, hn::SatWidenMulPairwiseAdd(kShorts, hn::Set(kUnsignedBytes, 1), hn::BitCast(kBytes, word)));
+      hn::Store(kOnAmx ? biased : word, kInts, block.words[k / 4] + lane);
     }
-    hn::Store(sums, kInts, block.sums + lane);
+    hn::Store(weight_offsets(hn::BitCast(kInts, sums)), kInts, block.offsets + lane);
   }
 }
 

@@ -1,4 +1,5 @@
-// The innermost loop of a matmul in 8 bits. Highway compiles this once per instruction set, so the guard toggles.
+// The innermost loop of a matmul in 8 bits, on the vector units. Highway compiles this once per instruction set, so the
+// guard toggles.
 #if defined(SHARDTUNE_INT8_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef SHARDTUNE_INT8_TILE_INL_H
 #undef SHARDTUNE_INT8_TILE_INL_H
@@ -6,40 +7,21 @@
 #define SHARDTUNE_INT8_TILE_INL_H
 #endif
 
-#include "ops/int8.h"
-#include "ops/tuned/panel-inl.h"
+#include "ops/tuned/int8_blocks-inl.h"
+
+#if HWY_TARGET == HWY_AVX3_SPR
+#include "ops/tuned/int8_amx_tile-inl.h"
+#else
 
 HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
 
-using Ints = hn::RebindToSigned<Floats>;
-using IntVec = hn::Vec<Ints>;
-constexpr Ints kInts;
-constexpr hn::Repartition<int16_t, Floats> kShorts;
-constexpr hn::Repartition<int8_t, Floats> kBytes;
-constexpr hn::Repartition<uint8_t, Floats> kUnsignedBytes;
+// Here the offsets are the sums of each half's codes, in 16 bits, and only the weights have them.
+HWY_INLINE IntVec weight_offsets(IntVec sums) { return sums; }
+HWY_INLINE void set_activation_offset(ActivationBlock& /*block*/, int64_t /*row*/) {}
 
-// AVX-512 has 32 registers, and the narrower sets 16.
-constexpr int64_t kTileRows = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-constexpr int64_t kBlockWords = int8::kBlock / 4;
-// The instructions take one operand unsigned, so this is added to the activations' codes.
-constexpr int16_t kBias = 128;
-
-// One block of a tile's rows. A word is four codes.
-struct ActivationBlock {
-  int32_t words[kTileRows][kBlockWords];
-  float scales[kTileRows];
-};
-
-// One block of a panel's columns.
-struct alignas(kLineBytes) WeightBlock {
-  int32_t words[kBlockWords][kPanelCols];
-  int32_t sums[kPanelCols];  // Of each half's codes, in 16 bits. They take the activations' bias out again.
-  float scales[kPanelCols];
-};
-
-static_assert(sizeof(WeightBlock) == kPanelCols * int8::kKeptBlockWords * 4 &&
-              int8::kOutputsTogether % kPanelCols == 0);
+// What a thread holds while it calls the kernel, which is nothing without AMX.
+struct TileRegisters {};
 
 // The two ways to sum a block's products, which give the same integers. Here each lane is the two halves' sums. On the
 // way they wrap around, but ops/int8.h makes sure that they fit in the end.
@@ -86,7 +68,7 @@ template <typename Sums, int kRows>
 HWY_INLINE void add_block(const ActivationBlock& a, const WeightBlock& w, Vec (&totals)[kRows][kPanelVectors]) {
   IntVec sums[kRows][kPanelVectors];
   HWY_UNROLL(2) for (int v = 0; v < kPanelVectors; ++v) {
-    const IntVec start = Sums::start(hn::Load(kInts, w.sums + v * kLanes));
+    const IntVec start = Sums::start(hn::Load(kInts, w.offsets + v * kLanes));
     HWY_UNROLL(8) for (auto& row : sums) row[v] = start;
   }
   HWY_UNROLL(16) for (int64_t word = 0; word < kBlockWords; ++word) {
@@ -107,7 +89,7 @@ HWY_INLINE void add_block(const ActivationBlock& a, const WeightBlock& w, Vec (&
 }
 
 template <typename Sums, int kRows>
-HWY_NOINLINE HWY_FLATTEN void multiply_int8_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
+HWY_NOINLINE HWY_FLATTEN void multiply_int8_rows(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
                                                  const TileTarget& target) {
   Vec totals[kRows][kPanelVectors];
   HWY_UNROLL(8) for (auto& row : totals) row[0] = row[1] = splat(0);
@@ -117,24 +99,23 @@ HWY_NOINLINE HWY_FLATTEN void multiply_int8_tile(const ActivationBlock* a, const
   TileTarget(target).store(totals);
 }
 
-// A tile's rows by a panel, over so many blocks of each.
-using TileKernel = void (*)(const ActivationBlock* a, const WeightBlock* w, int64_t blocks, const TileTarget& target);
-
 template <typename Sums>
-TileKernel tile_kernel_with(int64_t rows) {
-  if (rows == 1) return multiply_int8_tile<Sums, 1>;
-  return rows <= kTileRows / 2 ? multiply_int8_tile<Sums, kTileRows / 2> : multiply_int8_tile<Sums, kTileRows>;
+HWY_INLINE auto kernel_for_rows(int64_t rows) {
+  if (rows == 1) return &multiply_int8_rows<Sums, 1>;
+  return rows <= kTileRows / 2 ? &multiply_int8_rows<Sums, kTileRows / 2> : &multiply_int8_rows<Sums, kTileRows>;
 }
 
-// For a tile of which only the first `rows` count.
-inline TileKernel tile_kernel(int64_t rows) {
+// A tile's rows by a panel, over so many blocks of each.
+HWY_INLINE void multiply_int8_tile(const ActivationBlock* a, const WeightBlock* w, int64_t blocks,
+                                   const TileTarget& target) {
 #if HWY_TARGET <= HWY_AVX2
-  if (SumsByVnni::is_supported()) return tile_kernel_with<SumsByVnni>(rows);
+  if (SumsByVnni::is_supported()) return kernel_for_rows<SumsByVnni>(target.rows)(a, w, blocks, target);
 #endif
-  return tile_kernel_with<SumsIn16Bits>(rows);
+  kernel_for_rows<SumsIn16Bits>(target.rows)(a, w, blocks, target);
 }
 
 }  // namespace shardtune::ops::tuned::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
+#endif
 #endif
