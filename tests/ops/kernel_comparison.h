@@ -9,6 +9,7 @@
 #include <functional>
 #include <vector>
 
+#include "base/environment.h"
 #include "base/random.h"
 #include "ops/kernels.h"
 
@@ -58,15 +59,20 @@ class Bench {
   std::vector<Matrix> made_;
 };
 
+// Each instruction set of this CPU. Under an emulator that takes long, so SHARDTUNE_TEST_VECTORS may name one.
 inline void for_each_target(const std::function<void(Kernels&)>& body) {
   const int64_t supported = hwy::SupportedTargets();
+  const std::optional<std::string> only = environment_variable("SHARDTUNE_TEST_VECTORS");
+  int tested = 0;
   for (const int64_t target : {HWY_AVX3_SPR, HWY_AVX3_ZEN4, HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
-    if ((supported & target) == 0) continue;
+    if ((supported & target) == 0 || (only && *only != hwy::TargetName(target))) continue;
+    ++tested;
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
     body(*make_tuned_kernels());
   }
   hwy::SetSupportedTargetsForTest(0);
+  EXPECT_GT(tested, 0) << "SHARDTUNE_TEST_VECTORS names no instruction set of this CPU";
 }
 
 // The portable kernels, and then the tuned ones on each target.

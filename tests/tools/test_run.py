@@ -274,6 +274,15 @@ def test_the_slow_tests_of_the_gpu_path_have_a_command(machine):
     assert machine.calls()[-1] == "python -m pytest -m slow_gpu_path -k nccl"
 
 
+def test_the_emulator_gets_the_quick_tests_and_then_the_arguments(machine):
+    (machine.clone / "tests/ops").mkdir(parents=True)
+    (machine.clone / "tests/ops/emulated.txt").write_text("# A comment.\nOne.*\nTwo.Three\n")
+    machine.run("test-emulated", "--gtest_repeat=2")
+    assert machine.calls("--target ops_test")
+    assert machine.calls()[-1].startswith("python -m emulated_cpu ")
+    assert machine.calls()[-1].endswith("/bin/ops_test --gtest_filter=One.*:Two.Three --gtest_repeat=2")
+
+
 def test_arguments_choose_the_suite(machine):
     def suites(*args, **options):
         machine.run("test", *args, CMAKE_BUILD_PARALLEL_LEVEL="3", **options)
