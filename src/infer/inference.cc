@@ -156,10 +156,10 @@ recipe::Recipe overridden(const recipe::Recipe& start, std::span<const std::stri
 
 // Gives up the weights' copy in int8 if it would take more than half of the memory that is left for the texts' cache.
 planning::EngineOptions within_memory(const model::Architecture& model, planning::EngineOptions options) {
-  if (!options.store.keeps_int8) return options;
+  if (!options.store.keeps_packed) return options;
   const planning::Footprint footprint = planning::Footprint::of(model, options, {}, {}, 0);
   const int64_t held = footprint.host[static_cast<size_t>(ops::Purpose::kHeldWeights)];
-  options.store.keeps_int8 = footprint.peak_host_bytes() + held <= planning::usual_memory_limit(1);
+  options.store.keeps_packed = footprint.peak_host_bytes() + held <= planning::usual_memory_limit(1);
   return options;
 }
 
@@ -214,7 +214,7 @@ planning::EngineOptions inference_options(const recipe::Recipe& recipe, int64_t 
   // Here offload has no other purpose than not to hold them.
   const bool holds = recipe.parallel.hold_weights.value_or(layout.offload == shard::Offload::kNone);
   options.store.holds_round = holds;
-  options.store.keeps_int8 = holds && options.decoder.int8;
+  options.store.keeps_packed = holds && options.decoder.int8;
   return options;
 }
 

@@ -13,7 +13,7 @@ struct Candidate {
   int64_t sampling_batch = 0;
 };
 
-Candidate measure(const Layout& layout, const Job& job, bool keeps_int8 = false);
+Candidate measure(const Layout& layout, const Job& job, bool keeps_packed = false);
 
 Job with_workload(const Job& job, const Workload& workload);
 

@@ -7,6 +7,7 @@
 #include "launch/launcher.h"
 #include "ops/gpu.h"
 #include "ops/int8.h"
+#include "ops/tuned/bf16_matmul.h"
 #include "ops/tuned/vector_instructions.h"
 #include "plan/gpu_cluster.h"
 #include "plan/gpu_temporaries.h"
@@ -41,8 +42,10 @@ int64_t program_bytes(const model::Architecture& model, const EngineOptions& opt
   int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
   if (has_libtorch) bytes += machine.forked ? kForkedLibtorchBytes : kLibtorchBytes;
   if (options.kernels != recipe::KernelChoice::kTuned) return bytes;
-  if (options.decoder.compute == ops::DType::kF32 && ops::tuned::vector_instructions() == "AVX2")
-    return bytes - kOneDnnBytes;
+  if (ops::tuned::vector_instructions() == "AVX2") return bytes - kOneDnnBytes;
+  // Routers and DoRA's norms are fp32 in any run, but only the first have a row for each token.
+  if (options.decoder.compute == ops::DType::kBF16 && !ops::tuned::bf16_goes_to_onednn() && !model.config.has_experts())
+    return model.adapter && model.adapter->dora ? bytes : bytes - kOneDnnBytes;
   if (demand.sizes > 2) return bytes + kBytesPerSize * std::min(demand.sizes - 2, kMostFurtherSizes);
   return bytes;
 }
@@ -53,9 +56,10 @@ int64_t scratch_bytes(const model::Architecture& model, const model::DecoderOpti
   const model::Cost blocks = model.cost(decoder.micro_batch_tokens, decoder.tile_tokens);
   int64_t widest = 0;
   for (const model::LinearPlan* linear : model.linears()) widest = std::max({widest, linear->inputs, linear->outputs});
-  const int64_t codes_per_token = decoder.int8 ? widest * (ops::int8::kBlock + kFloat) / ops::int8::kBlock : 0;
+  const int64_t codes_per_token = decoder.int8 ? widest * (ops::int8::kBlock + 2 * kFloat) / ops::int8::kBlock : 0;
+  const int64_t panels = decoder.compute == ops::DType::kBF16 ? ops::tuned::kBf16ThreadBytes : kPanelBytes;
   return std::max(blocks.cpu_scratch, codes_per_token * decoder.micro_batch_tokens) +
-         threads * std::max(blocks.cpu_scratch_per_thread, kPanelBytes) +
+         threads * std::max(blocks.cpu_scratch_per_thread, panels) +
          std::max(blocks.autograd, blocks.cpu_scratch_with_dropout);
 }
 

@@ -90,7 +90,7 @@ std::string memory_obstacle(const Recipe& given, const Candidate& smallest, cons
 }
 
 std::string what_would_fit(const Plan& plan, const Job& job, int64_t available_bytes) {
-  const int64_t planned = limited_bytes(measure(plan.layout, job, plan.engine.store.keeps_int8), job);
+  const int64_t planned = limited_bytes(measure(plan.layout, job, plan.engine.store.keeps_packed), job);
   // With as much as was planned, it is the plan that was wrong, and nobody knows by how much.
   const int64_t room = std::min(available_bytes, planned * kShareAfterWrongPlan / 100);
   Recipe request = as_recipe(plan);

@@ -76,7 +76,7 @@ WeightSupply::WeightSupply(const StoreOptions& options, Flats& flats, Transport&
       experts_on_demand_(options.experts_on_demand && !slot_per_unit_),
       holds_round_(options.holds_round || slot_per_unit_ || is_whole_on_device(flats)),
       held_(flats.size()),
-      int8_(options.keeps_int8 && holds_round_, flats, arena) {
+      packed_(options.keeps_packed && holds_round_, options.compute, flats, arena) {
   std::vector<int64_t> sizes(flats.size());
   std::ranges::transform(flats, sizes.begin(), [](const std::vector<Flat>& of_unit) { return slot_words(of_unit); });
   if (!slot_per_unit_) sizes.assign(options.overlap ? 2 : 1, std::ranges::max(sizes));
@@ -128,7 +128,7 @@ void WeightSupply::lend(int unit, int next, unit::UnitView& view) {
       decode(flat, flat.layout.all(), whole, transport_.model);
     }
   });
-  if (is_holding()) int8_.lend(unit, view);
+  if (is_holding()) packed_.lend(unit, view);
   view.fetch_rows = nullptr;
   if (!experts_on_demand_ || is_holding()) return;
   view.fetch_rows = [this, unit, &slot](int parameter, int64_t first_row, int64_t rows) {
@@ -165,7 +165,7 @@ void WeightSupply::begin_round() {
   if (!holds_round_ || (holds_frozen_ && holds_trained_)) return;
   for (int unit = 0; unit < std::ssize(flats_); ++unit) hold(unit);
   transport_.wait_for_all();
-  for (int unit = 0; unit < std::ssize(flats_) && !holds_frozen_; ++unit) make_int8_copies(unit);
+  for (int unit = 0; unit < std::ssize(flats_) && !holds_frozen_; ++unit) make_packed_copies(unit);
   holds_frozen_ = holds_trained_ = true;
 }
 
@@ -194,14 +194,14 @@ void WeightSupply::hold(int unit) {
   });
 }
 
-void WeightSupply::make_int8_copies(int unit) {
-  if (!int8_.has_any(unit)) return;
+void WeightSupply::make_packed_copies(int unit) {
+  if (!packed_.has_any(unit)) return;
   unit::UnitView view{.parameters = std::vector<unit::ParameterView>(flats_[unit].front().unit->parameters.size())};
   for_each_whole(unit, slot_while_holding(unit), [&](const Flat& flat, const Whole& whole) {
     decode(flat, flat.layout.all(), whole, transport_.model);
     flat.lend(whole.used, &unit::ParameterView::weight, view);
   });
-  int8_.round(unit, view, transport_.model);
+  packed_.pack(unit, view, transport_.model);
 }
 
 // A matrix that ends inside a block has no codes of its own.

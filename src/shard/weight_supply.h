@@ -3,7 +3,7 @@
 #include <atomic>
 #include <vector>
 
-#include "shard/int8_copies.h"
+#include "shard/packed_copies.h"
 #include "shard/transport.h"
 
 namespace shardtune::shard {
@@ -53,7 +53,7 @@ class WeightSupply {
   const Slot& slot_while_holding(int unit) const { return slots_[slot_per_unit_ ? unit : 0]; }
   void empty_shared_slots();
   void hold(int unit);
-  void make_int8_copies(int unit);
+  void make_packed_copies(int unit);
   ops::Matrix rounded(const Flat& flat, int64_t first) const;
   const Slot& wait_for(int unit, int next);
   Slot& request(int unit, const Slot* in_use);
@@ -76,7 +76,7 @@ class WeightSupply {
 
   // For a round that is held, by unit: each flat buffer as it is kept, unless it is whole on the device anyway.
   std::vector<std::vector<ops::Matrix>> held_;
-  Int8Copies int8_;
+  PackedCopies packed_;
   std::atomic<bool> in_round_ = false;  // An error may end a round while a transfer is under way.
   bool holds_frozen_ = false;           // Whether those copies are up to date.
   bool holds_trained_ = false;

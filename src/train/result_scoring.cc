@@ -32,7 +32,7 @@ planning::EngineOptions scoring_options(const PreparedRun& run, const model::Arc
   const planning::EngineOptions& training = run.plan.engine;
   planning::EngineOptions options = training;
   options.decoder.compute = options.store.compute = scoring_type(training);
-  options.decoder.int8 = options.store.keeps_int8 = false;
+  options.decoder.int8 = options.store.keeps_packed = false;
   options.decoder.trained_tokens = 0;
   options.store.gather_type.reset();
   if (options.second && !options.second->is_teacher()) options.second.reset();  // A reference is scored by itself.

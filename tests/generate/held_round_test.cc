@@ -121,6 +121,52 @@ TEST(HeldRounds, RoundWeightsIntoTheGradientsAndLeaveTrainingAsItWas) {
   EXPECT_EQ(without.weights, with_copy.weights);
 }
 
+// The panels that a round lends, in bytes, and a completion whose prompt has enough rows to be multiplied by them.
+std::pair<int64_t, std::vector<Completion>> sample_with_panels(const TinySettings& settings, int ranks) {
+  std::pair<int64_t, std::vector<Completion>> result;
+  testing::on_thread_ranks(ranks, [&](comm::Group& group) {
+    ops::run_kernels_on_this_thread_only();
+    testing::TinyModel tiny(settings, group);
+    Generator generator(tiny.architecture.config, tiny.decoder, *tiny.kernels, {1, 200});
+    const std::vector<Request> requests = {{testing::random_ids(1, 150, 300), kNewTokens, 0}};
+    const std::vector<Completion> completions = generator.complete(requests, {}, {.temperature = 1}, group);
+    int64_t bytes = 0;
+    tiny.store.begin_round();
+    for (int unit = 0; unit < std::ssize(tiny.architecture.units); ++unit) {
+      const unit::Visit visit{unit};
+      tiny.store.begin_pass(std::span(&visit, 1));
+      for (const unit::ParameterView& lent : tiny.store.acquire(unit).parameters) bytes += 4 * lent.panels.size();
+      tiny.store.release();
+      tiny.store.end_pass();
+    }
+    tiny.store.end_round();
+    if (group.rank() == 0) result = {bytes, completions};
+  });
+  return result;
+}
+
+TEST(HeldRounds, PackFrozenBf16WeightsWithoutChangingABit) {
+  // Keys and values do not fill their panels, so the queries' go unused. Nor does the vocabulary's second block.
+  TinySettings settings{.lora = true,
+                        .config = {{"hidden_size", 64},
+                                   {"intermediate_size", 96},
+                                   {"num_hidden_layers", 2},
+                                   {"num_attention_heads", 4},
+                                   {"num_key_value_heads", 1},
+                                   {"head_dim", 16}},
+                        .batching = {200}};
+  settings.store.compute = ops::DType::kBF16;
+  const auto [none, plain] = sample_with_panels(settings, 1);
+  EXPECT_EQ(none, 0);
+  settings.store.keeps_packed = true;
+  constexpr int64_t kBytes = int64_t{2} * 64 * (2 * (2 * 64 + 3 * 96) + 256);
+  EXPECT_EQ(sample_with_panels(settings, 1), std::pair(kBytes, plain));
+  EXPECT_EQ(sample_with_panels(placed(settings, Strategy::kOptimGradsParams, Offload::kCpu, true), 2),
+            std::pair(kBytes, plain));
+  settings.nf4 = true;
+  EXPECT_EQ(sample_with_panels(settings, 1).first, 2 * 64 * 256) << "the head alone";
+}
+
 TEST(HeldRounds, GatherEachWeightOnceAndAgainOnlyWhenItHasChanged) {
   for (const bool lora : {false, true}) {
     const TinySettings settings = placed({.lora = lora}, Strategy::kOptimGradsParams, Offload::kNone, true);
@@ -162,7 +208,7 @@ TEST_P(LentForms, SampleFromTheWeightsThatTrain) {
                         .dora = dora,
                         .nf4 = nf4,
                         .int8 = int8};
-  settings.store.keeps_int8 = int8;
+  settings.store.keeps_packed = int8;
   const Rounds alone = sample_and_train(settings, 1);
   // In int8 an activation near a tie may round either way. A streamed round, below, makes training's very matmuls.
   if (!int8) {

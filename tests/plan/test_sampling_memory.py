@@ -1,6 +1,7 @@
 """What the planner gives to sampling: the cache, and copies of the weights for a round."""
 
 import json
+from pathlib import Path
 
 import pytest
 from harness import shardtune
@@ -46,6 +47,24 @@ def test_the_plan_counts_the_copies_that_a_round_reads(medium, tmp_path, ranks, 
     assert taken <= planned["peak_host_bytes"]
     # The peaks move in huge pages of 2 MiB, a few at a time.
     assert taken - peak("false") == pytest.approx(planned["host_bytes"]["held"], abs=8 * 2**20)
+
+
+def test_frozen_bf16_weights_are_packed_for_many_texts_if_they_fit(medium):
+    def planned(*settings):
+        # AMX reads no packed weights, so it is left unused.
+        arguments = [*medium, "train.precision=bf16", "objective.generations=80", "objective.sampling_batch=160"]
+        return json.loads(shardtune("plan", *arguments, *settings, "--json", env={"SHARDTUNE_VECTORS": "AVX2"}).stdout)
+
+    roomy = planned()
+    copy = roomy["host_bytes"]["held"]
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        assert copy == 0
+        return
+    assert copy == pytest.approx(roomy["host_bytes"]["weights"], rel=0.1)
+    tight = planned(limit(roomy["peak_host_bytes"] - copy // 2))
+    assert tight["fits"] and tight["peak_host_bytes"] == roomy["peak_host_bytes"] - copy
+    for setting in ("objective.sampling_batch=8", "parallel.hold_weights=false"):
+        assert planned(setting)["host_bytes"]["held"] == 0
 
 
 def test_weights_that_do_not_fit_are_streamed(medium):

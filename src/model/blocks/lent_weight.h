@@ -2,13 +2,14 @@
 
 #include "unit/unit.h"
 
-// A linear weight as the store lends it: in a round of sampling, that may be its codes or a copy in 8 bits.
+// A linear weight as the store lends it: in a round of sampling, that may be its codes or a packed copy.
 namespace shardtune::model {
 
 // Makes the matmul from whichever form has the fewest bytes to read. `call.weight` is `lent.weight`.
-inline void multiply_by_lent(ops::Kernels& kernels, const ops::WeightMatmul& call, const unit::ParameterView& lent) {
+inline void multiply_by_lent(ops::Kernels& kernels, ops::WeightMatmul call, const unit::ParameterView& lent) {
   if (call.int8 && lent.int8) return kernels.multiply_by_int8(call, lent.int8);
   if (lent.coded) return kernels.multiply_by_codes(call, lent.coded);
+  call.panels = lent.panels;
   kernels.multiply_by_weight(call);
 }
 

@@ -12,9 +12,12 @@
 
 #include <algorithm>
 
+#include "ops/cpu.h"
 #include "ops/kernels.h"
+#include "ops/tuned/amx.h"
 #include "ops/tuned/attention_tasks.h"
 #include "ops/tuned/simd-inl.h"
+#include "ops/tuned/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
@@ -68,6 +71,24 @@ HWY_INLINE void narrowest_tile(int64_t vectors, LeftWords a, Rows<const float> b
   register_tile<T, kVectors>(a, b, depth, out, write);
 }
 
+// AMX reads the left operand by rows. One that lies otherwise is in a block of scores, whose rest may be read too.
+inline void block_matmul_on_amx(TileMatmul call, int64_t depth_stride) {
+  constexpr int64_t kRowWords = kAttentionBlock / 2;
+  HWY_ALIGN float by_rows[kAttentionBlock * kRowWords];
+  if (depth_stride != 1) {
+    for (int64_t step = 0; step < call.steps; step += kLanes) {
+      for (int64_t row = 0; row < call.rows; row += kColumnsPerStep<float>) {
+        each_column(call.left + step * depth_stride + row, depth_stride, [&](int index, Vec words) HWY_ATTR {
+          hn::Store(words, kFloats, by_rows + (row + index) * kRowWords + step);
+        });
+      }
+    }
+    call.left = by_rows;
+    call.left_stride = kRowWords;
+  }
+  multiply_on_amx(call);
+}
+
 // On a block whose first key is its first query, the causal mask makes half of the scores count for nothing. This says
 // what the keys and the queries are to a matmul on such a block, so that it can leave that half out.
 enum class Diagonal : uint8_t { kNo, kKeysByQueries, kQueriesOverKeys, kKeysOverQueries };
@@ -77,6 +98,12 @@ enum class Diagonal : uint8_t { kNo, kKeysByQueries, kQueriesOverKeys, kKeysOver
 template <typename T>
 HWY_NOINLINE void block_matmul(LeftWords a, Rows<const float> b, Rows<float> out, int64_t rows, int64_t cols,
                                int64_t depth, Write write, Diagonal diagonal) {
+  // AMX has no need to leave out the masked half, whose factors are zeros or whose results are hidden.
+  if (HWY_TARGET == HWY_AVX3_SPR && kPerWord<T> == 2 && has_amx()) {
+    return block_matmul_on_amx(
+        {a.words, a.row_stride, b.words, b.stride, out.words, out.stride, rows, cols, depth / 2, write},
+        a.depth_stride);
+  }
   // AVX-512 has 32 registers, and the narrower sets 16, of which a multiplication without a fused add takes one more.
   constexpr int64_t kWidest = kLanes == 16 ? 4 : kLanes == 8 && kPerWord<T> == 1 ? 3 : 2;
   for (int64_t col = 0, vectors = 0; col < cols; col += vectors * kLanes) {

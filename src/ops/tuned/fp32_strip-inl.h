@@ -19,8 +19,6 @@ constexpr int64_t kUnrolled = 16;
 
 // A strip's rows of the left operand where they are,
 struct RowsInPlace {
-  using Value = float;
-
   HWY_INLINE float at(int row, int64_t k) const { return (row < 3 ? first : first + 3 * stride)[row % 3 * stride + k]; }
   HWY_INLINE void advance(int64_t depth) { first += depth; }
 
@@ -30,8 +28,6 @@ struct RowsInPlace {
 
 // or copied to [depth, kStripRows].
 struct PackedRows {
-  using Value = float;
-
   HWY_INLINE float at(int row, int64_t k) const { return first[k * kStripRows + row]; }
   HWY_INLINE void advance(int64_t depth) { first += depth * kStripRows; }
 
@@ -47,8 +43,8 @@ HWY_INLINE void multiply_tile(Left a, const float* panel, int64_t depth, const T
     const Vec right = hn::Load(kFloats, panel + k * kPanelCols + kLanes);
     HWY_UNROLL(6) for (int row = 0; row < kRows; ++row) {
       const Vec value = splat(a.at(row, k));
-      sums[row][0] = multiply_add<typename Left::Value>(value, left, sums[row][0]);
-      sums[row][1] = multiply_add<typename Left::Value>(value, right, sums[row][1]);
+      sums[row][0] = hn::MulAdd(value, left, sums[row][0]);
+      sums[row][1] = hn::MulAdd(value, right, sums[row][1]);
     }
   };
   target.prefetch<kRows>();

@@ -2,6 +2,7 @@
 // for which oneDNN would compile anew, so these are panel matmuls on every instruction set.
 #include <vector>
 
+#include "ops/tuned/bf16_matmul.h"
 #include "ops/tuned/panel_matmul.h"
 #include "ops/tuned/tuned_kernels.h"
 
@@ -15,62 +16,15 @@ HWY_BEFORE_NAMESPACE();
 namespace shardtune::ops::tuned::HWY_NAMESPACE {
 namespace {
 
-// Rows of bf16 as words, each of which is two neighbours along the depth.
-struct PairsInPlace : RowsInPlace {
-  using Value = hwy::bfloat16_t;
-};
-
-Matrix as_words(const Matrix& pairs) {
-  return {pairs.data, DType::kF32, pairs.place, pairs.rows, pairs.cols / 2, pairs.stride / 2};
-}
-
-// As pack_panels, for a bf16 operand and a depth that counts words.
-void pack_pair_panels(const Operand& b, Span depth, Span cols, float* panels) {
-  if (b.transposed) return pack_panels(transposed(as_words(b.matrix)), depth, cols, depth.count, panels);
-  const hn::RebindToUnsigned<Floats> words;
-  const int64_t padded_cols = round_up(cols.count, kPanelCols);
-  for (int64_t k = 0; k < depth.count; ++k) {
-    const auto* even = b.matrix.row<hwy::bfloat16_t>(2 * (depth.first + k)) + cols.first;
-    const auto* odd = even + b.matrix.stride;
-    const auto place = [&](int64_t col) {
-      return panels + (col / kPanelCols * depth.count + k) * kPanelCols + col % kPanelCols;
-    };
-    for (int64_t col = cols.count / kLanes * kLanes; col < padded_cols; col += kLanes)
-      hn::Store(splat(0), kFloats, place(col));
-    each_vector(cols.count, [&](auto at) HWY_ATTR {
-      const auto pair = hn::Or(hn::ShiftRight<16>(hn::BitCast(words, at.load(even))), hn::BitCast(words, at.load(odd)));
-      hn::Store(hn::BitCast(kFloats, pair), kFloats, place(at.offset));
-    });
-  }
-}
-
-void multiply_pair_block(const MatmulCall& call, Span rows, Span cols, float* scratch) {
-  const Matrix a = as_words(call.a.matrix);
-  const int64_t depth_parts = ceil_div(a.cols, kMostDepth);
-  const BlockAdditions additions(call, cols, scratch + kBlockFloats + kPackedFloats);
-  for (int64_t part = 0; part < depth_parts; ++part) {
-    const Span depth = part_of(a.cols, kUnrolled, depth_parts, part);
-    pack_pair_panels(call.b, depth, cols, scratch);
-    for (int64_t row = rows.first; row < rows.end(); row += kStripRows) {
-      const TileTarget target{call.out.row<float>(row) + cols.first, call.out.stride, rows.end() - row, cols.count,
-                              part == 0 ? call.write : Write::kAdd,  call.scale};
-      multiply_strip(PairsInPlace{{a.row<float>(row) + depth.first, a.stride}}, scratch, depth.count, target);
-      if (part + 1 == depth_parts) additions.add_to({row, std::min(kStripRows, target.rows)});
-    }
-  }
-}
-
 void multiply_all(std::span<const MatmulCall> calls, Scratch& per_thread) {
   struct Block {
     const MatmulCall* call;
     Span rows;
     Span cols;
   };
-  const auto has_pairs = [](const MatmulCall& call) { return call.a.matrix.type == DType::kBF16; };
-  const auto is_in_place = [&](const MatmulCall& call) { return !has_pairs(call) && has_few_rows(call.a, call.b); };
   std::vector<Block> blocks;
   for (const MatmulCall& call : calls) {
-    if (is_in_place(call)) {
+    if (has_few_rows(call.a, call.b)) {
       const int64_t parts = ceil_div(int64_t{2} * thread_count(), std::ssize(calls));
       for (int64_t part = 0; part < parts; ++part) {
         const Span cols = part_of(call.out.cols, kPanelCols, parts, part);
@@ -78,7 +32,7 @@ void multiply_all(std::span<const MatmulCall> calls, Scratch& per_thread) {
       }
       continue;
     }
-    const int64_t most_cols = most_block_cols(call.a.cols() / (has_pairs(call) ? 2 : 1));
+    const int64_t most_cols = most_block_cols(call.a.cols());
     const int64_t col_parts = ceil_div(ceil_div(call.out.cols, kPanelCols), most_cols / kPanelCols);
     // Each cut of the rows packs the right operand again, and so is made only to give every thread a few blocks.
     const int64_t row_parts = std::min(ceil_div(int64_t{2} * thread_count(), col_parts * std::ssize(calls)),
@@ -95,8 +49,8 @@ void multiply_all(std::span<const MatmulCall> calls, Scratch& per_thread) {
   parallel_tasks(std::ssize(blocks), [&](int64_t task) {
     const auto& [call, rows, cols] = blocks[task];
     float* const own = scratch + thread_index() * kFewRowsFloats;
-    if (is_in_place(*call)) return multiply_few_rows(*call, cols, own);
-    (has_pairs(*call) ? multiply_pair_block : multiply_block)(*call, rows, cols, own);
+    if (has_few_rows(call->a, call->b)) return multiply_few_rows(*call, cols, own);
+    multiply_block(*call, rows, cols, own);
   });
 }
 
@@ -111,10 +65,12 @@ HWY_EXPORT(multiply_all);
 
 namespace {
 
-// Pairs need panels, which few rows do not repay.
-bool can_multiply_pairs(const Matrix& in, const Matrix& weights) {
-  return in.rows > kFewRows && in.type == DType::kBF16 && weights.type == DType::kBF16 && in.cols % 2 == 0 &&
-         in.stride % 2 == 0 && weights.stride % 2 == 0;
+bool are_bf16(const Matrix& a, const Matrix& b) { return a.type == DType::kBF16 && b.type == DType::kBF16; }
+
+// Few rows do not repay the packing.
+bool suits_bf16_panels(const GroupedMatmul& call) {
+  return call.in.rows > kFewRows && !call.int8 && are_bf16(call.in, call.weights.matrix) &&
+         (!call.thin || are_bf16(call.thin, call.thin_weights.matrix));
 }
 
 }  // namespace
@@ -127,9 +83,10 @@ void TunedKernels::grouped_matmul(const GroupedMatmul& call) {
     return grouped_matmul({groups, call.thin, call.thin_weights, call.out, Write::kAdd, call.thin_scale});
   }
   // Widening is exact, and the sums are fp32 in any case.
-  const Matrix in = can_multiply_pairs(call.in, call.weights.matrix) ? call.in : converted(call.in, DType::kF32, 0);
-  const Matrix thin = call.thin ? converted(call.thin, DType::kF32, 1) : Matrix();
-  const bool is_narrow = call.out.type != DType::kF32;
+  const bool in_bf16 = suits_bf16_panels(call);
+  const Matrix in = in_bf16 ? call.in : converted(call.in, DType::kF32, 0);
+  const Matrix thin = in_bf16 || !call.thin ? call.thin : converted(call.thin, DType::kF32, 1);
+  const bool is_narrow = !in_bf16 && call.out.type != DType::kF32;
   const Matrix out =
       is_narrow ? host_matrix(std::span(partial_sums_.get<float>(call.out.size()), call.out.size()), call.out.rows)
                 : call.out;
@@ -146,6 +103,8 @@ void TunedKernels::grouped_matmul(const GroupedMatmul& call) {
   }
   if (call.int8) {
     for (const MatmulCall& own : calls) multiply_in_int8_panels(own, partial_sums_, per_thread_);
+  } else if (in_bf16) {
+    multiply_in_bf16_panels(calls, per_thread_);
   } else {
     HWY_DYNAMIC_DISPATCH(multiply_all)(calls, per_thread_);
   }
@@ -153,14 +112,17 @@ void TunedKernels::grouped_matmul(const GroupedMatmul& call) {
 }
 
 void TunedKernels::grouped_outer_product(RowGroups groups, Matrix a, Matrix b, Matrix out, Write write, float scale) {
-  const Matrix wide = converted(a, DType::kF32, 0);
+  // On Intel's CPUs, the vectors' dot instruction is not known to outrun fp32's.
+  const bool in_bf16 = are_bf16(a, b) && !bf16_goes_to_onednn();
+  if (!in_bf16) a = converted(a, DType::kF32, 0);
   std::vector<MatmulCall> calls;
   for (int64_t group = 0; group < groups.count(); ++group) {
-    const Matrix left = groups.rows_of(wide, group);
+    const Matrix left = groups.rows_of(a, group);
     const Matrix result = groups.matrix_of(out, group);
     if (left.rows > 0) calls.push_back({transposed(left), groups.rows_of(b, group), result, write, scale});
     if (left.rows == 0 && write == Write::kOverwrite) zero(result);
   }
+  if (in_bf16) return multiply_in_bf16_panels(calls, per_thread_);
   HWY_DYNAMIC_DISPATCH(multiply_all)(calls, per_thread_);
 }
 

@@ -73,7 +73,7 @@ bool is_faster_widened(const Operand& a, const Operand& b) {
   return has_few_rows(a, b) && a.rows() <= most_widened_rows();
 }
 
-bool suits_bf16_panels(const Matrix& in) { return in.type == DType::kBF16 && in.cols > 0 && !bf16_goes_to_amx(); }
+bool suits_bf16_panels(const Matrix& in) { return in.type == DType::kBF16 && in.cols > 0 && !bf16_goes_to_onednn(); }
 
 void multiply_in_bf16(const MatmulCall& call, Scratch& per_thread) {
   multiply_in_bf16_panels(std::span(&call, 1), per_thread);

@@ -25,7 +25,7 @@ inline std::span<const ThinMatmul> fusable_additions(const WeightMatmul& call) {
   return call.additions.first(all_fit ? call.additions.size() : 0);
 }
 
-// out = scale * a b + the additions, with activations in fp32 and nothing empty.
+// out = scale * a b + the additions, with nothing empty. Activations are fp32, except in bf16_matmul.h.
 struct MatmulCall {
   Operand a;
   Operand b;
@@ -33,6 +33,7 @@ struct MatmulCall {
   Write write;
   float scale;
   std::span<const ThinMatmul> additions;
+  Matrix panels;  // Of `b`, if it is packed already.
 };
 
 // False, with nothing done, where oneDNN is the better choice.

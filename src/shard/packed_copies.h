@@ -6,16 +6,17 @@
 
 namespace shardtune::shard {
 
-// The frozen weights that matmuls round to 8 bits, rounded once for all rounds of sampling.
-class Int8Copies {
+// The frozen weights in the form that matmuls would otherwise make each time, for all rounds of sampling. That is
+// panels if the model computes in bf16, and else 8 bits.
+class PackedCopies {
  public:
   // Without `wanted` it takes no memory, and does nothing.
-  Int8Copies(bool wanted, const Flats& flats, ops::Arena& arena);
+  PackedCopies(bool wanted, ops::DType compute, const Flats& flats, ops::Arena& arena);
 
   bool has_any(int unit) const;
 
   // From the unit's weights, decoded.
-  void round(int unit, const unit::UnitView& view, ops::Kernels& kernels) const;
+  void pack(int unit, const unit::UnitView& view, ops::Kernels& kernels) const;
 
   void lend(int unit, unit::UnitView& view) const;
 
@@ -26,6 +27,7 @@ class Int8Copies {
     ops::Matrix words;
   };
 
+  bool in_panels_;
   std::vector<std::vector<Copy>> copies_;  // By unit.
 };
 
