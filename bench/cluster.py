@@ -118,6 +118,20 @@ class RunFiles:
         return hashlib.sha256(weights.read_bytes()).hexdigest()
 
 
+def state_hash(checkpoint: Path) -> str:
+    """Of the weights and the optimizer's state, however many ranks saved them."""
+    ranges = {}
+    for file in json.loads((checkpoint / "manifest.json").read_text())["files"]:
+        content = (checkpoint / file["name"]).read_bytes()
+        start = 8 + int.from_bytes(content[:8], "little")
+        for key, entry in json.loads(content[8:start]).items():
+            if key != "__metadata__":
+                vector, _, first = key.rpartition("/")
+                begin, end = entry["data_offsets"]
+                ranges[vector, int(first)] = content[start + begin : start + end]
+    return hashlib.sha256(b"".join(ranges[key] for key in sorted(ranges))).hexdigest()
+
+
 class Replica(RunFiles):
     process: Process
 
@@ -126,9 +140,10 @@ class Replica(RunFiles):
         self.cluster, self.name, self.words = cluster, name, words
         self.env = {"SHARDTUNE_DRILL": self.drill, "OMP_NUM_THREADS": 1, **(env or {})}
 
-    def start(self, *wrapper: str) -> Self:
+    def start(self, *wrapper: str, more: Sequence[object] = ()) -> Self:
+        """`more` words are for this start alone."""
         command = [*wrapper, self.cluster.program, "train", *self.cluster.recipe, f"output={self.output}", *self.words]
-        self.process = self.cluster.run(self.name, command, self.env)
+        self.process = self.cluster.run(self.name, [*command, *more], self.env)
         return self
 
 

@@ -7,13 +7,13 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from cluster import Cluster, Replica, wait_until
+from cluster import Cluster, Replica, state_hash, wait_until
 from measure import Line
 
 # `anywhere` is a signal to the whole replica at a random moment. The others are injected into one rank.
 PHASES = ["forward", "reduce", "vote", "verdict", "heal", "serve", "save", "anywhere"]
-RANKS = 2
 # The most steps that one fault and the recovery from it take.
 STEPS_PER_FAULT = 7
 
@@ -22,6 +22,28 @@ STEPS_PER_FAULT = 7
 class Fault:
     action: str
     phase: str
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    sharding: str
+    more: tuple[str, ...] = ()
+
+    def words(self) -> list[str]:
+        return [f"--nproc={self.ranks}", f"parallel.sharding={self.sharding}", *self.more]
+
+
+USUAL = Layout(2, "optim_grads_params")
+UNLIKE = [
+    USUAL,
+    Layout(1, "no_shard"),
+    Layout(2, "no_shard"),
+    Layout(2, "optim_grads", ("parallel.offload=disk",)),
+    Layout(3, "optim"),
+    Layout(3, "optim_grads_params"),
+    Layout(4, "optim_grads_params", ("parallel.replicas=2",)),
+]
 
 
 def schedule(count: int, generator: random.Random, phases: Sequence[str] = PHASES) -> list[Fault]:
@@ -36,13 +58,17 @@ def schedule(count: int, generator: random.Random, phases: Sequence[str] = PHASE
 class FaultedJob:
     """Lets the job take one step at a time, so that it needs no timing and cannot end early.
 
-    The first replica is only ever frozen, so that a leak would add up in it.
+    The first replica is only ever frozen, so that a leak would add up in it. It has the usual layout, and the
+    others draw one of `layouts` at each start.
     """
 
-    def __init__(self, cluster: Cluster, timeout_ms: int, generator: random.Random) -> None:
-        self.cluster, self.generator = cluster, generator
-        words = ["--nproc", RANKS, "parallel.sharding=optim_grads_params", "checkpoint.every=2"]
-        self.replicas = [cluster.replica(name, *words, f"fault_tolerance.timeout={timeout_ms}ms") for name in "abc"]
+    def __init__(
+        self, cluster: Cluster, timeout_ms: int, generator: random.Random, layouts: Sequence[Layout] = (USUAL,)
+    ) -> None:
+        self.cluster, self.generator, self.layouts = cluster, generator, layouts
+        words = ["checkpoint.every=2", f"fault_tolerance.timeout={timeout_ms}ms"]
+        self.replicas = [cluster.replica(name, *words) for name in "abc"]
+        self.ranks: dict[Replica, int] = {}
         self.step = 0
         self.lines: list[Line] = []  # Of all metrics, also those that a restart drops.
         self.saved: dict[tuple[int, str], set[str]] = {}
@@ -50,23 +76,29 @@ class FaultedJob:
 
     def run(self, faults: Sequence[Fault], after_each: Callable[[], None] = lambda: None) -> None:
         first, *late = self.replicas
-        self.advance(first.start)
+        self.advance(partial(self.start, first))
         for replica in late:
-            self.bring_back(replica, replica.start)
+            self.bring_back(replica, partial(self.start, replica))
         for fault in faults:
             self.inject(fault)
             after_each()
 
-    def stop(self) -> None:
-        """Ends the job by a signal, at which all must save the same weights."""
+    def start(self, replica: Replica) -> None:
+        layout = USUAL if replica is self.replicas[0] else self.generator.choice(self.layouts)
+        self.ranks[replica] = layout.ranks
+        replica.start(more=layout.words())
+
+    def stop(self) -> str:
+        """Ends the job by a signal, at which all must save the same state. Returns its hash."""
         while not all(map(self.is_at_front, self.replicas)):
             for replica in self.replicas:
                 self.bring_back(replica, lambda: None)
         for replica in self.replicas:
             replica.process.send(signal.SIGTERM)
         self.await_end(status=1)
-        manifests = [replica.output / f"checkpoints/step-{self.step}/manifest.json" for replica in self.replicas]
-        assert len({str(json.loads(path.read_text())["files"]) for path in manifests}) == 1, "the weights differ"
+        hashes = {state_hash(replica.output / f"checkpoints/step-{self.step}") for replica in self.replicas}
+        assert len(hashes) == 1, "the weights differ"
+        return hashes.pop()
 
     def await_end(self, status: int) -> None:
         self.clear_holds()
@@ -101,7 +133,7 @@ class FaultedJob:
         if fault.action == "kill":
             victim.process.kill()
             self.lines += victim.metrics()[-STEPS_PER_FAULT:]
-            self.bring_back(victim, victim.start)
+            self.bring_back(victim, partial(self.start, victim))
         else:
             self.bring_back(victim, lambda: victim.process.send(signal.SIGCONT))
         self.compare_checkpoints()
@@ -111,18 +143,25 @@ class FaultedJob:
         victim.process.send(number)
 
     def inject_in_phase(self, victim: Replica, fault: Fault) -> None:
-        rank = self.generator.randrange(RANKS)
+        ranks = [self.generator.randrange(self.ranks[victim])]
         healer = victim
         if fault.phase == "serve":
-            healer = self.generator.choice([other for other in self.replicas if other is not victim])
-            rank = [other for other in self.replicas if other is not healer].index(victim)
-        pending = victim.arm(f"{fault.action}:{fault.phase}:{self.step + 1}:{rank}")
-        while pending.exists():
+            healer = self.generator.choice([other for other in self.replicas if self.reads_from(other, victim)])
+            # Which of its ranks are read depends on both layouts.
+            ranks = list(range(self.ranks[victim]))
+        pending = [victim.arm(f"{fault.action}:{fault.phase}:{self.step + 1}:{rank}") for rank in ranks]
+        while all(file.exists() for file in pending):
             # Whoever misses a commit must heal.
             if fault.phase in ("heal", "serve") and not any(healer.drill.glob("drop:*")):
                 healer.arm(f"drop:verdict:{self.step + 1}")
                 self.advance()
             self.advance()
+        for file in pending:
+            file.unlink(missing_ok=True)
+
+    def reads_from(self, healer: Replica, source: Replica) -> bool:
+        """A healer's ranks take the other replicas in turn."""
+        return source in [other for other in self.replicas if other is not healer][: self.ranks[healer]]
 
     def bring_back(self, replica: Replica, start: Callable[[], object]) -> None:
         """Returns once it has committed a step with the others."""
@@ -137,16 +176,17 @@ class FaultedJob:
         return (replica.drill / f"held:update:{self.step}").exists()
 
     def compare_checkpoints(self) -> None:
-        """Replicas that claim the same step and lineage must have saved the same bytes."""
+        """Replicas that claim the same step and lineage must have saved the same values."""
         for replica in self.replicas:
             for path in replica.output.glob("checkpoints/step-*[0-9]/manifest.json"):
                 try:
                     manifest = json.loads(path.read_text())
+                    saved = state_hash(path.parent)
                 except FileNotFoundError:
                     continue
                 hashes = self.saved.setdefault((manifest["step"], manifest["lineage"]), set())
                 self.compared += len(hashes)
-                hashes.add(json.dumps(manifest["files"]))
+                hashes.add(saved)
                 assert len(hashes) == 1, f"the replicas hold different weights at step {manifest['step']}"
 
 

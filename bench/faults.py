@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from cluster import APART, Cluster, Process, RunFiles, free_port, wait_until
-from fault_schedule import STEPS_PER_FAULT, FaultedJob, check_samples, schedule
+from cluster import APART, Cluster, Process, RunFiles, free_port, state_hash, wait_until
+from fault_schedule import STEPS_PER_FAULT, UNLIKE, USUAL, FaultedJob, check_samples, schedule
 from measure import PROGRAM, Line, scratch_folder, write_lines
 from random_data import token_rows
 from random_weights import MODELS, write_base
@@ -30,6 +30,9 @@ STEPS_AWAY = 4
 TIMEOUT_SECONDS = 2
 MOST_OVERHEAD = 0.03
 LEAST_COMMITTED = 0.9
+# The soak compares quarters of its faults.
+FEWEST_FAULTS = 4
+MOST_FAULTS = 1000
 SHAPE = MODELS["SmolLM2-135M"] | {"vocab_size": VOCABULARY}
 TINY = SHAPE | {"num_hidden_layers": 2, "hidden_size": 72, "intermediate_size": 64, "vocab_size": 256}
 
@@ -177,17 +180,32 @@ def thread_names(process: int) -> Counter[str]:
     return names
 
 
-def soak(folder: Path, faults: int, seed: int) -> list[str]:
-    """Three replicas of two ranks. Fails on a hang, a wrong sample, different weights or growth."""
+def faultless_hash(cluster: Cluster, step: int) -> str:
+    """Of the state of one rank, which is stopped after `step`."""
+    run = RunFiles(cluster.folder / "faultless")
+    run.arm(f"hold:update:{step}")
+    command = [PROGRAM, "train", *cluster.recipe, f"output={run.output}"]
+    process = cluster.run("faultless", command, {"SHARDTUNE_DRILL": run.drill})
+    while process.is_running() and not run.is_held():
+        time.sleep(0.05)
+    process.send(signal.SIGTERM)
+    run.release()
+    process.ends(status=1)
+    return state_hash(run.output / f"checkpoints/step-{step}")
+
+
+def soak(folder: Path, faults: int, seed: int, alike: bool) -> list[str]:
+    """Three replicas under train.exact. Fails on a hang, a wrong sample, other bits than without faults, or growth."""
     model = write_base(folder / "tiny", TINY)
     rows = token_rows(TINY["vocab_size"], 4 * BATCH, 2, 40)
     data = write_lines(folder / "short.jsonl", rows)
     steps = (faults + 1) * STEPS_PER_FAULT
     generator = random.Random(seed)
     usage: list[list[tuple[int, int, int, float]]] = []
-    with cluster_in(folder / "soak", model, data, steps) as cluster:
+    # Each step has a few micro-batches to share out.
+    with cluster_in(folder / "soak", model, data, steps, "train.exact=true", "train.micro_batch_tokens=40") as cluster:
         lighthouse = cluster.start_lighthouse(heartbeat_ms=300)
-        faulted = FaultedJob(cluster, timeout_ms=400, generator=generator)
+        faulted = FaultedJob(cluster, timeout_ms=400, generator=generator, layouts=[USUAL] if alike else UNLIKE)
 
         def measure() -> None:
             usage.append([resources_of(pid) for pid in [lighthouse.popen.pid, *faulted.replicas[0].process.children()]])
@@ -196,21 +214,23 @@ def soak(folder: Path, faults: int, seed: int) -> list[str]:
                 print(f"after {len(usage)} faults, the threads of rank 1 are {dict(names)}", flush=True)
 
         faulted.run(schedule(faults, generator), measure)
-        faulted.stop()
+        reached = faulted.stop()
+        faultless = faultless_hash(cluster, faulted.step)
     check_samples(faulted.lines, rows, BATCH, faulted.step)
     print(f"{faults} faults in {faulted.step} steps: every step had its samples, and the last weights are identical")
     print(f"{len(faulted.saved)} checkpointed states, which were identical wherever two replicas had saved one")
+    print(f"the last state's hash is {reached[:16]}, and that of one rank without faults {faultless[:16]}")
 
     # The first quarter fills caches and thread pools.
     quarter = faults // 4
-    grown = []
+    missed = [] if reached == faultless else ["the state is not that of the run without faults"]
     for place, name in enumerate(["lighthouse", "rank 0", "rank 1"]):
         for kind, (unit, slack) in enumerate([("threads", 1), ("descriptors", 1), ("outboxes", 1), ("MiB", 1.05)]):
             values = [one[place][kind] for one in usage]
             early, late = values[quarter : 2 * quarter], statistics.median(values[-quarter:])
             print(f"{name}: {statistics.median(early):.1f} {unit} in the second quarter, {late:.1f} in the last")
-            grown += [f"the {unit} of {name} grew"] if late > slack * max(early) else []
-    return grown
+            missed += [f"the {unit} of {name} grew"] if late > slack * max(early) else []
+    return missed
 
 
 def main() -> None:
@@ -220,10 +240,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5, help="of overhead")
     parser.add_argument("--apart", action="store_true", help="of overhead: both sides use sockets, as between hosts")
     parser.add_argument("--recoveries", type=int, default=6, help="the faults of recovery")
-    parser.add_argument("--faults", type=int, default=200, help="of the soak")
+    parser.add_argument("--faults", type=int, default=200, help=f"of the soak, up to {MOST_FAULTS}")
+    parser.add_argument("--alike", action="store_true", help="of the soak: every replica keeps two ranks")
     parser.add_argument("--seed", type=int, default=0, help="of the soak")
     parser.add_argument("--layers", type=int, default=2, help="of SmolLM2-135M's width; aim for steps of a second")
     arguments = parser.parse_args()
+    if not FEWEST_FAULTS <= arguments.faults <= MOST_FAULTS:
+        parser.error(f"--faults must be from {FEWEST_FAULTS} to {MOST_FAULTS}")
     chosen = arguments.suite or suites
     missed = []
     with scratch_folder() as folder:
@@ -234,7 +257,7 @@ def main() -> None:
         if "recovery" in chosen:
             missed += recovery(folder, model, data, arguments.recoveries)
         if "soak" in chosen:
-            missed += soak(folder, arguments.faults, arguments.seed)
+            missed += soak(folder, arguments.faults, arguments.seed, arguments.alike)
     if missed:
         raise SystemExit(f"missed: {'; '.join(missed)}")
 

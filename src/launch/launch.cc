@@ -122,11 +122,17 @@ Launch as_flagged(const LaunchFlags& flags) {
   return launch;
 }
 
-void check_range_of_ranks(int fewest, const Launch& launch) {
+void check_range_of_ranks(int fewest, const Launch& launch, bool restarts) {
   const std::string flag = fmt::format("--nproc is {}:{}", fewest, launch.own_ranks);
   if (fewest < 1 || fewest > launch.own_ranks) throw InputError("{}; write MIN:MAX, with MIN from 1 to MAX", flag);
   if (!launch.starts_all()) throw InputError("{}, but only a run on one host can shrink; give one number", flag);
-  if (launch.max_restarts == 0) throw InputError("{}, but only a restart shrinks a run; add --max-restarts N", flag);
+  if (!restarts) throw InputError("{}, but only a restart shrinks a run; add --max-restarts N", flag);
+}
+
+// A rank of a local replica keeps the part of the host's cores and memory that it had at the start.
+void set_ranks(Launch& launch, int count) {
+  launch.ranks = launch.own_ranks = count;
+  if (launch.local_replicas == 1) launch.local_ranks = count;
 }
 
 }  // namespace
@@ -137,10 +143,21 @@ Launch Launch::detect(const LaunchFlags& flags) {
   Launch launch = given && given->ranks > 1 ? as_given(*given, flags) : as_flagged(flags);
   launch.max_restarts = flags.max_restarts.value_or(0);
   if (flags.fewest_ranks && flags.fewest_ranks != launch.own_ranks) {
-    check_range_of_ranks(*flags.fewest_ranks, launch);
+    // Local replicas restart unless they are told not to.
+    const bool restarts = flags.max_restarts ? launch.max_restarts > 0 : flags.local_replicas.has_value();
+    check_range_of_ranks(*flags.fewest_ranks, launch, restarts);
     launch.fewest_ranks = flags.fewest_ranks;
   }
   return launch;
+}
+
+void Launch::shrink(int fewer) {
+  if (ranks - fewer >= fewest_ranks.value_or(ranks)) set_ranks(*this, ranks - fewer);
+}
+
+void Launch::stay_on(int count) {
+  set_ranks(*this, count);
+  fewest_ranks.reset();
 }
 
 std::string first_slurm_host(const std::string& list) {

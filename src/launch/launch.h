@@ -34,6 +34,12 @@ struct Launch {
   // Whether its ranks are processes of their own, which it watches.
   bool forks() const { return own_ranks > 1 || max_restarts > 0; }
 
+  // For a restart: has `fewer` ranks less, if `fewest_ranks` allows that.
+  void shrink(int fewer);
+
+  // Goes back to a count that it had before, for good.
+  void stay_on(int count);
+
   int ranks = 1;
   int first_rank = 0;
   int own_ranks = 1;

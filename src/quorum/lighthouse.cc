@@ -12,6 +12,7 @@
 #include "base/quantity.h"
 #include "base/user_secret.h"
 #include "comm/rendezvous.h"
+#include "quorum/member_status.h"
 #include "quorum/pause.h"
 #include "quorum/wire.h"
 
@@ -99,11 +100,14 @@ Json Lighthouse::status() {
   const Clock::time_point now = Clock::now();
   Json replicas = Json::array();
   for (const auto& [id, record] : membership_.records()) {
+    const std::optional<double> share = MemberStatus::share_of(record.member);
+    const bool in_quorum = membership_.was_in_last_quorum(id);
     replicas.push_back({{"id", id},
                         {"address", record.member.address},
                         {"ranks", record.member.ranks},
+                        {"share", share && in_quorum ? Json(*share) : Json()},
                         {"step", record.member.step},
-                        {"in_quorum", membership_.was_in_last_quorum(id)},
+                        {"in_quorum", in_quorum},
                         {"asking", record.joined.has_value()},
                         {"alive", membership_.is_alive(record, now)},
                         {"heartbeat_age_ms", std::chrono::duration_cast<Duration>(now - record.last_heard).count()}});

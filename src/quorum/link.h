@@ -20,14 +20,21 @@ class AttemptFailed : public RunError {
   using RunError::RunError;
 };
 
-// One rank's connections to the same rank of the other members. It watches them, and *breaks* when one falls silent or
-// gives up, or its own replica gives up. A broken link gives up the request that led to it, and its calls throw
-// AttemptFailed.
-class Link final : public comm::Group {
+// A rank of one of a quorum's members.
+struct Endpoint {
+  auto operator<=>(const Endpoint&) const = default;
+
+  int place = 0;  // The member's, in the plan.
+  int rank = 0;
+};
+
+// One rank's connections to the other members: to the same rank of each if all cut their parameters alike, and
+// otherwise to every rank of the quorum. It watches them, and *breaks* when one falls silent or gives up, or its own
+// replica gives up. A broken link gives up the request that led to it, and its calls throw AttemptFailed.
+class Link {
  public:
-  // `own` is this replica's place in the plan, and `rank` counts within the replica.
-  Link(const Plan& plan, int own, int rank, PeerServer& peer_server, const ReplicaOptions& options);
-  ~Link() override;
+  Link(const Plan& plan, Endpoint own, PeerServer& peer_server, const ReplicaOptions& options);
+  ~Link();
 
   // Returns once the connections stand. Comes before any transfer.
   void connect();
@@ -35,9 +42,28 @@ class Link final : public comm::Group {
   // Goes on with the same members for their next quorum.
   void renew(const Plan& plan);
 
-  int rank() const override { return own_; }
-  int size() const override { return static_cast<int>(team_.size); }
-  comm::Event exchange(const std::function<comm::Exchange(int peer)>& with) override;
+  Endpoint own() const { return own_; }
+  int members() const { return static_cast<int>(team_.size); }
+  int endpoints() const { return static_cast<int>(endpoints_.size()); }  // With this one.
+
+  // By place, once it is connected.
+  std::span<const ShardMap* const> maps() const { return maps_; }
+
+  // Starts an all-to-all, as a comm::Group does.
+  comm::Event exchange(const std::function<comm::Exchange(Endpoint peer)>& with);
+
+  // Every member's values, by place. All ranks of a member give the same, and all members equally many.
+  template <typename T>
+  std::vector<std::vector<T>> gather(const std::vector<T>& own) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    std::vector all(members(), own);
+    tell_members(std::as_bytes(std::span(own)),
+                 [&](int place) { return std::as_writable_bytes(std::span(all[place])); });
+    return all;
+  }
+
+  // The same for texts, whose lengths may differ.
+  std::vector<std::string> gather_texts(const std::string& own);
 
   // Throws if it is broken.
   void check() const;
@@ -57,6 +83,7 @@ class Link final : public comm::Group {
 
  private:
   struct Peer {
+    int index;  // Among the endpoints.
     int place;
     std::string name;
     comm::Address address;
@@ -70,6 +97,9 @@ class Link final : public comm::Group {
   void post(const std::string& key, const std::string& value);
   std::string read(const std::string& key);
   void check_proofs();
+  void gather_maps();
+  void tell_members(std::span<const std::byte> own, const std::function<std::span<std::byte>(int place)>& theirs);
+  int index_of(Endpoint endpoint) const;
   template <typename Action>
   auto or_break(const Action& action);
   [[noreturn]] void fail() const;
@@ -77,9 +107,14 @@ class Link final : public comm::Group {
   PeerServer& peer_server_;
   const ReplicaOptions& options_;
   Team team_;
-  int own_;
-  int rank_;
-  std::vector<Peer> peers_;
+  Endpoint own_;
+  bool is_alike_;
+  std::string name_;                 // No other set of endpoints has had it.
+  std::vector<int> ranks_;           // Of each member.
+  std::vector<Endpoint> endpoints_;  // In order.
+  std::vector<Peer> peers_;          // All of those but this one.
+  std::vector<ShardMap> gathered_maps_;
+  std::vector<const ShardMap*> maps_;
 
   mutable std::mutex mutex_;
   std::vector<int64_t> request_ids_;  // By place.

@@ -8,15 +8,15 @@
 namespace shardtune::quorum {
 namespace {
 
-constexpr int kProtocolVersion = 3;
+constexpr int kProtocolVersion = 4;
 // Every version keeps this key and the next two, so that replicas of different ones can tell who was first.
 constexpr const char* kVersionKey = "shardtune_protocol";
 constexpr const char* kStartedKey = "started_ms";
 constexpr const char* kEstablishedKey = "veteran";
-// Replicas of different releases may share a job, so these keep the spelling that version 3 gave them.
-constexpr const char* kPeerServersKey = "stations";
-constexpr const char* kRequestIdKey = "ticket";
-constexpr const char* kParticipantsKey = "dealers";
+constexpr const char* kPeerServersKey = "peer_servers";
+constexpr const char* kRequestIdKey = "request_id";
+constexpr const char* kParticipantsKey = "participants";
+constexpr const char* kShareKey = "share";
 
 Json json_of(const Team& team) { return {{"name", team.name}, {"size", team.size}}; }
 Team team_in(const Json& json) { return {json.at("name"), json.at("size")}; }
@@ -28,6 +28,9 @@ void read_details(const Json& json, const Secret& secret, MemberStatus& status) 
     status.peer_servers.push_back(comm::Address::parse(peer_server.get<std::string>()).value_or(comm::Address()));
   for (const Json& setting : Json::parse(secret.decrypt(json.at("settings").get<std::string>())))
     status.settings.push_back({setting.at(0), setting.at(1), setting.at(2)});
+  status.map = json.at("map");
+  status.weight = json.at("weight");
+  status.share = json.at(kShareKey);
   status.request_id = json.at(kRequestIdKey);
   if (json.contains("lineage")) status.state = {json.at("step"), json.at("lineage")};
   status.saved_step = json.at("saved_step");
@@ -59,11 +62,24 @@ std::optional<MemberStatus> MemberStatus::of(const Member& member, const Secret&
   }
 }
 
+std::optional<double> MemberStatus::share_of(const Member& member) {
+  const Json json = Json::parse(member.data, nullptr, /*allow_exceptions=*/false);
+  const auto share = json.find(kShareKey);
+  return share != json.end() && share->is_number() ? std::optional(share->get<double>()) : std::nullopt;
+}
+
 Member MemberStatus::as_member(const Secret& secret) const {
-  Json json = {{kVersionKey, kProtocolVersion}, {kStartedKey, started_ms},
-               {kEstablishedKey, established},  {kPeerServersKey, Json::array()},
-               {kRequestIdKey, request_id},     {"saved_step", saved_step},
-               {"link", json_of(link)},         {kParticipantsKey, json_of(participants)}};
+  Json json = {{kVersionKey, kProtocolVersion},
+               {kStartedKey, started_ms},
+               {kEstablishedKey, established},
+               {kPeerServersKey, Json::array()},
+               {kRequestIdKey, request_id},
+               {"saved_step", saved_step},
+               {"link", json_of(link)},
+               {kParticipantsKey, json_of(participants)},
+               {"map", map},
+               {"weight", weight},
+               {kShareKey, share}};
   for (const comm::Address& peer_server : peer_servers) json[kPeerServersKey].push_back(peer_server.text());
   // They include texts such as data.system, and whoever holds the lighthouse's port gets them.
   Json rows = Json::array();

@@ -45,11 +45,16 @@ struct MemberStatus {
   static std::optional<MemberStatus> of(const Member& member, const Secret& secret);
   Member as_member(const Secret& secret) const;
 
+  // The `share` that a member claims, which a lighthouse shows without knowing the secret.
+  static std::optional<double> share_of(const Member& member);
+
   std::string name() const { return id.substr(0, id.rfind(':')); }
+  int ranks() const { return static_cast<int>(peer_servers.size()); }
 
   std::string id;                           // Its name, a colon, and a number that is new with each start.
   std::vector<comm::Address> peer_servers;  // By rank.
   JobSettings settings;
+  std::string map;           // The digest of its ShardMap.
   int64_t started_ms = 0;    // Since 1970. Once established, the earliest of all with whom it has trained.
   bool established = false;  // It has committed a step since it started.
 
@@ -57,6 +62,8 @@ struct MemberStatus {
   std::optional<State> state;  // None while it is half healed.
   int64_t saved_step = 0;      // Of its newest checkpoint.
   Team participants;           // Those whom it expects to share the next step's samples, itself included.
+  int64_t weight = 0;          // As in its Pace.
+  double share = 0;            // The fraction of those samples that it expects.
   Team link;                   // With whom it is connected.
 
   // Why it cannot be trusted or understood, if so. Only `id`, `started_ms` and `established` are then set.

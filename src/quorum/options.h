@@ -6,6 +6,7 @@
 #include "comm/address.h"
 #include "quorum/plan.h"
 #include "quorum/secret.h"
+#include "quorum/shard_map.h"
 
 namespace shardtune::quorum {
 
@@ -20,6 +21,7 @@ struct ReplicaOptions {
   bool overlap = true;  // Of the reduction with the backward pass.
   JobSettings settings;
   PlanRules rules;
+  ShardMap map;
 
   // Asked on any thread. While it is true the rank waits for no other replica.
   std::function<bool()> wants_to_stop;

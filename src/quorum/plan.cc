@@ -8,6 +8,7 @@
 
 #include "base/quantity.h"
 #include "crypto/sha256.h"
+#include "quorum/pace.h"
 
 namespace shardtune::quorum {
 namespace {
@@ -65,7 +66,7 @@ std::string difference(const MemberStatus& job, const MemberStatus& newcomer) {
   const auto [theirs, own] = std::ranges::mismatch(job.settings, newcomer.settings);
   if (theirs == job.settings.end() || own == newcomer.settings.end() || theirs->name != own->name)
     return "has other recipe keys; install the same shardtune everywhere";
-  return fmt::format("has {}; start every replica with the same recipe, files and number of ranks",
+  return fmt::format("has {}; start every replica with the same recipe and files",
                      theirs->is_digest ? "other " + theirs->name
                                        : fmt::format("{} {}, not {}", theirs->name, theirs->value, own->value));
 }
@@ -91,6 +92,13 @@ std::vector<int> whole_team(const Statuses& members, const std::vector<int>& pla
     if (std::ssize(so_far) == size) return so_far;
   }
   return {};
+}
+
+std::vector<int64_t> claimed_weights(const Statuses& members, const std::vector<int>& places) {
+  std::vector<Pace> paces;
+  paces.reserve(places.size());
+  for (const int place : places) paces.push_back({members[place].ranks(), members[place].weight});
+  return weights_of(paces);
 }
 
 }  // namespace
@@ -131,8 +139,9 @@ Plan Plan::make(Statuses statuses, const PlanRules& rules) {
   plan.task = plan.front.step < rules.steps ? Task::kStep : after_last_step;
   // The last step's participants have begun their shares of this one, so the samples are partitioned anew only if one
   // of them is lost.
-  plan.participants = rules.all_participate ? all : whole_team(members, plan.holders, &MemberStatus::participants);
+  plan.participants = rules.trains_apart ? all : whole_team(members, plan.holders, &MemberStatus::participants);
   if (plan.participants.empty()) plan.participants = plan.holders;
+  plan.weights = rules.trains_apart ? std::vector<int64_t>(all.size(), 1) : claimed_weights(members, plan.participants);
   plan.participant_team = team_of(members, plan.participants);
   plan.everyone = team_of(members, all);
   const bool still_linked = whole_team(members, all, &MemberStatus::link) == all;
@@ -143,6 +152,11 @@ Plan Plan::make(Statuses statuses, const PlanRules& rules) {
 int Plan::place_of(const std::string& id) const {
   const auto member = std::ranges::find(members, id, &MemberStatus::id);
   return member == members.end() ? -1 : static_cast<int>(member - members.begin());
+}
+
+Share Plan::share_of(int place) const {
+  const auto own = std::ranges::find(participants, place);
+  return own == participants.end() ? Share() : Share{static_cast<int>(own - participants.begin()), weights};
 }
 
 int Plan::source_for(int healer, int rank) const {

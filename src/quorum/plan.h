@@ -5,13 +5,16 @@
 #include <vector>
 
 #include "quorum/member_status.h"
+#include "quorum/share.h"
 
 namespace shardtune::quorum {
 
 struct PlanRules {
   int64_t steps = 0;
   int64_t min_replicas = 1;
-  bool all_participate = false;  // Healing comes before the work, so nobody need add zeros.
+  // For LocalSGD and DiLoCo. Healing comes before the work, so nobody need add zeros. The shares decide the result, and
+  // so are even.
+  bool trains_apart = false;
 };
 
 // What the members of a quorum do next. Each works it out for itself, and all get the same.
@@ -28,7 +31,9 @@ struct Plan {
 
   int place_of(const std::string& id) const;  // In `members`, or -1.
 
-  // Each rank of a healer reads from the same rank of another holder, which spreads the load.
+  Share share_of(int place) const;
+
+  // Each rank of a healer reads from another holder, which spreads the load.
   int source_for(int healer, int rank) const;
 
   // The state that this attempt leaves if it commits at `step`.
@@ -44,6 +49,7 @@ struct Plan {
   std::vector<int> healers;
   std::vector<int> reloaders;
   std::vector<int> participants;  // Each computes a share of the samples. The other members add zeros.
+  std::vector<int64_t> weights;   // Of the participants' shares.
 
   Team participant_team;
   Team everyone;

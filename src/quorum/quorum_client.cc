@@ -20,6 +20,7 @@ MemberStatus new_identity(comm::Group& ranks, const ReplicaOptions& options) {
   const auto now = std::chrono::duration_cast<Duration>(std::chrono::system_clock::now().time_since_epoch());
   return {.id = ranks.broadcast(fmt::format("{}:{:08x}{:04x}", options.name, random(), random() & 0xffff)),
           .settings = options.settings,
+          .map = options.map.digest(),
           .started_ms = now.count()};
 }
 
@@ -160,7 +161,7 @@ std::shared_ptr<Link> QuorumClient::link_for(const Plan& plan, int own) {
     closed_links_.push_back(std::move(link_));
   }
   std::erase_if(closed_links_, [](const std::shared_ptr<Link>& link) { return !link->is_still_connecting(); });
-  return link_ = std::make_shared<Link>(plan, own, rank_, peer_server_, options_);
+  return link_ = std::make_shared<Link>(plan, Endpoint{own, rank_}, peer_server_, options_);
 }
 
 std::string QuorumClient::obstacle() const {

@@ -35,12 +35,12 @@ Replica::Replica(ReplicaOptions options, const Trainee& trainee, comm::Group& ra
       worker_kernels_(trainee.kernels.another()),
       state_(std::move(state)),
       quorum_client_(ranks, options_),
-      reduction_(trainee.store, *worker_kernels_, trainee.reduce_type, worker_, leaving_.get_token(),
+      reduction_(trainee.store, options_.map, *worker_kernels_, trainee.reduce_type, worker_, leaving_.get_token(),
                  [this](const Round& round) { inject_faults(FaultInjector::Phase::kReduce, round); }) {}
 
 Commit Replica::attempt() {
   ask();
-  if (const std::optional<Share> share = std::exchange(expected_share_, std::nullopt)) begin_early(*share);
+  if (std::exchange(begins_early_, false)) begin_early(next_share_);
   finished_ = !await_round();
   if (finished_) return {};
   asking_ = false;
@@ -78,6 +78,8 @@ void Replica::ask() {
   status.state = state_;
   status.saved_step = host_.newest_checkpoint();
   status.participants = participants_;
+  status.weight = weight_;
+  status.share = next_share_.fraction();
   round_ = submit(worker_, [this, status] { return quorum_client_.meet(status, leaving_.get_token()); });
   serving_ = submit(worker_, [this, round = round_] { serve(round.get()); });
 }
@@ -125,8 +127,8 @@ void Replica::record_members(const Plan& plan) {
   });
   for (const MemberStatus& member : plan.members) {
     if (!members_.emplace(member.id, member.name()).second) continue;
-    if (!is_first) log::info("{} joined after step {}", member.name(), step);
-    host_.record("join", step, {{"replica", member.name()}});
+    if (!is_first) log::info("{} joined after step {}, with {}", member.name(), step, counted(member.ranks(), "rank"));
+    host_.record("join", step, {{"replica", member.name()}, {"ranks", member.ranks()}});
   }
   if (is_first) {
     log::info("joined the job as {}, after step {}; it has {}", options_.name, step,
@@ -161,11 +163,11 @@ Commit Replica::play(const Round& round) {
   last_failure_.clear();
   waited_ = {};
   participants_ = plan.everyone;
-  if (syncs_each_step && made.step < options_.rules.steps) expected_share_ = {round.own, round.link->size()};
+  begins_early_ = syncs_each_step && made.step < options_.rules.steps;
   faults_.reach(FaultInjector::Phase::kUpdate, made.step);
   // At once, so that the lighthouse does not take a long validation for straggling.
   ask();
-  return {std::move(steps), made.lineage, round.link->size(), std::exchange(attempts_, 0), figures_};
+  return {std::move(steps), made.lineage, round.link->members(), std::exchange(attempts_, 0), figures_};
 }
 
 void Replica::recover(const std::string& reason) {
@@ -200,12 +202,11 @@ std::optional<State> Replica::settle() {
 }
 
 void Replica::serve(const Round& round) {
-  std::vector<int> healers = round.plan.healers;
+  const Plan& plan = round.plan;
   if (!round.link || !round.link->is_whole()) return;
-  std::erase_if(healers, [&](int healer) { return round.plan.source_for(healer, ranks_.rank()) != round.own; });
-  if (healers.empty()) return;
+  if (plan.healers.empty() || !std::ranges::binary_search(plan.holders, round.own)) return;
   const std::stop_callback leave(leaving_.get_token(), [&] { round.link->break_off("this replica has left"); });
-  send_state(trainee_.store, *worker_kernels_, *round.link, healers,
+  send_state(trainee_.store, *worker_kernels_, *round.link, plan,
              [&] { inject_faults(FaultInjector::Phase::kServe, round); });
 }
 
@@ -216,11 +217,12 @@ void Replica::heal(const Round& round) {
   host_.finish_checkpoint();
   computed_.reset();
   participants_ = {};
+  next_share_ = {};
   bool has_changed = false;
   int64_t bytes = 0;
   try {
     const auto receive = [&] {
-      bytes = receive_state(trainee_.store, trainee_.kernels, *round.link, source, [&] {
+      bytes = receive_state(trainee_.store, trainee_.kernels, *round.link, plan, [&] {
         has_changed = true;
         inject_faults(FaultInjector::Phase::kHeal, round);
       });

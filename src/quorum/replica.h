@@ -11,6 +11,7 @@
 #include "base/worker.h"
 #include "optim/outer_step.h"
 #include "quorum/fault_injector.h"
+#include "quorum/pace.h"
 #include "quorum/quorum_client.h"
 #include "quorum/reduction.h"
 #include "quorum/share.h"
@@ -21,7 +22,9 @@
 //
 //   lighthouse, membership      the server that forms quorums
 //   quorum_client, plan         asking for a quorum, and what its members then do
+//   share, pace                 which samples each computes
 //   peer_server, link           connections between replicas, and noticing their loss
+//   shard_map, routing          which ranks hold the same elements
 //   reduction, transfers        summing gradients, and healing
 namespace shardtune::quorum {
 
@@ -92,6 +95,13 @@ class Replica {
   struct Computed {
     Share share;
     step::Totals totals;
+    Clock::duration time;
+  };
+
+  // A member's vote for one step.
+  struct Vote {
+    step::Totals totals;
+    Pace pace;
   };
 
   // Attempts in a row with the same members.
@@ -114,11 +124,15 @@ class Replica {
   void begin_early(const Share& share);
   void share_completions(const Round& round, const Share& share);
   void compute(const Share& share);
+  step::Totals compute_share(const Share& share, std::span<const unit::Sample> samples,
+                             const step::Stepper::PassListener& between_passes);
   bool is_pointless(const Share& share) const;
   std::vector<step::Totals> take_step(const Round& round);
+  Pace measure_pace(const Computed& computed);
+  void record_share(const Computed& computed, int64_t step);
   std::vector<step::Totals> take_interval(const Round& round);
   void reduce(const Round& round, float scale);
-  std::vector<step::Totals> vote(const Round& round, const std::vector<step::Totals>& ballot);
+  std::vector<step::Totals> vote(const Round& round, const std::vector<Vote>& ballot, std::vector<Pace>& paces);
   step::Totals add_up(const std::vector<step::Totals>& parts, int64_t step) const;
 
   void together(const Round& round, const std::function<void()>& action, bool needs_link = true);
@@ -140,12 +154,18 @@ class Replica {
   bool finished_ = false;
   bool within_interval_ = false;
   Team participants_;
-  std::optional<Share> expected_share_;         // Begun while the quorum is on its way.
+  Share next_share_;                            // As it was agreed with the last commit.
+  bool begins_early_ = false;                   // That share, while the quorum is on its way.
   std::optional<objective::Figures> figures_;   // Of the step under way, over all members.
   std::optional<Computed> computed_;            // What the store's gradients are, until a reduction changes them.
   std::map<std::string, std::string> members_;  // Names by id.
   std::set<std::string> refused_;
   Failing failing_;
+
+  Speedometer speedometer_;
+  Clock::time_point measured_at_ = Clock::now();
+  int64_t weight_ = 0;
+  Share recorded_share_;
 
   // Since the last commit.
   int64_t attempts_ = 0;

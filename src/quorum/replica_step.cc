@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/json.h"
+#include "base/log.h"
 #include "quorum/replica.h"
 
 namespace shardtune::quorum {
@@ -12,30 +14,63 @@ struct Pointless : std::exception {};
 
 // Whether the round has this replica compute `share` of the step after `state`.
 bool participates(const Round& round, const std::optional<State>& state, const Share& share) {
-  return round.link && state == round.plan.front && Share::of(round.own, round.plan.participants) == share;
+  return round.link && state == round.plan.front && round.plan.share_of(round.own) == share;
+}
+
+objective::Figures sum_over_members(Link& link, const objective::Figures& own) {
+  std::vector<objective::Figures> all;
+  for (const std::vector<objective::Figures>& of_member : link.gather(std::vector{own}))
+    all.push_back(of_member.front());
+  return objective::Figures::sum(all);
 }
 
 }  // namespace
 
 std::vector<step::Totals> Replica::take_step(const Round& round) {
   const int64_t step = round.plan.front.step + 1;
-  const Share share = Share::of(round.own, round.plan.participants);
-  participants_ = share.count > 0 ? round.plan.participant_team : Team();
+  const Share share = round.plan.share_of(round.own);
+  participants_ = share.count() > 0 ? round.plan.participant_team : Team();
   if (host_.begins_round(step)) share_completions(round, share);
   compute(share);
   together(round, [&] { serving_.get(); });
   if (!computed_) report_bug("a share that is dropped only when the link breaks", std::source_location::current());
-  step::Totals own = computed_->totals;
+  const Computed computed = *computed_;
   computed_.reset();
+  Vote own{computed.totals, measure_pace(computed)};
   // Here the others wait for a slow save within the step, which has no time limit as a quorum does.
   host_.finish_checkpoint();
   reduce(round, 1);
-  own.grad_norm = trainee_.store.gradient_norm();
+  own.totals.grad_norm = trainee_.store.gradient_norm();
   if (const std::optional<objective::Figures>& figures = trainee_.stepper.figures())
-    together(round, [&] { figures_ = objective::Figures::sum(round.link->gather(*figures)); });
-  const step::Totals totals = vote(round, {own}).front();
+    together(round, [&] { figures_ = sum_over_members(*round.link, *figures); });
+  std::vector<Pace> paces;
+  const step::Totals totals = vote(round, {own}, paces).front();
   trainee_.stepper.commit(totals, trainee_.optimizer, step, rate_of(step));
+  record_share(computed, step);
+  // Every member that commits does the same, and so can begin its next share before a quorum confirms it.
+  rebalance(paces);
+  weight_ = paces[round.own].weight;
+  next_share_ = {round.own, weights_of(paces)};
   return {totals};
+}
+
+// The same on all ranks, since each may be the one that tells another replica.
+Pace Replica::measure_pace(const Computed& computed) {
+  const Clock::time_point now = Clock::now();
+  speedometer_.add(computed.totals.tokens, seconds_in(computed.time),
+                   seconds_in(now - std::exchange(measured_at_, now)));
+  return {ranks_.size(), weight_, ranks_.gather(speedometer_.speed()).front()};
+}
+
+// Even shares follow from the number of replicas, which is logged anyway.
+void Replica::record_share(const Computed& computed, int64_t step) {
+  const Share& share = computed.share;
+  if (share.count() == 0) return;
+  const Share before = std::exchange(recorded_share_, share);
+  if (share.fraction() == before.fraction() || (share.is_even() && before.is_even())) return;
+  log::info("from step {} on, this replica computes {:.3g}% of the tokens", step, 100 * share.fraction());
+  host_.record("share", step,
+               {{"share", share.fraction()}, {"samples", computed.totals.samples}, {"ranks", ranks_.size()}});
 }
 
 // Does what it can of the next step while the quorum is on its way.
@@ -67,6 +102,7 @@ void Replica::compute(const Share& share) {
   computed_.reset();
   ++attempts_;
   const int64_t step = state_->step + 1;
+  const Clock::time_point start = Clock::now();
   faults_.reach(FaultInjector::Phase::kForward, step);
   const std::vector<unit::Sample> samples = host_.samples_of(step);
   const auto between_passes = [&](int64_t done, int64_t passes) {
@@ -80,13 +116,23 @@ void Replica::compute(const Share& share) {
       return participates(round.get(), state, share) ? &round.get() : nullptr;
     };
   }
-  step::Stepper& stepper = trainee_.stepper;
-  const auto run = [&] { computed_ = {share, stepper.compute_part(share.balanced(samples), samples, between_passes)}; };
+  const auto run = [&] {
+    const step::Totals totals = compute_share(share, samples, between_passes);
+    computed_ = {share, totals, Clock::now() - start};
+  };
   try {
     reduction_.accompany(run, occasion);
   } catch (const Pointless&) {
     return;
   }
+}
+
+// An exact step has the same micro-batches whoever computes them, so those are shared out whole.
+step::Totals Replica::compute_share(const Share& share, std::span<const unit::Sample> samples,
+                                    const step::Stepper::PassListener& between_passes) {
+  step::Stepper& stepper = trainee_.stepper;
+  if (!stepper.is_exact()) return stepper.compute_part(share.balanced(samples), samples, between_passes);
+  return stepper.compute_micro_batches(samples, share.choose(stepper.micro_batch_rows(samples)), between_passes);
 }
 
 // Whether it is known by now that the samples will be partitioned again.
@@ -101,7 +147,7 @@ std::vector<step::Totals> Replica::take_interval(const Round& round) {
   const int64_t every = trainee_.optimizer.sync_every;
   const int64_t done = round.plan.front.step;
   const int64_t last = std::min((done / every + 1) * every, options_.rules.steps);
-  const Share share = Share::of(round.own, round.plan.participants);
+  const Share share = round.plan.share_of(round.own);
   step::Stepper& stepper = trainee_.stepper;
   const auto go_on = [&](int64_t /*done*/, int64_t /*passes*/) {
     host_.stop_if_asked();
@@ -113,20 +159,22 @@ std::vector<step::Totals> Replica::take_interval(const Round& round) {
   ++attempts_;
   outer_step_.begin_interval();
   within_interval_ = true;
-  std::vector<step::Totals> ballot;
+  std::vector<Vote> ballot;
   for (int64_t step = done + 1; step <= last; ++step) {
     faults_.reach(FaultInjector::Phase::kForward, step);
     const std::vector<unit::Sample> samples = host_.samples_of(step);
     const std::vector<unit::Sample> own = share.in_turn(samples);
-    step::Totals& totals = ballot.emplace_back();
+    step::Totals& totals = ballot.emplace_back().totals;
     if (own.empty()) continue;
     totals = stepper.compute(own, go_on);
     stepper.commit(totals, trainee_.optimizer, step, rate_of(step));
     totals.loss *= stepper.count(own) / stepper.count(samples);
   }
   outer_step_.compute_gradient();
-  reduce(round, 1 / static_cast<float>(share.count));
-  std::vector<step::Totals> totals = vote(round, ballot);
+  reduce(round, 1 / static_cast<float>(share.count()));
+  std::vector<Pace> paces;
+  std::vector<step::Totals> totals = vote(round, ballot, paces);
+  next_share_ = share;
   within_interval_ = false;
   outer_step_.apply();
   return totals;
@@ -137,20 +185,17 @@ void Replica::reduce(const Round& round, float scale) {
 }
 
 // A replica sends its ballot only once all its ranks hold the whole sum, and commits only once all its ranks hold every
-// ballot. Returns the totals of each step over all replicas.
-std::vector<step::Totals> Replica::vote(const Round& round, const std::vector<step::Totals>& ballot) {
+// ballot. Returns the totals of each step over all replicas, and gives the members' `paces`.
+std::vector<step::Totals> Replica::vote(const Round& round, const std::vector<Vote>& ballot, std::vector<Pace>& paces) {
   std::vector<step::Totals> sums(ballot.size());
   together(round, [&] {
     inject_faults(FaultInjector::Phase::kVote, round);
-    std::vector ballots(round.link->size(), ballot);
-    const auto with = [&](int peer) {
-      return comm::Exchange{std::as_bytes(std::span(ballot)), std::as_writable_bytes(std::span(ballots[peer]))};
-    };
-    round.link->exchange(with).wait();
+    const std::vector<std::vector<Vote>> ballots = round.link->gather(ballot);
+    for (const std::vector<Vote>& other : ballots) paces.push_back(other.back().pace);
     for (size_t i = 0; i < sums.size(); ++i) {
       std::vector<step::Totals> parts;
       parts.reserve(ballots.size());
-      for (const std::vector<step::Totals>& other : ballots) parts.push_back(other[i]);
+      for (const std::vector<Vote>& other : ballots) parts.push_back(other[i].totals);
       sums[i] = add_up(parts, round.plan.front.step + 1 + static_cast<int64_t>(i));
     }
     inject_faults(FaultInjector::Phase::kVerdict, round);

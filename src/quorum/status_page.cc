@@ -32,13 +32,15 @@ std::string escaped(const Json& text) {
 
 std::string as_html(const Json& status, const std::string& query) {
   std::string page = fmt::format(
-      "{}<p>Last quorum: {}. Next: {}.</p>\n<table><tr><th>Replica<th>Address<th>Ranks<th>Step<th>In the last quorum"
-      "<th>State<th>Last heartbeat\n",
+      "{}<p>Last quorum: {}. Next: {}.</p>\n<table><tr><th>Replica<th>Address<th>Ranks<th>Share<th>Step"
+      "<th>In the last quorum<th>State<th>Last heartbeat\n",
       kHead, status["quorum_id"] == 0 ? "none" : status["quorum_id"].dump(), escaped(status["next_quorum"]));
   for (const Json& replica : status["replicas"]) {
     const char* state = replica["alive"] == false ? "silent" : replica["asking"] == true ? "asking" : "working";
-    page += fmt::format("<tr class=\"{0}\"><td>{1}<td>{2}<td>{3}<td>{4}<td>{5}<td>{0}<td>{6:.1f} s ago\n", state,
-                        escaped(replica["id"]), escaped(replica["address"]), replica["ranks"].dump(),
+    const std::string share =
+        replica["share"].is_null() ? "" : fmt::format("{:.3g}%", 100 * replica["share"].get<double>());
+    page += fmt::format("<tr class=\"{0}\"><td>{1}<td>{2}<td>{3}<td>{4}<td>{5}<td>{6}<td>{0}<td>{7:.1f} s ago\n", state,
+                        escaped(replica["id"]), escaped(replica["address"]), replica["ranks"].dump(), share,
                         replica["step"].dump(), replica["in_quorum"] == true ? "yes" : "no",
                         replica["heartbeat_age_ms"].get<double>() / 1000);
   }

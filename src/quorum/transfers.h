@@ -2,26 +2,29 @@
 
 #include <functional>
 #include <span>
-#include <string>
 
-#include "comm/group.h"
+#include "quorum/link.h"
 #include "shard/sharded_store.h"
 
-// How a rank heals the same rank of other replicas. Their shards are cut alike, and travel in tiles that do not
-// depend on where each replica keeps them. `on_tile` is called after each.
+// How the ranks of one replica heal those of another. The state travels in tiles that do not depend on how either
+// replica cuts it, or on where it keeps it. `on_tile` is called after each.
 namespace shardtune::quorum {
 
 using TileListener = std::function<void()>;
 
-// Tells apart stores whose shards are cut differently.
-std::string shard_boundaries(const shard::ShardedStore& store);
+// `ranks` are all those of the store's replica.
+ShardMap map_of(const shard::ShardedStore& store, int ranks);
 
-// Sends the weights and the optimizer's state to `healers`. Any thread may, with kernels of its own.
-void send_state(const shard::ShardedStore& store, ops::Kernels& kernels, comm::Group& link,
-                std::span<const int> healers, const TileListener& on_tile);
+// What a vector that belongs to `owned` holds for a tile of it. That may be words, more or fewer than the elements.
+shard::Storage part_for(const shard::Storage& vector, const shard::OwnedShard& owned, shard::Range tile);
+
+// Sends the plan's healers what they need from this rank, of the weights and the optimizer's state. Any thread may,
+// with kernels of its own.
+void send_state(const shard::ShardedStore& store, ops::Kernels& kernels, Link& link, const Plan& plan,
+                const TileListener& on_tile);
 
 // Returns the bytes received. A failure leaves the state part old and part new.
-int64_t receive_state(shard::ShardedStore& store, ops::Kernels& kernels, comm::Group& link, int source,
+int64_t receive_state(shard::ShardedStore& store, ops::Kernels& kernels, Link& link, const Plan& plan,
                       const TileListener& on_tile);
 
 }  // namespace shardtune::quorum

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/log.h"
+#include "base/quantity.h"
 #include "base/shared_memory.h"
 #include "base/torch_library.h"
 #include "base/user_secret.h"
@@ -38,8 +39,7 @@ constexpr auto kLastQuorumDelay = std::chrono::seconds(2);
 constexpr quorum::Duration kHeartbeatTimeout{700};
 
 void check_flags(const recipe::Recipe& recipe, const launch::LaunchFlags& flags, const launch::Launch& launch) {
-  if (!launch.starts_all() || launch.fewest_ranks)
-    throw InputError("--local-replicas starts everything on this host; run it by itself, with one number in --nproc");
+  if (!launch.starts_all()) throw InputError("--local-replicas starts everything on this host; run it by itself");
   if (recipe.fault_tolerance.is_replica() || !recipe.fault_tolerance.replica.empty()) {
     throw InputError(
         "--local-replicas starts its own lighthouse and names the replicas; set fault_tolerance.lighthouse=none and "
@@ -136,6 +136,7 @@ class LocalJob {
     OutputTrail trail;
     Clock::time_point restart_at;
     int restarts = 0;
+    int ranks_before = 0;  // What it had before its last restart, or 0.
     int times_left_before = 0;
     bool is_over = false;
     bool is_finishing = false;
@@ -201,25 +202,38 @@ class LocalJob {
       if (!limit || replica.watch.silence_after(kPollInterval) <= *limit) return end_if_left_behind(replica);
       const std::string failure =
           fmt::format("{} was frozen for {:g}s (fault_tolerance.timeout)", replica.name(), quorum::seconds_in(*limit));
-      return end_failed(replica, failure, /*was_lost=*/true);
+      return end_failed(replica, failure, Ending::kSignal);
     }
     // At the start it is a mistake in the recipe, which all of them share.
     if (ending == Ending::kBadInput && replica.restarts == 0) replica.process->report();
-    if (ending != Ending::kSuccess)
-      return end_failed(replica, replica.process->failure(), ending == Ending::kSignal || ending == Ending::kChildLost);
+    if (ending == Ending::kBadInput && replica.launch.ranks < replica.ranks_before)
+      return go_back_to_more_ranks(replica);
+    if (ending != Ending::kSuccess) return end_failed(replica, replica.process->failure(), ending);
     replica.is_over = true;
     if (!result_) finished_at_ = Clock::now();
     result_ = result_.value_or(result_folder(replica.recipe));
   }
 
-  void end_failed(Replica& replica, const std::string& failure, bool was_lost) {
+  void end_failed(Replica& replica, const std::string& failure, Ending ending) {
     last_failure_ = failure;
+    const bool was_lost = ending == Ending::kSignal || ending == Ending::kChildLost;
     replica.is_over = !was_lost || replica.restarts++ == max_restarts_ || result_ || launch::stop_requested();
-    log::info("{}{}", last_failure_, replica.is_over ? "" : "; starting it again in a moment");
+    replica.ranks_before = replica.launch.ranks;
+    if (ending == Ending::kChildLost)
+      replica.launch.shrink(static_cast<int>(replica.recipe.parallel.replicas.value_or(1)));
+    const std::string fewer =
+        replica.launch.ranks < replica.ranks_before ? ", on " + counted(replica.launch.ranks, "rank") : "";
+    log::info("{}{}", last_failure_, replica.is_over ? "" : "; starting it again in a moment" + fewer);
     replica.recipe = for_restart(replica.recipe);
     replica.launch.restart_cause = last_failure_;
     replica.process.reset();
     replica.restart_at = Clock::now() + kRestartDelay;
+  }
+
+  static void go_back_to_more_ranks(Replica& replica) {
+    log::warn("{}; so it stays on {}", replica.process->failure(), counted(replica.ranks_before, "rank"));
+    replica.launch.stay_on(replica.ranks_before);
+    replica.process.reset();
   }
 
   // With nobody left to heal from, it would do the rest of the work again.

@@ -18,20 +18,26 @@ namespace {
 
 // Keys that a run may change when it resumes, but in which replicas must agree. Only the tuned kernels' norm
 // and update give the same bits on every CPU.
-constexpr std::array<std::string_view, 7> kSharedKeys = {
-    "train.kernels",         "parallel.sharding",     "parallel.replicas",           "parallel.keep_whole",
-    "parallel.gather_dtype", "parallel.reduce_dtype", "fault_tolerance.min_replicas"};
+constexpr std::array<std::string_view, 5> kSharedKeys = {"train.kernels", "train.exact", "parallel.gather_dtype",
+                                                         "parallel.reduce_dtype", "fault_tolerance.min_replicas"};
+// Under train.exact they must also form the same micro-batches.
+constexpr std::array<std::string_view, 2> kSharedIfExact = {"train.micro_batch_tokens", "train.share_prefixes"};
 
 bool is_path(std::string_view key) {
   return key == "revision" || std::ranges::count(run::kDataPathKeys, key) > 0 ||
          std::ranges::count(run::kModelPathKeys, key) > 0 || std::ranges::count(run::kTeacherPathKeys, key) > 0;
 }
 
-quorum::JobSettings job_settings(const PreparedRun& run, const shard::ShardedStore& store) {
-  quorum::JobSettings settings = {{"a rank count of", std::to_string(run.fingerprint.ranks)}};
-  for (const recipe::KeyValue& entry : recipe::key_values(planning::as_recipe(run.plan))) {
+quorum::JobSettings job_settings(const PreparedRun& run, const quorum::ShardMap& map) {
+  const std::vector<recipe::KeyValue> entries = recipe::key_values(planning::as_recipe(run.plan));
+  quorum::JobSettings settings;
+  for (const recipe::KeyValue& entry : entries) {
     const bool matters = entry.may_change ? std::ranges::count(kSharedKeys, entry.key) > 0 : !is_path(entry.key);
     if (matters && entry.key != "train.eval_every") settings.push_back({entry.key, entry.value});
+  }
+  for (const recipe::KeyValue& entry : entries) {
+    if (run.plan.arithmetic.exact && std::ranges::count(kSharedIfExact, entry.key) > 0)
+      settings.push_back({entry.key, entry.value});
   }
   // A GPU's update rounds otherwise than the host's.
   const bool updates_on_gpu = run.plan.arithmetic.on_gpu() && run.plan.layout.offload == shard::Offload::kNone;
@@ -40,7 +46,7 @@ quorum::JobSettings job_settings(const PreparedRun& run, const shard::ShardedSto
                    {"samples in data.train or data.validation", run.fingerprint.data, /*is_digest=*/true},
                    {"weights in `model` or lora.init", run.fingerprint.model, /*is_digest=*/true},
                    {"a step count of", std::to_string(run.plan.length.steps)},
-                   {"shard boundaries", quorum::shard_boundaries(store), /*is_digest=*/true}});
+                   {"trained tensors", map.digest_of_parameters(), /*is_digest=*/true}});
   if (!run.fingerprint.teacher.empty())
     settings.push_back({"weights in objective.teacher", run.fingerprint.teacher, /*is_digest=*/true});
   return settings;
@@ -112,8 +118,7 @@ void check_replica_settings(const recipe::Recipe& recipe, const launch::Launch& 
     manager_port();
     user_secret();
     comm::own_address_beside(lighthouse_of(options));
-    if (!launch.fewest_ranks) return;
-    throw InputError("--nproc is a range, but all replicas under a lighthouse need the same ranks; give one number");
+    return;
   }
 
   if (!syncs_each_step) {
@@ -132,8 +137,18 @@ void check_replica_settings(const recipe::Recipe& recipe, const launch::Launch& 
     log::warn("checkpoint.every is 0, so each restart begins again at step 1");
 }
 
+// Muon's update has matmuls, and a replica with fewer ranks has more threads for each. Where ATen does part of a pass,
+// that would be left with one thread, which costs more than a difference in rounding does.
+bool needs_same_matmuls_as_peers(const PreparedRun& run) {
+  const planning::Plan& plan = run.plan;
+  return plan.fault_tolerance.is_replica() && plan.optimizer.name == optim::Optimizer::kMuon &&
+         !plan.arithmetic.on_gpu() && plan.arithmetic.kernels == recipe::KernelChoice::kTuned &&
+         run.files.architecture.cost(1).autograd == 0;
+}
+
 quorum::ReplicaOptions replica_options(const PreparedRun& run, const shard::ShardedStore& store) {
   const recipe::FaultToleranceOptions& options = run.plan.fault_tolerance;
+  const quorum::ShardMap map = quorum::map_of(store, run.machine.ranks);
   return {.lighthouse = lighthouse_of(options),
           .name = printable(options.replica.empty() ? automatic_name(run.output()) : options.replica),
           .port = manager_port(),
@@ -141,10 +156,11 @@ quorum::ReplicaOptions replica_options(const PreparedRun& run, const shard::Shar
           .timeout = quorum::Duration(options.replica_timeout_ms()),
           .give_up = quorum::Duration(options.give_up_ms),
           .overlap = run.plan.layout.overlap,
-          .settings = job_settings(run, store),
+          .settings = job_settings(run, map),
           .rules = {.steps = run.plan.length.steps,
                     .min_replicas = options.min_replicas,
-                    .all_participate = run.plan.optimizer.sync != optim::Sync::kEveryStep},
+                    .trains_apart = run.plan.optimizer.sync != optim::Sync::kEveryStep},
+          .map = map,
           .wants_to_stop = launch::stop_requested};
 }
 

@@ -48,8 +48,8 @@ std::string SamplingRounds::sample(int64_t step, const quorum::Share& share) {
     spent_ = {};
   }
   const int64_t prompts = std::ssize(run_.order.samples(round_of(step)));
-  std::vector<int64_t> places;
-  for (int64_t place = share.index; share.count > 0 && place < prompts; place += share.count) places.push_back(place);
+  // Nobody knows how long a completion will be.
+  const std::vector<int64_t> places = share.choose(std::vector<int64_t>(prompts, 1));
   std::vector<int64_t> missing = places;
   std::erase_if(missing, [&](int64_t place) { return groups_.contains(place); });
   groups_.merge(sampler_.sample(round_of(step), missing));

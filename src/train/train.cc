@@ -33,8 +33,6 @@ milliseconds longest_silence(const recipe::FaultToleranceOptions& options, const
   return launch.max_restarts > 0 ? timeout : std::max(timeout, kUsualSilence);
 }
 
-void set_ranks(launch::Launch& launch, int ranks) { launch.ranks = launch.own_ranks = launch.local_ranks = ranks; }
-
 // Every host's launcher says this, since the host that speaks for the run may be the one that is lost.
 void announce_restart(const launch::Launch& launch, const std::string& cause, int restart) {
   log::set_quiet(false);
@@ -140,16 +138,14 @@ fs::path train_with_restarts(recipe::Recipe recipe, launch::Launch launch, const
       if (restarts == launch.max_restarts)
         throw launch::ProcessLost("after {}, {}", counted(restarts, "restart"), loss.what());
       ranks_before = launch.ranks;
-      const int fewer = launch.ranks - static_cast<int>(recipe.parallel.replicas.value_or(1));
-      if (fewer >= launch.fewest_ranks.value_or(launch.ranks)) set_ranks(launch, fewer);
+      launch.shrink(static_cast<int>(recipe.parallel.replicas.value_or(1)));
       announce_restart(launch, loss.what(), ++restarts);
       launch.restart_cause = loss.what();
       recipe = trail.follow(for_restart(recipe));
     } catch (const InputError& error) {
       if (launch.ranks == ranks_before) throw;
       log::warn("staying on {}, since on fewer {}", counted(ranks_before, "rank"), error.what());
-      set_ranks(launch, ranks_before);
-      launch.fewest_ranks.reset();
+      launch.stay_on(ranks_before);
     }
   }
 }

@@ -105,8 +105,9 @@ def test_replicas_lose_one_and_heal_another(cluster, offload):
     cluster.program = BIN / PROGRAM
     layout = ["device=cuda", "--nproc", 2, f"parallel.offload={offload}"]
     faults = {"a": ["hold:update:2"], "c": ["hold:update:2", "kill:reduce:4"]}
-    a, c = cluster.start("ac", *layout, faults=faults)
-    b = cluster.replica("b", *layout)
+    a, c = cluster.start("ac", *layout, "parallel.sharding=optim_grads", faults=faults)
+    # One of its ranks gets each sum from the other.
+    b = cluster.replica("b", *layout, "parallel.sharding=no_shard")
     cluster.let_in(b, a, c)
     cluster.assert_one_result(a, b)
     assert [line["step"] for line in b.events("heal")] == [2]

@@ -198,10 +198,10 @@ def test_replicas_share_the_sampling_and_survive_a_death(files, alone, case, fau
 
 
 def test_a_newcomer_heals_into_the_middle_of_a_round_and_takes_over(files, alone, tmp_path):
-    layout = ["--nproc", 2, "parallel.sharding=optim_grads_params"]
+    sharded = "parallel.sharding=optim_grads_params"
     with job_of(files, "updates", tmp_path) as job:
-        (a,) = job.start("a", *layout, faults={"a": ["hold:update:1", "kill:forward:3"]})
-        b = job.replica("b", *layout)
+        (a,) = job.start("a", "--nproc", 2, sharded, faults={"a": ["hold:update:1", "kill:forward:4"]})
+        b = job.replica("b", "--nproc", 3, sharded)
         job.let_in(b, a)
         b.process.ends()
     got = Run(a.metrics()[:1] + b.metrics(), read_tensors(b.output / "model"))

@@ -64,7 +64,7 @@ Meeting meet(int real, const Proofs& shown) {
     if (place != real) stand_ins.emplace_back(stand_in, place);
   }
   try {
-    Link(plan, real, /*rank=*/0, peer_server_of(real), options).connect();
+    Link(plan, {.place = real}, peer_server_of(real), options).connect();
   } catch (const AttemptFailed& failure) {
     meeting.failure = failure.what();
   }

@@ -56,6 +56,17 @@ TEST(Plan, OfTwoJobsThatHaveTrainedTheElderIsKept) {
   EXPECT_EQ(plan_of({member("1", 5, false), member("1", 6, false), member("0", 4, false)}).refusals.size(), 1);
 }
 
+TEST(Plan, SharesGoByRanksOrWeightsUnlessTheyDecideTheResult) {
+  const auto member = [](const char* id, size_t ranks, int64_t weight) {
+    return MemberStatus{
+        .id = id, .peer_servers = std::vector<comm::Address>(ranks), .state = State(), .weight = weight};
+  };
+  const std::vector by_ranks = {member("a", 3, 0), member("b", 1, 0)};
+  EXPECT_EQ(Plan::make(by_ranks, {.steps = 1}).share_of(1), (Share{1, {3, 1}}));
+  EXPECT_EQ(Plan::make(by_ranks, {.steps = 1, .trains_apart = true}).share_of(1), (Share{1, {1, 1}}));
+  EXPECT_EQ(Plan::make({member("a", 3, 20), member("b", 1, 70)}, {.steps = 1}).share_of(0), (Share{0, {20, 70}}));
+}
+
 TEST(MemberStatus, IsReadOnlyWithTheSameSecretIdAndVersion) {
   const Secret secret("s");
   const MemberStatus sent{
@@ -67,8 +78,8 @@ TEST(MemberStatus, IsReadOnlyWithTheSameSecretIdAndVersion) {
   EXPECT_THAT(read(Secret()).peer_servers, IsEmpty());
   member.id = "b:1";
   EXPECT_THAT(read(secret).foreign, HasSubstr("SHARDTUNE_SECRET"));
-  member.data = R"({"shardtune_protocol": 1, "started_ms": 0, "veteran": true})";
-  EXPECT_THAT(read(secret).foreign, HasSubstr("version 1 of"));
+  member.data = R"({"shardtune_protocol": 3, "started_ms": 0, "veteran": true})";
+  EXPECT_THAT(read(secret).foreign, HasSubstr("version 3 of"));
   member.data = "{}";
   EXPECT_FALSE(MemberStatus::of(member, secret));
 }
@@ -105,17 +116,26 @@ TEST(Share, EachSampleIsInExactlyOne) {
       const std::span own = std::span(ids).subspan(i, 2 + random() % 50);
       samples[i] = {{own, own}};
     }
-    const int count = 1 + static_cast<int>(random() % 8);
+    std::vector<int64_t> weights(1 + random() % 8);
+    for (int64_t& weight : weights) weight = int64_t{1} << (random() % 10);
     for (const auto partition : {&Share::balanced, &Share::in_turn}) {
       std::vector<int> times(samples.size());
-      for (int index = 0; index < count; ++index) {
-        for (const unit::Sample& sample : (Share{index, count}.*partition)(samples))
-          ++times[sample[0].ids.data() - ids.data()];
+      for (int index = 0; index < std::ssize(weights); ++index) {
+        const std::vector<unit::Sample> own = (Share{index, weights}.*partition)(samples);
+        EXPECT_TRUE(!own.empty() || samples.size() < weights.size());
+        for (const unit::Sample& sample : own) ++times[sample[0].ids.data() - ids.data()];
       }
       EXPECT_THAT(times, ::testing::Each(1));
       EXPECT_THAT((Share().*partition)(samples), IsEmpty());
     }
   }
+}
+
+TEST(Share, IsInProportionToItsWeight) {
+  const std::vector<int64_t> lengths(12, 7);
+  EXPECT_THAT((Share{1, {5, 5, 5}}.choose(lengths)), ElementsAre(1, 4, 7, 10));
+  EXPECT_EQ((Share{0, {1, 2, 3}}.choose(lengths).size()), 2);
+  EXPECT_EQ((Share{2, {1, 2, 3}}.choose(lengths).size()), 6);
 }
 
 }  // namespace

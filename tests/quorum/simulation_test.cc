@@ -4,8 +4,8 @@
 #include <random>
 
 #include "quorum/membership.h"
+#include "quorum/pace.h"
 #include "quorum/plan.h"
-#include "quorum/share.h"
 #include "support/support.h"
 
 namespace shardtune::quorum {
@@ -28,6 +28,8 @@ struct Simulated {
   MemberStatus status;
   Weights weights;
   std::pair<State, Weights> checkpoint;
+  double speed = 0;
+  Share next_share;  // Which it begins before the quorum.
   int away_for = 0;  // Ticks, for which it is dead, frozen or cut off.
   bool asking = false;
 };
@@ -66,7 +68,11 @@ class Simulation {
   void start(int index, int after_ticks) {
     Simulated& replica = replicas_[index];
     const auto& [state, weights] = replica.checkpoint;
-    replica.status = {.id = fmt::format("{:04}:{}", index, random_()), .state = state, .saved_step = state.step};
+    replica.status = {.id = fmt::format("{:04}:{}", index, random_()),
+                      .peer_servers = std::vector<comm::Address>(1 + below(4)),
+                      .state = state,
+                      .saved_step = state.step};
+    replica.speed = 100.0 * (1 + below(8));
     replica.weights = weights;
     replica.away_for = after_ticks;
     replica.asking = false;
@@ -152,13 +158,17 @@ class Simulation {
     const State state = plan.state_after(next.updates);
     last_commit_.clear();
     last_state_ = state;
-    for (const MemberStatus& member : plan.members) {
-      Simulated& replica = replica_of(member.id);
-      last_commit_.push_back(member.id);
+    const std::vector<Pace> paces = paces_after(plan);
+    const std::vector<int64_t> weights = weights_of(paces);
+    for (int place = 0; place < std::ssize(plan.members); ++place) {
+      Simulated& replica = replica_of(plan.members[place].id);
+      last_commit_.push_back(replica.status.id);
       if (splits && below(100) >= share_of_yes) continue;
       replica.weights = next;
       replica.status.state = state;
       replica.status.participants = plan.everyone;
+      replica.status.weight = paces[place].weight;
+      replica.next_share = {place, weights};
       if (below(10) == 0) replica.checkpoint = {state, next};
       replica.status.saved_step = replica.checkpoint.first.step;
       // Those who commit may be the very ones who are then cut off.
@@ -167,12 +177,24 @@ class Simulation {
     seen["split votes"] += splits ? 1 : 0;
   }
 
+  // A replica knows its speed once it has been there for a while.
+  std::vector<Pace> paces_after(const Plan& plan) {
+    std::vector<Pace> paces;
+    for (const MemberStatus& member : plan.members) {
+      const double speed = member.request_id > 5 ? replica_of(member.id).speed : 0;
+      paces.push_back({member.ranks(), member.weight, {speed, speed, speed}});
+      seen["shares by speed"] += member.weight > 0 ? 1 : 0;
+    }
+    rebalance(paces);
+    return paces;
+  }
+
   void check_partition(const Plan& plan) {
     std::vector<int> times(plan.participants.size());
     for (int place = 0; place < std::ssize(plan.members); ++place) {
-      const Share share = Share::of(place, plan.participants);
-      if (share.count == 0) continue;
-      EXPECT_EQ(share.count, std::ssize(times));
+      const Share share = plan.share_of(place);
+      if (share.count() == 0) continue;
+      EXPECT_EQ(share.count(), std::ssize(times));
       EXPECT_EQ(plan.members[place].state, plan.front) << "a share is computed on other weights";
       ++times[share.index];
     }
@@ -186,6 +208,8 @@ class Simulation {
     }
     if (still_there != last_commit_ || still_there.empty() || plan.front != last_state_) return;
     EXPECT_EQ(plan.participants.size(), last_commit_.size()) << "a join has partitioned the samples again";
+    for (const int place : plan.participants)
+      EXPECT_TRUE(replica_of(plan.members[place].id).next_share == plan.share_of(place)) << "a share was begun in vain";
     seen["joins that discard nothing"] += plan.members.size() > last_commit_.size() ? 1 : 0;
   }
 
@@ -206,8 +230,8 @@ TEST(Simulation, AThousandReplicasEndWithOneStateInWhichEachStepWasMadeOnce) {
     simulation.run();
     for (const auto& [what, times] : simulation.seen) seen[what] += times;
   }
-  for (const char* what :
-       {"heals", "half heals", "heals at an equal step", "split votes", "joins that discard nothing"})
+  for (const char* what : {"heals", "half heals", "heals at an equal step", "split votes", "joins that discard nothing",
+                           "shares by speed"})
     EXPECT_GT(seen[what], 0) << "the seeds give no " << what;
 }
 

@@ -19,7 +19,7 @@ def test_a_replica_that_differs_is_turned_away_with_the_difference_named(cluster
         "has optimizer.lr 0.001, not 0.01": ["optimizer.lr=0.01"],
         "has other samples in data.train": [f"data.train={other_data}"],
         "has other weights in `model`": [f"model={other_model}"],
-        "has a rank count of 1, not 2": ["--nproc", 2],
+        "has fault_tolerance.min_replicas 1, not 2": ["fault_tolerance.min_replicas=2"],
         "has train.kernels tuned, not portable": ["train.kernels=portable"],
         "has a step count of 6, not 9": ["train.steps=9"],
     }
@@ -27,10 +27,10 @@ def test_a_replica_that_differs_is_turned_away_with_the_difference_named(cluster
     (a,) = cluster.start("a", faults={"a": ["hold:update:2"]}, heartbeat_ms=3000)
     wait_until(a.is_held)
     strangers = [cluster.replica(f"x{i}", *words).start() for i, words in enumerate(differences.values())]
-    # Paths, offload and names are its own affair.
+    # Paths, ranks, offload and names are its own affair.
     copy = tmp_path / "copy.jsonl"
     copy.write_text(cluster.data.read_text())
-    b = cluster.replica("b", f"data.train={copy}", "parallel.offload=cpu")
+    b = cluster.replica("b", f"data.train={copy}", "--nproc", 2, "parallel.offload=cpu")
     wait_until(lambda: all(map(cluster.is_asking, strangers)))
     cluster.let_in(b, a)
 
@@ -127,7 +127,7 @@ def test_a_lighthouse_that_is_not_there(cluster):
         (["optimizer.sync=diloco"], {}, "optimizer.sync concerns replicas under a lighthouse"),
         (["--nproc=1:2"], {}, "add --max-restarts"),
         (["--nproc=3:2", "--max-restarts=1"], {}, "MIN from 1 to MAX"),
-        (["--nproc=1:2", "--max-restarts=1", "fault_tolerance.lighthouse=localhost:1"], {}, "give one number"),
+        (["--nproc=1:2", "--max-restarts=0", "--local-replicas=2"], {}, "add --max-restarts"),
         (["--local-replicas=2", "fault_tolerance.lighthouse=localhost:1"], {}, "starts its own lighthouse"),
         (["--local-replicas=2", "model=./nowhere"], {}, "nowhere"),
     ],

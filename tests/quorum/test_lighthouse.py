@@ -123,7 +123,7 @@ def test_the_status_page_says_who_is_there_and_why_the_quorum_waits(cluster):
     assert old["heartbeat_age_ms"] > loading["heartbeat_age_ms"]
     page = cluster.page()
     assert status["next_quorum"] in page
-    assert "<td>&#60;b&#62;old<td><td>2<td>41" in page
+    assert "<td>&#60;b&#62;old<td><td>2<td><td>41" in page
 
 
 def test_by_default_nothing_listens_beyond_loopback(cluster, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from harness import BIN, shardtune
 from hosts import Host
 from reference import make_model, read_tensors
-from replicas import APART, STEPS, Job, RunFiles
+from replicas import APART, STEPS, Job, RunFiles, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +43,19 @@ def test_replicas_that_see_each_other_keep_gradients_off_the_sockets(wide, tmp_p
     assert pairs_on_sockets == pytest.approx(2 if apart else 0, abs=0.1)
     assert len({run.result_hash() for run in runs.values()}) == 1
     job.assert_equals_one_rank(runs["a"], runs["a"].metrics())
+
+
+def test_unlike_replicas_sum_and_heal_shards_of_several_tiles(wide, tmp_path):
+    """a shares no memory with b, and b passes each sum from one of its copies to the next."""
+    with Job(wide, tmp_path) as job:
+        job.set("checkpoint.every=0", "train.steps=3")
+        job.start_lighthouse(heartbeat_ms=3000)
+        a = job.replica("a")
+        a.arm("hold:update:1")
+        wait_until(a.start(*APART).is_held)
+        b = job.replica("b", "--nproc", 3, "parallel.sharding=no_shard")
+        job.let_in(b, a)
+        job.assert_one_result(a, b)
 
 
 def early_exchanges(replica):

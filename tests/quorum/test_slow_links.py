@@ -65,7 +65,11 @@ def assert_equals_pytorch(cluster, replica, method, intervals):
 def test_two_sharded_replicas_equal_the_loop(cluster, method):
     cluster.set(*SETTINGS, *(DILOCO if method == "diloco" else ["optimizer.sync=local_sgd"]))
     offload = "disk" if method == "diloco" else "none"
-    a, b = cluster.start("ab", "--nproc", 2, "parallel.sharding=optim_grads_params", f"parallel.offload={offload}")
+    cluster.start_lighthouse("--start_replicas", 2)
+    layout = ["parallel.sharding=optim_grads_params", f"parallel.offload={offload}"]
+    # The shares decide the result, and so stay even whatever the ranks.
+    a = cluster.replica("a", "--nproc", 2, *layout).start()
+    b = cluster.replica("b", "--nproc", 3 if method == "diloco" else 2, *layout).start()
     cluster.assert_agree(a, b)
     assert_equals_pytorch(cluster, a, method, [([1, 2, 3], 2, True), ([4, 5, 6], 2, True), ([7], 2, True)])
 

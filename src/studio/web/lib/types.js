@@ -138,6 +138,8 @@
  * @property {string} [reason]
  * @property {number} [bytes]
  * @property {number} [seconds]
+ * @property {number} [ranks]
+ * @property {number} [share]
  */
 
 /** @typedef {{name: string, alive: boolean, spans: [number, number][], events: RunEvent[]}} Replica */

@@ -1,5 +1,5 @@
 // Turns the replicas' event logs into one story. Each logs what it sees of the others, so most things come twice.
-import { bytes } from "../../lib/format.js";
+import { bytes, counted, percent } from "../../lib/format.js";
 
 /** @import { Replica, RunEvent } from "../../lib/types.js" */
 
@@ -8,22 +8,26 @@ import { bytes } from "../../lib/format.js";
 
 /**
  * @param {RunEvent} event
+ * @param {boolean} sizesDiffer Whether the replicas have not always had the same number of ranks.
  * @returns {[IncidentKind, string] | null}
  */
-function describe({ event, from, reason, bytes: size, seconds }) {
+function describe({ event, from, reason, bytes: size, seconds, ranks, share }, sizesDiffer) {
+  const onRanks = sizesDiffer && ranks ? ` on ${counted(ranks, "rank")}` : "";
   switch (event) {
     case "join":
-      return ["join", "Joined"];
+      return ["join", `Joined${onRanks}`];
     case "loss":
       return ["failure", "Was lost, and the others went on"];
     case "refusal":
       return ["failure", `Was refused: ${reason}`];
     case "restart":
-      return ["failure", `Started again: ${reason}`];
+      return ["failure", `Started again${onRanks}: ${reason}`];
     case "heal":
       return ["heal", `Healed from ${from}: ${bytes(size)} in ${seconds?.toFixed(2)} s`];
     case "retry":
       return ["other", `Took the step again: ${reason}`];
+    case "share":
+      return ["other", `Now computes ${percent(share)} of each step`];
     case "save":
       return ["other", "Saved"];
     case "stop":
@@ -44,12 +48,13 @@ function describe({ event, from, reason, bytes: size, seconds }) {
 export function incidentsOf(replicas) {
   /** @type {Map<string, Incident>} */
   const incidents = new Map();
+  const sizes = new Set(replicas.flatMap(({ events }) => events.flatMap(({ ranks }) => ranks ?? [])));
   for (const { name, events } of replicas) {
     // On joining, a replica logs a join for everyone who is already there. That is news only of itself.
     const ownJoins = new Set(events.filter((e) => e.event === "join" && e.replica === name).map(({ step }) => step));
     for (const event of events) {
       const { step, replica = name } = event;
-      const description = describe(event);
+      const description = describe(event, sizes.size > 1);
       if (!description || (event.event === "join" && replica !== name && ownJoins.has(step))) continue;
       const [kind, text] = description;
       incidents.set(JSON.stringify([replica, step, text]), { kind, replica, step, text });
