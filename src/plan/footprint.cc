@@ -8,9 +8,9 @@
 #include "ops/gpu.h"
 #include "ops/int8.h"
 #include "ops/tuned/bf16_matmul.h"
-#include "ops/tuned/vector_instructions.h"
 #include "plan/gpu_cluster.h"
 #include "plan/gpu_temporaries.h"
+#include "plan/onednn_memory.h"
 #include "quorum/tile.h"
 
 namespace shardtune::planning {
@@ -24,16 +24,12 @@ constexpr int64_t kProgramBytes = 100 * kMiB;
 constexpr int64_t kForkedProgramBytes = 80 * kMiB;
 constexpr int64_t kLibtorchBytes = 115 * kMiB;  // Beside those, if the run loads it.
 constexpr int64_t kForkedLibtorchBytes = 75 * kMiB;
-constexpr int64_t kOneDnnBytes = 44 * kMiB;  // Of either, and untouched if our own matmuls do all the work.
-// oneDNN compiles its matmuls for each size of micro-batch, and so many sizes' worth are kept beyond the first two.
-constexpr int64_t kBytesPerSize = 16 * kMiB;
-constexpr int64_t kMostFurtherSizes = 8;
 constexpr int64_t kPanelBytes = kMiB;  // For each thread.
 // A nominal allowance for the libraries of CUDA and NCCL.
 constexpr int64_t kGpuHostProgramBytes = 2048 * kMiB;
 
-int64_t program_bytes(const model::Architecture& model, const EngineOptions& options,
-                      [[maybe_unused]] const Demand& demand, const Machine& machine) {
+int64_t program_bytes(const model::Architecture& model, const EngineOptions& options, const Demand& demand,
+                      const Machine& machine) {
   if (machine.gpu) return kGpuHostProgramBytes;
   // A family or a replica that needs libtorch has loaded it by now. A launcher and the portable kernels will.
   const bool has_libtorch = torch_library::is_loaded() || machine.ranks > 1 ||
@@ -41,13 +37,7 @@ int64_t program_bytes(const model::Architecture& model, const EngineOptions& opt
                             (options.second && options.second->architecture.cost(1).autograd > 0);
   int64_t bytes = machine.forked ? kForkedProgramBytes : kProgramBytes;
   if (has_libtorch) bytes += machine.forked ? kForkedLibtorchBytes : kLibtorchBytes;
-  if (options.kernels != recipe::KernelChoice::kTuned) return bytes;
-  if (ops::tuned::vector_instructions() == "AVX2") return bytes - kOneDnnBytes;
-  // Routers and DoRA's norms are fp32 in any run, but only the first have a row for each token.
-  if (options.decoder.compute == ops::DType::kBF16 && !ops::tuned::bf16_goes_to_onednn() && !model.config.has_experts())
-    return model.adapter && model.adapter->dora ? bytes : bytes - kOneDnnBytes;
-  if (demand.sizes > 2) return bytes + kBytesPerSize * std::min(demand.sizes - 2, kMostFurtherSizes);
-  return bytes;
+  return bytes - kOneDnnBytes + onednn_bytes(model, options, demand.sizes);
 }
 
 // What the blocks take outside the arena. Attention's scratch memory also serves a matmul's 8-bit activations.

@@ -5,6 +5,7 @@
 #include "infer/scoring.h"
 #include "plan/engine.h"
 #include "plan/objective_settings.h"
+#include "plan/onednn_memory.h"
 
 namespace shardtune::training {
 namespace {
@@ -37,12 +38,15 @@ planning::EngineOptions scoring_options(const PreparedRun& run, const model::Arc
   options.store.gather_type.reset();
   if (options.second && !options.second->is_teacher()) options.second.reset();  // A reference is scored by itself.
   if (ranks != run.fingerprint.ranks) options.store.replicas = 1;
-  int64_t room = bytes_for(run.files.architecture, training, run.fingerprint.ranks);
+  // With AVX-512, fp32 goes to oneDNN, for which a run in bf16 may not have planned.
+  const int64_t unplanned = planning::onednn_bytes(model, options, planning::kMostCompiledSizes) -
+                            planning::onednn_bytes(run.files.architecture, training, planning::kMostCompiledSizes);
+  const planning::Footprint& planned = run.footprint;
+  const int64_t peak = training.store.on_gpu ? planned.peak_device_bytes() : planned.peak_host_bytes();
+  const int64_t spare = std::max<int64_t>(run.plan.layout.memory_limit - peak, 0) - unplanned;
   // Generating would stream the weights for every token, so it may take all that the limit allows.
-  if (const planning::Footprint& planned = run.footprint; planned.sampled_at_once > 0) {
-    const int64_t peak = training.store.on_gpu ? planned.peak_device_bytes() : planned.peak_host_bytes();
-    room += std::max<int64_t>(run.plan.layout.memory_limit - peak, 0);
-  }
+  const int64_t room = bytes_for(run.files.architecture, training, run.fingerprint.ranks) +
+                       (planned.sampled_at_once > 0 ? spare : std::min<int64_t>(spare, 0));
   if (bytes_for(model, options, ranks) > room) options.store.holds_round = false;
   if (bytes_for(model, options, ranks) > room) {
     options.store.offload = shard::Offload::kDisk;
