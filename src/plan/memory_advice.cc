@@ -23,7 +23,8 @@ std::vector<Recipe> freer_requests(Recipe request) {
   fewer_texts.objective.sampling_batch.reset();
   request.train.recompute.reset();
   request.train.recomputed_layers.reset();
-  request.train.micro_batch_tokens.reset();
+  // Under train.exact this one comes last, since it changes the bits.
+  if (!request.train.exact) request.train.micro_batch_tokens.reset();
   request.train.micro_batches_per_pass.reset();
   all.push_back(request);
   if (std::exchange(request.objective.sampling_batch, std::nullopt)) all.insert(all.end(), {fewer_texts, request});
@@ -35,6 +36,7 @@ std::vector<Recipe> freer_requests(Recipe request) {
   all.push_back(request);
   request.parallel.overlap = false;
   all.push_back(request);
+  if (std::exchange(request.train.micro_batch_tokens, std::nullopt)) all.push_back(request);
   return all;
 }
 

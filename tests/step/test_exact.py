@@ -127,6 +127,16 @@ def test_auto_goes_by_the_data_alone_and_idle_ranks_are_pointed_out(tiny, token_
     assert "too few" not in plan("--nproc=2", "train.batch=22").stderr
 
 
+def test_memory_advice_keeps_the_micro_batches_if_it_can(tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 16, "num_attention_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 2000, **sizes}))
+    words = ["plan", f"model={tmp_path}", "data.max_length=256", "lora.rank=8", "train.precision=fp32"]
+    words += ["train.exact=true", "train.recompute=false", "parallel.offload=none"]
+    needed = json.loads(shardtune(*words, "parallel.memory_limit=8GiB", "--json").stdout)["peak_host_bytes"]
+    advice = shardtune(*words, f"parallel.memory_limit={needed * 9 // 10}B").stdout
+    assert "it would fit with train.recompute=true," in advice
+
+
 @pytest.mark.parametrize(
     "setting",
     [
