@@ -141,9 +141,15 @@ void check_replica_settings(const recipe::Recipe& recipe, const launch::Launch& 
 // that would be left with one thread, which costs more than a difference in rounding does.
 bool needs_same_matmuls_as_peers(const PreparedRun& run) {
   const planning::Plan& plan = run.plan;
+  const auto uses_aten = [](const model::Architecture& model) {
+    const model::Cost cost = model.cost(1);
+    return cost.autograd > 0 || cost.cpu_scratch_with_dropout > 0;
+  };
+  // Replicas that train apart get their common weights from the outer step, which has no matmul.
   return plan.fault_tolerance.is_replica() && plan.optimizer.name == optim::Optimizer::kMuon &&
-         !plan.arithmetic.on_gpu() && plan.arithmetic.kernels == recipe::KernelChoice::kTuned &&
-         run.files.architecture.cost(1).autograd == 0;
+         plan.optimizer.sync == optim::Sync::kEveryStep && !plan.arithmetic.on_gpu() &&
+         plan.arithmetic.kernels == recipe::KernelChoice::kTuned && !uses_aten(run.files.architecture) &&
+         !(plan.second && uses_aten(plan.second->architecture));
 }
 
 quorum::ReplicaOptions replica_options(const PreparedRun& run, const shard::ShardedStore& store) {
