@@ -15,7 +15,8 @@
 namespace shardtune::exporting {
 namespace {
 
-constexpr int kTransferThreads = 2;
+// Beyond those that compute. With fewer, the disk and the cores often wait for each other.
+constexpr int kTransferThreads = 4;
 constexpr int kMostComputeThreads = 30;  // More would only wait for the disk.
 
 // A matmul reads its whole right factor for each tile, so a tile should be tall. All tiles together take this much.
