@@ -153,12 +153,13 @@ void Reduction::sum(int64_t unit, const Round& round, float scale) {
   if (link.members() == 1) return on_tile_(round);
   if (!buffers_ || buffers_->replicas < link.members())
     buffers_.emplace(link.members(), wire_type_, kernels_, traffic_);
+  Buffers& buffers = *buffers_;
   const shard::OwnedShard& any = shards_.front();
   const int64_t words_per_element = summed_of(any).size() / any.layout.shard_elements;
   const int64_t blocks = std::min(part_words(link) * link.members(), kTileElements) / ops::kBlockElements;
   const int64_t longest = blocks / words_per_element * ops::kBlockElements;
   for (const SumRoute& route : route_sum(link.maps(), link.own().place, link.own().rank, unit, longest)) {
-    sum_tile(route, link, *buffers_, scale);
+    sum_tile(route, link, buffers, scale);
     on_tile_(round);
   }
 }
