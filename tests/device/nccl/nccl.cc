@@ -13,9 +13,11 @@
 #include <chrono>
 #include <csignal>
 #include <cstdlib>
+#include <functional>
 #include <map>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -85,6 +87,14 @@ void check_buffers(const ncclComm& comm, Kind kind, std::span<const std::byte> i
   if (overlaps && !is_in_place) throw RunError("stand-in: a collective's buffers overlap, but not at its own shard");
 }
 
+// An all-gather in place only sends the member's own part, which another stream may therefore read meanwhile.
+std::vector<Access> accesses_of(Kind kind, std::span<const std::byte> in, std::span<const std::byte> out) {
+  const std::byte* const end = out.data() + out.size();
+  const bool is_in_place = std::less_equal()(out.data(), in.data()) && std::less()(in.data(), end);
+  if (kind != Kind::kAllGather || !is_in_place) return {{in}, {out, /*writes=*/true}};
+  return {{in}, {{out.data(), in.data()}, /*writes=*/true}, {{in.data() + in.size(), end}, /*writes=*/true}};
+}
+
 ncclResult_t start_collective(ncclComm& comm, Call call, const void* send, void* receive, cudaStream_t handle) {
   const auto held = lock();
   const int stream = current_stream();
@@ -97,7 +107,7 @@ ncclResult_t start_collective(ncclComm& comm, Call call, const void* send, void*
   const std::span out(static_cast<std::byte*>(receive), call.kind == Kind::kAllGather ? shard * size : shard);
   check_buffers(comm, call.kind, in, out);
   const char* const name = kCollectiveNames.at(static_cast<size_t>(call.kind));
-  begin_work(name, std::array{Access{in}, Access{out, /*writes=*/true}});
+  begin_work(name, accesses_of(call.kind, in, out));
   catch_up();
   comm.finish_last_call();
   trace(fmt::format(R"({{"op": "{}", "bytes": {}, "members": {}, "communicator": {}, "gpu": {}, "interface": "{}"}})",
