@@ -19,7 +19,7 @@ def write_sample(folder: Path, vocabulary: int, length: int) -> Path:
 
 def print_growth(model: Path, vocabulary: int) -> None:
     # Recomputation would hide the growth.
-    settings = [*LORA, "train.recompute=false", f"data.max_length={LENGTHS[-1]}"]
+    settings = [*LORA, "train.steps=1", "train.recompute=false", f"data.max_length={LENGTHS[-1]}"]
     print_header("Tokens", "Peak, MiB", "KiB for each token added")
     before: tuple[int, float] | None = None
     for length in LENGTHS:
