@@ -56,15 +56,8 @@ struct Panels {
   int64_t pitch;
 };
 
-// sums = scale * a product, or that is added to them. They have room for whole strips and whole vectors.
-struct Sums {
-  float* corner;
-  int64_t stride;
-  int64_t rows;
-  int64_t cols;
-  Write write;
-  float scale;
-};
+// Here a target has room for whole strips and whole vectors.
+using Sums = TileTarget;
 
 // Adds the product of a column of the strip and a row of the panel, which `take` makes into values of type T.
 template <typename T, typename Layout, int kRows, int kVectors, typename Take>
