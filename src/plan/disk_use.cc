@@ -32,18 +32,21 @@ std::string file_size_obstacle(const Layout& layout, const Footprint& footprint,
 }
 
 // An adapter's state is small beside the layers' inputs.
-const char* way_to_offload_less(const Layout& layout, const Job& job) {
+const char* way_to_offload_less(const Layout& layout, const Footprint& footprint, const Job& job) {
+  if (footprint.shadow_on_disk > 0) return "set fault_tolerance.shadow=false";
   if (layout.offload == shard::Offload::kDisk && !job.model.adapter) return "use LoRA (lora.rank=16)";
   return layout.offload_activations == shard::Offload::kDisk ? "lower data.max_length" : "lower lora.rank";
 }
 
 }  // namespace
 
-DiskUse check_disks(const Layout& layout, const Footprint& footprint, const Job& job, int64_t result) {
+DiskUse check_disks(const recipe::Recipe& request, const Layout& layout, const Footprint& footprint, const Job& job) {
+  const int64_t result = job.model.trained_parameter_count() * bytes_of(save_type(request, job.model));
+  const int64_t of_a_rank = footprint.offloaded_to_disk + footprint.shadow_on_disk;
   const int64_t checkpoint = checkpoint_bytes(job);
   const int64_t kept = job.training.checkpoint.keep + 1;
   const int64_t checkpoints = kept * checkpoint;
-  DiskUse use{checkpoints + result + footprint.offloaded_to_disk * job.machine.ranks};
+  DiskUse use{checkpoints + result + of_a_rank * job.machine.ranks};
   if (job.machine.is_elsewhere()) return use;
   use.obstacle = file_size_obstacle(layout, footprint, job, checkpoint, result);
   if (!use.obstacle.empty()) return use;
@@ -51,7 +54,7 @@ DiskUse check_disks(const Layout& layout, const Footprint& footprint, const Job&
   const std::string& offload_dir = layout.offload_dir;
   const launch::FileSystem for_output = launch::FileSystem::of(job.checkpoints);
   const launch::FileSystem for_offload = launch::FileSystem::of(offload_dir);
-  const int64_t offloaded = footprint.offloaded_to_disk * job.machine.local_ranks;
+  const int64_t offloaded = of_a_rank * job.machine.local_ranks;
   if (offloaded > 0 && for_offload.in_memory) {
     const int64_t needed = offloaded + footprint.peak_host_bytes() * job.machine.local_ranks;
     if (needed > launch::free_memory()) {
@@ -67,7 +70,7 @@ DiskUse check_disks(const Layout& layout, const Footprint& footprint, const Job&
   if (offloaded > for_offload.free_bytes) {
     use.obstacle = fmt::format(
         "offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
-        format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes), way_to_offload_less(layout, job));
+        format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes), way_to_offload_less(layout, footprint, job));
     return use;
   }
   const int64_t beside = for_offload.id == for_output.id ? offloaded : 0;

@@ -12,7 +12,7 @@ struct DiskUse {
   std::string warning;
 };
 
-// What a run's checkpoints, offload and `result` (in bytes) take, and whether the disks have room for them.
-DiskUse check_disks(const Layout& layout, const Footprint& footprint, const Job& job, int64_t result);
+// What a run's checkpoints, offload, shadows and result take, and whether the disks have room for them.
+DiskUse check_disks(const recipe::Recipe& request, const Layout& layout, const Footprint& footprint, const Job& job);
 
 }  // namespace shardtune::planning

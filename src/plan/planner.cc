@@ -14,6 +14,7 @@
 #include "plan/layout_warnings.h"
 #include "plan/memory_advice.h"
 #include "plan/optimizer_settings.h"
+#include "plan/shadow_settings.h"
 #include "plan/sharing.h"
 
 namespace shardtune::planning {
@@ -48,12 +49,14 @@ int64_t memory_limit(const Recipe& request, const Job& job) {
   if (job.machine.is_elsewhere())
     throw InputError("say how much memory each GPU has, as in parallel.memory_limit=80GiB");
   return job.machine.gpu ? usual_gpu_memory_limit(job.machine.local_ranks)
-                         : usual_memory_limit(job.machine.local_ranks);
+                         : usual_memory_limit(job.machine.local_ranks, job.machine.kept_bytes);
 }
 
 }  // namespace
 
-int64_t usual_memory_limit(int local_ranks) { return usable_share(launch::free_memory() / local_ranks); }
+int64_t usual_memory_limit(int local_ranks, int64_t kept_bytes) {
+  return usable_share((launch::free_memory() + kept_bytes) / local_ranks);
+}
 
 int64_t usual_gpu_memory_limit(int local_ranks, bool may_share) {
   const int gpus = std::min(local_ranks, ops::find_gpus().count);
@@ -77,15 +80,14 @@ Forecast choose_layout(const Recipe& request, const Job& given) {
   bounded.parallel.memory_limit = std::min(limit, ulimit.bytes);
   bounded.parallel.offload_dir = request.parallel.offload_dir.value_or(job.training.output.string());
 
-  const Candidate chosen = with_fewest_recomputed(search(bounded, job), request, job);
-  const int64_t trained = job.model.trained_parameter_count();
+  Candidate chosen = with_fewest_recomputed(search(bounded, job), request, job);
+  const Shadow shadow = place_shadow(request, chosen, job);
   std::vector<std::string> warnings = layout_warnings(request, chosen, job);
-  const DiskUse disks =
-      check_disks(chosen.layout, chosen.footprint, job, trained * bytes_of(save_type(request, job.model)));
+  const DiskUse disks = check_disks(request, chosen.layout, chosen.footprint, job);
   if (!disks.warning.empty()) warnings.push_back(disks.warning);
   const bool fits = fits_memory(chosen, job);
   if (fits) std::ranges::move(slowdowns(request, chosen, job, ulimit.name), std::back_inserter(warnings));
-  Plan plan{job.training, chosen.layout, chosen.engine};
+  Plan plan{job.training, chosen.layout, chosen.engine, shadow};
   note_idle_ranks(plan, job, warnings);
   // Otherwise it stays auto, as it would hold back a copy of the recipe with a larger batch.
   if (chosen.sampling_batch < job.workload.sampling_batch()) plan.objective.sampling_batch = chosen.sampling_batch;
@@ -93,7 +95,7 @@ Forecast choose_layout(const Recipe& request, const Job& given) {
           .machine = job.machine,
           .footprint = chosen.footprint,
           .workload = std::make_shared<Workload>(job.workload.sampling_at_once(chosen.sampling_batch)),
-          .trained_parameters = trained,
+          .trained_parameters = job.model.trained_parameter_count(),
           .disk_bytes = disks.bytes,
           .obstacle = fits ? disks.obstacle : memory_obstacle(bounded, chosen, job, ulimit.name),
           .warnings = std::move(warnings)};

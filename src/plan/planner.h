@@ -37,7 +37,7 @@ struct Forecast {
 Forecast choose_layout(const recipe::Recipe& request, const Job& given);
 
 // A rank's share of the memory that is free now.
-int64_t usual_memory_limit(int local_ranks);
+int64_t usual_memory_limit(int local_ranks, int64_t kept_bytes = 0);
 int64_t usual_gpu_memory_limit(int local_ranks, bool may_share = false);
 
 }  // namespace shardtune::planning

@@ -4,6 +4,11 @@ namespace shardtune::recipe {
 
 std::vector<Key> fault_tolerance_keys() {
   return {
+      key("fault_tolerance.shadow", in(&FaultToleranceOptions::shadow),
+          "Whether each rank's trained weights and optimizer state are also kept outside it, on another host if there "
+          "is one, so that a restart loses no step. auto keeps them if the run can restart and they fit.")
+          .unset_by("auto")
+          .may_change(),
       key("fault_tolerance.lighthouse", in(&FaultToleranceOptions::lighthouse),
           "The address of a lighthouse, which makes this run one replica of a fault-tolerant job. With none, "
           "TORCHFT_LIGHTHOUSE is used if it is set.")

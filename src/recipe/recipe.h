@@ -73,6 +73,7 @@ struct FaultToleranceOptions {
   bool is_replica() const { return !lighthouse.empty(); }
   int64_t replica_timeout_ms() const { return timeout_ms.value_or(10'000); }
 
+  std::optional<bool> shadow;
   std::string lighthouse;
   std::string replica;  // Empty for auto.
   int64_t min_replicas = 1;
