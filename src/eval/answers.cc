@@ -15,15 +15,6 @@ namespace {
 constexpr int64_t kSpareTokens = 16;
 constexpr int64_t kOpenEndedTokens = 256;
 
-// The last run of trained tokens, as [begin, end). The first token is always left as a prompt.
-std::pair<int64_t, int64_t> last_answer(const data::Sample& sample) {
-  int64_t end = sample.size();
-  while (sample.labels[end - 1] == data::kUntrained) --end;
-  int64_t begin = end;
-  while (begin > 1 && sample.labels[begin - 1] != data::kUntrained) --begin;
-  return {begin, end};
-}
-
 int64_t most_tokens(const recipe::EvalOptions& options, int64_t expected) {
   const bool is_open_ended = wants(options, "bleu") || wants(options, "sentence_bleu") || wants(options, "judge") ||
                              !Caller::get().metrics().empty();
@@ -36,6 +27,14 @@ int64_t answered(const data::Dataset& samples, const recipe::EvalOptions& option
 }
 
 }  // namespace
+
+std::pair<int64_t, int64_t> last_answer(const data::Sample& sample) {
+  int64_t end = sample.size();
+  while (sample.labels[end - 1] == data::kUntrained) --end;
+  int64_t begin = end;
+  while (begin > 1 && sample.labels[begin - 1] != data::kUntrained) --begin;
+  return {begin, end};
+}
 
 generate::Room answer_room(const data::Dataset& samples, const recipe::EvalOptions& options, int ranks) {
   std::vector<int64_t> rows(answered(samples, options));

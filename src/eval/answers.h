@@ -12,6 +12,9 @@
 // Having the model write each sample's last answer, greedily, from the tokens before it.
 namespace shardtune::eval {
 
+// The last run of trained tokens, as [begin, end). The first token is always left as a prompt.
+std::pair<int64_t, int64_t> last_answer(const data::Sample& sample);
+
 // What each of `ranks` ranks needs for that. Nothing if no metric wants answers.
 generate::Room answer_room(const data::Dataset& samples, const recipe::EvalOptions& options, int ranks);
 

@@ -39,6 +39,15 @@ std::string adapter_rows(const Source& adapter, const ModelPlan& plan) {
       counted(std::ranges::count_if(plan.tensors, &TensorPlan::is_changed), "tensor"));
 }
 
+// The metadata, the title and the table's first row.
+std::string start_of_card(const Origin& origin, std::string_view library, std::string_view after_name) {
+  std::string card = fmt::format("---\nlibrary_name: {}\n", library);
+  if (!origin.folder.empty()) card += licence_lines(origin.folder / "README.md");
+  if (origin.on_hub) card += fmt::format("base_model: {}\n", origin.name);
+  return card + fmt::format("tags:\n- shardtune\n---\n\n# {}{}\n\n| | |\n| --- | --- |\n| Base model | {} |\n",
+                            short_name(origin.name), after_name, origin.on_hub ? origin.name : short_name(origin.name));
+}
+
 }  // namespace
 
 std::string short_name(const std::string& name) {
@@ -55,11 +64,7 @@ std::string model_card(const ModelInputs& inputs, const ModelPlan& plan) {
   int64_t parameters = 0;
   for (const TensorPlan& tensor : plan.tensors) parameters += tensor.info.elements();
 
-  std::string card = "---\nlibrary_name: transformers\n" + licence_lines(origin.folder / "README.md");
-  if (origin.on_hub) card += fmt::format("base_model: {}\n", origin.name);
-  card += fmt::format("tags:\n- shardtune\n---\n\n# {}{}\n\n| | |\n| --- | --- |\n| Base model | {} |\n",
-                      short_name(origin.name), is_tuned ? ", fine-tuned" : "",
-                      origin.on_hub ? origin.name : short_name(origin.name));
+  std::string card = start_of_card(origin, "transformers", is_tuned ? ", fine-tuned" : "");
   if (inputs.adapter) card += adapter_rows(*inputs.adapter, plan);
   for (const auto& [what, value] : inputs.facts) card += fmt::format("| {} | {} |\n", what, value);
   card += fmt::format("| Weights | {} in {} |\n\nWritten by shardtune. The base model's licence applies.\n",
@@ -76,7 +81,12 @@ print(generate({}))
 )",
                         chat_template_in(plan.files) ? R"([{"role": "user", "content": "Hello"}])" : R"("Hello")");
   }
-  return card;
+  return card + inputs.evaluation;
+}
+
+std::string brief_card(const Origin& origin, bool is_adapter, const std::string& evaluation) {
+  return start_of_card(origin, is_adapter ? "peft" : "transformers", is_adapter ? ", an adapter" : ", fine-tuned") +
+         "\nWritten by shardtune. The base model's licence applies.\n" + evaluation;
 }
 
 }  // namespace shardtune::exporting

@@ -12,4 +12,7 @@ std::string short_name(const std::string& name);
 // A README.md with the Hub's metadata. The base's licence is carried over from its own card.
 std::string model_card(const ModelInputs& inputs, const ModelPlan& plan);
 
+// The same for a result that leaves as it was saved. `evaluation` is as in ModelInputs.
+std::string brief_card(const Origin& origin, bool is_adapter, const std::string& evaluation);
+
 }  // namespace shardtune::exporting

@@ -26,6 +26,7 @@ struct ModelInputs {
   std::vector<std::pair<std::string, std::string>> facts;  // For the model card.
   std::string default_system;                              // To put into the chat template, unless it is empty.
   std::optional<SavedTypes> saved_types;  // For a run of all weights, whose checkpoint has them in fp32.
+  std::string evaluation;                 // A section of the model card, or nothing.
 };
 
 // A Hugging Face model that is ready to be written: all that can be checked without reading its weights has been.

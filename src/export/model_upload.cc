@@ -59,10 +59,12 @@ bool would_shadow_a_model(const std::string& path) {
 
 }  // namespace
 
-std::string push_files(const fs::path& path, const hub::UploadOptions& options) {
+std::string push_files(const fs::path& path, const hub::UploadOptions& options,
+                       const std::optional<std::string>& card) {
   const hub::Settings settings = hub::Settings::from_environment();
-  const std::vector<hub::LocalFile> files =
+  std::vector<hub::LocalFile> files =
       fs::is_directory(path) ? files_under(path) : std::vector{local_file(path, path.filename())};
+  if (card) files.emplace_back("README.md", hub::Body::of(*card));
   for (const hub::LocalFile& file : files) hub::check_can_be_published(file, settings);
   hub::Upload upload(settings, options);
   upload.check_card(files);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "export/shards.h"
@@ -9,8 +10,9 @@
 // address, and throw as hub::Upload does.
 namespace shardtune::exporting {
 
-// Sends a file, or all of a folder's files but the hidden ones, as they are.
-std::string push_files(const fs::path& path, const hub::UploadOptions& options);
+// Sends a file, or all of a folder's files but the hidden ones, as they are. A `card` goes with them as README.md.
+std::string push_files(const fs::path& path, const hub::UploadOptions& options,
+                       const std::optional<std::string>& card = std::nullopt);
 
 // Makes and sends one shard after the other, in a file in `staging` that vanishes even if the process is killed.
 std::string push_model(const ModelPlan& plan, const fs::path& staging, const ShardOptions& shards,

@@ -123,22 +123,7 @@ std::optional<ModelInUse> find_reference(const ModelInUse& model, const std::str
         "objective.name=simpo, which needs none",
         model.recipe.model);
   }
-  const run::PastRun run(model.run);
-  ModelInUse reference{.recipe = run.recipe()};
-  if (!run.has_its_first_adapter()) {
-    throw InputError("the run's reference, {}, has changed or gone; say where it is with --reference",
-                     run.recipe().lora.init);
-  }
-  if (!run.base_is_on_hub()) {
-    const std::string& base = scored.adapter || model.trained ? model.recipe.model : run.recipe().model;
-    if (!fs::is_directory(base))
-      throw InputError("the run's reference is no longer at {}; say where it is with --reference", base);
-    run.check_base(base);
-    reference.recipe = run.recipe_on(base);
-  }
-  // Rounding that only one of the two had would pass for a reward.
-  reference.recipe.lora.quantize = model.recipe.lora.quantize;
-  return reference;
+  return find_start(model, scored.adapter.has_value(), "; say where it is with --reference");
 }
 
 // The reference is gone again before the scored model is read.
@@ -156,6 +141,31 @@ void score_with(const ModelInUse& reference, const data::Dataset& set, planning:
 
 }  // namespace
 
+ModelInUse find_start(const ModelInUse& model, bool has_adapter, std::string_view advice) {
+  const run::PastRun run(model.run);
+  ModelInUse start{.recipe = run.recipe()};
+  if (!run.has_its_first_adapter())
+    throw InputError("the run's reference, {}, has changed or gone{}", run.recipe().lora.init, advice);
+  if (!run.base_is_on_hub()) {
+    const std::string& base = has_adapter || model.trained ? model.recipe.model : run.recipe().model;
+    if (!fs::is_directory(base)) throw InputError("the run's reference is no longer at {}{}", base, advice);
+    run.check_base(base);
+    start.recipe = run.recipe_on(base);
+  }
+  // Rounding that only one of the two had would pass for a reward.
+  start.recipe.lora.quantize = model.recipe.lora.quantize;
+  return start;
+}
+
+ScoredSet load_scored_set(const ModelInUse& model, const planning::ModelSettings& settings,
+                          const data::ChatFormat& format) {
+  const planning::Task asked = planning::task_for(model.recipe, settings);
+  if (asked.objective.has_head()) check_has_head(settings.config.head, asked.data.task);
+  data::Dataset set = load_scored(model, asked, format);
+  check_labels(set, asked.data, settings.config.head.outputs);
+  return {planning::resolve_objective(asked, set), std::move(set)};
+}
+
 void add_references(planning::Engine& engine, std::span<unit::Sample> samples,
                     const std::function<void()>& between_passes) {
   eval::with_progress("reference", between_passes, [&](const auto& listener) {
@@ -170,11 +180,7 @@ eval::Report evaluate(const ModelInUse& model, const ScoringOptions& options) {
   const recipe::Recipe& recipe = model.recipe;
   const planning::ModelSettings settings(recipe);
   const data::ChatFormat format = planning::load_format(settings.source, recipe);
-  const planning::Task asked = planning::task_for(recipe, settings);
-  if (asked.objective.has_head()) check_has_head(settings.config.head, asked.data.task);
-  const data::Dataset set = load_scored(model, asked, format);
-  check_labels(set, asked.data, settings.config.head.outputs);
-  const planning::Task task = planning::resolve_objective(asked, set);
+  const auto [task, set] = load_scored_set(model, settings, format);
   recipe::EvalOptions wanted = recipe.eval;
   if (options.wants_predictions && set.task() == data::Task::kNextToken) wanted.metrics.emplace_back("exact_match");
   planning::check_eval_settings(wanted, set.task(), task.objective);

@@ -1,6 +1,7 @@
 #include "publish/export_inputs.h"
 
 #include "base/log.h"
+#include "comparison/summary.h"
 #include "export/model_card.h"
 #include "export/model_folder.h"
 #include "hub/names.h"
@@ -93,11 +94,13 @@ ModelInputs open_peft_folder(const hub::ModelSource& source, const std::string& 
   Source opened = open_model(found);
   run::check_adapter_base(adapter.folder, found.folder(), found.name());
   // Other trainers record only the base's name, and a copy may go by any.
-  if (!fs::exists(adapter.folder / model::kBaseDigestFile) && !recorded.name.empty() &&
+  const bool is_its_base = fs::exists(adapter.folder / model::kBaseDigestFile);
+  if (!is_its_base && !recorded.name.empty() &&
       exporting::short_name(recorded.name) != exporting::short_name(found.name())) {
     log::warn("{} was made for {:?}; make sure that {} is the same model", adapter.name, recorded.name, found.name());
   }
-  return {std::move(opened), std::move(adapter)};
+  const std::string evaluation = is_its_base ? comparison::card_section(adapter.folder) : "";
+  return {.base = std::move(opened), .adapter = std::move(adapter), .evaluation = evaluation};
 }
 
 ops::DType saved_type(const recipe::Recipe& recipe) {
@@ -126,7 +129,10 @@ ModelInputs open_run(const run::PastRun& run, const std::string& name, const std
   const recipe::Recipe& recipe = run.recipe();
   const std::optional<fs::path>& result = run.result();
   ModelInputs inputs{.facts = {{"Training", run.summary()}}};
-  if (result) inputs.default_system = run.fingerprint().system_text_to_add;
+  if (result) {
+    inputs.default_system = run.fingerprint().system_text_to_add;
+    inputs.evaluation = comparison::card_section(*result);
+  }
   if (result && !run.trained_adapter()) {
     if (!base.empty()) refuse_base(name);
     inputs.base = run.open_result();
@@ -162,7 +168,7 @@ ModelInputs open_for_export(const std::string& name, const std::string& base) {
   const hub::ModelSource source = locate(name);
   if (holds_adapter(source)) return open_peft_folder(source, base);
   if (!base.empty()) refuse_base(name);
-  return {open_model(source)};
+  return {.base = open_model(source), .evaluation = comparison::card_section(source.folder())};
 }
 
 ModelInputs open_for_merge(const std::string& adapter, const std::string& base) {

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/near_path.h"
 #include "base/quantity.h"
+#include "comparison/summary.h"
 #include "export/gguf/gguf_file.h"
 #include "export/model_folder.h"
 #include "export/model_upload.h"
@@ -87,7 +88,9 @@ fs::path write_adapter(const std::string& source, const fs::path& out, const Exp
   const DType type = folder_type(options.type).value_or(DType::kF32);
   exporting::check_is_free(out);
   const exporting::Source adapter = open_adapter_of_run(source, options.base);
-  const ModelPlan plan = ModelPlan::of_adapter(adapter, type);
+  ModelPlan plan = ModelPlan::of_adapter(adapter, type);
+  if (const std::optional<std::string> card = comparison::card_of_result(adapter.folder))
+    plan.files["README.md"] = *card;
   exporting::write_model_folder(plan, out, shard_options(options));
   log::info("Wrote {} in {}", format_bytes(bytes_of(plan.tensors)), ops::name_of(plan.type));
   return out;
@@ -150,7 +153,7 @@ std::string push(const fs::path& named, const PushOptions& options) {
           "leave them out, or add --merge for an adapter",
           source.string());
     }
-    return exporting::push_files(source, options.upload);
+    return exporting::push_files(source, options.upload, comparison::card_of_result(source));
   }
   const std::optional<DType> type = folder_type(model.type);
   const ModelInputs inputs = open_for_export(source, model.base);

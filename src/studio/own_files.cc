@@ -4,13 +4,14 @@
 
 #include <algorithm>
 
+#include "comparison/stored_report.h"
 #include "export/companion_files.h"
 #include "run/run_folder.h"
 
 namespace shardtune::studio {
 namespace {
 
-enum class Kind : uint8_t { kRun, kResult, kExports, kExport, kCheckpoints, kPredictions, kOwn, kForeign };
+enum class Kind : uint8_t { kRun, kResult, kExports, kExport, kCheckpoints, kPredictions, kReports, kOwn, kForeign };
 
 bool is_one_of(const std::string& name, std::initializer_list<const char*> patterns) {
   return std::ranges::any_of(patterns, [&](const char* pattern) { return fnmatch(pattern, name.c_str(), 0) == 0; });
@@ -22,6 +23,7 @@ Kind kind_in_run(const std::string& name) {
   using run::RunFolder;
   if (name.starts_with(RunFolder::kReplicaPrefix)) return Kind::kRun;
   if (name == RunFolder::kModel || name == RunFolder::kAdapter) return Kind::kResult;
+  if (name == comparison::kReportsFolder) return Kind::kReports;
   if (name == "exports") return Kind::kExports;
   // Copies of the checkpoints that the run started from and learnt from.
   if (name == "start" || name == "teacher-copy") return Kind::kExport;
@@ -52,6 +54,8 @@ Kind kind_of(const std::string& name, Kind parent) {
       return own_if(checkpoint::Directory::is_own_name(name));
     case Kind::kPredictions:
       return own_if(run::RunFolder::is_predictions_file(name));
+    case Kind::kReports:
+      return own_if(is_one_of(name, {"*.json", "*.html"}) && comparison::is_report_name(fs::path(name).stem()));
     default:
       return own_if(is_of_model(name));
   }

@@ -50,6 +50,9 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
                  format_count(second->architecture.parameter_count()));
   }
   log::summary("layout: {}", planning::describe_layout(run.plan, {launch.ranks, launch.local_ranks}));
+  if (launch.is_restarted() && run.plan.checkpoint.every == 0 && run.plan.shadow == planning::Shadow::kNone &&
+      !run.plan.fault_tolerance.is_replica())
+    log::warn("checkpoint.every is 0 and the run has no shadows, so each restart begins again at step 1");
   const planning::Footprint& footprint = run.footprint;
   const bool on_gpu = run.plan.engine.store.on_gpu;
   log::info("memory: {} {}, of {}", format_bytes(on_gpu ? footprint.peak_device_bytes() : footprint.peak_host_bytes()),
@@ -69,6 +72,8 @@ void show_how_to_try(const PreparedRun& run) {
   command.emplace_back(!writes_text         ? "data.validation=FILE"
                        : run.data.has_chats ? "--prompt 'Your question'"
                                             : "--raw --prompt 'The start of a text'");
+  log::line(
+      wrap_command(std::vector<std::string>{"is it better? " + program, "report", shell_quote(run.output().string())}));
   if (!run.already_finished) log::summary("saved {}", run.result().string());
   log::line(wrap_command(command));
 }
