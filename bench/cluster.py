@@ -57,9 +57,18 @@ class Process:
         return self.popen.poll() is None
 
     def children(self) -> list[int]:
-        return [
-            int(word) for word in Path(f"/proc/{self.popen.pid}/task/{self.popen.pid}/children").read_text().split()
-        ]
+        """All but the keeper of its shadows."""
+        return [child for child, is_keeper in self._forked() if not is_keeper]
+
+    def keepers(self) -> list[int]:
+        return [child for child, is_keeper in self._forked() if is_keeper]
+
+    def _forked(self) -> list[tuple[int, bool]]:
+        forked = []
+        for child in Path(f"/proc/{self.popen.pid}/task/{self.popen.pid}/children").read_text().split():
+            with contextlib.suppress(OSError):
+                forked.append((int(child), Path(f"/proc/{child}/comm").read_text() == "shardtune-keep\n"))
+        return forked
 
     def send(self, number: int) -> None:
         if self.is_running():

@@ -38,14 +38,17 @@ ProcessExit reap(pid_t id) {
   return exit_of(wait_status);
 }
 
-// Renumbers them from 0, and closes all others. It runs after a fork among threads, so it may not allocate.
-void keep_only(std::span<int> descriptors) {
-  constexpr long kCloseRange = 436;  // Newer than the oldest glibc.
-  const int count = static_cast<int>(descriptors.size());
-  for (int& descriptor : descriptors) descriptor = fcntl(descriptor, F_DUPFD, count);
-  for (int i = 0; i < count; ++i) dup2(descriptors[i], i);
-  if (syscall(kCloseRange, count, ~0U, 0) == 0) return;
-  for (long i = std::min(sysconf(_SC_OPEN_MAX), 1L << 16); i >= count; --i) close(static_cast<int>(i));
+// The process in between ends at once, which leaves the other to init. Both callbacks return an exit status.
+template <typename Work, typename Refused>
+void detach(std::span<int> descriptors, const Work& work, const Refused& if_refused) {
+  const pid_t in_between = fork_and_run([&] {
+    for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_DFL);
+    keep_only_descriptors(descriptors);
+    setsid();
+    return fork_and_run(work) < 0 ? if_refused() : 0;
+  });
+  if (in_between < 0) throw RunError("cannot start a process: {}; raise `ulimit -u`", std::strerror(errno));
+  reap(in_between);
 }
 
 }  // namespace
@@ -156,19 +159,32 @@ void start_detached(const std::string& program, const std::vector<std::string>& 
     [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, failure.data(), failure.size());
     return 1;
   };
-  // The process in between ends at once, which leaves the program to init.
-  const pid_t in_between = fork_and_run([&] {
-    for (const int signal : {SIGINT, SIGTERM, SIGPIPE}) std::signal(signal, SIG_DFL);
-    keep_only(descriptors);
-    setsid();
-    const pid_t id = fork_and_run([&] {
-      execve(program.c_str(), c_argv.data(), c_environment.data());
-      return report_failure();
-    });
-    return id < 0 ? report_failure() : 0;
-  });
-  if (in_between < 0) throw RunError("cannot start a process: {}; raise `ulimit -u`", std::strerror(errno));
-  reap(in_between);
+  const auto run = [&] {
+    execve(program.c_str(), c_argv.data(), c_environment.data());
+    return report_failure();
+  };
+  detach(descriptors, run, report_failure);
+}
+
+void fork_detached(std::vector<int> descriptors, const std::function<void()>& work) {
+  const auto run = [&] {
+    try {
+      work();
+      return 0;
+    } catch (const std::exception&) {
+      return 1;
+    }
+  };
+  detach(descriptors, run, [] { return 1; });
+}
+
+void keep_only_descriptors(std::span<int> descriptors) {
+  constexpr long kCloseRange = 436;  // Newer than the oldest glibc.
+  const int count = static_cast<int>(descriptors.size());
+  for (int& descriptor : descriptors) descriptor = fcntl(descriptor, F_DUPFD, count);
+  for (int i = 0; i < count; ++i) dup2(descriptors[i], i);
+  if (syscall(kCloseRange, count, ~0U, 0) == 0) return;
+  for (long i = std::min(sysconf(_SC_OPEN_MAX), 1L << 16); i >= count; --i) close(static_cast<int>(i));
 }
 
 std::vector<char*> as_c_strings(const std::vector<std::string>& words) {

@@ -98,6 +98,12 @@ void start_detached(const std::string& program, const std::vector<std::string>& 
                     const std::vector<std::string>& environment, std::vector<int> descriptors,
                     std::string_view failure);
 
+// Likewise for a copy of this process that runs `work`, and ends when that returns.
+void fork_detached(std::vector<int> descriptors, const std::function<void()>& work);
+
+// Renumbers them from 0, and closes all others. It allocates nothing, and so may follow a fork among threads.
+void keep_only_descriptors(std::span<int> descriptors);
+
 // The words as execve takes them, with a null pointer last.
 std::vector<char*> as_c_strings(const std::vector<std::string>& words);
 

@@ -14,6 +14,8 @@ constexpr double kShadowDiskBytesPerSecond = 1e9;
 // Empty if nothing stands in the way.
 std::string obstacle_to_shadow(const Training& training) {
   if (training.fault_tolerance.is_replica()) return "a lighthouse, since a replica heals from the others";
+  if (training.optimizer.name == optim::Optimizer::kMuon)
+    return "optimizer.name=muon, whose update needs whole matrices and so more than a shadow has";
   return "";
 }
 

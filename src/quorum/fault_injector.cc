@@ -19,10 +19,11 @@ namespace shardtune::quorum {
 namespace {
 
 // `held` is what a `hold` is renamed to while it lasts.
-enum Action : uint8_t { kKill, kFreeze, kFail, kDrop, kHold, kHeld };
-constexpr std::array<std::string_view, 6> kActions = {"kill", "freeze", "fail", "drop", "hold", "held"};
-constexpr std::array<std::string_view, 8> kPhases = {"forward", "update",  "save", "reduce",
-                                                     "vote",    "verdict", "heal", "serve"};
+enum Action : uint8_t { kKill, kFreeze, kFail, kDrop, kWipe, kHold, kHeld };
+constexpr std::array<std::string_view, 7> kActions = {"kill", "freeze", "fail", "drop", "wipe", "hold", "held"};
+constexpr std::array<std::string_view, 13> kPhases = {"load",    "forward",  "backward", "commit", "update",
+                                                      "save",    "validate", "result",   "reduce", "vote",
+                                                      "verdict", "heal",     "serve"};
 
 struct Fault {
   Action action;
@@ -56,7 +57,7 @@ std::optional<Fault> fault_named(std::string_view name) {
 std::string complaint_about(const fs::path& file) {
   return fmt::format(
       "SHARDTUNE_DRILL: {} is no fault; name it ACTION:PHASE:STEP or ACTION:PHASE:STEP:RANK, with an action of {} and "
-      "a phase of {} (the first three have nothing to drop)",
+      "a phase of {} (those before reduce have nothing to drop)",
       file.string(), fmt::join(std::span(kActions).first(kHeld), ", "), fmt::join(kPhases, ", "));
 }
 
@@ -65,7 +66,7 @@ std::vector<std::string> names_in(const fs::path& folder) {
   std::error_code gone;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, gone))
     names.push_back(entry.path().filename());
-  // A hold comes before a drop or freeze at the same moment.
+  // A wipe comes before a kill, and a hold before a drop or freeze at the same moment.
   std::ranges::sort(names, std::greater());
   return names;
 }
@@ -103,6 +104,7 @@ bool FaultInjector::reach(Phase phase, int64_t step) {
     if (fault->action == kHold) hold(folder_ / name);
     // Of replicas that share the folder, the first to get here has the fault.
     if (fault->action == kHold || !fs::remove(folder_ / name)) continue;
+    if (fault->action == kWipe && kill_keeper_) kill_keeper_();
     if (fault->action == kKill) std::raise(SIGKILL);
     if (fault->action == kFreeze) std::raise(SIGSTOP);
     if (fault->action == kFail) throw RunError("SHARDTUNE_DRILL has {}", name);

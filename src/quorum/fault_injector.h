@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <mutex>
 #include <set>
 #include <string>
@@ -14,11 +15,30 @@ namespace shardtune::quorum {
 // docs/fault-tolerance.md has the words.
 class FaultInjector {
  public:
-  // A run that is no replica has only the first three.
-  enum class Phase : uint8_t { kForward, kUpdate, kSave, kReduce, kVote, kVerdict, kHeal, kServe };
+  // Only a replica has those from kReduce on, and it lacks kBackward and kCommit.
+  enum class Phase : uint8_t {
+    kLoad,
+    kForward,
+    kBackward,
+    kCommit,
+    kUpdate,
+    kSave,
+    kValidate,
+    kResult,
+    kReduce,
+    kVote,
+    kVerdict,
+    kHeal,
+    kServe
+  };
 
   // Throws InputError for a folder that holds anything else.
   explicit FaultInjector(int rank);
+
+  bool is_in_use() const { return !folder_.empty(); }
+
+  // What the action `wipe` does. Without it, nothing.
+  void wipe_with(std::function<void()> kill_keeper) { kill_keeper_ = std::move(kill_keeper); }
 
   // Injects the faults of this phase that are due by `step`. Returns whether one of them drops the attempt.
   // Any thread may call it.
@@ -29,6 +49,7 @@ class FaultInjector {
 
   fs::path folder_;
   int rank_;
+  std::function<void()> kill_keeper_;
   std::mutex mutex_;
   std::set<std::string> warned_of_;
 };

@@ -15,7 +15,6 @@ namespace shardtune::run {
 LaterLines::LaterLines(const fs::path& output, int64_t checkpoint_step) : output_(output) {
   const SplitLog metrics = split_log(output / RunFolder::kMetricsFile, checkpoint_step);
   const SplitLog events = split_log(output / RunFolder::kEventsFile, checkpoint_step == 0 ? -1 : checkpoint_step);
-  last_step_ = std::max(metrics.last_step, checkpoint_step);
   metrics_ = metrics.later;
   evaluations_ = split_log(output / RunFolder::kEvalFile, checkpoint_step).later;
   events_ = events.later;
@@ -44,7 +43,7 @@ void LaterLines::add_to(const TensorBoardFile& events) const {
 }
 
 RunLog::RunLog(bool writes, const fs::path& output, int64_t steps, int64_t done, const planning::Footprint& planned)
-    : output_(output), steps_(steps), planned_bytes_(planned.peak_host_bytes()) {
+    : output_(output), steps_(steps), planned_bytes_(planned.peak_host_bytes() - planned.shadow_on_host) {
   if (!writes) return;
   open();
   tensorboard_.emplace(output, done == 0 ? 0 : done + 1);
@@ -86,24 +85,27 @@ void RunLog::jump_to(int64_t step) {
   progress_.emplace("train", steps_, step);
 }
 
-Json RunLog::stepped(int64_t step, const step::Totals& totals, double rate, const Json& details) {
+Json RunLog::line_for(int64_t step, const step::Totals& totals, double rate) const {
+  return {{"step", step},
+          {"loss", totals.loss},
+          {"grad_norm", totals.grad_norm},
+          {"lr", rate},
+          {"samples", totals.samples},
+          {"tokens", totals.tokens},
+          {"trained_tokens", totals.trained_tokens},
+          {"seconds", std::chrono::duration<double>(Clock::now() - last_line_).count()}};
+}
+
+Json RunLog::stepped(Json line, bool is_late) {
   const Clock::time_point now = Clock::now();
-  const double seconds = std::chrono::duration<double>(now - std::exchange(last_line_, now)).count();
-  Json line = {{"step", step},
-               {"loss", totals.loss},
-               {"grad_norm", totals.grad_norm},
-               {"lr", rate},
-               {"samples", totals.samples},
-               {"tokens", totals.tokens},
-               {"trained_tokens", totals.trained_tokens},
-               {"seconds", seconds}};
-  if (details.is_object()) line.update(details);
+  if (!is_late) line["seconds"] = std::chrono::duration<double>(now - std::exchange(last_line_, now)).count();
+  const int64_t step = line.at("step");
   if (tensorboard_) tensorboard_->add("train", step, line);
   add(metrics_, line);
   note_memory(step);
   // The speed shown is that of the last ten steps or so.
-  recent_tokens_ = 0.9 * recent_tokens_ + static_cast<double>(totals.tokens);
-  recent_seconds_ = 0.9 * recent_seconds_ + seconds;
+  recent_tokens_ = 0.9 * recent_tokens_ + line.at("tokens").get<double>();
+  recent_seconds_ = 0.9 * recent_seconds_ + line.at("seconds").get<double>();
   if (!progress_) return line;
   // GRPO's loss stays near 0, however well it learns.
   const char* const shown = line.contains("reward") ? "reward" : "loss";

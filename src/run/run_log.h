@@ -20,15 +20,12 @@ class LaterLines {
   LaterLines() = default;
   LaterLines(const fs::path& output, int64_t checkpoint_step);
 
-  int64_t last_step() const { return last_step_; }
-
   // Before the run has logged another step. The logs must then be opened anew.
   void put_back() const;
   void add_to(const TensorBoardFile& events) const;
 
  private:
   fs::path output_;
-  int64_t last_step_ = 0;
   std::string metrics_;
   std::string evaluations_;
   std::string events_;
@@ -44,8 +41,11 @@ class RunLog {
 
   void begin_steps(int64_t done);
   void sampled(int64_t step, const std::string& completions) const;  // Lines of JSON, or none.
-  // These three return their line. `details` is null, or an object with more fields.
-  Json stepped(int64_t step, const step::Totals& totals, double rate, const Json& details);
+  // What `stepped` takes, with the time so far. Any rank may ask, and add more fields.
+  Json line_for(int64_t step, const step::Totals& totals, double rate) const;
+  // These three return their line. The first brings its time up to date, unless it `is_late`: of a step that the ranks
+  // before a restart committed.
+  Json stepped(Json line, bool is_late = false);
   Json validated(int64_t step, const Json& scores, const std::string& summary) const;
   Json validated_result(int64_t step, const Json& scores, const std::string& summary) const;
   bool has_validated(int64_t step) const;

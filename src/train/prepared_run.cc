@@ -38,12 +38,16 @@ planning::Forecast plan_exact_sequel(const Recipe& request, const planning::Job&
 // Throws InputError unless the run fits.
 planning::Forecast plan_layout(const Recipe& request, const planning::TrainingInputs& inputs,
                                const model::Architecture& model, const launch::Launch& launch,
-                               const run::Fingerprint* earlier = nullptr) {
+                               const shadow::Survey& shadows, const run::Fingerprint* earlier = nullptr) {
   const planning::Workload workload(inputs, launch.ranks);
   const planning::Job job{inputs.training,
                           model,
                           workload,
-                          {.ranks = launch.ranks, .local_ranks = launch.local_ranks, .forked = launch.forks()},
+                          {.ranks = launch.ranks,
+                           .local_ranks = launch.local_ranks,
+                           .forked = launch.forks(),
+                           .restarts = launch.is_restarted(),
+                           .kept_bytes = shadows.kept_bytes},
                           run::RunFolder::checkpoints_of(inputs.training.output).path(),
                           planning::bytes_of(inputs.data)};
   const bool stays_exact = earlier != nullptr && request.train.exact && earlier->has("train.exact", "true");
@@ -115,6 +119,39 @@ void announce_new_start(const planning::Plan& plan) {
   log::warn("with no checkpoint to continue from, the run in {} starts again at step 1", plan.output.string());
 }
 
+int64_t last_logged_step(const run::RunFolder& folder) {
+  return run::split_log(folder.path() / run::RunFolder::kMetricsFile, 0).last_step;
+}
+
+// Shadows that were not kept up may be behind a checkpoint. The log tells that from a damaged one, which the run has
+// gone back behind.
+bool is_outdated(const shadow::Recovery& recovery, const run::RunFolder& folder) {
+  const std::vector<int64_t> saved = run::RunFolder::checkpoints_of(folder.path()).steps();
+  const int64_t step = recovery.commit.version.step;
+  return !saved.empty() && saved.back() > step && last_logged_step(folder) > step;
+}
+
+run::Predecessor predecessor_in(const shadow::Recovery& recovery) {
+  const std::string place = "the state in the shadows";
+  return {.place = place,
+          .fingerprint = run::Fingerprint::from_json(Json::parse(recovery.run), run::kRunFormatVersion, place),
+          .step = recovery.commit.version.step};
+}
+
+// Says where a run that goes on from the shadows starts, or that it cannot.
+void announce_shadows(const PreparedRun& run, const launch::Launch& launch) {
+  const int64_t done = run.first_step - 1;
+  if (run.shadows.recovery) log::info("going on from the shadows, after step {}", done);
+  const bool had_shadows = run.plan.shadow != planning::Shadow::kNone && run.shadows.has_keepers &&
+                           (run.shadows.has_history || !launch.restart_cause.empty());
+  if (!had_shadows || run.logged_step <= done) return;
+  log::warn("part of the state after step {} was lost together with its shadow, so the run goes back to {}",
+            run.logged_step,
+            run.shadows.recovery ? fmt::format("older shadows, of step {}", done)
+            : done > 0           ? fmt::format("the checkpoint of step {}", done)
+                                 : "its start");
+}
+
 // The best checkpoint's score cannot be compared with those on other samples.
 void put_aside_best(const checkpoint::Directory& checkpoints) {
   if (const std::optional<checkpoint::Best> best = checkpoint::Best::read(checkpoints.path()))
@@ -161,7 +198,7 @@ std::string PreparedRun::what_would_fit(int64_t available_bytes) const {
   return planning::what_would_fit(plan, job, available_bytes);
 }
 
-PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
+PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch, shadow::Survey shadows,
                               const checkpoint::Screening& screening) {
   const int threads = launch::threads_per_rank(1);
   run::RunFolder folder(planning::output_folder(given));
@@ -169,6 +206,8 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   checkpoint::Directory checkpoints = run::RunFolder::checkpoints_of(folder.path());
   const std::string resume = run::resume_in_effect(given, folder, checkpoints);
   std::vector<run::Predecessor> predecessors = run::find_predecessors(resume, folder);
+  if (shadows.recovery && is_outdated(*shadows.recovery, folder)) shadows.recovery.reset();
+  if (shadows.recovery) predecessors.push_back(predecessor_in(*shadows.recovery));
   if (!predecessors.empty()) hub::vouch_for_cached(hub::Vouched::kModelsAndData);
   const Recipe request =
       predecessors.empty() ? given : run::with_earlier_choices(given, predecessors.front().fingerprint);
@@ -192,7 +231,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   const planning::SecondModel* second = read.training.second.get();
   const bool is_on_hub =
       !read.settings.source.commit().empty() || (second != nullptr && !second->settings.source.commit().empty());
-  if (!is_finished && is_on_hub) plan_layout(request, read, read.settings.describe(), launch);
+  if (!is_finished && is_on_hub) plan_layout(request, read, read.settings.describe(), launch, shadows);
 
   // The weights.
   planning::InputsAndWeights opened = planning::open_weights(request, std::move(read));
@@ -212,9 +251,10 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
     return run;
   }
 
-  // The checkpoint, and then the layout, which completes the plan.
-  const std::optional<checkpoint::Checkpoint> resumed = run::choose_checkpoint(resume, checkpoints, threads, screening);
-  const int64_t done = resumed ? resumed->manifest.step : 0;
+  // The shadows or a checkpoint, and then the layout, which completes the plan.
+  const std::optional<checkpoint::Checkpoint> resumed =
+      shadows.recovery ? std::nullopt : run::choose_checkpoint(resume, checkpoints, threads, screening);
+  const int64_t done = shadows.recovery ? shadows.recovery->commit.version.step : resumed ? resumed->manifest.step : 0;
   if (resumed) {
     predecessors.push_back(run::Predecessor::of(resumed->folder, resumed->manifest));
     predecessors.back().check_continued_by(training, fingerprint, &weights, folder);
@@ -224,7 +264,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
     }
   }
   opened.prepare_for_chats();
-  const planning::Forecast forecast = plan_layout(request, opened.inputs, opened.files.architecture, launch,
+  const planning::Forecast forecast = plan_layout(request, opened.inputs, opened.files.architecture, launch, shadows,
                                                   predecessors.empty() ? nullptr : &predecessors.front().fingerprint);
   const planning::Plan& plan = forecast.plan;
   fingerprint.settings = run::settings_of(plan);
@@ -237,7 +277,7 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   for (const std::string& warning : forecast.warnings) log::warn("{}", warning);
   const std::optional<run::Fingerprint>& in_folder = folder.earlier();
   if (resumed) announce_resume(plan, resumed->folder, predecessors.back().fingerprint);
-  if (!resumed && in_folder) announce_new_start(plan);
+  if (done == 0 && in_folder) announce_new_start(plan);
   checkpoints.continue_from(done);
   if (in_folder && in_folder->data != fingerprint.data) put_aside_best(checkpoints);
 
@@ -247,8 +287,13 @@ PreparedRun PreparedRun::lead(const Recipe& given, const launch::Launch& launch,
   // A copy of the recipe may get samples that open alike, even if these do not.
   planning::Plan recorded = plan;
   recorded.layout.share_prefixes = request.train.share_prefixes.value_or(true);
+  run.logged_step = last_logged_step(folder);
   folder.start(recorded, fingerprint, done);
   run.first_step = done + 1;
+  const std::vector<int64_t> saved = checkpoints.steps();
+  run.saved_step = !shadows.recovery ? done : saved.empty() ? 0 : saved.back();
+  run.shadows = std::move(shadows);
+  announce_shadows(run, launch);
   if (resumed) run.resumed_from = resumed->folder;
   run.checkpoints = std::move(checkpoints);
   run.folder = std::move(folder);
@@ -260,11 +305,15 @@ std::string PreparedRun::briefing() const {
   return Json{{"plan", planning::to_message(plan)},
               {"fingerprint", fingerprint.to_json()},
               {"first_step", first_step},
-              {"resumed_from", resumed_from.string()}}
+              {"resumed_from", resumed_from.string()},
+              {"recovery", shadows.recovery ? shadow::describe(*shadows.recovery) : Json()},
+              {"saved_step", saved_step},
+              {"logged_step", logged_step}}
       .dump();
 }
 
-PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing, const launch::Launch& launch) {
+PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing, const launch::Launch& launch,
+                                shadow::Survey shadows) {
   const Json told = Json::parse(briefing);
   const run::Fingerprint leader =
       run::Fingerprint::from_json(told.at("fingerprint"), run::kRunFormatVersion, "the message of rank 0");
@@ -278,10 +327,14 @@ PreparedRun PreparedRun::follow(const Recipe& given, const std::string& briefing
     throw InputError("rank 0 {}; start every rank with the same recipe and files", *obstacle);
   opened.prepare_for_chats();
 
-  const planning::Forecast forecast = plan_layout(request, opened.inputs, opened.files.architecture, launch);
+  const planning::Forecast forecast = plan_layout(request, opened.inputs, opened.files.architecture, launch, shadows);
   PreparedRun run = assemble(forecast, std::move(opened), leader);
   run.first_step = told.at("first_step");
   run.resumed_from = told.at("resumed_from").get<std::string>();
+  run.saved_step = told.at("saved_step");
+  run.logged_step = told.at("logged_step");
+  run.shadows = std::move(shadows);
+  if (!told.at("recovery").is_null()) run.shadows.recovery = shadow::recovery_from(told.at("recovery"));
   run.checkpoints = run::RunFolder::checkpoints_of(run.plan.output);
   if (run.resumed_from.empty() || fs::exists(run.resumed_from)) return run;
   throw InputError("rank 0 resumes from {}, which is not here; put it on a file system that all hosts share",

@@ -11,18 +11,21 @@
 #include "run/result_settings.h"
 #include "run/run_folder.h"
 #include "run/run_log.h"
+#include "shadow/survey.h"
 
 namespace shardtune::training {
 
 // All that the ranks need for their first step: the plan, and the inputs that it was made for.
 struct PreparedRun {
   // For rank 0, or for the process that forks every rank: makes the plan, checks it against the run that it continues,
-  // chooses the checkpoint, and takes over the output folder. Throws InputError before it has changed anything.
-  static PreparedRun lead(const recipe::Recipe& given, const launch::Launch& launch,
+  // chooses the shadows or a checkpoint, and takes over the output folder. Throws InputError before it has changed
+  // anything.
+  static PreparedRun lead(const recipe::Recipe& given, const launch::Launch& launch, shadow::Survey shadows,
                           const checkpoint::Screening& screening = {});
 
   // For a rank that was started apart from rank 0, whose `briefing` has its plan.
-  static PreparedRun follow(const recipe::Recipe& given, const std::string& briefing, const launch::Launch& launch);
+  static PreparedRun follow(const recipe::Recipe& given, const std::string& briefing, const launch::Launch& launch,
+                            shadow::Survey shadows);
   std::string briefing() const;
 
   // After running out of device memory, of which there was `available_bytes` in all: advice, as a clause.
@@ -49,7 +52,10 @@ struct PreparedRun {
   run::Fingerprint fingerprint;
   bool already_finished = false;
   int64_t first_step = 1;
-  fs::path resumed_from;  // The checkpoint of the step before, unless that is 0.
+  fs::path resumed_from;    // The checkpoint of the step before, unless that is 0 or the shadows have it.
+  shadow::Survey shadows;   // With a recovery, on every rank, if the run goes on from that.
+  int64_t saved_step = 0;   // Of the newest checkpoint up to there.
+  int64_t logged_step = 0;  // The last that metrics.jsonl had before it was cut back.
   checkpoint::Directory checkpoints{""};
   std::optional<run::RunFolder> folder;  // Only the leader has it.
   run::KeptSettings result_settings;     // Likewise.

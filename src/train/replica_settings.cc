@@ -129,12 +129,13 @@ void check_replica_settings(const recipe::Recipe& recipe, const launch::Launch& 
   const char* const lighthouse = "fault_tolerance.lighthouse";
   warn_if(!options.replica.empty(), "fault_tolerance.replica", lighthouse);
   warn_if(options.min_replicas != usual.fault_tolerance.min_replicas, "fault_tolerance.min_replicas", lighthouse);
-  warn_if(options.give_up_ms != usual.fault_tolerance.give_up_ms, "fault_tolerance.give_up", lighthouse);
+  warn_if(options.give_up_ms != usual.fault_tolerance.give_up_ms && !launch.seat, "fault_tolerance.give_up",
+          "fault_tolerance.lighthouse, or --nnodes and --max-restarts");
   const bool is_watched = launch.ranks > 1 || launch.max_restarts > 0;
   warn_if(options.replica_timeout_ms() != usual.fault_tolerance.replica_timeout_ms() && !is_watched,
           "fault_tolerance.timeout", "several ranks, fault_tolerance.lighthouse or --max-restarts");
-  if (launch.max_restarts > 0 && recipe.checkpoint.every == 0)
-    log::warn("checkpoint.every is 0, so each restart begins again at step 1");
+  warn_if(options.shadow.value_or(false) && !launch.is_restarted(), "fault_tolerance.shadow",
+          "--max-restarts, ours or torchrun's");
 }
 
 // Muon's update has matmuls, and a replica with fewer ranks has more threads for each. Where ATen does part of a pass,

@@ -6,16 +6,17 @@
 #include "base/profile.h"
 #include "base/quantity.h"
 #include "checkpoint/screening.h"
-#include "launch/child.h"
 #include "launch/device.h"
+#include "launch/elastic_agent.h"
 #include "launch/launcher.h"
 #include "launch/process_limits.h"
 #include "launch/rank_meeting.h"
 #include "launch/stop_request.h"
 #include "plan/plan_report.h"
 #include "train/announcements.h"
-#include "train/output_watch.h"
 #include "train/replica_settings.h"
+#include "train/restarts.h"
+#include "train/shadow_options.h"
 #include "train/training_loop.h"
 
 namespace shardtune::training {
@@ -23,39 +24,24 @@ namespace {
 
 using std::chrono::milliseconds;
 
-// Long enough for a busy host or a network that falters, since a rank's loss costs the steps since a checkpoint.
-constexpr milliseconds kUsualSilence = std::chrono::minutes(1);
-
-milliseconds longest_silence(const recipe::FaultToleranceOptions& options, const launch::Launch& launch) {
-  if (!options.is_replica()) return milliseconds(options.timeout_ms.value_or(kUsualSilence.count()));
-  // By then the job has gone on without this replica. One that cannot restart may still wake and heal.
-  const milliseconds timeout(options.replica_timeout_ms());
-  return launch.max_restarts > 0 ? timeout : std::max(timeout, kUsualSilence);
-}
-
-// Every host's launcher says this, since the host that speaks for the run may be the one that is lost.
-void announce_restart(const launch::Launch& launch, const std::string& cause, int restart) {
-  log::set_quiet(false);
-  log::warn("{}", cause);
-  log::info("restart {} of {}, on {}", restart, launch.max_restarts, counted(launch.ranks, "rank"));
-  log::set_quiet(launch.first_rank != 0);
-}
-
 void train_on_own_device(const PreparedRun& run, const launch::Launch& launch, comm::Group& group) {
+  launch::leave_note_with_agent();
+  auto* const watched = dynamic_cast<comm::WatchedGroup*>(&group);
   const launch::GpuFaultOptions faults{
       .timeout = milliseconds(run.plan.fault_tolerance.gpu_timeout_ms),
       .what_would_fit = [&](int64_t free_bytes) { return run.what_would_fit(free_bytes); }};
   launch::on_own_device(run.plan.arithmetic.device, launch, faults, group,
-                        [&](comm::Group& linked) { run_training(run, launch, linked); });
+                        [&](comm::Group& linked) { run_training(run, launch, linked, watched); });
 }
 
 // Rank 0 plans for all, and so must go by the rank that has the least memory.
-recipe::Recipe with_least_memory(comm::Group& group, recipe::Recipe recipe, const launch::Launch& launch) {
+recipe::Recipe with_least_memory(comm::Group& group, recipe::Recipe recipe, const launch::Launch& launch,
+                                 int64_t kept_bytes) {
   constexpr int64_t kNoSay = std::numeric_limits<int64_t>::max();
   int64_t own = kNoSay;
   launch::check_together(group, [&] {
     if (recipe.parallel.memory_limit || launch::resolve_device(recipe.device) != recipe::Device::kCpu) return;
-    own = planning::usual_memory_limit(launch.local_ranks);
+    own = planning::usual_memory_limit(launch.local_ranks, kept_bytes);
     // Rank 0's planner applies its own ulimit, and can then name it.
     if (group.rank() != 0)
       own = std::min(own, launch::memory_within_ulimit(launch.local_ranks, recipe.fault_tolerance.is_replica()).bytes);
@@ -74,18 +60,20 @@ void start_reporting(const report::Reporter& reporter, const PreparedRun& run) {
 
 // As one of ranks that were started apart. Rank 0 prepares the run, and the others follow it.
 void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, comm::Group& group,
-                    const report::Reporter& reporter) {
+                    const shadow::KeeperAddress& keeper, const report::Reporter& reporter) {
   const bool leads = group.rank() == 0;
   std::optional<PreparedRun> run;
   launch::check_same_recipe(group, recipe);
   // The profile is of all ranks, whichever was asked for it.
   if (std::ranges::count(group.gather(char{profile::requested()}), 1) > 0) profile::request();
-  const recipe::Recipe for_all_hosts = with_least_memory(group, recipe, launch);
+  const shadow::Survey shadows = shadow::survey_keepers(keeper, group);
+  const recipe::Recipe for_all_hosts = with_least_memory(group, recipe, launch, shadows.kept_bytes);
   launch::check_together(group, [&] {
     checkpoint::with_screening(
         group, launch::threads_per_rank(launch.local_ranks), [&](const checkpoint::Screening& screening) {
           // Only a run with checkpoints must have one output for all hosts.
-          run.emplace(PreparedRun::lead(for_all_hosts, launch, recipe.checkpoint.every != 0 ? screening : nullptr));
+          run.emplace(
+              PreparedRun::lead(for_all_hosts, launch, shadows, recipe.checkpoint.every != 0 ? screening : nullptr));
         });
   });
   if (run) start_reporting(reporter, *run);
@@ -93,7 +81,7 @@ void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, 
   const std::string briefing = group.broadcast(run && !run->already_finished ? run->briefing() : "");
   if (!briefing.empty()) {
     launch::check_together(group, [&] {
-      if (!leads) run.emplace(PreparedRun::follow(recipe, briefing, launch));
+      if (!leads) run.emplace(PreparedRun::follow(recipe, briefing, launch, shadows));
     });
   }
   if (!run) return;
@@ -103,18 +91,21 @@ void join_and_train(const recipe::Recipe& recipe, const launch::Launch& launch, 
   show_how_to_try(*run);
 }
 
-fs::path train_once(const recipe::Recipe& recipe, const launch::Launch& launch, const report::Reporter& reporter) {
+fs::path train_once(const recipe::Recipe& recipe, const launch::Launch& launch, const shadow::KeeperAddress& keeper,
+                    const report::Reporter& reporter) {
   if (!launch.starts_all()) {
     // A process that forks must catch them first, to share them. A lone rank stays easy to end while it waits.
     if (launch.forks()) launch::catch_stop_signals();
     launch::run_ranks(launch, [&](comm::Group& group) {
       if (!launch.forks()) launch::catch_stop_signals();
-      join_and_train(recipe, launch, group, reporter);
+      const Start start = agree_on_start(group, recipe, launch);
+      join_and_train(start.recipe, start.launch, group, keeper, reporter);
     });
     return result_folder(recipe);
   }
 
-  const PreparedRun run = PreparedRun::lead(recipe, launch);
+  comm::Alone launcher;
+  const PreparedRun run = PreparedRun::lead(recipe, launch, shadow::survey_keepers(keeper, launcher));
   announce(run, launch);
   start_reporting(reporter, run);
   if (!run.already_finished) {
@@ -123,31 +114,6 @@ fs::path train_once(const recipe::Recipe& recipe, const launch::Launch& launch, 
   }
   show_how_to_try(run);
   return run.result();
-}
-
-fs::path train_with_restarts(recipe::Recipe recipe, launch::Launch launch, const report::Reporter& reporter) {
-  if (!launch.longest_silence) launch.longest_silence = longest_silence(recipe.fault_tolerance, launch);
-  const OutputTrail trail;
-  if (launch.max_restarts > 0) trail.use();
-  int ranks_before = launch.ranks;
-  for (int restarts = 0;;) {
-    try {
-      return train_once(recipe, launch, reporter);
-    } catch (const launch::ProcessLost& loss) {
-      if (launch::stop_requested() || launch.max_restarts == 0) throw;
-      if (restarts == launch.max_restarts)
-        throw launch::ProcessLost("after {}, {}", counted(restarts, "restart"), loss.what());
-      ranks_before = launch.ranks;
-      launch.shrink(static_cast<int>(recipe.parallel.replicas.value_or(1)));
-      announce_restart(launch, loss.what(), ++restarts);
-      launch.restart_cause = loss.what();
-      recipe = trail.follow(for_restart(recipe));
-    } catch (const InputError& error) {
-      if (launch.ranks == ranks_before) throw;
-      log::warn("staying on {}, since on fewer {}", counted(ranks_before, "rank"), error.what());
-      launch.stay_on(ranks_before);
-    }
-  }
 }
 
 }  // namespace
@@ -167,18 +133,16 @@ fs::path train_for(const report::Reporter& reporter, const recipe::Recipe& given
     if (!launch.starts_all()) planning::require_training_data(recipe);
     launch::require_open_files(launch, launch::resolve_device(given.device) == recipe::Device::kCuda);
   });
-  return train_with_restarts(recipe, launch, reporter);
+  shadow::KeeperProcess keeper;
+  return train_with_restarts(recipe, launch, [&](const recipe::Recipe& request, const launch::Launch& ranks) {
+    return train_once(request, ranks, start_keeper(request, ranks, keeper), reporter);
+  });
 }
 
 planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts) {
   const recipe::Recipe request = with_replica_settings(given);
   return planning::predict(request, ranks_per_host, hosts,
                            run::RunFolder::checkpoints_of(planning::output_folder(request)).path());
-}
-
-recipe::Recipe for_restart(recipe::Recipe request) {
-  if (request.checkpoint.resume == "none") request.checkpoint.resume = "auto";
-  return request;
 }
 
 fs::path result_folder(const recipe::Recipe& request) {

@@ -23,9 +23,6 @@ fs::path train_for(const report::Reporter& reporter, const recipe::Recipe& given
 // What `train` would plan on hosts like this one.
 planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts);
 
-// The request with which a run that has lost a process starts again, from its own newest checkpoint.
-recipe::Recipe for_restart(recipe::Recipe request);
-
 // The model or adapter that the request ends with.
 fs::path result_folder(const recipe::Recipe& request);
 

@@ -12,11 +12,12 @@
 #include "base/wrap.h"
 #include "checkpoint/saved_state.h"
 #include "checkpoint/saver.h"
-#include "launch/stop_request.h"
+#include "launch/regroup.h"
 #include "optim/schedule.h"
 #include "quorum/replica.h"
 #include "run/run_log.h"
 #include "run/run_profile.h"
+#include "run/usage_log.h"
 #include "train/output_watch.h"
 #include "train/replica_settings.h"
 #include "train/result_saving.h"
@@ -24,6 +25,7 @@
 #include "train/run_ending.h"
 #include "train/sample_supply.h"
 #include "train/sampling_rounds.h"
+#include "train/shadow_options.h"
 #include "train/validation.h"
 
 namespace shardtune::training {
@@ -55,23 +57,70 @@ class TrainingLoop final : public quorum::Host {
         output_(output),
         log_(log),
         rewards_(rewards),
+        faults_(group.rank()),
         engine_(run.files.architecture, with_room_for_carried(run), group, planning::Engine::kReal,
                 objective::make_objective(run.plan.objective, run.plan.tuning.head_outputs)),
         supply_(run, engine_, group, [this] { stop_if_asked(); }),
         profile_(group),
         saver_(run.checkpoints, run.plan.checkpoint.keep, run.fingerprint.to_json().dump(), engine_.store,
                *engine_.kernels, group),
-        faults_(group.rank()),
-        newest_{run.first_step - 1, run.resumed_from} {
+        newest_{run.saved_step, run.shadows.recovery && run.saved_step > 0 ? run.checkpoints.folder_of(run.saved_step)
+                                                                           : run.resumed_from} {
     if (run_.data.validation) validation_.emplace(run, *run_.data.validation, group, output, rewards);
     if (plan_.objective.samples())
       rounds_ = std::make_unique<SamplingRounds>(run, engine_, group, rewards, [this] { stop_if_asked(); });
   }
 
-  Trained run(const std::string& restart_cause) {
-    if (!restart_cause.empty()) log_restart(restart_cause);
-    load();
+  Trained run(const launch::Launch& launch, comm::WatchedGroup* watched) {
     try {
+      begin(launch, watched);
+      return train();
+    } catch (const comm::PeerLost&) {
+      if (shadow_) shadow_->hand_over();
+      throw;
+    } catch (const launch::Stopped&) {
+      if (shadow_) shadow_->hand_over();
+      throw;
+    }
+  }
+
+ private:
+  // Loads the state, gives the keepers what they lack of it, and logs what the ranks before left unlogged.
+  void begin(const launch::Launch& launch, comm::WatchedGroup* watched) {
+    const Clock::time_point start = Clock::now();
+    const std::optional<shadow::Recovery>& recovery = run_.shadows.recovery;
+    if (std::optional<shadow::ShadowOptions> options = shadow_options(run_, launch)) {
+      shadow_ = std::make_unique<shadow::Shadow>(*std::move(options), recovery, engine_.store, *engine_.kernels, group_,
+                                                 watched);
+      if (shadow_->spans_hosts()) launch::ask_time_to_hand_over();
+    }
+    faults_.wipe_with([this] {
+      if (shadow_) shadow_->kill_own_keeper();
+    });
+    faults_.reach(Phase::kLoad, run_.first_step - 1);
+    load(/*from_shadows=*/recovery.has_value());
+    if (!launch.restart_cause.empty() || recovery) log_restart(launch.restart_cause, Clock::now() - start);
+    if (!recovery) log_resume();
+    if (shadow_ && plan_.shadow == planning::Shadow::kNone) std::exchange(shadow_, nullptr)->dismiss();
+    if (shadow_) shadow_->seed(done_);
+    if (!plan_.fault_tolerance.is_replica()) listen_for_gradients();
+    if (recovery && run_.logged_step < done_ && !recovery->commit.line.empty())
+      log_step(Json::parse(recovery->commit.line), /*is_late=*/true);
+  }
+
+  void listen_for_gradients() {
+    if (!shadow_ && !faults_.is_in_use()) return;
+    const shard::GradientListener send = shadow_ ? shadow_->gradient_listener() : nullptr;
+    engine_.store.on_gradient_complete([this, send](size_t shard, const ops::Mark& mark) {
+      if (send) send(shard, mark);
+      faults_.reach(Phase::kBackward, done_ + 1);
+    });
+  }
+
+  Trained train() {
+    try {
+      // The ranks before may have been lost with one due or under way.
+      if (run_.shadows.recovery && newest_.step < done_ && is_checkpoint_due(newest_.step)) start_checkpoint();
       // The run before may have been stopped in the middle of this one.
       validate_unless_done();
       take_steps();
@@ -97,7 +146,6 @@ class TrainingLoop final : public quorum::Host {
     }
   }
 
- private:
   // The step loop. A replica's attempt is `step_alone` with a reduction and a vote among the replicas before the
   // update. It commits no step if one of them is lost, and several with LocalSGD or DiLoCo.
   void take_steps() {
@@ -106,11 +154,12 @@ class TrainingLoop final : public quorum::Host {
     while (replica_ ? !replica_->has_finished() : done_ < steps_ && !is_cut_short()) {
       profile_.begin_step();
       stop_if_asked();
-      const quorum::Commit commit = replica_ ? replica_->attempt() : step_alone(done_ + 1);
-      if (commit.steps.empty()) continue;
+      if (host_waits_ && (has_shadows() || saves() || replica_)) regroup();
+      std::vector<Json> lines = replica_ ? attempt(*replica_) : std::vector(1, step_alone(done_ + 1));
+      if (lines.empty()) continue;
       profile_.end_step();
       const int64_t before = done_;
-      advance(commit);
+      for (Json& line : lines) log_step(std::move(line));
       if (is_checkpoint_due(before)) start_checkpoint();
       if (done_ < steps_ && has_passed(plan_.length.eval_every, before)) validate();
     }
@@ -126,41 +175,66 @@ class TrainingLoop final : public quorum::Host {
     stop_if_asked();
   }
 
-  quorum::Commit step_alone(int64_t step) {
+  // Returns the step's line, like the next for each step that it commits.
+  Json step_alone(int64_t step) {
     if (begins_round(step)) accept(step, std::array{sample(step, quorum::Share::whole())});
     faults_.reach(Phase::kForward, step);
     // The forward and backward passes, and the reduction of the gradients over the ranks.
     const step::Totals totals = engine_.stepper.compute(samples_of(step), [&](int64_t done, int64_t passes) {
-      if (done < passes) stop_if_asked();
+      if (done < passes) return stop_if_asked();
+      if (shadow_) shadow_->finish_gradient();
     });
     finish_checkpoint();  // It reads the state that the update is about to change.
     if (streams_) heed_files(/*asks=*/false);
-    engine_.stepper.commit(totals, plan_.optimizer, step, rate_of(step));  // Clips, and updates.
+    Json line = line_for(step, totals, {.figures = engine_.stepper.figures()}, /*is_last=*/true);
+    if (shadow_) shadow_->await_other_gradients();
+    faults_.reach(Phase::kCommit, step);
+    // Clips, and updates.
+    const auto update = [&] { engine_.stepper.commit(totals, plan_.optimizer, step, rate_of(step)); };
+    if (shadow_) {
+      shadow_->commit(optim::Update::of(plan_.optimizer, step, rate_of(step), totals.grad_norm), line.dump(), update);
+    } else {
+      update();
+    }
     faults_.reach(Phase::kUpdate, step);
-    return {.steps = {totals}, .figures = engine_.stepper.figures()};
+    return line;
   }
 
-  void advance(const quorum::Commit& commit) {
+  std::vector<Json> attempt(quorum::Replica& replica) {
+    const quorum::Commit commit = replica.attempt();
+    std::vector<Json> lines;
+    if (!commit.steps.empty()) lineage_ = commit.lineage;
+    for (const step::Totals& totals : commit.steps)
+      lines.push_back(line_for(done_ + std::ssize(lines) + 1, totals, commit, &totals == &commit.steps.back()));
+    return lines;
+  }
+
+  // All of the step's line that is known before its update. It also writes the step's completions.
+  Json line_for(int64_t step, const step::Totals& totals, const quorum::Commit& commit, bool is_last) {
+    Json line = log_.line_for(step, totals, rate_of(step));
+    if (replica_) line.update({{"replicas", commit.replicas}, {"attempts", commit.attempts}});
+    if (is_last) add_figures_of_work(line);
+    if (plan_.arithmetic.exact) line["weights_hash"] = "";
+    if (rounds_) report_round(*rounds_, step, line);
+    if (commit.figures) add_figures_of_objective(*commit.figures, line);
+    return line;
+  }
+
+  void log_step(Json line, bool is_late = false) {
     has_moved_on_ = true;
-    lineage_ = commit.lineage;
-    Json details = replica_ ? Json{{"replicas", commit.replicas}, {"attempts", commit.attempts}} : Json::object();
-    for (const step::Totals& totals : commit.steps) {
-      ++done_;
-      if (&totals == &commit.steps.back()) add_figures_of_work(details);
-      if (plan_.arithmetic.exact) details["weights_hash"] = weights_hash();
-      if (rounds_) report_round(*rounds_, details);
-      if (commit.figures) add_figures_of_objective(*commit.figures, details);
-      heed_caller("step", log_.stepped(done_, totals, rate_of(done_), details));
-    }
+    done_ = line.at("step");
+    if (plan_.arithmetic.exact) line["weights_hash"] = weights_hash();
+    usage_.stepped(done_, output_.path());
+    heed_caller("step", log_.stepped(std::move(line), is_late));
   }
 
   std::string weights_hash() { return fmt::format("{:016x}", engine_.store.weights_hash()); }
 
-  void report_round(SamplingRounds& rounds, Json& details) const {
-    details.update(rounds.figures(done_));
+  void report_round(SamplingRounds& rounds, int64_t step, Json& details) const {
+    details.update(rounds.figures(step));
     if (group_.rank() != 0) return;
-    log_.sampled(done_, rounds.completions_to_show(done_));
-    rounds.warn_if_nothing_is_learnt(done_);
+    log_.sampled(step, rounds.completions_to_show(step));
+    rounds.warn_if_nothing_is_learnt(step);
   }
 
   void add_figures_of_objective(const objective::Figures& figures, Json& details) const {
@@ -187,10 +261,31 @@ class TrainingLoop final : public quorum::Host {
     log_.event("leave", done_);
   }
 
-  void log_restart(const std::string& cause) const {
-    Json details = {{"reason", cause}, {"ranks", group_.size()}};
-    if (run_.later_lines.last_step() > newest_.step) details["reached"] = run_.later_lines.last_step();
-    log_.event_with("restart", newest_.step, details);
+  void log_restart(const std::string& cause, std::chrono::duration<double> loading) const {
+    Json details = {{"reason", cause.empty() ? "the ranks were started again" : cause},
+                    {"ranks", group_.size()},
+                    {"from", run_.shadows.recovery ? "shadows"
+                             : done_ > 0           ? "checkpoint"
+                                                   : "start"},
+                    {"seconds", loading.count()}};
+    if (run_.logged_step > done_) details["reached"] = run_.logged_step;
+    log_.event_with("restart", done_, details);
+  }
+
+  void log_resume() const {
+    if (done_ > 0) log_.event("resume", done_, newest_.folder);
+  }
+
+  bool has_shadows() const { return shadow_ && !shadow_->has_given_up(); }
+
+  // Ends these ranks, so that others can take their place with a host that waits.
+  [[noreturn]] void regroup() {
+    if (has_shadows()) {
+      finish_checkpoint();
+    } else {
+      save_what_is_whole(/*trusts_replica=*/true);
+    }
+    throw launch::Regroup("");
   }
 
   // The overrides are what a replica asks of its host.
@@ -218,7 +313,8 @@ class TrainingLoop final : public quorum::Host {
 
   quorum::State load_newest_checkpoint() override {
     log_.jump_to(newest_.step);
-    load();
+    load(/*from_shadows=*/false);
+    log_resume();
     return {done_, lineage_};
   }
 
@@ -254,8 +350,11 @@ class TrainingLoop final : public quorum::Host {
       bool asked;
       bool moved;
       bool overwritten;
+      bool host_waits;
     };
-    const std::vector<Alarms> all = group_.gather(Alarms{asks, output_.has_moved(), streams_ && run_.overwritten()});
+    const std::vector<Alarms> all =
+        group_.gather(Alarms{asks, output_.has_moved(), streams_ && run_.overwritten(), launch::host_waits()});
+    host_waits_ = std::ranges::any_of(all, &Alarms::host_waits);
     if (all.front().moved) follow_output();
     if (std::ranges::any_of(all, &Alarms::overwritten)) throw BaseOverwritten("{}", describe_overwritten());
     return std::ranges::any_of(all, &Alarms::asked);
@@ -274,14 +373,20 @@ class TrainingLoop final : public quorum::Host {
     if (newest_.folder.parent_path() == before) newest_.folder = output_.checkpoints().folder_of(newest_.step);
   }
 
-  void load() {
+  void load(bool from_shadows) {
     if (rounds_) rounds_->forget();
-    load_state();
+    from_shadows ? load_shadows() : load_files();
     if (anyone(run_.overwritten().has_value()))
       throw RunError("{}; run the same command once it is complete", describe_overwritten());
   }
 
-  void load_state() {
+  void load_shadows() {
+    done_ = run_.first_step - 1;
+    saved_ = newest_.step;
+    supply_.load([&](const shard::StateRange& range, const ops::Matrix& values) { shadow_->read(range, values); });
+  }
+
+  void load_files() {
     done_ = newest_.step;
     // A checkpoint from another run's folder does not count as saved.
     saved_ = fs::exists(output_.checkpoints().folder_of(done_)) ? done_ : 0;
@@ -290,7 +395,6 @@ class TrainingLoop final : public quorum::Host {
     if (done_ == 0) return supply_.load();
     const checkpoint::SavedState state(newest_.folder, checkpoint::SavedState::kOpenFilesOfARank);
     supply_.load([&](const shard::StateRange& range, const ops::Matrix& values) { state.read(range, values); });
-    log_.event("resume", done_, newest_.folder);
   }
 
   void tell_rewards_of_progress() const {
@@ -318,6 +422,7 @@ class TrainingLoop final : public quorum::Host {
     follow_output();
     if (anyone(log_.has_validated(done_))) return;
     tell_rewards_of_progress();
+    faults_.reach(Phase::kValidate, done_);
     const eval::Report report = validation.score(engine_, supply_.for_validation(done_ == 0), [&] { stop_if_asked(); });
     follow_output();
     validation.keep(done_, report, [&] { save_now(); });
@@ -345,6 +450,7 @@ class TrainingLoop final : public quorum::Host {
     if (best != 0) log::info("{} was best after step {}, which is therefore the result", metric, best);
     const std::optional<fs::path> checkpoint =
         is_earlier ? std::optional(output_.checkpoints().best_folder()) : std::nullopt;
+    faults_.reach(Phase::kResult, done_);
     save_result(run_, engine_, group_, output_, checkpoint);
     const bool is_unscored = !is_finished && !anyone(log_.has_validated(done_));
     Trained trained{.last_step = done_,
@@ -385,10 +491,8 @@ class TrainingLoop final : public quorum::Host {
 
   bool anyone(bool mine) { return training::anyone(group_, mine); }
 
-  // Returns the message to stop with.
-  std::string save_for_stop(const std::string& cause, std::string_view condition = "") {
-    // A replica may have committed a step with what it read from the new file.
-    const bool is_whole = !replica_ || (replica_->settle() && condition.empty());
+  void save_what_is_whole(bool trusts_replica) {
+    const bool is_whole = !replica_ || (replica_->settle() && trusts_replica);
     // The others need not wait for the save.
     replica_.reset();
     if (is_whole) {
@@ -396,6 +500,12 @@ class TrainingLoop final : public quorum::Host {
     } else {
       done_ = newest_.step;
     }
+  }
+
+  // Returns the message to stop with.
+  std::string save_for_stop(const std::string& cause, std::string_view condition = "") {
+    // A replica may have committed a step with what it read from the new file.
+    save_what_is_whole(/*trusts_replica=*/condition.empty());
     log_.event("stop", done_);
     profile_.report(output_.path());
     // A rank that left earlier would have the launcher kill rank 0 while it publishes.
@@ -449,13 +559,14 @@ class TrainingLoop final : public quorum::Host {
   run::RunLog& log_;
   reward::Rewards* rewards_;  // Only on rank 0 of a run that has any.
   const bool streams_ = streams_frozen_weights(run_);
+  quorum::FaultInjector faults_;  // The thread of the store may call it until that has ended.
   planning::Engine engine_;
   mutable SampleSupply supply_;             // It computes references when they are first asked for.
   std::unique_ptr<SamplingRounds> rounds_;  // If the run trains on its own completions.
   std::optional<Validation> validation_;
   run::RunProfile profile_;
   checkpoint::Saver saver_;
-  quorum::FaultInjector faults_;
+  run::UsageLog usage_{group_, steps_};
   Saved newest_;               // The newest checkpoint that is whole.
   int64_t done_ = 0;           // The last step that was committed,
   int64_t saved_ = 0;          // and the last that is, or is being, saved.
@@ -463,20 +574,23 @@ class TrainingLoop final : public quorum::Host {
   bool has_moved_on_ = false;  // From the checkpoint that it started with.
   bool is_out_of_patience_ = false;
   bool is_ended_by_caller_ = false;
+  bool host_waits_ = false;
   Clock::time_point last_save_ = Clock::now();
   std::optional<quorum::Replica> replica_;
+  std::unique_ptr<shadow::Shadow> shadow_;
 };
 
 }  // namespace
 
-void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Group& group) {
+void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Group& group,
+                  comm::WatchedGroup* watched) {
   if (run.plan.arithmetic.exact || needs_same_matmuls_as_peers(run)) ops::run_libraries_on_one_thread();
   OutputWatch output(run, group);
   output.follow();
   run::RunLog log(group.rank() == 0, output.path(), run.plan.length.steps, run.first_step - 1, run.footprint);
   const bool has_rewards = group.rank() == 0 && run.plan.objective.name == objective::Loss::kGrpo;
   const auto rewards = has_rewards ? std::make_unique<reward::Rewards>(run.plan.objective, run.plan.eval) : nullptr;
-  const Trained trained = TrainingLoop(run, group, output, log, rewards.get()).run(launch.restart_cause);
+  const Trained trained = TrainingLoop(run, group, output, log, rewards.get()).run(launch, watched);
   end_run(run, trained, launch, group, output, log, rewards.get());
 }
 

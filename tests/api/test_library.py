@@ -163,7 +163,7 @@ def test_a_killed_rank_is_restarted(settings, tmp_path):
     with caller(endless(settings, tmp_path, max_restarts=1)) as process:
         wait_until(lambda: steps_logged(tmp_path) > 0)
         (worker,) = ranks_of(process)
-        os.kill(ranks_of(SimpleNamespace(pid=worker))[0], signal.SIGKILL)
+        os.kill(ranks_of(SimpleNamespace(pid=worker))[-1], signal.SIGKILL)
         wait_until(lambda: "was ended by signal 9" in (tmp_path / "events.jsonl").read_text())
         assert process.poll() is None
 

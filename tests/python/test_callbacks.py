@@ -136,7 +136,8 @@ def test_a_slow_callback_is_no_silence_and_a_restart_gets_no_stale_reply(api, le
     def cmdline(process):
         return Path(f"/proc/{process}/cmdline").read_bytes()
 
-    settings = {"checkpoint": {"every": 1}, "fault_tolerance": {"timeout": "2s"}, "train": {"steps": 4}}
+    settings = {"checkpoint": {"every": 1}, "train": {"steps": 4}}
+    settings["fault_tolerance"] = {"timeout": "2s", "shadow": False}
     run = api.train(letters, rows, output="run", callbacks=callback, nproc=2, max_restarts=1, **settings)
     assert steps == [1, 2, 3, 3, 4] and run.finished
 

@@ -127,9 +127,10 @@ def test_steps_that_are_taken_again_after_a_kill_appear_once(run, records):
     assert steps_in(assert_whole(records, run)) == EVERY_STEP
 
 
-def test_restarts_make_one_record(run, records):
+@pytest.mark.parametrize("shadow", ["true", "false"])
+def test_restarts_make_one_record(run, records, shadow):
     (run.drills / "kill:forward:7:1").touch()
-    assert "restart 1 of 1" in run.train("--nproc", 2, "--max-restarts", 1)
+    assert "restart 1 of 1" in run.train("--nproc", 2, "--max-restarts", 1, f"fault_tolerance.shadow={shadow}")
     assert steps_in(assert_whole(records, run)) == EVERY_STEP
 
 
