@@ -16,6 +16,7 @@ from pathlib import Path
 
 from cluster import APART, Cluster, Process, RunFiles, free_port, state_hash, wait_until
 from fault_schedule import STEPS_PER_FAULT, UNLIKE, USUAL, FaultedJob, check_samples, schedule
+from growth import Resources, resources_of, what_grew
 from measure import PROGRAM, Line, scratch_folder, write_lines
 from random_data import token_rows
 from random_weights import MODELS, write_base
@@ -165,13 +166,6 @@ def judge_recovery(lines: Sequence[Line], struck: Sequence[tuple[str, int]], hea
     return missed
 
 
-def resources_of(process: int) -> tuple[int, int, int, float]:
-    fields = dict(line.split(":", 1) for line in Path(f"/proc/{process}/status").read_text().splitlines())
-    descriptors = len(list(Path(f"/proc/{process}/fd").iterdir()))
-    mappings = Path(f"/proc/{process}/maps").read_text().count("memfd:shardtune-")
-    return int(fields["Threads"]), descriptors, mappings, int(fields["RssAnon"].split()[0]) / 1024
-
-
 def thread_names(process: int) -> Counter[str]:
     names: Counter[str] = Counter()
     for task in Path(f"/proc/{process}/task").iterdir():
@@ -201,7 +195,7 @@ def soak(folder: Path, faults: int, seed: int, alike: bool) -> list[str]:
     data = write_lines(folder / "short.jsonl", rows)
     steps = (faults + 1) * STEPS_PER_FAULT
     generator = random.Random(seed)
-    usage: list[list[tuple[int, int, int, float]]] = []
+    usage: list[list[Resources]] = []
     # Each step has a few micro-batches to share out.
     with cluster_in(folder / "soak", model, data, steps, "train.exact=true", "train.micro_batch_tokens=40") as cluster:
         lighthouse = cluster.start_lighthouse(heartbeat_ms=300)
@@ -221,16 +215,8 @@ def soak(folder: Path, faults: int, seed: int, alike: bool) -> list[str]:
     print(f"{len(faulted.saved)} checkpointed states, which were identical wherever two replicas had saved one")
     print(f"the last state's hash is {reached[:16]}, and that of one rank without faults {faultless[:16]}")
 
-    # The first quarter fills caches and thread pools.
-    quarter = faults // 4
     missed = [] if reached == faultless else ["the state is not that of the run without faults"]
-    for place, name in enumerate(["lighthouse", "rank 0", "rank 1"]):
-        for kind, (unit, slack) in enumerate([("threads", 1), ("descriptors", 1), ("outboxes", 1), ("MiB", 1.05)]):
-            values = [one[place][kind] for one in usage]
-            early, late = values[quarter : 2 * quarter], statistics.median(values[-quarter:])
-            print(f"{name}: {statistics.median(early):.1f} {unit} in the second quarter, {late:.1f} in the last")
-            missed += [f"the {unit} of {name} grew"] if late > slack * max(early) else []
-    return missed
+    return missed + what_grew(["lighthouse", "rank 0", "rank 1"], usage)
 
 
 def main() -> None:

@@ -37,7 +37,7 @@ std::vector<Key> fault_tolerance_keys() {
           .at_least(1000)
           .may_change(),
       key("fault_tolerance.give_up", in(&FaultToleranceOptions::give_up_ms),
-          "How long a replica waits for a quorum before it saves and exits 1.")
+          "How long a replica waits for a quorum, or a restart for a missing host, before it exits 1.")
           .duration()
           .at_least(100)
           .may_change(),

@@ -69,6 +69,8 @@ Words launch_flags(int64_t nproc, int64_t replicas) {
   Words words;
   if (nproc > 1) words.insert(words.end(), {"--nproc", std::to_string(nproc)});
   if (replicas > 1) words.insert(words.end(), {"--local-replicas", std::to_string(replicas)});
+  // Replicas restart unasked.
+  if (nproc > 1 && replicas == 1) words.insert(words.end(), {"--max-restarts", "3"});
   return words;
 }
 

@@ -84,7 +84,9 @@ TEST(Plan, ArrivesWholeAtARankWithOtherPaths) {
     const Host second;
     const Plan sent = plan_for(first.request(words));
     const Plan received = plan_for(request_from(to_message(sent), second.request(words)));
-    EXPECT_THAT(keys_that_differ(as_recipe(sent), as_recipe(received)), ElementsAre("model", "data.train"));
+    EXPECT_THAT(keys_that_differ(as_recipe(sent), as_recipe(received)),
+                ElementsAre("model", "data.train", "fault_tolerance.shadow"));
+    EXPECT_EQ(received.shadow, sent.shadow);
     EXPECT_EQ(received.length.steps, sent.length.steps);
     EXPECT_EQ(received.tuning.head_scale, sent.tuning.head_scale);
     EXPECT_EQ(received.engine.decoder.pass_tokens, sent.engine.decoder.pass_tokens);
@@ -96,7 +98,10 @@ TEST(Plan, LeavesAnotherRankOnlyItsFolderForOffload) {
   const Host host;
   const Plan sent = plan_for(host.request({"parallel.memory_limit=3GiB", "train.recompute=true", "train.batch=5"}));
   const Plan received = plan_for(request_from(to_message(sent), host.request({"parallel.offload_dir=elsewhere"})));
-  EXPECT_THAT(keys_that_differ(as_recipe(sent), as_recipe(received)), ElementsAre("parallel.offload_dir"));
+  EXPECT_THAT(keys_that_differ(as_recipe(sent), as_recipe(received)),
+              ElementsAre("parallel.offload_dir", "fault_tolerance.shadow"));
+  // Rank 0 has decided that for all.
+  EXPECT_EQ(received.fault_tolerance.shadow, false);
 }
 
 // A key that the plan dropped would be missing from recipe.yaml, and a resumed run could change it unnoticed.

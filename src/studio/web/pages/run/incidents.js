@@ -1,5 +1,5 @@
 // Turns the replicas' event logs into one story. Each logs what it sees of the others, so most things come twice.
-import { bytes, counted, percent } from "../../lib/format.js";
+import { bytes, counted, percent, whole } from "../../lib/format.js";
 
 /** @import { Replica, RunEvent } from "../../lib/types.js" */
 
@@ -7,8 +7,20 @@ import { bytes, counted, percent } from "../../lib/format.js";
 /** @typedef {{kind: IncidentKind, replica: string, step: number, text: string}} Incident */
 
 /**
+ * What a restart went on from, if that is known.
  * @param {RunEvent} event
- * @param {boolean} sizesDiffer Whether the replicas have not always had the same number of ranks.
+ * @returns {[IncidentKind, string] | null}
+ */
+function describeRecovery({ event, from, seconds, step, went_on_after: after = step }) {
+  if (event !== "restart") return null;
+  if (from === "shadows") return ["heal", `Went on from its shadows in ${seconds?.toFixed(2)} s, and lost no step`];
+  if (from === "checkpoint") return ["heal", `Went back to its checkpoint of step ${whole(after)}`];
+  return from === "start" ? ["heal", "Went back to the start, as it had no checkpoint"] : null;
+}
+
+/**
+ * @param {RunEvent} event
+ * @param {boolean} sizesDiffer Whether the number of ranks is worth saying.
  * @returns {[IncidentKind, string] | null}
  */
 function describe({ event, from, reason, bytes: size, seconds, ranks, share }, sizesDiffer) {
@@ -54,10 +66,13 @@ export function incidentsOf(replicas) {
     const ownJoins = new Set(events.filter((e) => e.event === "join" && e.replica === name).map(({ step }) => step));
     for (const event of events) {
       const { step, replica = name } = event;
-      const description = describe(event, sizes.size > 1);
-      if (!description || (event.event === "join" && replica !== name && ownJoins.has(step))) continue;
-      const [kind, text] = description;
-      incidents.set(JSON.stringify([replica, step, text]), { kind, replica, step, text });
+      if (event.event === "join" && replica !== name && ownJoins.has(step)) continue;
+      const isAlone = replicas.length === 1;
+      for (const description of [describe(event, isAlone || sizes.size > 1), isAlone && describeRecovery(event)]) {
+        if (!description) continue;
+        const [kind, text] = description;
+        incidents.set(JSON.stringify([replica, step, text]), { kind, replica, step, text });
+      }
     }
   }
   const order = ["failure", "join", "heal", "other"];

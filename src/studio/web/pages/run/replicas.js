@@ -92,7 +92,7 @@ export function replicasTab({ id, signal, refresh }) {
     h("span", "", h("span", "swatch colour-0"), "Training"),
     h("span", "", marker("join"), "Joined"),
     h("span", "", marker("failure"), "Failed"),
-    h("span", "", marker("heal"), "Healed"),
+    h("span", "", marker("heal"), "Recovered"),
   );
   const timeline = card(
     ["Timeline", legend],
@@ -103,7 +103,8 @@ export function replicasTab({ id, signal, refresh }) {
   const eventsCard = card("Events", events.element);
   const alone = notice(
     "info",
-    "This run has one replica. With two or more, set under New run, it goes on when one fails.",
+    "This run has one copy of the model. On two or more processes it keeps shadows where they fit, and then loses " +
+      "no step when a process fails. With two or more replicas, the others do not even pause.",
   );
   const notYet = emptyState("No replica has started yet", "Their steps, failures and heals appear here on a timeline.");
 
