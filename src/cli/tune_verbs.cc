@@ -62,10 +62,9 @@ int ranks_in(const std::string& text) {
 void complete_launch(const Given& given, launch::LaunchFlags& launch) {
   if (!given.ranks.empty()) launch.ranks_per_host = ranks_in(given.ranks);
   if (!given.hosts.empty()) {
-    const std::string most = given.hosts.substr(given.hosts.find(':') + 1);
-    if (given.hosts != most && given.hosts != most + ":" + most)
-      throw InputError("--nnodes is {}; give one number, and use a lighthouse for hosts that come and go", given.hosts);
-    launch.hosts = count_in("--nnodes", most, 1, 4096);
+    const size_t colon = given.hosts.find(':');
+    launch.hosts = count_in("--nnodes", given.hosts.substr(colon + 1), 1, 4096);
+    if (colon != std::string::npos) launch.fewest_hosts = count_in("--nnodes", given.hosts.substr(0, colon), 1, 4096);
   }
   if (launch.hosts.value_or(1) == 1) return;
   if (given.standalone) throw InputError("--standalone is for one host, but --nnodes is {}; leave it out", given.hosts);
@@ -108,7 +107,7 @@ void add_run(CLI::App& app, const Shared& given) {
   verb.add_option("--config", given->config, "A config that `ls` lists, or a file")->required();
   verb.add_option("--nproc," + both_spellings("--nproc-per-node"), given->ranks,
                   "The ranks on each host: a number, auto, gpu or cpu");
-  verb.add_option("--nnodes", given->hosts, "The number of hosts");
+  verb.add_option("--nnodes", given->hosts, "The number of hosts, or MIN:MAX with --max-restarts");
   verb.add_option(both_spellings("--node-rank"), launch.host_index, "Which of the hosts this is, from 0")
       ->check(CLI::NonNegativeNumber);
   verb.add_option(both_spellings("--master-addr"), launch.master_address, "The host of rank 0");

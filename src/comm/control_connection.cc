@@ -98,7 +98,7 @@ std::optional<Message> ControlConnection::take_message() {
   const Header& header = *found;
   const size_t length = header.message_bytes();
   is_open_ =
-      header.kind >= Message::Kind::kChallenge && header.kind <= Message::Kind::kFailure && length <= kLongestMessage;
+      header.kind >= Message::Kind::kChallenge && header.kind <= Message::Kind::kRollCall && length <= kLongestMessage;
   if (!is_open_ || incoming_.size() < length) return std::nullopt;
   Message message{header.kind,
                   header.rank,

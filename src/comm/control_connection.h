@@ -29,6 +29,8 @@ struct Message {
     kBeat,     // `count` grows while any rank makes progress.
     kLoss,     // `text` names who is missing.
     kFailure,  // `text` is a rank's error.
+    // Between launchers.
+    kRollCall,  // `text` is a standing or a decision (launch/roll.h).
   };
 
   Kind kind = Kind::kBeat;

@@ -19,9 +19,11 @@ constexpr int kFewestBeatsInLimit = 20;
 // For a verdict to pass through rank 0 and come back.
 constexpr Duration kRelayTime{1000};
 // For the main thread to meet the verdict at a transfer, and unwind.
-constexpr Duration kTimeToUnwind{5000};
+std::atomic<Duration> time_to_unwind = Duration(5000);
 
 }  // namespace
+
+void Heartbeat::allow_time_to_hand_over() { time_to_unwind = kTimeToHandOver; }
 
 Heartbeat::Heartbeat(ControlLinks links, AbandonableGroup& group, std::optional<Duration> longest_silence)
     : group_(group),
@@ -59,7 +61,7 @@ void Heartbeat::run(const std::stop_token& stop) {
     }
     if (progress_ != earlier_progress) progress_at = now;
     without_progress_ = now - progress_at;
-    if (verdict_ && !exit_at) exit_at = now + kTimeToUnwind;
+    if (verdict_ && !exit_at) exit_at = now + time_to_unwind.load();
     if (exit_at && now >= *exit_at) exit_suddenly(verdict_);
 
     requests = {{.fd = wake_up_.get(), .events = POLLIN}};

@@ -11,7 +11,8 @@ namespace shardtune::comm {
 
 void publish_port(const Rendezvous& store, uint16_t port);
 
-// Each call of the result gives the newest port, or 0 if there is none yet. It may be that of ranks that have died.
+// Each call of the result gives the newest port, or 0 if there is none yet. It may be that of ranks that died while
+// they met.
 std::function<uint16_t()> follow_published_port(const Rendezvous& store);
 
 }  // namespace shardtune::comm

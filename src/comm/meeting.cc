@@ -26,12 +26,6 @@ constexpr Duration kHandshakeTimeout{10'000};
 constexpr Duration kPausePerRank{1};
 constexpr const char* kOtherVersion = "rank 0 is another version of shardtune; install the same one on every host";
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
-}
-
 // Splits at the first space, and leaves the second part empty if there is none.
 std::pair<std::string, std::string> first_word_and_rest(const std::string& text) {
   const size_t space = text.find(' ');
@@ -197,6 +191,10 @@ class Server {
   }
 
   void seat(std::unique_ptr<ControlConnection> connection, const Message& arrival) {
+    if (arrival.kind == Kind::kRollCall) {
+      note_turned_away(*connection, kRestartsOnSomeHosts);
+      return connection->send({.kind = Kind::kRefusal, .text = kRestartsOnSomeHosts});
+    }
     if (arrival.size != own_.size || arrival.rank < 1 || arrival.rank + arrival.count > own_.size) {
       // It may be of another job, so this one waits on.
       const std::string cause = fmt::format(
@@ -372,6 +370,12 @@ class Client {
 
 }  // namespace
 
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
 Contact Contact::parse(const std::string& text) {
   Contact contact;
   std::istringstream(text) >> contact.port >> contact.section_port >> contact.host >> contact.is_chosen;
@@ -384,7 +388,10 @@ ControlLinks meet(const Rendezvous& rendezvous, const Arrival& arrival, const Me
   if (arrival.rank != 0) return Client(rendezvous, arrival, options).run();
   Server server(rendezvous, arrival, options);
   if (rendezvous.served_by_launcher) publish_port(rendezvous, server.port());
-  return server.run();
+  ControlLinks links = server.run();
+  // The store outlasts a restart, and by then the port may be anyone's.
+  if (rendezvous.served_by_launcher) publish_port(rendezvous, 0);
+  return links;
 }
 
 }  // namespace shardtune::comm

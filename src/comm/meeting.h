@@ -17,6 +17,11 @@ namespace shardtune::comm {
 // The most ranks that rank 0 admits at a time. Others wait in its listener's backlog.
 inline constexpr int kMostVisitors = 128;
 
+// With restarts, the master port is where the launchers meet instead.
+inline constexpr const char* kRestartsOnSomeHosts = "only some hosts have --max-restarts; give every host the same";
+
+std::string host_name();
+
 // Where a rank listens.
 struct Contact {
   static Contact parse(const std::string& text);

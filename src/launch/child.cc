@@ -8,7 +8,7 @@
 #include "base/sudden_exit.h"
 #include "comm/heartbeat.h"
 #include "launch/process_limits.h"
-#include "launch/stop_request.h"
+#include "launch/regroup.h"
 #include "ops/gpu.h"
 
 namespace shardtune::launch {
@@ -21,6 +21,8 @@ namespace {
     std::rethrow_exception(thrown);
   } catch (const Interrupted& error) {
     self.exit(status_of(kInterrupted), error.what());
+  } catch (const Regroup& error) {
+    self.exit(status_of(kRegroup), error.what());
   } catch (const Stopped& error) {
     self.exit(status_of(kStopped), error.what());
   } catch (const comm::PeerFailed& error) {
@@ -69,10 +71,12 @@ void Child::report() const {
   // It may have died with its progress bar on the screen.
   log::status("");
   if (ending_ == Ending::kInterrupted) throw Interrupted("{}", process_.last_words());
+  if (ending_ == Ending::kRegroup) throw Regroup("{}", process_.last_words());
   if (ending_ == Ending::kStopped) throw Stopped("{}", process_.last_words());
   if (ending_ == Ending::kBadInput) throw InputError("{}", process_.last_words());
   if (ending_ == Ending::kPeerFailed) throw RunError("{}", process_.last_words());
   if (ending_ == Ending::kFailure) throw RunError("{}", failure());
+  if (ending_ == Ending::kPeerLost) throw LossElsewhere("{}", failure());
   throw ProcessLost("{}{}", failure(),
                     signal_ == SIGKILL ? "; if the system ran out of memory, lower parallel.memory_limit" : "");
 }

@@ -14,6 +14,12 @@ class ProcessLost : public RunError {
   using RunError::RunError;
 };
 
+// All that this launcher's ranks know is that they have lost a peer.
+class LossElsewhere : public ProcessLost {
+ public:
+  using ProcessLost::ProcessLost;
+};
+
 // A rank, replica or lighthouse in a forked process, whose exit status tells the parent what kind of error ended it.
 // It outlives neither this object nor its parent.
 class Child {
@@ -27,6 +33,7 @@ class Child {
     kStopped,
     kChildLost,
     kInterrupted,
+    kRegroup,
     kSignal,
     kNotYet
   };
@@ -42,7 +49,7 @@ class Child {
   // Why it failed, under its name.
   std::string failure() const { return process_.describe_failure(); }
 
-  // Throws that as what it was: InputError, Interrupted, Stopped, ProcessLost or RunError.
+  // Throws that as what it was: InputError, Interrupted, Regroup, Stopped, ProcessLost or RunError.
   [[noreturn]] void report() const;
 
  private:

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
+#include <utility>
 
 #include "base/environment.h"
 #include "base/error.h"
@@ -113,6 +114,7 @@ Launch as_flagged(const LaunchFlags& flags) {
   if (hosts == 1 && flags.master_address)
     log::warn("--master-addr has no effect on one host, whose ranks meet on loopback");
   if (hosts == 1 || !flags.master_address) return launch;
+  if (flags.max_restarts > 0) launch.seat = {index, hosts, flags.fewest_hosts.value_or(1)};
   launch.rendezvous.host = *flags.master_address;
   launch.rendezvous.single_host = comm::is_loopback(*flags.master_address) || flags.master_address == "localhost";
   if (!launch.rendezvous.single_host) return launch;
@@ -122,17 +124,17 @@ Launch as_flagged(const LaunchFlags& flags) {
   return launch;
 }
 
-void check_range_of_ranks(int fewest, const Launch& launch, bool restarts) {
-  const std::string flag = fmt::format("--nproc is {}:{}", fewest, launch.own_ranks);
-  if (fewest < 1 || fewest > launch.own_ranks) throw InputError("{}; write MIN:MAX, with MIN from 1 to MAX", flag);
-  if (!launch.starts_all()) throw InputError("{}, but only a run on one host can shrink; give one number", flag);
+void check_range(std::string_view name, int fewest, int most, bool restarts) {
+  const std::string flag = fmt::format("{} is {}:{}", name, fewest, most);
+  if (fewest < 1 || fewest > most) throw InputError("{}; write MIN:MAX, with MIN from 1 to MAX", flag);
   if (!restarts) throw InputError("{}, but only a restart shrinks a run; add --max-restarts N", flag);
 }
 
 // A rank of a local replica keeps the part of the host's cores and memory that it had at the start.
 void set_ranks(Launch& launch, int count) {
-  launch.ranks = launch.own_ranks = count;
-  if (launch.local_replicas == 1) launch.local_ranks = count;
+  const int more = count - std::exchange(launch.own_ranks, count);
+  launch.ranks += more;
+  if (launch.local_replicas == 1) launch.local_ranks += more;
 }
 
 }  // namespace
@@ -142,17 +144,20 @@ Launch Launch::detect(const LaunchFlags& flags) {
   const std::optional<Given> given = flagged ? std::nullopt : from_environment();
   Launch launch = given && given->ranks > 1 ? as_given(*given, flags) : as_flagged(flags);
   launch.max_restarts = flags.max_restarts.value_or(0);
+  launch.has_elastic_agent = given && number_in("TORCHELASTIC_MAX_RESTARTS") > 0;
   if (flags.fewest_ranks && flags.fewest_ranks != launch.own_ranks) {
     // Local replicas restart unless they are told not to.
     const bool restarts = flags.max_restarts ? launch.max_restarts > 0 : flags.local_replicas.has_value();
-    check_range_of_ranks(*flags.fewest_ranks, launch, restarts);
+    check_range("--nproc", *flags.fewest_ranks, launch.own_ranks, restarts);
     launch.fewest_ranks = flags.fewest_ranks;
   }
+  if (flags.fewest_hosts && flags.fewest_hosts != flags.hosts)
+    check_range("--nnodes", *flags.fewest_hosts, flags.hosts.value_or(1), launch.max_restarts > 0);
   return launch;
 }
 
 void Launch::shrink(int fewer) {
-  if (ranks - fewer >= fewest_ranks.value_or(ranks)) set_ranks(*this, ranks - fewer);
+  if (own_ranks - fewer >= fewest_ranks.value_or(own_ranks)) set_ranks(*this, own_ranks - fewer);
 }
 
 void Launch::stay_on(int count) {

@@ -15,11 +15,21 @@ struct LaunchFlags {
   std::optional<int> ranks_per_host;
   std::optional<int> fewest_ranks;  // The MIN of --nproc MIN:MAX.
   std::optional<int> hosts;
+  std::optional<int> fewest_hosts;  // The MIN of --nnodes MIN:MAX.
   std::optional<int> host_index;
   std::optional<std::string> master_address;
   std::optional<int> master_port;
   std::optional<int> max_restarts;
   std::optional<int> local_replicas;
+};
+
+class RollCall;
+
+// One of several hosts whose launchers restart the run, and so may go on without each other (roll_call.h).
+struct Seat {
+  int index = 0;
+  int hosts = 1;
+  int fewest_hosts = 1;
 };
 
 // Which ranks this process stands for, and where it meets the rest.
@@ -29,12 +39,15 @@ struct Launch {
   static Launch detect(const LaunchFlags& flags);
 
   // Whether this process starts every rank, and so can prepare the run for them all.
-  bool starts_all() const { return own_ranks == ranks; }
+  bool starts_all() const { return own_ranks == ranks && !seat; }
 
   // Whether its ranks are processes of their own, which it watches.
   bool forks() const { return own_ranks > 1 || max_restarts > 0; }
 
-  // For a restart: has `fewer` ranks less, if `fewest_ranks` allows that.
+  // Whether anyone starts the ranks again after a loss.
+  bool is_restarted() const { return max_restarts > 0 || has_elastic_agent; }
+
+  // For a restart: has `fewer` ranks of its own less, if `fewest_ranks` allows that.
   void shrink(int fewer);
 
   // Goes back to a count that it had before, for good.
@@ -45,13 +58,16 @@ struct Launch {
   int own_ranks = 1;
   int local_ranks = 1;  // On this host, sharing its cores and memory.
   comm::Rendezvous rendezvous;
+  std::optional<Seat> seat;
+  RollCall* roll_call = nullptr;  // With a seat, once the launcher has come to it.
 
   int local_replicas = 1;  // Among which `local_ranks` are divided. They may share a GPU, as ranks of one may not.
   int first_gpu = 0;
   bool may_see_own_gpu_alone = false;  // Slurm can hide the other tasks' GPUs.
 
   int max_restarts = 0;
-  std::optional<int> fewest_ranks;                           // To which a restart may shrink the run.
+  bool has_elastic_agent = false;                            // A torchrun with --max-restarts of its own.
+  std::optional<int> fewest_ranks;                           // To which a restart may shrink its own.
   std::optional<std::chrono::milliseconds> longest_silence;  // After which a rank counts as lost.
   std::string restart_cause;                                 // Empty at the first start.
 };

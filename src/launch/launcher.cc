@@ -20,7 +20,8 @@
 #include "launch/child.h"
 #include "launch/freeze_watch.h"
 #include "launch/rank_meeting.h"
-#include "launch/stop_request.h"
+#include "launch/regroup.h"
+#include "launch/roll_call.h"
 #include "ops/cpu.h"
 #include "ops/kernels.h"
 
@@ -57,62 +58,107 @@ void work_in_world(const Launch& launch, comm::World& world, const std::function
 // The ranks' processes, of which none outlives this.
 class Ranks {
  public:
-  explicit Ranks(const Launch& launch) : launch_(launch), watches_(launch.own_ranks) {}
+  Ranks(const Launch& launch, const RankRequests& requests) : launch_(launch), requests_(requests) {}
   Ranks(const Ranks&) = delete;
   Ranks& operator=(const Ranks&) = delete;
   ~Ranks() {
-    for (const Child& process : processes_) process.send(SIGKILL);
+    for (const Rank& rank : processes_) rank.process.send(SIGKILL);
   }
 
   void start(const std::function<void(int rank)>& work) {
-    for (int i = 0; i < launch_.own_ranks; ++i) {
-      const int rank = launch_.first_rank + i;
-      processes_.emplace_back(fmt::format("rank {}", rank), [&] {
-        log::set_quiet(rank != 0);
-        if (launch_.longest_silence) watches_[i].keep_ticking();
-        work(rank);
-      });
-    }
+    for (int i = 0; i < launch_.own_ranks; ++i)
+      processes_.emplace_back(launch_.first_rank + i, launch_.longest_silence.has_value(), work);
   }
 
   // Returns when all have succeeded. Throws the first failure that is not merely the echo of a peer's.
   void wait(const std::function<void()>& meanwhile) {
+    try {
+      wait_for_failure(meanwhile);
+    } catch (const LossElsewhere& loss) {
+      // Its peers may name a frozen rank before this launcher does.
+      const bool is_own = std::ranges::any_of(processes_, [&](const Rank& rank) { return seems_frozen(rank); });
+      let_hand_over(meanwhile);
+      if (is_own) throw ProcessLost("{}", loss.what());
+      throw;
+    } catch (const ProcessLost&) {
+      let_hand_over(meanwhile);
+      throw;
+    }
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  struct Rank {
+    Rank(int rank, bool ticks, const std::function<void(int rank)>& work)
+        : number(rank), process(fmt::format("rank {}", rank), [&] {
+            log::set_quiet(rank != 0);
+            if (ticks) watch.keep_ticking();
+            work(rank);
+          }) {}
+
+    int number;
+    FreezeWatch watch;
+    Child process;
+    Ending ending = Ending::kNotYet;
+    comm::Duration silence{};
+  };
+
+  // Returns whether any rank is still running.
+  bool poll_all(const std::function<void()>& meanwhile) {
+    meanwhile();
+    std::this_thread::sleep_for(kPollInterval);
+    const comm::Duration before = std::exchange(polled_at_, clock_.read());
+    for (Rank& rank : processes_) {
+      rank.ending = rank.process.poll();
+      const bool is_watched = rank.ending == Ending::kNotYet && launch_.longest_silence;
+      rank.silence = is_watched ? rank.watch.silence_after(polled_at_ - before) : comm::Duration();
+    }
+    return std::ranges::count(processes_, Ending::kNotYet, &Rank::ending) > 0;
+  }
+
+  void wait_for_failure(const std::function<void()>& meanwhile) {
     const Child* echo = nullptr;
-    auto deadline = std::chrono::steady_clock::time_point::max();
-    comm::AwakeClock clock(kPollInterval);
-    comm::Duration polled_at{};
-    for (bool running = true; running && std::chrono::steady_clock::now() < deadline;) {
-      meanwhile();
-      std::this_thread::sleep_for(kPollInterval);
-      const comm::Duration before = std::exchange(polled_at, clock.read());
-      running = false;
-      for (int i = 0; Child& process : processes_) {
-        const Ending ending = process.poll();
-        if (ending == Ending::kNotYet) check_awake(i, polled_at - before);
-        ++i;
-        running = running || ending == Ending::kNotYet;
-        if (ending == Ending::kNotYet || ending == Ending::kSuccess) continue;
-        if (!is_echo(ending)) process.report();
-        if (echo == nullptr) deadline = std::chrono::steady_clock::now() + kCauseTimeout;
-        if (echo == nullptr || ending == Ending::kPeerFailed) echo = &process;
+    auto deadline = Clock::time_point::max();
+    for (bool running = true; running && Clock::now() < deadline;) {
+      running = poll_all(meanwhile);
+      for (const Rank& rank : processes_) {
+        check_awake(rank);
+        if (rank.ending == Ending::kNotYet || rank.ending == Ending::kSuccess) continue;
+        if (!is_echo(rank.ending)) rank.process.report();
+        if (echo == nullptr) deadline = Clock::now() + kCauseTimeout;
+        if (echo == nullptr || rank.ending == Ending::kPeerFailed) echo = &rank.process;
       }
     }
     if (echo != nullptr) echo->report();
   }
 
- private:
-  void check_awake(int index, comm::Duration since_last_poll) {
+  // Those that wait for a frozen rank learn of the loss when it is killed.
+  void let_hand_over(const std::function<void()>& meanwhile) {
+    if (!requests_.need_time_to_hand_over()) return;
+    const auto deadline = Clock::now() + comm::Heartbeat::kTimeToHandOver;
+    do {
+      for (const Rank& rank : processes_) {
+        if (seems_frozen(rank)) rank.process.send(SIGKILL);
+      }
+    } while (poll_all(meanwhile) && Clock::now() < deadline);
+  }
+
+  bool seems_frozen(const Rank& rank) const { return rank.silence > launch_.longest_silence.value_or(rank.silence); }
+
+  void check_awake(const Rank& rank) const {
     if (!launch_.longest_silence) return;
-    const comm::Duration limit = *launch_.longest_silence + (launch_.starts_all() ? comm::Duration() : kVerdictTime);
-    if (watches_[index].silence_after(since_last_poll) <= limit) return;
+    if (rank.silence <= *launch_.longest_silence + (launch_.starts_all() ? comm::Duration() : kVerdictTime)) return;
     log::status("");
-    throw ProcessLost("rank {} was frozen for {:g}s (fault_tolerance.timeout)", launch_.first_rank + index,
+    throw ProcessLost("rank {} was frozen for {:g}s (fault_tolerance.timeout)", rank.number,
                       std::chrono::duration<double>(*launch_.longest_silence).count());
   }
 
   const Launch& launch_;
-  std::vector<FreezeWatch> watches_;
-  std::list<Child> processes_;
+  const RankRequests& requests_;
+  std::list<Rank> processes_;
+  comm::AwakeClock clock_{kPollInterval};
+  comm::Duration polled_at_{};
 };
 
 }  // namespace
@@ -152,13 +198,14 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   if (launch.ranks > 1) torch_library::load();  // Once, for all that are forked.
   // Before the fork, so that all know the port.
   if (launch.ranks > 1 && launch.starts_all()) rendezvous.listen();
-  if (!launch.starts_all() && launch.first_rank == 0)
+  if (!launch.starts_all() && !launch.seat && launch.first_rank == 0)
     log::info("waiting for all {} ranks at {}:{}", launch.ranks, rendezvous.host, rendezvous.port);
 
   const std::shared_ptr<std::atomic<bool>[]> met = share_with_children<std::atomic<bool>>(1);
   // Outlives a forked rank's failure, so that no peer sees it go before its message is written.
   comm::World world;
   const auto work_as = [&](int rank) {
+    if (launch.roll_call != nullptr) launch.roll_call->close_in_child();
     if (comm::Alone alone; launch.ranks == 1) return work_on_share(alone);
     // NCCL would listen on the network even so, and asks for no secret.
     if (rendezvous.single_host) setenv("NCCL_SOCKET_IFNAME", "=lo", /*overwrite=*/0);
@@ -171,15 +218,19 @@ void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& wor
   };
   if (!launch.forks()) return work_as(launch.first_rank);
 
-  // Ranks that wait for another host cannot heed a signal, and have nothing to save.
-  const auto stop_waiting_if_asked = [&] {
-    if (!launch.starts_all() && !met[0] && stop_requested())
-      throw Interrupted("stopped by a signal while waiting for the other hosts");
+  const RankRequests requests;
+  const auto meanwhile = [&] {
+    const bool regroups = launch.roll_call != nullptr && launch.roll_call->tend();
+    requests.set_host_waits(regroups);
+    if (launch.starts_all() || launch.ranks == 1 || met[0]) return;
+    // Ranks that wait for another host cannot heed anything, and have nothing to save.
+    if (stop_requested()) throw Interrupted("stopped by a signal while waiting for the other hosts");
+    if (regroups) throw Regroup("");
   };
-  Ranks processes(launch);
+  Ranks processes(launch, requests);
   processes.start(work_as);
   if (rendezvous.listener >= 0) close(rendezvous.listener);
-  processes.wait(stop_waiting_if_asked);
+  processes.wait(meanwhile);
 }
 
 }  // namespace shardtune::launch

@@ -15,7 +15,8 @@ void leave_together(comm::Group& group);
 
 // Runs `work` as each of the launch's own ranks and waits for them. If it forks them, they start with all that the
 // caller has prepared; no kernel may have run yet, as OpenMP's threads do not survive a fork. When one fails or freezes
-// the others are killed, and its error is thrown here. The ranks die with the caller.
+// the others are killed, after any time that they have asked for (regroup.h), and its error is thrown here. The ranks
+// die with the caller.
 void run_ranks(const Launch& given, const std::function<void(comm::Group&)>& work);
 
 }  // namespace shardtune::launch

@@ -6,8 +6,10 @@
 #include <cstdio>
 
 #include "base/environment.h"
+#include "base/log.h"
 #include "base/user_secret.h"
 #include "launch/launcher.h"
+#include "launch/roll_call.h"
 #include "quorum/secret.h"
 
 namespace shardtune::launch {
@@ -39,25 +41,15 @@ comm::Credentials from_owner_and_claim() {
   return both;
 }
 
-comm::Credentials credentials_of(const Launch& launch) {
-  if (launch.starts_all()) return from_secret(comm::random_token(), "it was not started by this run's launcher");
-  if (environment_variable(kSecretVariable)) {
-    return from_secret(user_secret(), fmt::format("it has another secret; set {} to the same text for every rank, and "
-                                                  "give each job its own --master-port",
-                                                  kSecretVariable));
-  }
-  if (launch.rendezvous.single_host) return from_owner_and_claim();
-  return from_secret(user_secret(),
-                     fmt::format("it has another secret; copy {} from the host of rank 0 to the others, or set {} to "
-                                 "the same text on all, and give each job its own --master-port",
-                                 user_secret_path().string(), kSecretVariable));
-}
-
 // The log is quiet on every rank but 0, and that may be the one that is awaited.
 void say(const std::string& text) { std::fputs((text + "\n").c_str(), stderr); }
 
 void tell_other_ranks(const Launch& launch, const std::string& refusal) {
   try {
+    if (launch.seat) {
+      log::set_quiet(false);
+      return RollCall(launch, {}).tell_of_mistake(refusal);
+    }
     comm::MeetingOptions options = meeting_options(launch);
     options.notify_after = kRefusalShownAfter;
     options.notify = [&](const std::string& text) { say(fmt::format("{}\nto tell the others: {}", refusal, text)); };
@@ -77,10 +69,30 @@ bool is_local_path(std::string_view key) {
 
 }  // namespace
 
+comm::Credentials credentials_of(const Launch& launch) {
+  if (launch.own_ranks == launch.ranks)
+    return from_secret(comm::random_token(), "it was not started by this run's launcher");
+  if (environment_variable(kSecretVariable)) {
+    return from_secret(user_secret(), fmt::format("it has another secret; set {} to the same text for every rank, and "
+                                                  "give each job its own --master-port",
+                                                  kSecretVariable));
+  }
+  if (launch.rendezvous.single_host) return from_owner_and_claim();
+  return from_secret(user_secret(),
+                     fmt::format("it has another secret; copy {} from the host of rank 0 to the others, or set {} to "
+                                 "the same text on all, and give each job its own --master-port",
+                                 user_secret_path().string(), kSecretVariable));
+}
+
+comm::Duration patience_after_refusal(const comm::Rendezvous& rendezvous) {
+  return rendezvous.single_host ? kPatienceAfterRefusalOnOneHost : comm::MeetingOptions().patience_after_refusal;
+}
+
 comm::MeetingOptions meeting_options(const Launch& launch) {
   comm::MeetingOptions options{.credentials = credentials_of(launch), .notify = say};
-  if (launch.rendezvous.single_host) options.patience_after_refusal = kPatienceAfterRefusalOnOneHost;
-  if (!launch.restart_cause.empty() && launch.longest_silence) {
+  options.patience_after_refusal = patience_after_refusal(launch.rendezvous);
+  const bool others_are_near = launch.seat || (launch.max_restarts > 0 && !launch.restart_cause.empty());
+  if (others_are_near && launch.longest_silence) {
     // Another host may need a whole timeout more to see the loss.
     options.patience = std::max<comm::Duration>(2 * *launch.longest_silence, kShortestRestartPatience);
   } else if (!launch.rendezvous.single_host) {

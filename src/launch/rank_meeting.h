@@ -10,7 +10,13 @@
 // On what terms a launch's ranks meet, and what those that were started apart check together before step 1.
 namespace shardtune::launch {
 
-// Whom they admit, and how long they wait. Called before they are forked. Throws InputError.
+// Whom they, and their launchers, admit. Throws InputError.
+comm::Credentials credentials_of(const Launch& launch);
+
+// How long one that knows of a mistake waits to tell those that have not come yet.
+comm::Duration patience_after_refusal(const comm::Rendezvous& rendezvous);
+
+// Both of those, and how long they wait for each other. Called before they are forked. Throws InputError.
 comm::MeetingOptions meeting_options(const Launch& launch);
 
 // Runs a `check` of this process's input. If that throws, ranks that were started apart are told before the error is

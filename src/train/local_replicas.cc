@@ -21,6 +21,7 @@
 #include "quorum/lighthouse.h"
 #include "train/output_watch.h"
 #include "train/replica_settings.h"
+#include "train/restarts.h"
 #include "train/train.h"
 
 namespace shardtune::training {

@@ -80,12 +80,28 @@ TEST(Launch, HostsThatMeetOnLoopbackAreOne) {
   EXPECT_EQ(launch.local_ranks, 2);
 }
 
+TEST(Launch, OnlyHostsThatRestartTheRunThemselvesHaveSeats) {
+  LaunchFlags flags{.ranks_per_host = 3, .hosts = 4, .host_index = 1, .master_address = "head"};
+  EXPECT_FALSE(detect_in({}, flags).seat);
+  flags.max_restarts = 1;
+  flags.fewest_ranks = flags.fewest_hosts = 2;
+  Launch launch = detect_in({}, flags);
+  EXPECT_EQ(launch.seat.value_or(Seat()).fewest_hosts, 2);
+  for (int losses = 0; losses < 2; ++losses) launch.shrink(1);
+  EXPECT_EQ(launch.own_ranks, 2);
+
+  const Launch worker = detect_in({{"RANK", "0"}, {"WORLD_SIZE", "1"}, {"TORCHELASTIC_MAX_RESTARTS", "1"}});
+  EXPECT_TRUE(worker.is_restarted());
+  EXPECT_FALSE(worker.seat);
+}
+
 TEST(Launch, NamesWhatIsWrong) {
   const auto error_of = [](const Variables& variables, const LaunchFlags& flags = {}) {
     return input_error_of([&] { detect_in(variables, flags); });
   };
   EXPECT_THAT(error_of({}, {.hosts = 2}), HasSubstr("--master-addr"));
   EXPECT_THAT(error_of({}, {.hosts = 2, .host_index = 2}), HasSubstr("below --nnodes"));
+  EXPECT_THAT(error_of({}, {.hosts = 2, .fewest_hosts = 3, .master_address = "a"}), HasSubstr("MIN from 1 to MAX"));
   EXPECT_THAT(error_of({{"RANK", "2"}, {"WORLD_SIZE", "2"}}), HasSubstr("rank 2 of 2"));
   EXPECT_THAT(error_of({{"RANK", "one"}, {"WORLD_SIZE", "2"}}), HasSubstr("RANK is \"one\""));
   EXPECT_THAT(error_of({{"OMPI_COMM_WORLD_SIZE", "2"}, {"OMPI_COMM_WORLD_LOCAL_SIZE", "1"}}),

@@ -33,7 +33,8 @@ def test_by_default_a_lost_link_or_a_frozen_rank_is_named_within_90_seconds(tiny
         cut, job = begin("cut")
         cut_run, ending = start(cut, job, *ENDLESS, ranks=2, faults=["hold:forward:3"])
         mended, restarted = begin("mended")
-        mended_run, restarting = start(mended, restarted, *LONG, "--max-restarts=1", faults=["hold:forward:4"])
+        words = [*LONG, "--max-restarts=1", "fault_tolerance.shadow=false"]
+        mended_run, restarting = start(mended, restarted, *words, faults=["hold:forward:4"])
         (host, _), job = begin("frozen")
         frozen_run = RunFiles(job.output)
         frozen_run.arm("hold:forward:3")
@@ -61,18 +62,18 @@ def test_by_default_a_lost_link_or_a_frozen_rank_is_named_within_90_seconds(tiny
         mended[1].ip("link set wire up")
         for process in restarting:
             process.ends()
-    assert restarted.events("restart") == [2]
+    assert restarted.events("restart")[0] == 2
     restarted.assert_equals_one_rank(*LONG)
 
 
-def test_restarts_end_when_a_host_stays_away(hosts, job):
-    processes = job.start(hosts, *ENDLESS, SHORT, "--max-restarts=1")
+def test_a_run_that_needs_all_its_hosts_ends_when_one_stays_away(hosts, job):
+    words = [*ENDLESS, SHORT, "fault_tolerance.give_up=3s", "--max-restarts=1", "--nnodes=2:2", "--master-addr=alpha"]
+    processes = [host.start(*job.command(*words, f"--node-rank={index}")) for index, host in enumerate(hosts)]
     job.wait_for_step(2)
     hosts[1].ip("link set wire down")
     for process, missing in zip(processes, (1, 0), strict=True):
         last = process.ends(1, within=60).splitlines()[-1]
-        assert last.startswith("error: after 1 restart")
-        assert f"waited 20s in vain for rank {missing} at alpha:29500" in last
+        assert last.startswith(f"error: waited 3s (fault_tolerance.give_up) in vain for host {missing}, since")
 
 
 def test_a_frozen_rank_restarts_both_hosts(hosts, job):

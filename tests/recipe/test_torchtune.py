@@ -428,7 +428,7 @@ def test_what_differs_and_what_is_unknown_is_told():
         ("lora_finetune_distributed --config llama2/7B_full", "needs a model with adapters"),
         ("full_dpo_distributed --config llama2/7B_full", "needs DPOLoss or RSOLoss"),
         ("--nproc_per_node 2 full_finetune_single_device --config llama2/7B_full", "is for one rank"),
-        ("--nnodes 1:2 full_finetune_distributed --config llama2/7B_full", "give one number"),
+        ("--nnodes 1:2 --master-addr a full_finetune_distributed --config llama2/7B_full", "add --max-restarts"),
         ("full_finetune_distributed --config llama2/7B_ful", "the nearest that `shardtune ls` lists is llama2/7B_full"),
         ("full_finetune_distributed", "--config is required"),
     ],
