@@ -50,6 +50,7 @@ use_ccache() {
 configure() {
   find_environment build environment.yml
   export SHARDTUNE_ENV=$ENVIRONMENT
+  use_environment manual envs/manual.yml
   use_ccache
   (
     local stamp=$SHARDTUNE_BUILD/.configured-for wanted

@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C++ file that holds FILES, which are below FOLDER.
+# Writes OUTPUT, a C++ file in which the function NAME gives FILES, which are below FOLDER.
 list(LENGTH FILES count)
 set(entries "")
 foreach(file ${FILES})
@@ -10,7 +10,7 @@ file(WRITE ${OUTPUT} "#include <array>
 
 #include \"studio/page_files.h\"
 
-std::span<const shardtune::studio::PageFile> shardtune::studio::page_files() {
+std::span<const shardtune::studio::PageFile> shardtune::studio::${NAME}() {
   using namespace std::string_view_literals;
   static constexpr std::array<PageFile, ${count}> kFiles = {
 ${entries}  };

@@ -12,6 +12,8 @@
 #include "recipe/write.h"
 #include "reward/settings.h"
 #include "studio/http.h"
+#include "studio/key_labels.h"
+#include "studio/run_paths.h"
 
 namespace shardtune::studio {
 namespace {
@@ -19,30 +21,9 @@ namespace {
 using recipe::Key;
 using recipe::Type;
 
-constexpr std::array<std::string_view, 10> kPathKeys = {"model",
-                                                        "data.train",
-                                                        "data.validation",
-                                                        "data.template",
-                                                        "lora.init",
-                                                        "eval.judge_prompt",
-                                                        "checkpoint.resume",
-                                                        "parallel.offload_dir",
-                                                        "objective.teacher",
-                                                        "objective.teacher_adapter"};
-
-struct CommonKey {
-  std::string_view name;
-  std::string_view label;
-};
-
-constexpr std::array<CommonKey, 8> kCommonKeys = {{{"model", "Model"},
-                                                   {"data.train", "Training data"},
-                                                   {"data.validation", "Validation data"},
-                                                   {"lora.rank", "LoRA rank"},
-                                                   {"train.epochs", "Epochs"},
-                                                   {"optimizer.lr", "Learning rate"},
-                                                   {"train.batch", "Batch size"},
-                                                   {"data.max_length", "Longest sample"}}};
+constexpr std::array<std::string_view, 9> kCommonKeys = {"model",        "data.train",   "data.validation",
+                                                         "lora.rank",    "train.epochs", "train.steps",
+                                                         "optimizer.lr", "train.batch",  "data.max_length"};
 
 const char* name_of(Type type) {
   switch (type) {
@@ -165,6 +146,24 @@ recipe::Recipe checked_recipe(const Settings& settings, const Workspace& workspa
   return recipe::read_recipe(std::nullopt, overrides_of(settings));
 }
 
+std::string key_at_fault(std::string_view message, const Settings& settings) {
+  const std::string_view opening = message.substr(0, message.find_first_of(" :="));
+  if (recipe::find_key(opening) != nullptr) return std::string(opening);
+  std::string first;
+  size_t earliest = std::string_view::npos;
+  for (const auto& [key, value] : settings) {
+    // The keys at the top are ordinary words too.
+    size_t at = key.find('.') == std::string::npos ? std::string_view::npos : message.find(key);
+    const bool is_path = std::ranges::count(kPathKeys, key) > 0 && value.find_first_of("/.") != std::string::npos &&
+                         !value.starts_with("0.");
+    if (is_path) at = std::min(at, message.find(value));
+    if (at >= earliest) continue;
+    earliest = at;
+    first = key;
+  }
+  return first;
+}
+
 Settings without_defaults(const recipe::Recipe& recipe) {
   const recipe::Recipe usual;
   Settings settings;
@@ -203,10 +202,12 @@ Json describe_schema() {
                                         {"default", recipe::default_text(key)},
                                         {"accepts", recipe::accepted_values(key)},
                                         {"choices", choices}});
-    const auto* common = std::ranges::find(kCommonKeys, key.name, &CommonKey::name);
-    if (common == kCommonKeys.end()) continue;
-    entry["label"] = common->label;
-    entry["common"] = common - kCommonKeys.begin() + 1;
+    if (const KeyLabel* const label = label_of(key.name)) {
+      entry["label"] = label->label;
+      entry["manual"] = label->manual;
+    }
+    const auto* common = std::ranges::find(kCommonKeys, key.name);
+    if (common != kCommonKeys.end()) entry["common"] = common - kCommonKeys.begin() + 1;
   }
   return {{"keys", all}};
 }

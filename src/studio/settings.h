@@ -26,6 +26,10 @@ std::map<std::string, Refusal> faults_in(const Settings& settings, const Workspa
 // Throws the first such fault.
 recipe::Recipe checked_recipe(const Settings& settings, const Workspace& workspace);
 
+// A verb's error opens with its place. This is that key, or else the first of `settings` that the message names, by
+// itself or by its path, or else empty.
+std::string key_at_fault(std::string_view message, const Settings& settings);
+
 Settings without_defaults(const recipe::Recipe& recipe);
 
 // A run's resolved settings without the defaults, its output, and what was chosen to suit its machine.

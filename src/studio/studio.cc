@@ -39,6 +39,7 @@ void serve(const Options& options, const std::function<void(const std::string& u
   const serve::Guard guard(
       {"studio", options.bind, options.host_names, serve::kStudioTokenVariable, /*has_page=*/true});
   Services services(options);
+  services.needs_token = guard.needs_token();
   Server server("the studio", [&](const Request& request, const Handler& handler) {
     Response response = guard.answer(request, handler);
     response.body = services.program.without_secrets(std::move(response.body));
@@ -46,8 +47,8 @@ void serve(const Options& options, const std::function<void(const std::string& u
   });
   server.route("POST", "/api/login", [&](const Request& request) { return guard.log_in(request); });
   add_page_routes(server);
-  for (const auto add :
-       {add_about_routes, add_data_routes, add_recipe_routes, add_run_routes, add_result_routes, add_chat_routes})
+  for (const auto add : {add_about_routes, add_data_routes, add_model_routes, add_recipe_routes, add_run_routes,
+                         add_result_routes, add_report_routes, add_chat_routes})
     add(server, services);
 
   std::signal(SIGPIPE, SIG_IGN);

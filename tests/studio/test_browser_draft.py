@@ -48,9 +48,11 @@ def test_the_samples_are_those_of_the_draft_and_leave_it_as_it_was(page, importe
     (served.workspace / "data/notes.csv").write_text("question,answer,note\nWhy?,So.,Rain.\n")
     data = "train: data/notes.csv, prompt: [note, answer], answer: question, system_prompt: Hi, train_on: all"
     imported(f'data: {{{data}, prompt_separator: " "}}\n')
+    assert "data.prompt_separator= " in command(page)
+    enter(page, "Epochs", "2")
+    expect(field(page, "Epochs")).to_have_accessible_description(re.compile("No effect now, as Steps is 6"))
+    expect(region(page, "the command")).to_contain_text("train.epochs=2")
     before = command(page)
-    assert "data.prompt_separator= " in before
-    expect(field(page, "Epochs")).to_have_accessible_description(re.compile("train.steps is 6"))
 
     sample = visit_the_samples(page)
     expect(sample.locator("mark")).to_contain_text("Hi</s><user>Rain. So.</s><assistant>Why?")
@@ -81,7 +83,7 @@ def test_columns_stay_for_a_file_that_has_them_and_go_for_one_that_does_not(page
     expect(region(page, "the command")).to_contain_text("data/more.csv")
     assert "data.prompt=sum" in command(page)
     choose(page, "Suggestions for Training data", "data/questions.csv")
-    expect(page.get_by_text("questions.csv has no column “sum”")).to_be_visible()
+    expect(page.get_by_text("have been reset: Prompt column, Answer column.")).to_be_visible()
     expect(region(page, "the command")).not_to_contain_text("data.prompt")
     expect(region(page, "Memory").locator(".badge")).to_have_text("Fits")
 
@@ -102,7 +104,7 @@ def test_an_encoding_is_named_and_a_context_found(page, served):
     (served.workspace / "data/old.csv").write_bytes("instruction,context,response\n何,昔,今\n".encode("shift_jis"))
     page.goto("/#/data?file=data/old.csv")
     enter(page, "Encoding", "shift_jis")
-    expect(region(page, "First rows")).to_contain_text("昔")
+    expect(region(page, "Rows")).to_contain_text("昔")
     expect(field(page, "Context (optional)")).to_have_value("context")
     come_back(page)
     assert {"data.encoding=shift_jis", "data.prompt=[context,instruction]"} <= set(command(page))
@@ -118,7 +120,7 @@ def test_a_workbook_is_uploaded_and_its_sheet_named(page, tmp_path):
     give_file(page, "Choose a file", tmp_path / "book.xlsx")
     expect(region(page, "book.xlsx")).to_contain_text('"Old", "New"')
     enter(page, "Sheet", "New")
-    expect(region(page, "First rows")).to_contain_text("The new one")
+    expect(region(page, "Rows")).to_contain_text("The new one")
     come_back(page)
     assert "data.sheet=New" in command(page)
 
@@ -142,11 +144,13 @@ def test_a_token_opens_a_gated_model_and_private_data(page, served, stand_in, tm
     served.post("/api/data/columns", asked, status=400)
     page.goto("/#/new")
     enter(page, "Model", "me/gated")
-    expect(page.get_by_role("main")).to_contain_text("gated")
-    button(page, "Hub token").click()
+    expect(field(page, "Model")).to_have_accessible_description(re.compile("me/gated is gated.*Hub token"))
+    expect(page.get_by_role("main")).not_to_contain_text("HF_TOKEN")
+    button(page, "Enter a Hub token").click()
     page.get_by_role("dialog").get_by_label("Token").fill(TOKEN)
     page.keyboard.press("Enter")
     expect(region(page, "Memory").locator(".badge")).to_have_text("Fits")
+    expect(field(page, "Model")).not_to_have_attribute("aria-invalid", "true")
     assert TOKEN not in page.content()
     assert served.post("/api/data/columns", asked)["columns"] == ["question", "answer"]
 

@@ -16,6 +16,7 @@ from browser import (
     open_page,
     region,
     row_of,
+    setting,
     status,
     watched_page,
 )
@@ -48,11 +49,11 @@ def train(page, settings):
     button(page, "Train on this").click()
     enter(page, "Name", "mine")
     for key, value in (settings | {"train.steps": "4"}).items():
-        field(page, "Search settings").fill(key)
         if key == "objective.name":
-            field(page, key).select_option(value)
+            setting(page, key).select_option(value)
         else:
-            enter(page, key, value)
+            setting(page, key).fill(value)
+            page.keyboard.press("Tab")
     button(page, "Start training").click()
     expect(status(page)).to_have_text("Finished")
 

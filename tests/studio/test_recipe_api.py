@@ -90,3 +90,16 @@ def test_a_misspelt_field_is_refused(served):
     for path in ("check", "plan", "import", "runs", "data/columns", "data/samples"):
         assert served.post(f"/api/{path}", {"setings": {}}, status=400)["param"] == "setings"
     assert served.call("PUT", "/api/hub-token", {"tokn": "x"}, status=400)["param"] == "tokn"
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ({"eval.metrics": "accuracy", "data.validation": "0.25"}, "eval.metrics"),
+        ({"objective.name": "classification"}, "data.train"),
+        ({"model": "me/absent"}, "model"),
+        ({"lora.quantize": "nf4"}, "lora.quantize"),
+    ],
+)
+def test_a_plan_that_is_refused_names_the_key_at_fault(served, settings, key):
+    assert served.post("/api/plan", {"settings": SHORT | settings}, status=400)["param"] == key

@@ -70,6 +70,16 @@ def field(scope, label):
     return scope.get_by_label(label, exact=True)
 
 
+def setting(page, key):
+    """The field of a recipe key in the form of a new run, brought into view."""
+    field(page, "Search settings").fill(key)
+    return page.locator(f'[name="{key}"]').first
+
+
+def option(page, name):
+    return page.get_by_role("radio", name=name, exact=True)
+
+
 def region(scope, name):
     return scope.get_by_role("region", name=name, exact=True)
 

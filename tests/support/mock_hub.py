@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import math
 import os
+import re
 import select
 import socket
 import ssl
@@ -104,6 +106,19 @@ def entry_of(name, files):
     }
 
 
+def facts_of(files):
+    """What the Hub works out from a model's files."""
+    facts = {"siblings": [{"rfilename": name} for name in files]}
+    if licence := re.search(rb"^license: (.*)$", files.get("README.md", b""), re.MULTILINE):
+        facts["cardData"] = {"license": licence[1].decode()}
+    if weights := files.get("model.safetensors"):
+        header = json.loads(weights[8 : 8 + int.from_bytes(weights[:8], "little")])
+        facts["safetensors"] = {
+            "total": sum(math.prod(entry["shape"]) for entry in header.values() if "shape" in entry)
+        }
+    return facts
+
+
 class MockHub(contextlib.ExitStack):
     """Redirects as huggingface.co does: small files within the Hub, and large ones to another host."""
 
@@ -179,6 +194,8 @@ class MockHub(contextlib.ExitStack):
         match [unquote(part) for part in urlsplit(request.path).path.split("/")[1:]]:
             case ["storage" | "small" as place, commit, *path]:
                 return self.serve_file(request, place, commit, "/".join(path))
+            case ["api", "models"]:
+                return self.search(request)
             case ["api", "models", _, "revision", _]:  # An id without an owner.
                 return 401, {"X-Error-Code": "RepoNotFound"}, b""
             case ["api", "models" | "datasets" as kind, owner, name, *rest]:
@@ -212,6 +229,20 @@ class MockHub(contextlib.ExitStack):
         if self.access[repo] == "gated" and not authorization:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         return self.resolve(commit, "/".join(path))
+
+    def search(self, request):
+        """As the Hub does, it gives only the facts that `expand` asks for."""
+        query, authorization = parse_qs(urlsplit(request.path).query), request.headers["Authorization"]
+        if authorization not in (None, f"Bearer {TOKEN}"):
+            return 401, {"X-Error-Message": "Invalid credentials in Authorization header"}, b""
+        found = []
+        for repo, access in self.access.items():
+            is_hidden = repo.startswith("datasets/") or (access == "private" and not authorization)
+            if is_hidden or query["search"][0].lower() not in repo.lower():
+                continue
+            facts = facts_of(self.commits[self.refs[repo, "main"]]) | {"gated": access == "gated" and "manual"}
+            found.append({"id": repo} | {name: facts[name] for name in query.get("expand", []) if name in facts})
+        return 200, {}, json.dumps(found[: int(query["limit"][0])]).encode()
 
     def tree(self, request, files, folder):
         address = urlsplit(request.path)

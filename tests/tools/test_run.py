@@ -131,10 +131,11 @@ def test_an_unknown_command_gets_the_usage(machine):
 def test_demo_installs_only_what_the_build_needs_from_conda_forge(bare_machine, installer):
     bare_machine.install(installer)
     bare_machine.run("demo")
-    create, configure, build, demo = bare_machine.calls()
+    create, for_manual, configure, build, demo = bare_machine.calls()
     assert create.startswith(f"{installer} create --prefix {bare_machine.cache}/envs/build-")
     assert "--override-channels --channel conda-forge" in create
     assert create.endswith(" ".join(dependencies("environment.yml")))
+    assert for_manual.endswith(" ".join(dependencies("envs/manual.yml")))
     assert configure.startswith("cmake --preset release")
     assert re.fullmatch(rf"cmake --build {bare_machine.clone}/build --parallel [1-9]\d* --target shardtune", build)
     assert demo == f"demo {bare_machine.clone}/build/bin/shardtune"
@@ -190,7 +191,7 @@ def test_micromamba_is_fetched_and_run_only_if_its_hash_is_right(bare_machine, d
     bare_machine.edit("tools/environments.sh", "[0-9a-f]{64}", hashlib.sha256(STAND_IN.encode()).hexdigest())
     bare_machine.run("test")
     assert len(bare_machine.calls("github.com")) == 1
-    assert len(bare_machine.calls("create --prefix")) == 6
+    assert len(bare_machine.calls("create --prefix")) == 7
 
 
 def test_a_new_clone_reuses_the_environment_and_the_compiler_cache(machine, tmp_path):
@@ -225,7 +226,7 @@ def test_a_step_that_failed_is_redone(machine, step):
 
 def test_a_second_run_waits_for_the_first_and_takes_its_environment(machine):
     machine.run("build")
-    (marker,) = machine.cache.glob("envs/*/.complete")
+    (marker,) = machine.cache.glob("envs/build-*/.complete")
     marker.unlink()
     with (machine.cache / "envs/.lock").open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)

@@ -3,11 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <set>
 
-#include "data/text_tools.h"
-#include "hub/cache.h"
-#include "hub/names.h"
+#include "hub/settings.h"
 #include "launch/free_space.h"
 #include "launch/launcher.h"
 #include "studio/http.h"
@@ -43,36 +40,6 @@ Response set_hub_token(Services& services, const Json& body) {
   return about(services);
 }
 
-std::set<std::string> cached_models() {
-  constexpr std::string_view kPrefix = "models--";
-  const hub::Settings settings = hub::Settings::from_environment();
-  std::set<std::string> names;
-  std::error_code absent;
-  for (const fs::directory_entry& entry : fs::directory_iterator(settings.cache, absent)) {
-    std::string name = entry.path().filename();
-    if (!name.starts_with(kPrefix)) continue;
-    name.erase(0, kPrefix.size());
-    if (const size_t at = name.find("--"); at != std::string::npos) name.replace(at, 2, "/");
-    if (!hub::is_repo_id(name)) continue;
-    const hub::RepoCache cache(settings, name);
-    const std::optional<std::string> commit = cache.find_commit("main");
-    if (commit && cache.has(*commit, "config.json")) names.insert(name);
-  }
-  return names;
-}
-
-Response models(Services& services) {
-  std::vector<fs::path> folders = services.workspace.contents().models;
-  std::ranges::sort(folders);
-  for (const RunState& run : services.runs.states()) {
-    if (run.result && !run.is_lora()) folders.push_back(*run.result);
-  }
-  Json all = Json::array();
-  for (const fs::path& folder : folders) all.push_back({{"name", folder.string()}, {"source", "workspace"}});
-  for (const std::string& name : cached_models()) all.push_back({{"name", name}, {"source", "cache"}});
-  return Response::of(Json{{"models", all}});
-}
-
 }  // namespace
 
 void add_about_routes(Server& server, Services& services) {
@@ -80,7 +47,6 @@ void add_about_routes(Server& server, Services& services) {
   server.route("PUT", "/api/hub-token",
                [&](const Request& request) { return set_hub_token(services, request.json()); });
   server.route("GET", "/api/schema", [](const Request& /*request*/) { return Response::of(describe_schema()); });
-  server.route("GET", "/api/models", [&](const Request& /*request*/) { return models(services); });
 }
 
 }  // namespace shardtune::studio

@@ -4,19 +4,36 @@
 #include "studio/routes/routes.h"
 
 namespace shardtune::studio {
+namespace {
+
+// Each page opens with its title.
+Response list_manual() {
+  constexpr std::string_view kOpening = "<h1>";
+  Json pages = Json::array();
+  for (const PageFile& file : manual_files()) {
+    const std::string_view heading = file.contents.substr(0, file.contents.find("</h1>"));
+    pages.push_back({{"name", fs::path(file.path).stem().string()}, {"title", heading.substr(kOpening.size())}});
+  }
+  return Response::of(Json{{"pages", pages}});
+}
+
+}  // namespace
 
 void add_page_routes(Server& server) {
   const std::map<std::string, std::string> types = {{".html", "text/html; charset=utf-8"},
                                                     {".css", "text/css; charset=utf-8"},
                                                     {".js", "text/javascript; charset=utf-8"},
                                                     {".svg", "image/svg+xml"}};
-  for (const PageFile& file : page_files()) {
-    const Handler send = [type = types.at(fs::path(file.path).extension()), file](const Request& /*request*/) {
-      return Response{.type = type, .body = std::string(file.contents)};
-    };
-    server.route("GET", "/" + std::string(file.path), send);
-    if (file.path == "index.html") server.route("GET", "/", send);
+  for (const std::span<const PageFile> files : {page_files(), manual_files()}) {
+    for (const PageFile& file : files) {
+      const Handler send = [type = types.at(fs::path(file.path).extension()), file](const Request& /*request*/) {
+        return Response{.type = type, .body = std::string(file.contents)};
+      };
+      server.route("GET", "/" + std::string(file.path), send);
+      if (file.path == "index.html") server.route("GET", "/", send);
+    }
   }
+  server.route("GET", "/api/manual", [](const Request& /*request*/) { return list_manual(); });
 }
 
 }  // namespace shardtune::studio

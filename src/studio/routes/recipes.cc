@@ -1,5 +1,6 @@
 // What the form asks before there is a run.
 #include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
 
 #include <mutex>
 
@@ -7,6 +8,7 @@
 #include "data/text_tools.h"
 #include "recipe/assignment.h"
 #include "studio/http.h"
+#include "studio/known_models.h"
 #include "studio/routes/routes.h"
 #include "studio/run_request.h"
 
@@ -26,17 +28,44 @@ Response check(Services& services, const Json& body) {
   return Response::of(answer);
 }
 
-Response plan(const Services& services, const Request& request) {
-  const Json body = request.json();
-  refuse_other_fields(body, {"settings", "nproc", "replicas"});
-  const Settings settings = settings_in(body);
-  checked_recipe(settings, services.workspace);
+Words plan_words(const Json& body, const Settings& settings) {
   const int64_t nproc = integer_field(body, "nproc", 1, kMostRanks).value_or(1);
   const int64_t replicas = integer_field(body, "replicas", 1, kMostReplicas).value_or(1);
   Words words = overrides_of(settings);
   words.insert(words.begin(), {"plan", "--json", "--nproc", std::to_string(nproc)});
   if (replicas > 1) words.insert(words.end(), {"--local-replicas", std::to_string(replicas)});
-  return with_messages(services.program.run(words, request.is_abandoned));
+  return words;
+}
+
+Response plan(const Services& services, const Request& request) {
+  const Json body = request.json();
+  refuse_other_fields(body, {"settings", "nproc", "replicas"});
+  const Settings settings = settings_in(body);
+  checked_recipe(settings, services.workspace);
+  const Words words = plan_words(body, settings);
+  try {
+    return with_messages(services.program.run(words, request.is_abandoned));
+  } catch (const Refusal& refusal) {
+    throw Refusal(refusal.status(), refusal.what(), key_at_fault(refusal.what(), settings), refusal.code());
+  }
+}
+
+Response plan_from_config(const Services& services, const Request& request) {
+  const Json body = request.json();
+  refuse_other_fields(body, {"settings", "nproc", "replicas"});
+  Settings settings = settings_in(body);
+  const std::string name = checked_recipe(settings, services.workspace).model;
+  for (const char* key : {"data.train", "revision"}) {
+    if (settings.contains(key)) refuse_field(key, "left out of a plan from the config alone");
+  }
+  const std::string folder = folder_with_config(name, hub_settings(services.program));
+  settings["model"] = folder;
+  const Words words = plan_words(body, settings);
+  try {
+    return with_messages(services.program.run(words, request.is_abandoned));
+  } catch (const Refusal& refusal) {
+    throw Refusal(refusal.status(), absl::StrReplaceAll(refusal.what(), {{folder, name}}), "", refusal.code());
+  }
 }
 
 // A recipe may name a file of DeepSpeed's, or the folder of LLaMA-Factory's dataset_info.json, which is then read.
@@ -55,12 +84,6 @@ void check_named_files(const recipe::YamlNode& node, const Workspace& workspace)
       workspace.require(fs::path(value.text) / "dataset_info.json", "dataset_dir");
     }
   }
-}
-
-std::string replaced(std::string text, const std::string& from, const std::string& to) {
-  for (size_t at = text.find(from); at != std::string::npos; at = text.find(from, at + to.size()))
-    text.replace(at, from.size(), to);
-  return text;
 }
 
 Response import_recipe(const Services& services, const Request& request) {
@@ -84,13 +107,14 @@ Response import_recipe(const Services& services, const Request& request) {
     // A recipe can ask for the value of any environment variable.
     outcome = services.program.run(words, request.is_abandoned, /*bare=*/true);
   } catch (const Refusal& refusal) {
-    throw Refusal(refusal.status(), replaced(refusal.what(), file, name), "text");
+    throw Refusal(refusal.status(), absl::StrReplaceAll(refusal.what(), {{file, name}}), "text");
   }
-  for (std::string& message : outcome.messages) message = replaced(message, file, name);
+  for (std::string& message : outcome.messages) absl::StrReplaceAll({{file, name}}, &message);
   const recipe::YamlTree native(outcome.output, name);
   Settings settings = without_defaults(recipe::apply_assignments(recipe::read_assignments(native)));
   // Other tools' paths come out whole.
-  for (auto& [key, value] : settings) value = replaced(value, services.workspace.root() / "", "");
+  const std::string root = services.workspace.root() / "";
+  for (auto& [key, value] : settings) absl::StrReplaceAll({{root, ""}}, &value);
   return Response::of(Json{{"settings", settings}, {"messages", outcome.messages}});
 }
 
@@ -105,6 +129,7 @@ Response with_messages(const Program::Outcome& outcome) {
 void add_recipe_routes(Server& server, Services& services) {
   server.route("POST", "/api/check", [&](const Request& request) { return check(services, request.json()); });
   server.route("POST", "/api/plan", [&](const Request& request) { return plan(services, request); });
+  server.route("POST", "/api/models/plan", [&](const Request& request) { return plan_from_config(services, request); });
   server.route("POST", "/api/import", [&](const Request& request) { return import_recipe(services, request); });
 }
 

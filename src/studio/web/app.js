@@ -4,6 +4,7 @@ import { bytes, counted } from "./lib/format.js";
 import { startRouter } from "./lib/router.js";
 import { comparePage } from "./pages/compare.js";
 import { dataPage } from "./pages/data/page.js";
+import { manualPage } from "./pages/manual/page.js";
 import { missingPage } from "./pages/missing.js";
 import { newRunPage } from "./pages/new-run/page.js";
 import { runPage } from "./pages/run/page.js";
@@ -20,6 +21,7 @@ const PAGES = new Map([
   ["data", dataPage],
   ["new", newRunPage],
   ["compare", comparePage],
+  ["manual", manualPage],
 ]);
 
 /** @param {Route} route */

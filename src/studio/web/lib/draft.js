@@ -1,4 +1,5 @@
 // The run that is being set up. It lasts as long as the tab, so that Data and New run can both work on it.
+import { belongsToTask, edited, presetOf, withPreset } from "./tasks.js";
 
 /** @import { RunRequest, Settings } from "./types.js" */
 
@@ -39,6 +40,40 @@ export function firstSettingsOf({ values }) {
  */
 export function draftOf(settings) {
   return { name: "", values: valuesOf(settings), nproc: "1", replicas: "1" };
+}
+
+/** The keys of `data` that say how the model is prompted and fed, and so suit any data. */
+const FOR_ANY_DATA =
+  /^data\.(template|date|\w+_start|eos_after|prefix_space|max_length|keep|shuffle|drop_last|validation)$/;
+
+/**
+ * Other data, without what was set for the last: its columns, its task and that task's metrics. A new key of `data` is
+ * among those unless it is listed above. The model, the method and the preset stay.
+ * @param {Draft} draft
+ * @param {Settings} settings With `data.train`.
+ */
+export function withData(draft, settings) {
+  const isDropped = (/** @type {string} */ key) =>
+    belongsToTask(key) || key === "checkpoint.resume" || (key.startsWith("data.") && !FOR_ANY_DATA.test(key));
+  const { "data.validation": share, "data.validation_split": split } = firstSettingsOf(draft);
+  /** @type {Settings} */
+  const heldOut = {};
+  if (settings["data.validation_split"]) heldOut["data.validation"] = "";
+  else if (split || (share && share !== "none" && !Number(share)))
+    heldOut["data.validation"] = FIRST_SETTINGS["data.validation"];
+  const cleared = edited(draft, isDropped, { ...heldOut, ...settings });
+  // The preset's numbers depend on the task, and `settings` have the last word.
+  return edited(withPreset(cleared, presetOf(draft)), () => false, settings);
+}
+
+/**
+ * A quick try of a sample data set, with the draft's model and method.
+ * @param {Draft} draft
+ * @param {Settings} settings The sample's.
+ */
+export function withSample(draft, settings) {
+  const ofData = Object.entries(settings).filter(([key]) => /^(data|objective)\./.test(key));
+  return withPreset(withData(draft, Object.fromEntries(ofData)), "quick");
 }
 
 /** @returns {Draft} */

@@ -24,10 +24,14 @@
  * @property {string[]} choices
  * @property {string | null} [label]
  * @property {number | null} [common]
+ * @property {string} [manual]
  */
 
 /** @typedef {{path: string, bytes: number, modified: number}} DataFile */
 /** @typedef {{columns: string[], rows: string[][], notes: string[]}} Table */
+/** @typedef {Table & {places: string[], total: number, has_more: boolean}} FoundRows */
+/** @typedef {{on_hub: boolean, subsets: string[], subset: string | null, splits: string[]}} Offer */
+/** @typedef {{name: string, title: string, description: string, task: string, rows: number}} SampleSet */
 
 /**
  * @typedef {object} SetSummary
@@ -49,7 +53,21 @@
  * @property {{text: string, trained: boolean}[]} parts
  */
 
-/** @typedef {{train: SetSummary, problems: {text: string}[], samples: Sample[], messages: string[]}} DataReport */
+/**
+ * @typedef {object} Finding
+ * @property {string} text
+ * @property {string} advice
+ * @property {{prompt: string, versions: {answer: string, note: string, count: number, places: string[]}[]}[]} examples
+ */
+
+/**
+ * @typedef {object} DataReport
+ * @property {SetSummary} train
+ * @property {{kind: string, text: string}[]} problems
+ * @property {Finding[] | null} findings
+ * @property {Sample[]} samples
+ * @property {string[]} messages
+ */
 
 /**
  * @typedef {object} RunRequest
@@ -67,6 +85,12 @@
  * @typedef {object} Plan
  * @property {boolean} fits
  * @property {string} [obstacle]
+ * @property {number | null} steps
+ * @property {number | null} seconds
+ * @property {boolean} [at_most]
+ * @property {string} [unknown_time]
+ * @property {number | null} [batch]
+ * @property {number | null} [mean_tokens]
  * @property {number} peak_host_bytes
  * @property {number} peak_device_bytes
  * @property {number} memory_limit_bytes
@@ -78,6 +102,18 @@
  * @property {string[]} messages
  */
 
+/**
+ * @typedef {object} Model One of the catalogue, of this machine, or of a search.
+ * @property {string} name
+ * @property {string | null} licence
+ * @property {string} [description]
+ * @property {number | null} [parameters]
+ * @property {number} [weight_bytes]
+ * @property {boolean} [downloaded]
+ * @property {boolean} [gated]
+ * @property {string | null} [obstacle]
+ */
+
 /** @typedef {"queued" | "starting" | "running" | "stopping" | "stopped" | "failed" | "finished"} Status */
 
 /**
@@ -87,6 +123,8 @@
  * @property {string} path
  * @property {Status} status
  * @property {string | null} error
+ * @property {string | null} error_code
+ * @property {string | null} error_cause
  * @property {string | null} activity
  * @property {number | null} queue_position
  * @property {"studio" | "command_line"} origin
@@ -107,12 +145,22 @@
  * @property {number | null} validation_reward
  * @property {number | null} tokens_per_second
  * @property {boolean} has_weights
+ * @property {boolean} can_chat
  */
 
-/** @typedef {Run & {settings: Settings, resolved: Settings | null, command: string, can_chat: boolean}} RunDetails */
+/** @typedef {Run & {settings: Settings, resolved: Settings | null, command: string}} RunDetails */
 
 /** @typedef {{step: number[]} & Record<string, (number | null)[]>} Columns */
 /** @typedef {{train: Columns, validation: Columns, memory: Columns}} Metrics */
+/**
+ * @typedef {object} RankUsage
+ * @property {string | null} replica
+ * @property {number} rank
+ * @property {number[]} step
+ * @property {(number | null)[]} peak_bytes
+ * @property {(number | null)[]} [gpu_bytes]
+ * @property {(number | null)[]} [gpu_busy]
+ */
 /** @typedef {{steps: number[], step: number | null, total: number}} StepPage */
 /** @typedef {StepPage & {rows: Record<string, unknown>[]}} Predictions */
 
@@ -140,18 +188,29 @@
  * @property {number} [seconds]
  * @property {number} [ranks]
  * @property {number} [share]
+ * @property {number} [went_on_after]
  */
 
 /** @typedef {{name: string, alive: boolean, spans: [number, number][], events: RunEvent[]}} Replica */
 
 /**
- * @typedef {object} Export
+ * @typedef {object} TaskState
  * @property {"unavailable" | "absent" | "working" | "ready" | "failed"} status
  * @property {string | null} message
+ * @property {string | null} code
+ * @property {string | null} cause
  * @property {string[]} warnings
- * @property {string | null} dtype
  * @property {{label: string, detail: string, fraction: number | null} | null} progress
  * @property {number | null} step
+ */
+
+/** @typedef {TaskState & {file: string | null, rows: Record<string, unknown>[]}} Labelling */
+/** @typedef {TaskState & ExportedFile} Export */
+
+/**
+ * @typedef {object} ExportedFile
+ * @property {string | null} dtype
+ * @property {{here: string, downloaded: string} | null} [ollama]
  * @property {number | null} bytes
  * @property {string | null} path
  * @property {string | null} url

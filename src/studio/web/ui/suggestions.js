@@ -7,12 +7,14 @@ import { bytes } from "../lib/format.js";
 
 /** @param {AbortSignal} signal */
 export async function modelSuggestions(signal) {
-  /** @type {{models: {name: string, source: string}[]}} */
+  /** @type {{models: {name: string, source: string, downloaded: boolean}[]}} */
   const { models } = await get("/api/models", signal);
-  const here = models.map(({ name, source }) => ({
-    value: name,
-    detail: source === "cache" ? "downloaded" : "in the workspace",
-  }));
+  const here = models
+    .filter(({ downloaded }) => downloaded)
+    .map(({ name, source }) => ({
+      value: name,
+      detail: source === "cache" ? "downloaded" : "in the workspace",
+    }));
   const hasFirst = here.some(({ value }) => value === FIRST_SETTINGS.model);
   return hasFirst ? here : [...here, { value: FIRST_SETTINGS.model, detail: "small, on the Hub" }];
 }

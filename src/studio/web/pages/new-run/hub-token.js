@@ -5,10 +5,11 @@ import { confirmAction } from "../../ui/dialog.js";
 
 /**
  * Private and gated models cannot even be planned for without a token.
- * @param {() => void} onChange
+ * @param {string} label
+ * @param {() => unknown} onChange
  */
-export function hubTokenButton(onChange) {
-  return button("Hub token", async () => {
+export function hubTokenButton(label, onChange) {
+  return button(label, async () => {
     const token = h("input", { type: "password", autocomplete: "off", required: true, placeholder: "hf_…" });
     const help = "From your settings on the Hugging Face Hub. The studio keeps it until it ends, and never shows it.";
     const isSet = await confirmAction({

@@ -11,6 +11,14 @@ import { copyPicker, importPicker } from "./sources.js";
 
 /** @import { PageMaker } from "../../lib/router.js" */
 
+/** Those that need no other setting. */
+const REWARDS = [
+  { value: "exact_match", detail: "it equals the expected answer" },
+  { value: "number", detail: "it ends in the right number" },
+  { value: "json", detail: "it is valid JSON" },
+  { value: "length", detail: "it is short" },
+];
+
 /** @type {PageMaker} */
 export async function newRunPage({ signal }) {
   const [{ keys }, { runs }, models, files] = await Promise.all([
@@ -24,8 +32,8 @@ export async function newRunPage({ signal }) {
     { value: "none", detail: "train on everything" },
   ];
   const suggestions = {
-    model: models,
     "objective.teacher": models,
+    "objective.reward": REWARDS,
     "data.train": files,
     "data.validation": [...shares, ...files],
   };
@@ -47,7 +55,7 @@ export async function newRunPage({ signal }) {
   const actions = [
     ...importPicker(showDraft),
     copyPicker(runs, showDraft),
-    hubTokenButton(showDraft),
+    hubTokenButton("Hub token", showDraft),
     button("Reset", reset),
   ];
   const header = pageHeader("New run", "A model and some data are enough. The rest has good defaults.", actions);

@@ -1,5 +1,5 @@
-// Whether the run fits in memory, and what takes the room.
-import { ask, messageOf } from "../../lib/api.js";
+// How long the run will take, whether it fits in memory, and what takes the room.
+import { ask } from "../../lib/api.js";
 import { fill, h, set, setText } from "../../lib/dom.js";
 import { bytes, compact, sentence } from "../../lib/format.js";
 import { oneAtATime } from "../../lib/pacing.js";
@@ -7,6 +7,7 @@ import { card, definitions } from "../../ui/blocks.js";
 import { optionsOf } from "../../ui/controls.js";
 import { loading, notice } from "../../ui/feedback.js";
 import { foldedNotes, warningsIn } from "./messages.js";
+import { timeOf, timeView } from "./time.js";
 
 /** @import { Plan, RunRequest, Settings } from "../../lib/types.js" */
 
@@ -15,7 +16,7 @@ const PURPOSES = [
   ["gradients", "Gradients", "How each trained weight should change"],
   ["optimizer", "Optimizer", "What the optimizer remembers of each trained weight"],
   ["activations", "Activations", "What the model computes from the samples"],
-  ["transfers", "Transfers", "Buffers between ranks, devices and the disk"],
+  ["transfers", "Transfers", "Buffers between processes, devices and the disk"],
   ["workspace", "Workspace", "Scratch space for the arithmetic"],
   ["cache", "Cache", "Keys and values of the texts that are sampled at once"],
   ["held", "Held weights", "Whole or 8-bit copies of the weights, for sampling"],
@@ -77,7 +78,7 @@ function planView(plan, hasRanks) {
   ];
   if (isOnGpu) facts.push(["Main memory", bytes(plan.peak_host_bytes)]);
   if (savings.length > 0) facts.push(["Saves memory by", savings.join(", ")]);
-  const available = ` of ${bytes(limit)}${isOnGpu ? " on the GPU" : ""}${hasRanks ? " for each rank" : ""}`;
+  const available = ` of ${bytes(limit)}${isOnGpu ? " on the GPU" : ""}${hasRanks ? " for each process" : ""}`;
   return [
     h("p", "peak", h("strong", "", bytes(peak)), h("span", "muted", available)),
     ...memoryBar(plan),
@@ -87,8 +88,11 @@ function planView(plan, hasRanks) {
   ];
 }
 
-/** @param {AbortSignal} signal */
-export function planner(signal) {
+/**
+ * @param {AbortSignal} signal
+ * @param {(error: unknown) => void} onOutcome Gets why the planner refuses the settings, and null once it does not.
+ */
+export function planner(signal, onOutcome) {
   /** @type {{name: string, settings: Settings}[]} */
   let runs = [];
   /** @type {Pick<RunRequest, "nproc" | "replicas">} */
@@ -96,6 +100,9 @@ export function planner(signal) {
   let planned = "";
   /** @type {Map<string, Plan>} Of the runs of a grid, by request. */
   const plans = new Map();
+  /** @type {Plan | null} */
+  let shown = null;
+  const time = h("div", { class: "fading", role: "status" }, timeView(null));
   const verdict = h("span", { role: "status" });
   const brief = h("span", "brief");
   const which = h("select", { "aria-label": "Run of the grid to plan", hidden: true, onchange: () => load() });
@@ -119,7 +126,8 @@ export function planner(signal) {
     const look = misfits > 0 ? "failed" : "finished";
     if (all.length > 1) return showVerdict(misfits > 0 ? `No room for ${misfits} of ${all.length}` : "All fit", look);
     const { peak, limit } = memoryOf(all[0]);
-    showVerdict(misfits > 0 ? "Does not fit" : "Fits", look, `: ${bytes(peak)} of ${bytes(limit)}`);
+    const detail = timeOf(all[0]) ? `, and takes ${timeOf(all[0])}` : `: ${bytes(peak)} of ${bytes(limit)}`;
+    showVerdict(misfits > 0 ? "Does not fit" : "Fits", look, detail);
   }
 
   /**
@@ -127,8 +135,10 @@ export function planner(signal) {
    * @param {Parameters<typeof fill>[1]} content
    */
   function show(plan, content) {
+    shown = plan;
     showVerdict("");
-    set(body, { "aria-busy": null });
+    for (const part of [time, body]) set(part, { "aria-busy": null });
+    fill(time, timeView(plan));
     fill(body, content);
     notes.update(plan?.messages ?? []);
   }
@@ -142,33 +152,42 @@ export function planner(signal) {
     return plan;
   }
 
-  const load = oneAtATime(
-    async (isStale) => {
-      const [requests, chosen] = [runs.map(({ settings }) => ({ settings, ...processes })), Number(which.value)];
-      const wanted = JSON.stringify([requests, chosen]);
-      if (wanted === planned) return;
-      planned = "";
-      for (const key of plans.keys()) if (!wanted.includes(key)) plans.delete(key);
-      const request = requests[chosen];
-      if (!request)
-        return show(null, h("p", "muted", "Once the settings are in order, this shows whether the run fits."));
-      set(body, { "aria-busy": "true" });
-      const plan = await planOf(request);
-      show(plan, planView(plan, Number(request.nproc) * Number(request.replicas) > 1));
-      if (requests.length > 1) showVerdict("Planning the others…", "queued");
-      const all = [];
-      for (const each of requests) {
-        if (isStale()) return;
-        all.push(await planOf(each));
-      }
-      judge(all);
-      planned = wanted;
-    },
-    (error) => {
-      show(null, notice("bad", sentence(messageOf(error))));
-      setText(brief, "No plan: see Memory, below");
-    },
-  );
+  const load = oneAtATime(async (isStale) => {
+    const [requests, chosen] = [runs.map(({ settings }) => ({ settings, ...processes })), Number(which.value)];
+    const wanted = JSON.stringify([requests, chosen]);
+    if (wanted === planned) return;
+    planned = "";
+    for (const key of plans.keys()) if (!wanted.includes(key)) plans.delete(key);
+    const request = requests[chosen];
+    if (!request) return showNoPlan(null);
+    for (const part of [time, body]) set(part, { "aria-busy": "true" });
+    const plan = await planOf(request);
+    show(plan, planView(plan, Number(request.nproc) * Number(request.replicas) > 1));
+    if (requests.length > 1) showVerdict("Planning the others…", "queued");
+    const all = [];
+    for (const each of requests) {
+      if (isStale()) return;
+      all.push(await planOf(each));
+    }
+    judge(all);
+    planned = wanted;
+    onOutcome(null);
+  }, showNoPlan);
+
+  /** @param {unknown} error */
+  function showNoPlan(error) {
+    show(null, h("p", "muted", "Once the settings are in order, this shows whether the run fits."));
+    if (error) setText(brief, "A setting needs a change");
+    onOutcome(error);
+  }
+
+  /** Whether every run fits now. Memory may have been freed since one did not. */
+  async function allFit() {
+    for (const [key, { fits }] of plans) if (!fits) plans.delete(key);
+    planned = "";
+    await load();
+    return [...plans.values()].every(({ fits }) => fits);
+  }
 
   /**
    * @param {typeof runs} checked None if the settings have errors.
@@ -187,5 +206,6 @@ export function planner(signal) {
     which.hidden = runs.length < 2;
     load();
   }
-  return { element: card(["Memory", verdict], which, body, notes.element), brief, update };
+  const cards = [card("Time", time), card(["Memory", verdict], which, body, notes.element)];
+  return { cards, brief, update, allFit, retry: load, shown: () => shown };
 }

@@ -6,6 +6,7 @@ import { card } from "../../ui/blocks.js";
 /** @import { SettingField } from "./setting-field.js" */
 
 const TITLES = new Map([
+  ["processes", ["Processes", "Several GPUs, or copies that survive a failure"]],
   ["", ["General", "Revision, seed and device"]],
   ["data", ["Data", "Columns, templates and order"]],
   ["train", ["Training", "Steps, precision and validation"]],
@@ -13,6 +14,7 @@ const TITLES = new Map([
   ["optimizer", ["Optimizer", "Schedule, warm-up and decay"]],
   ["lora", ["LoRA", "Adapters, DoRA and 4-bit weights"]],
   ["eval", ["Evaluation", "Scores of written answers"]],
+  ["report", ["Trackers", "MLflow and Weights & Biases"]],
   ["parallel", ["Memory and sharding", "Offload and limits"]],
   ["checkpoint", ["Checkpoints", "How often to save"]],
   ["fault_tolerance", ["Fault tolerance", "Lighthouse and timeouts"]],
@@ -32,7 +34,7 @@ function section(name, fields) {
 
 /** @param {SettingField[]} fields */
 export function moreSettings(fields) {
-  const groups = Map.groupBy(fields, ({ key }) => (key.name.includes(".") ? key.section : ""));
+  const groups = Map.groupBy(fields, ({ key }) => key.section);
   const sections = [...groups].map(([name, members]) => section(name, members));
   const search = h("input", { type: "search", placeholder: "Search settings", "aria-label": "Search settings" });
   const noMatch = h("p", { class: "muted", hidden: true }, "No other setting matches. The common ones are above.");
@@ -40,7 +42,7 @@ export function moreSettings(fields) {
   function filter() {
     const words = search.value.toLowerCase().split(" ").filter(Boolean);
     for (const { key, element } of fields) {
-      element.hidden = !words.every((word) => `${key.name} ${key.help}`.toLowerCase().includes(word));
+      element.hidden = !words.every((word) => `${key.name} ${key.label} ${key.help}`.toLowerCase().includes(word));
     }
     for (const { element, fields: members } of sections) {
       element.hidden = members.every((member) => member.element.hidden);

@@ -1,6 +1,7 @@
 // The field of one recipe key. With several values it is a dimension of the grid.
-import { fill, h, newId, set, setText } from "../../lib/dom.js";
+import { fill, h, newId, set } from "../../lib/dom.js";
 import { iconButton, optionsOf } from "../../ui/controls.js";
+import { manualLink } from "../../ui/manual-link.js";
 import { withSuggestions } from "../../ui/menu.js";
 
 /** @import { Key } from "../../lib/types.js" */
@@ -36,6 +37,17 @@ function controlFor(key, value, placeholder) {
 }
 
 /**
+ * @param {string} place In the manual, as in "adapters#qlora".
+ * @param {string} title
+ */
+export function explanation(place, title) {
+  const [page, anchor = ""] = place.split("#");
+  const link = manualLink(page, anchor, "?");
+  set(link, { class: "explanation", "aria-label": `Manual: ${title}`, title: "Read about it in the manual" });
+  return link;
+}
+
+/**
  * @param {Key} key
  * @param {Options} options
  */
@@ -67,7 +79,7 @@ export function settingField(key, { values: given, onChange, suggestions, isSing
       changed();
     }
     const naming = i === 0 ? { id } : { "aria-label": `${title}, value ${i + 1}` };
-    set(control, { ...naming, "aria-describedby": `${errorId} ${helpId}`, onchange: take });
+    set(control, { ...naming, name: key.name, "aria-describedby": `${errorId} ${helpId}`, onchange: take });
     if (!suggestions && key.type !== "text") control.addEventListener("input", take);
     const offered = suggestions ?? (key.type === "text" && key.choices.length > 2 ? key.choices.map(plain) : []);
     const shown =
@@ -85,11 +97,11 @@ export function settingField(key, { values: given, onChange, suggestions, isSing
   }
 
   const add = !isSingle && iconButton("plus", `Try another value of ${title}`, () => edit(() => values.push("")));
-  const label = h("label", { for: id, class: !key.label && "key" }, title);
+  const label = h("label", { for: id }, title);
   const element = h(
     "div",
     "field setting",
-    h("div", "setting-head", label, key.label && !isSingle && h("code", "", key.name)),
+    h("div", "setting-head", label, !isSingle && h("code", "", key.name), key.manual && explanation(key.manual, title)),
     h("div", "setting-body", inputs, add),
     error,
     h("p", { class: "help", id: helpId }, key.help, extra && [" ", extra]),
@@ -97,18 +109,22 @@ export function settingField(key, { values: given, onChange, suggestions, isSing
   element.classList.toggle("changed", isSet());
   fill(inputs, values.map(valueRow));
 
-  /** @param {string} message Empty for none. */
-  function showError(message) {
-    setText(error, message);
+  /**
+   * @param {string} message Empty for none.
+   * @param {Node | false} [remedy] Follows it.
+   */
+  function showError(message, remedy) {
+    if (!message || !error.textContent.startsWith(message)) fill(error, message, message && remedy);
     for (const control of controls()) set(control, { "aria-invalid": message ? "true" : null });
   }
 
-  function reset() {
-    values.splice(0, values.length, "");
+  /** @param {string[]} now Values that were not given through this field. */
+  function show(now) {
+    values.splice(0, values.length, ...(now.length > 0 ? now : [""]));
     fill(inputs, values.map(valueRow));
-    changed();
+    element.classList.toggle("changed", isSet());
   }
-  return { key, element, isSet, showError, reset, focus: () => controls()[0].focus() };
+  return { key, element, isSet, showError, show, focus: () => controls()[0].focus() };
 }
 
 /** @param {string} value */
