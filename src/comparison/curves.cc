@@ -10,6 +10,7 @@
 
 #include "base/json.h"
 #include "base/quantity.h"
+#include "comparison/measures.h"
 #include "run/run_folder.h"
 
 namespace shardtune::comparison {
@@ -65,6 +66,22 @@ Trend trend_of_training(Points all) {
   return trend_after(gain, clear_fall(all.subspan(2 * fifth, fifth + fifth / 2), end, noise_of(all.subspan(fifth))));
 }
 
+// The last validation may follow the one before it at once, and then tells nothing more.
+Curve evenly_spaced(Curve curve) {
+  const size_t size = curve.size();
+  if (size > 2 && 2 * (curve[size - 1].step - curve[size - 2].step) < curve[1].step - curve[0].step)
+    curve.erase(curve.end() - 2);
+  return curve;
+}
+
+// Whether under half of what was gained on training rows shows on held-out ones. Few validations may miss the turn of
+// their curve, but not this gap.
+bool is_left_behind(Points training, Points held_out) {
+  const double end = mean_of(training.last(training.size() / 5));
+  const double half = (mean_of(training.first(std::max<size_t>(training.size() / 20, 2))) - end) / 2;
+  return held_out.front().value - held_out.back().value < half && held_out.back().value - end > half && half > 0;
+}
+
 Curve read_log(const fs::path& file, const char* metric) {
   Curve curve;
   std::ifstream lines(file);
@@ -109,6 +126,12 @@ std::string explain(const Reading& reading, const char* metric, int64_t result_s
     case Trend::kOverfitting:
       break;
   }
+  if (!reading.best_step) {
+    return fmt::format(
+        "The {} improved far more on training rows than on held-out ones: the model learnt its examples by heart. "
+        "Train for fewer steps, or add more examples.",
+        metric);
+  }
   return fmt::format(
       "{} was best {} and then got worse, while that on training rows improved: the model learnt its examples by "
       "heart. {}",
@@ -122,22 +145,25 @@ std::string explain(const Reading& reading, const char* metric, int64_t result_s
 Reading read_curves(const Curve& training, const Curve& held_out) {
   const Trend trained = trend_of_training(training);
   if (held_out.size() < 2) return {trained};
-  const Points all = held_out;
+  const Curve even = evenly_spaced(held_out);
+  const Points all = even;
   const Point best = *std::ranges::min_element(all, {}, &Point::value);
   // The first steps bend the curve most, which is not noise.
   const double noise = all.size() > kFewestValidations ? noise_of(all.subspan((all.size() + 2) / 5)) : 0;
+  const bool has_learnt = trained == Trend::kStillLearning || trained == Trend::kLevelledOff;
   const double rise = all.back().value - best.value;
   if (rise > std::max({kClearRise * noise, 0.02 * (all.front().value - best.value), 0.02 * std::abs(best.value)})) {
-    const bool has_learnt = trained == Trend::kStillLearning || trained == Trend::kLevelledOff;
     // Training that breaks down late ends far above its own best, though it may be below its start.
     const size_t fifth = training.size() / 5;
     const bool broke_down = has_learnt && clear_fall(Points(training).subspan(2 * fifth, fifth),
                                                      Points(training).last(fifth), noise_of(training)) < 0;
     return {has_learnt && !broke_down ? Trend::kOverfitting : Trend::kWorsening, best.step};
   }
-  const double gain = clear_fall(all.first(1), all.last(std::max<size_t>(all.size() / 4, 1)), noise);
-  if (gain > 0 && all.size() < kFewestValidations) return {trained};
   const size_t quarter = std::max<size_t>(all.size() / 4, 1);
+  const double gain = clear_fall(all.first(1), all.last(quarter), noise);
+  const bool is_sparse = all.size() < kFewestValidations;
+  if (has_learnt && (is_sparse || gain <= 0) && is_left_behind(training, all)) return {Trend::kOverfitting};
+  if (is_sparse && (gain > 0 || trained == Trend::kTooShort)) return {trained};
   const double recent = clear_fall(all.subspan((all.size() - 1) / 2, quarter), all.last(quarter), noise);
   return {trend_after(gain, recent), best.step};
 }
@@ -156,12 +182,15 @@ Json describe_curves(const fs::path& folder, bool has_rewards, int64_t result_st
       has_rewards ? read_curves(negated(training), negated(held_out)) : read_curves(training, held_out);
   std::string text = explain(reading, metric, result_step);
   if (held_out.empty()) text += " Without held-out rows, the curves cannot show overfitting.";
+  if (held_out.size() > 1 && !reading.best_step)
+    text += fmt::format(" On held-out rows, the {} went from {} to {}.", metric, short_number(held_out.front().value),
+                        short_number(held_out.back().value));
   const auto [name, title] = kNames[static_cast<size_t>(reading.trend)];
   return {{"reading", name},
           {"title", title},
           {"text", text},
           {"label", has_rewards ? "Reward" : "Loss"},
-          {"help", has_rewards ? "By step. Higher is better" : "By step. Lower is better"},
+          {"help", has_rewards ? "Higher is better" : "Lower is better"},
           {"training", thinned(training)},
           {"held_out", thinned(held_out)}};
 }

@@ -21,7 +21,7 @@ enum class Trend : uint8_t { kTooShort, kFlat, kStillLearning, kLevelledOff, kOv
 
 struct Reading {
   Trend trend = Trend::kTooShort;
-  std::optional<int64_t> best_step;  // On held-out rows.
+  std::optional<int64_t> best_step;  // On held-out rows, if the trend is that of their curve.
 };
 
 // Lower is better in both curves. A change counts only if it stands out from the curve's own noise.

@@ -28,8 +28,15 @@ const char* name_of_change(int change, const char* none) { return change > 0 ? "
 
 Json describe_value(const Measure& measure, double value) {
   if (!std::isfinite(value)) return {{"value", nullptr}, {"text", "none"}};
-  const bool is_share = measure.unit == Measure::Unit::kShare;
-  return {{"value", value}, {"text", is_share ? fmt::format("{:.0f}%", 100 * value) : short_number(value)}};
+  if (measure.unit == Measure::Unit::kNumber) return {{"value", value}, {"text", short_number(value)}};
+  // Only all is 100%, and only none is 0%.
+  const double percent = value > 0 && value < 1 ? std::clamp(100 * value, 1.0, 99.0) : 100 * value;
+  return {{"value", value}, {"text", fmt::format("{:.0f}%", percent)}};
+}
+
+Json describe_row_value(const Measure& measure, double value) {
+  if (measure.unit != Measure::Unit::kYesOrNo) return describe_value(measure, value);
+  return {{"value", value}, {"text", value > 0 ? "yes" : "no"}};
 }
 
 // Of a long text, the start and the end.
@@ -88,7 +95,7 @@ Json describe_attempt(const Rows& rows, size_t row, const Attempt& attempt, cons
                {"scores", Json::object()}};
   for (const Measure& one : measures) {
     if (one.is_of_rows && std::isfinite(one.values[row]))
-      side["scores"][one.name] = describe_value(one, one.values[row]);
+      side["scores"][one.name] = describe_row_value(one, one.values[row]);
   }
   return side;
 }
@@ -181,8 +188,9 @@ Json describe_verdict(const Json& scores, const std::string& rival, int64_t rows
         fmt::format("{} is clearly better than {} in {}, but worse in {}.{}", start, rival, better, worse, rest));
   }
   const char* const name = worse.empty() ? "better" : "worse";
-  return verdict_of(name, worse.empty() ? "The tuned model is better" : "The tuned model is worse",
-                    fmt::format("{} is clearly {} than {} in {}.{}", start, name, rival, better + worse, rest));
+  return verdict_of(
+      name, worse.empty() ? "The tuned model is better" : "The tuned model is worse",
+      fmt::format("On {} it is clearly {} than {} in {}.{}", counted(rows, "row"), name, rival, better + worse, rest));
 }
 
 }  // namespace

@@ -95,7 +95,7 @@ std::string chart(const Json& curves) {
     legend += fmt::format(R"(<span class="key {}">{}</span>)", name, label);
   }
   return fmt::format(
-      R"(<figure><figcaption><span><b>{0}</b> <span class="help">{1}</span></span>{2}</figcaption>)"
+      R"(<figure><figcaption><span><b>{0} by step</b> <span class="help">{1}</span></span>{2}</figcaption>)"
       R"(<svg role="img" aria-label="{0} by step">{3}<svg viewBox="0 0 100 100" preserveAspectRatio="none">{4}</svg></svg></figure>)",
       escaped(curves.at("label")), escaped(curves.at("help")), legend, axes, lines);
 }

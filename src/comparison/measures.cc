@@ -50,7 +50,7 @@ void measure_answers(Sheet& sheet) {
               [&](const Row& row, const Attempt& attempt) {
                 return is_answered(row) ? eval::chrf(attempt.answer, row.expected) / 100 : kNoValue;
               });
-    sheet.add({"exact_match", "Exact match", "Answers that are the expected one, letter for letter", kHigher, kShare},
+    sheet.add({"exact_match", "Exact match", "Answers that are the expected one, letter for letter", kHigher, kYesOrNo},
               [&](const Row& row, const Attempt& attempt) {
                 return !is_answered(row) ? kNoValue : attempt.answer == row.expected ? 1 : 0;
               });
@@ -64,7 +64,7 @@ void measure_pairs(Sheet& sheet) {
     return loss_per_token(row, attempt, 1) - loss_per_token(row, attempt, 0);
   };
   sheet.add({"margin", "Margin", "How much likelier it finds the better answer than the worse one"}, margin);
-  sheet.add({"accuracy", "Right choice", "Pairs in which it finds the better answer likelier", kHigher, kShare},
+  sheet.add({"accuracy", "Right choice", "Pairs in which it finds the better answer likelier", kHigher, kYesOrNo},
             [&](const Row& row, const Attempt& attempt) { return margin(row, attempt) > 0 ? 1 : 0; });
   add_loss(sheet, "How unlikely it finds the better answer. Learning from pairs often raises this a little", kInforms);
 }
@@ -118,7 +118,7 @@ double loss_of_classes(Kind kind, std::span<const float> targets, std::span<cons
 void measure_classes(Sheet& sheet) {
   const Rows& rows = sheet.rows;
   const char* const help = rows.kind == Kind::kClass ? "Rows with the right label" : "Rows with all labels right";
-  sheet.add({"accuracy", "Accuracy", help, kHigher, kShare}, [&](const Row& row, const Attempt& attempt) {
+  sheet.add({"accuracy", "Accuracy", help, kHigher, kYesOrNo}, [&](const Row& row, const Attempt& attempt) {
     return predicted_label(rows, attempt.outputs) == expected_label(rows, row) ? 1 : 0;
   });
   sheet.add({"loss", "Loss", "How unlikely it finds the right label", kLower},

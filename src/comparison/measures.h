@@ -10,7 +10,7 @@ namespace shardtune::comparison {
 
 struct Measure {
   enum class Goal : uint8_t { kHigher, kLower };
-  enum class Unit : uint8_t { kNumber, kShare };
+  enum class Unit : uint8_t { kNumber, kShare, kYesOrNo };
   // One that does not decide is shown, but a good run may well lose by it.
   enum class Role : uint8_t { kDecides, kInforms };
 

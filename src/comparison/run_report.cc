@@ -165,6 +165,8 @@ Json make_report(const ReportRequest& request) {
                  {"notes", Json::array()}});
   report["curves"] =
       describe_curves(folder, subject.trained_with.objective.name == objective::Loss::kGrpo, subject.step);
+  if (!past.result())
+    report["notes"].push_back(fmt::format("The run has not finished. This is its checkpoint of step {}.", past.step()));
   add_findings(subject, report);
   if (stamp_of_run(request.run) != stamp)
     throw RunError("the run in {} went on meanwhile; repeat the command once it has ended", request.run.string());

@@ -28,6 +28,17 @@ std::string file_named_in(const Json& object) {
   return object.contains("file") && object.at("file").is_string() ? object.at("file").get<std::string>() : "";
 }
 
+// A report shows rows of the run's data, which for a run from the command line may be anywhere.
+std::optional<Refusal> data_outside(const RunState& run, const Workspace& workspace) {
+  Settings paths = run.resolved;
+  std::erase_if(paths,
+                [](const auto& entry) { return entry.first != "data.train" && entry.first != "data.validation"; });
+  for (const auto& [key, fault] : faults_in(paths, workspace)) {
+    if (fault.status() == Status::kForbidden) return fault;
+  }
+  return std::nullopt;
+}
+
 void start_report(const RunState& run, const std::string& file, const Program& program) {
   Words words = {"report", "./" / run.path};
   if (!file.empty()) words.push_back("--data=" + file);
@@ -72,7 +83,11 @@ Json Reports::describe(const RunState& run) {
   for (const auto& names : {comparison::stored_report_names(run.path), names_of_report_tasks(run.path)}) {
     for (const std::string& name : names) states[name];
   }
-  for (auto& [name, state] : states) state = state_of_report(run, name);
+  for (auto& [name, state] : states) {
+    state = state_of_report(run, name);
+    if (const auto refusal = state.at("status") == "absent" ? data_outside(run, workspace_) : std::nullopt)
+      state.update({{"status", "failed"}, {"message", refusal->what()}});
+  }
   for (const Wish& wish : wishes_) {
     if (wish.run->id() != run.id || (wish.needs_finished_run && run.status != RunStatus::kFinished)) continue;
     const std::string name = comparison::report_name(wish.file);
@@ -109,6 +124,7 @@ void Reports::request(const std::string& id, const std::string& file, bool now) 
   const RunState run = wish.run->state();
   if (run.is_alive() || run.status == RunStatus::kQueued) refuse_state(run, "wait until it has ended, or stop it");
   if (run.step_of_weights == 0) refuse_state(run, "it has saved no weights to evaluate");
+  if (const std::optional<Refusal> refusal = data_outside(run, workspace_)) throw Refusal(*refusal);
   if (report_task(run.path, comparison::report_name(file)).is_alive()) return;
   if (now) {
     std::erase(wishes_, wish);

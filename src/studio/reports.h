@@ -13,7 +13,8 @@ namespace shardtune::studio {
 // Has `shardtune report` run for the runs, one at a time and only while none trains. Safe for several threads.
 class Reports {
  public:
-  Reports(Runs& runs, const Program& program) : runs_(runs), program_(program) {}
+  Reports(Runs& runs, const Workspace& workspace, const Program& program)
+      : runs_(runs), workspace_(workspace), program_(program) {}
 
   // The state of each of the run's reports, that on held-out rows first.
   Json describe(const RunState& run);
@@ -47,6 +48,7 @@ class Reports {
   bool must_wait();
 
   Runs& runs_;
+  const Workspace& workspace_;
   const Program& program_;
   // Both are guarded by the runs' hold.
   std::vector<Wish> wishes_;

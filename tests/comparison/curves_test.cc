@@ -74,9 +74,20 @@ TEST(Curves, ReadsTheTrainingCurveAloneButNeverAsOverfitting) {
 TEST(Curves, ClaimsLittleOfFewPoints) {
   EXPECT_EQ(read_curves({}, {}).trend, Trend::kTooShort);
   EXPECT_EQ(read_curves({{1, 3}, {2, 2}, {3, 1}}, {{0, 3}, {3, 1}}).trend, Trend::kTooShort);
+  EXPECT_EQ(read_curves({{1, 3}, {2, 3}}, {{0, 3}, {2, 3}}).trend, Trend::kTooShort);
   // Two validations show that it has learnt, but not whether it still does.
   EXPECT_EQ(read_curves(made_up(settling, 1, 0, 0), {{0, 3}, {kSteps, 1}}).trend, Trend::kLevelledOff);
   EXPECT_EQ(read_curves(made_up(falling, 1, 0, 0), {{0, 3}, {kSteps, 4}}).trend, Trend::kOverfitting);
+}
+
+TEST(Curves, SeesOverfittingInTheGapWhereNoTurnShows) {
+  const Curve training = made_up(memorising, 1, 0.1, 0);
+  EXPECT_EQ(read_curves(training, {{0, 3}, {kSteps, 2.4}}).trend, Trend::kOverfitting);
+  EXPECT_EQ(read_curves(training, {{0, 3}, {99, 2.5}, {198, 2.41}, {kSteps, 2.4}}).trend, Trend::kOverfitting);
+  EXPECT_EQ(read_curves(training, made_up(level, 20, 0, 0)).trend, Trend::kOverfitting);
+  EXPECT_NE(read_curves(training, {{0, 3}, {kSteps, 0.5}}).trend, Trend::kOverfitting);
+  // These held-out rows are harder from the start.
+  EXPECT_NE(read_curves(training, {{0, 6}, {kSteps, 3.5}}).trend, Trend::kOverfitting);
 }
 
 TEST(Curves, TakesNoSmallRiseAfterALargeFallForOverfitting) {

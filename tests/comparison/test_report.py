@@ -223,7 +223,7 @@ def test_the_card_has_the_summary_of_these_weights_only(base, tuned, copy, tmp_p
 def test_a_stopped_run_is_scored_at_its_checkpoint(tuned, copy):
     stopped = stopped_after(40, copy, copy.with_name("stopped"))
     found = report(stopped)
-    assert found["weights"] is None
+    assert found["weights"] is None and "checkpoint of step 40" in found["notes"][0]
     assert scores_of(found, "tuned") == pytest.approx(scores_of(report(copy), "tuned"))
 
 
@@ -341,3 +341,11 @@ def test_a_new_head_is_held_against_a_constant_and_an_old_one_against_itself(bas
     further = report(tmp_path / "further", "--data", file)
     assert further["against"] == "Base model"
     assert scores_of(further, "base") == pytest.approx(scores_of(found, "tuned"))
+
+
+def test_the_runs_of_replicas_share_a_report(base, tuned, tmp_path):
+    words = [f"model={base}", f"data.train={tuned.file}", f"output={tmp_path / 'run'}", *BRIEF]
+    shardtune("train", *words, "--local-replicas", 2)
+    assert report(tmp_path / "run")["against"] == "Base model"
+    shardtune("export", tmp_path / "run", tmp_path / "out")
+    assert "| Loss |" in (tmp_path / "out/README.md").read_text()

@@ -49,6 +49,11 @@ def test_only_files_of_the_workspace_are_evaluated(served, tmp_path):
     assert served.post(f"{run}/reports", {"file": "data"}, status=400)["param"] == "file"
     served.get(f"{run}/reports/run", status=404)
 
+    shardtune("train", *overrides(LEARNS | {"data.train": outside}), "output=runs/foreign", cwd=served.workspace)
+    foreign = f"/api/runs/{served.wait_for('/api/runs', lambda answer: len(answer['runs']) == 2)['runs'][0]['id']}"
+    assert "--allow-folder" in served.get(f"{foreign}/reports")["reports"][0]["message"]
+    served.post(f"{foreign}/reports", status=403)
+
 
 def test_reports_make_way_for_training_and_for_deleting(served):
     run = served.submit("mine", SHORT)

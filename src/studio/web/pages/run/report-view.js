@@ -58,7 +58,8 @@ function curvesView({ reading, title, text, label, help, training, held_out: hel
     { name: "Training rows", colour: 0, steps: training.step, values: training.value, isNoisy: true },
     { name: "Held-out rows", colour: 1, steps: heldOut.step, values: heldOut.value },
   ];
-  chart.update({ all, lastStep: 0, smoothing: 0.6, absence: "The run has logged no steps", hasLegend: true });
+  const smoothing = training.step.length < 50 ? 0 : 0.6;
+  chart.update({ all, lastStep: 0, smoothing, absence: "The run has logged no steps", hasLegend: true });
   const words = h(
     "section",
     { class: "card", "aria-label": "What the curves say", "data-reading": reading },
