@@ -65,6 +65,14 @@ def token_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def fixed_speeds():
+    """No plan measures this machine, so each is quick and gives the same time."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SHARDTUNE_SPEEDS", str(Path(__file__).absolute().parent / "plan/speeds.json"))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def user_secret(tmp_path_factory):
     """Keeps the tests' secret out of the user's home. Other programs still find their settings."""
     config = tmp_path_factory.mktemp("config")

@@ -69,7 +69,8 @@ void plan(const Arguments& arguments) {
   const planning::Forecast forecast =
       training::forecast(recipe, flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
   for (const std::string& warning : forecast.warnings) log::warn("{}", warning);
-  print(arguments.json ? planning::forecast_as_json(forecast) : planning::forecast_as_text(forecast));
+  const timing::Estimate time = timing::Estimate::on_this_machine(forecast, SHARDTUNE_VERSION);
+  print(arguments.json ? planning::forecast_as_json(forecast, time) : planning::forecast_as_text(forecast, time));
 }
 
 void convert(const Arguments& arguments) {

@@ -108,6 +108,13 @@ struct Cost {
   int64_t autograd = 0;
 };
 
+// The arithmetic with which a block mixes tokens going forward, from which a run's time is estimated.
+struct Mixing {
+  int64_t query_width = 0;    // Of attention, which takes twice as many multiply-adds for each key that a token sees.
+  int64_t window = 0;         // As in ops::Attention.
+  int64_t of_recurrence = 0;  // The multiply-adds for each token.
+};
+
 // The gradient of the residual stream, in fp32. Both are one matrix unless the call narrows the stream.
 struct StreamGradients {
   ops::Matrix out;  // [output rows, hidden]. It may be left as rubbish.
@@ -136,6 +143,7 @@ class Block {
   virtual void backward(const BlockCall& call, const StreamGradients& grads) const = 0;
 
   virtual Cost cost(int64_t /*tokens*/) const { return {}; }
+  virtual Mixing mixing() const { return {}; }
 
   // Whether a token's output depends on other tokens. The last block that does so may be asked for only some rows of
   // its output: see BlockCall::wanted. A block that does not is called for one tile of a long sample at a time.

@@ -10,6 +10,7 @@
 #include "ops/tuned/vector_instructions.h"
 #include "plan/automatic_settings.h"
 #include "plan/objective_settings.h"
+#include "plan/timing/run_work.h"
 #include "plan/training_inputs.h"
 #include "recipe/any_length.h"
 
@@ -85,6 +86,12 @@ std::string describe_sampling(const Forecast& forecast) {
                      holds ? "held" : fmt::format("{} for each token", fetched), store.keeps_packed ? packed : "");
 }
 
+Forecast with_work_counted(const recipe::Recipe& request, const Job& job, const TrainingInputs* inputs = nullptr) {
+  Forecast forecast = choose_layout(request, job);
+  forecast.work = std::make_shared<timing::RunWork>(timing::RunWork::of(request, forecast, job, inputs));
+  return forecast;
+}
+
 }  // namespace
 
 Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints) {
@@ -94,14 +101,17 @@ Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, c
     const TrainingInputs inputs = TrainingInputs::read(request, launch::threads_per_rank(1));
     const model::Architecture model = describe_model(inputs.settings, request);
     const Workload workload(inputs, machine.ranks);
-    return choose_layout(request, {with_second_model(inputs.training, inputs.settings, model), model, workload, machine,
-                                   checkpoints, bytes_of(inputs.data)});
+    return with_work_counted(request,
+                             {with_second_model(inputs.training, inputs.settings, model), model, workload, machine,
+                              checkpoints, bytes_of(inputs.data)},
+                             &inputs);
   }
   const Training training = assume_longest_samples(request, settings);
   const model::Architecture model =
       describe_model(training.objective.has_head() ? ModelSettings(as_recipe(training)) : settings, request);
   const Workload workload(training, machine.ranks);
-  return choose_layout(request, {with_second_model(training, settings, model), model, workload, machine, checkpoints});
+  return with_work_counted(request,
+                           {with_second_model(training, settings, model), model, workload, machine, checkpoints});
 }
 
 std::string describe_layout(const Plan& plan, const Machine& machine) {
@@ -129,10 +139,12 @@ std::string describe_layout(const Plan& plan, const Machine& machine) {
   }
   if (plan.layout.offload_activations != shard::Offload::kNone)
     text += ", layers' inputs offloaded to " + value_of(recipe, "parallel.offload_activations");
+  if (plan.shadow != Shadow::kNone)
+    text += plan.shadow == Shadow::kMemory ? "; shadows in memory" : "; shadows on disk";
   return text;
 }
 
-std::string forecast_as_text(const Forecast& forecast) {
+std::string forecast_as_text(const Forecast& forecast, const std::optional<timing::Estimate>& time) {
   const Footprint& footprint = forecast.footprint;
   std::string text = fmt::format("trained parameters: {}\n{}\n\n", format_count(forecast.trained_parameters),
                                  wrap_clauses("layout: " + describe_layout(forecast.plan, forecast.machine)));
@@ -145,6 +157,7 @@ std::string forecast_as_text(const Forecast& forecast) {
     if (ops::kPurposes[i] >= ops::Purpose::kCache && footprint.sampled_at_once == 0) break;
     add_row(fmt::format("  {}", kPurposeNames[i]), format_bytes(footprint.host[i]), format_bytes(footprint.device[i]));
   }
+  if (forecast.plan.shadow != Shadow::kNone) add_row("  shadow", format_bytes(footprint.shadow_on_host), "");
   add_row("  program and samples", format_bytes(footprint.program_on_host), "");
   if (forecast.machine.gpu) {
     add_row("  temporaries", "", format_bytes(footprint.temporaries_on_device));
@@ -161,10 +174,11 @@ std::string forecast_as_text(const Forecast& forecast) {
     text += fmt::format("{:<22}{:>12}\n", label, format_bytes(bytes));
   }
   text += fmt::format("\ndisk for offload, checkpoints and the result: {}\n", format_bytes(forecast.disk_bytes));
+  if (time) text += time->as_text();
   return text + wrap_clauses(forecast.fits() ? "It fits." : "It does not fit: " + forecast.obstacle + ".") + "\n";
 }
 
-std::string forecast_as_json(const Forecast& forecast) {
+std::string forecast_as_json(const Forecast& forecast, const std::optional<timing::Estimate>& time) {
   const recipe::Recipe recipe = as_recipe(forecast.plan);
   const Footprint& footprint = forecast.footprint;
   Json json = {{"fits", forecast.fits()},
@@ -176,6 +190,10 @@ std::string forecast_as_json(const Forecast& forecast) {
   for (size_t i = 0; i < kPurposeNames.size(); ++i) {
     json["host_bytes"][kPurposeNames[i]] = footprint.host[i];
     json["device_bytes"][kPurposeNames[i]] = footprint.device[i];
+  }
+  if (forecast.plan.shadow != Shadow::kNone) {
+    json["host_bytes"]["shadow"] = footprint.shadow_on_host;
+    json["shadow"] = forecast.plan.shadow == Shadow::kMemory ? "memory" : "disk";
   }
   json["host_bytes"]["program"] = footprint.program_on_host;
   json["device_bytes"]["temporaries"] = footprint.temporaries_on_device;
@@ -191,6 +209,7 @@ std::string forecast_as_json(const Forecast& forecast) {
   if (footprint.sampled_at_once > 0)
     json["sampling"] = {{"texts_at_once", footprint.sampled_at_once}, {"holds_weights", footprint.holds_round}};
   if (!forecast.fits()) json["obstacle"] = forecast.obstacle;
+  if (time) time->add_to(json);
   return json.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 

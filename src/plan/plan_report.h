@@ -3,6 +3,7 @@
 #include <string>
 
 #include "plan/planner.h"
+#include "plan/timing/estimate.h"
 
 // What the `plan` verb does.
 namespace shardtune::planning {
@@ -14,7 +15,8 @@ Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, c
 // One line on the ranks, sharding, offload, matmuls and micro-batches.
 std::string describe_layout(const Plan& plan, const Machine& machine);
 
-std::string forecast_as_text(const Forecast& forecast);
-std::string forecast_as_json(const Forecast& forecast);
+// Both leave the steps and the time out unless they are given.
+std::string forecast_as_text(const Forecast& forecast, const std::optional<timing::Estimate>& time = {});
+std::string forecast_as_json(const Forecast& forecast, const std::optional<timing::Estimate>& time = {});
 
 }  // namespace shardtune::planning

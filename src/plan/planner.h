@@ -6,6 +6,10 @@
 
 #include "plan/footprint.h"
 
+namespace shardtune::timing {
+struct RunWork;
+}
+
 namespace shardtune::planning {
 
 // What a layout is chosen for.
@@ -30,6 +34,7 @@ struct Forecast {
   int64_t disk_bytes = 0;  // Of all ranks: offload, `keep` + 1 checkpoints and the result.
   std::string obstacle;    // Why it does not fit, and what would.
   std::vector<std::string> warnings;
+  std::shared_ptr<const timing::RunWork> work;  // Only `predict` counts it.
 };
 
 // Completes the job's plan with the fastest layout that the request allows and that fits the memory limit, or with the

@@ -29,12 +29,18 @@ struct Demand {
 // The lengths of the samples in a run's steps and what they have in common, from which its memory follows.
 class Workload {
  public:
+  struct Step {
+    step::Forest forest;
+    std::vector<int64_t> trained;  // Each sample's tokens.
+  };
+
   // A replica gets room for whatever part of a step it may be given.
   Workload(const TrainingInputs& inputs, int ranks);
 
   // For want of data: every sample is as long as it may be.
   Workload(const Training& training, int ranks);
 
+  std::span<const Step> steps() const { return steps_; }  // Of a long run, the first ones.
   int64_t longest_sample() const { return longest_sample_; }
   int64_t longest_text() const { return sequences_ == 1 ? longest_sample_ : longest_of_pairs_; }
 
@@ -58,11 +64,6 @@ class Workload {
     int64_t generations = 0;
     int64_t max_tokens = 0;
     int64_t at_once = 0;
-  };
-
-  struct Step {
-    step::Forest forest;
-    std::vector<int64_t> trained;  // Each sample's tokens.
   };
 
   void plan_sampling(const Training& training, int64_t longest_prompt);

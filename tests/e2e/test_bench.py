@@ -63,6 +63,15 @@ def questions(tmp_path_factory):
     return folder
 
 
+def test_the_estimate_is_held_against_each_run():
+    rows = bench("estimate.py", "--steps=1", "--rounds=1", *SMALL)
+    assert len(rows) == 4
+    for _, estimated, measured, error in rows:
+        assert float(estimated) > 0
+        assert float(measured) > 0
+        assert re.fullmatch(r"[+-]\d+%", error)
+
+
 def test_the_comparison_gives_both_sides_the_same_work_and_prints_the_share_of_the_peak():
     arguments = ["--rounds=1", "--timed-steps=1", "--work=answers", "--eager", "--precision", "fp32", "int8"]
     arguments += ["--with=packed", "--try"]

@@ -39,7 +39,7 @@ class Installation:
         call(sys.executable, "-m", "venv", "--without-pip", folder)
         call(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-compile", *flags, source)
         (self.packages,) = folder.glob("lib/python*/site-packages")
-        kept = ("HOME", "HF_", "SSL_CERT", "OMP_WAIT_POLICY", "XDG_", "SHARDTUNE_TOKEN_CACHE")
+        kept = ("HOME", "HF_", "SSL_CERT", "OMP_WAIT_POLICY", "XDG_", "SHARDTUNE_TOKEN_CACHE", "SHARDTUNE_SPEEDS")
         self.variables = {name: value for name, value in os.environ.items() if name.startswith(kept)}
         self.variables["PATH"] = str(folder / "bin")
 

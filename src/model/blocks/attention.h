@@ -57,6 +57,7 @@ class Attention final : public Mixer {
   explicit Attention(const AttentionSettings& settings);
 
   Cost cost(int64_t tokens) const override;
+  Mixing mixing() const override { return {settings_.query_width(), settings_.window}; }
   const Rope* rope() const override { return settings_.rope.get(); }
 
  private:

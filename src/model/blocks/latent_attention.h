@@ -33,6 +33,7 @@ class LatentAttention final : public Mixer {
   explicit LatentAttention(const LatentAttentionSettings& settings);
 
   Cost cost(int64_t tokens) const override;
+  Mixing mixing() const override { return {width_}; }
   const Rope* rope() const override { return settings_.rope.get(); }
 
  private:

@@ -32,6 +32,10 @@ class RecurrentMixer : public Mixer {
  public:
   Cost cost(int64_t tokens) const final;
 
+  // A token reads the state with its query and with its key, and adds to it. Within its chunk it attends, at about the
+  // cost of one more of those.
+  Mixing mixing() const final { return {.of_recurrence = 4 * settings_.key_dim * settings_.value_width()}; }
+
  protected:
   // The parts of the projections, or of their gradient.
   struct Projections {
