@@ -18,12 +18,7 @@ score() {
 # Every seventh sum is held out, whatever the seed.
 rm -rf "$work"
 mkdir -p "$work"
-echo question,answer | tee "$work/train.csv" >"$work/test.csv"
-for ((i = 0; i < 720; i++)); do
-  left=$((10 + i * 37 % 90)) right=$((2 + i / 90))
-  if ((i % 7 == 0)); then split="test"; else split=train; fi
-  echo "What is $left + $right?,$((left + right))" >>"$work/$split.csv"
-done
+"$program" sample sums | sed -n -e "1w $work/test.csv" -e "2~7{w $work/test.csv" -e 'd}' -e p >"$work/train.csv"
 
 heading "Before training, on held-out sums"
 score "$model" | tee "$work/before.txt"

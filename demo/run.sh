@@ -14,7 +14,8 @@ heading() { printf '\n== %s\n' "$*"; }
 score() { "$program" eval "$1" "data.validation=$work/test.csv" --exact-match --show 4; }
 
 rm -rf "$work"
-bash "$here/make_data.sh" "$work" 400 32
+mkdir -p "$work"
+"$program" sample sql | sed -n -e "1,33w $work/test.csv" -e '1p;34,$p' >"$work/train.csv"
 
 heading "Fetching $model"
 if ! "$program" data "$here/recipe.yaml" >/dev/null; then

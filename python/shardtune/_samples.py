@@ -54,6 +54,8 @@ class Samples:
         """The format and the columns that were read."""
         self.problems: list[str] = [problem["text"] for problem in report["problems"]]
         """What was cut or skipped, or is in both sets."""
+        self.findings: list[dict[str, Any]] | None = report["findings"]
+        """Duplicates, contradictions and outliers, each with its `text`, `advice` and `examples`. None with an offset."""
         self._shown = [
             Sample(
                 index=sample["index"],
@@ -78,7 +80,8 @@ class Samples:
     def _summary(self) -> list[str]:
         sets = {"train": self.train, "validation": self.validation}
         counts = "{}: {samples:,} samples, {tokens:,} tokens ({trained_tokens:,} trained)"
-        return [counts.format(name, **sizes) for name, sizes in sets.items() if sizes] + self.problems
+        found = [finding["text"] for finding in self.findings or [] if finding["kind"] != "shared"]
+        return [counts.format(name, **sizes) for name, sizes in sets.items() if sizes] + self.problems + found
 
     def __repr__(self) -> str:
         return "\n\n".join(["\n".join(self._summary()), *map(str, self)])

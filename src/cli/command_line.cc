@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "base/caller.h"
+#include "base/coded_error.h"
 #include "base/error.h"
 #include "base/wrap.h"
 #include "cli/help.h"
@@ -32,18 +33,27 @@ CLI::Option& add_rank_counts(CLI::App& verb, launch::LaunchFlags& launch) {
   return ranks;
 }
 
-void add_fault_tolerance(CLI::App& train, CLI::Option& ranks, launch::LaunchFlags& launch) {
-  ranks.description("The ranks on each host, one for each GPU. With MIN:MAX, each restart has one fewer");
-  ranks.transform([&launch](const std::string& text) {
+// The option itself gets the MAX of MIN:MAX.
+void accept_range(CLI::Option& option, std::optional<int>& fewest) {
+  option.transform([&fewest](const std::string& text) {
     const size_t colon = text.find(':');
     if (colon == std::string::npos) return text;
-    if (std::from_chars(text.data(), text.data() + colon, launch.fewest_ranks.emplace()).ptr != text.data() + colon)
+    if (std::from_chars(text.data(), text.data() + colon, fewest.emplace()).ptr != text.data() + colon)
       throw CLI::ValidationError("write a number, or two as MIN:MAX");
     return text.substr(colon + 1);
   });
+}
+
+void add_fault_tolerance(CLI::App& train, CLI::Option& ranks, launch::LaunchFlags& launch) {
+  ranks.description(
+      "The ranks on each host, one for each GPU. With MIN:MAX, a host goes on without a rank that it loses");
+  accept_range(ranks, launch.fewest_ranks);
+  CLI::Option& hosts = *train.get_option("--nnodes");
+  hosts.description("The number of hosts. With MIN:MAX, a restart goes on with no fewer than MIN");
+  accept_range(hosts, launch.fewest_hosts);
   train
       .add_option("--max-restarts,--max_restarts", launch.max_restarts,
-                  "How often to restart from the newest checkpoint when a rank or host dies or is silent")
+                  "How often to go on when a rank or host dies or is silent")
       ->check(CLI::Range(0, 1 << 20));
   train
       .add_option("--local-replicas,--local_replicas", launch.local_replicas,
@@ -103,8 +113,7 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   train.add_flag("--profile", arguments.profile, "Show where the steps' time goes, and write a Perfetto trace");
   train.footer("If a run is stopped, the same command continues it.");
 
-  CLI::App& plan =
-      add_verb(app, "plan", "Predict a run's memory and traffic, without its weights", cli::plan, arguments);
+  CLI::App& plan = add_verb(app, "plan", "Predict a run's memory and time, without its weights", cli::plan, arguments);
   add_recipe(plan, arguments);
   add_rank_counts(plan, launch);
   plan.add_option("--local-replicas,--local_replicas", launch.local_replicas,
@@ -159,9 +168,11 @@ void parse_and_run(int argc, const char* const* argv) {
   Arguments arguments;
   add_verbs(app, arguments);
   add_generation_verbs(app, arguments);
+  add_report_verb(app);
   add_publish_verbs(app);
   add_tune_verbs(app);
   add_studio_verb(app);
+  add_sample_verb(app);
   add_completion_verb(app);
   if (argc < 2) throw InputError("name a verb\n\n{}", app.help());
   std::vector<const char*> words(argv, argv + argc);
@@ -212,6 +223,7 @@ int run(int argc, const char* const* argv) noexcept {
     std::fprintf(stderr, "%s\n", wrap_clauses(stop.what()).c_str());
     return 1;
   } catch (const std::exception& error) {
+    ErrorCode::of(error).print_if_asked();
     std::fprintf(stderr, "error: %s\n", launch::explain(error).c_str());
     return dynamic_cast<const InputError*>(&error) != nullptr ? 2 : 1;
   }

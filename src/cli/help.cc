@@ -55,6 +55,9 @@ VerbGuide guide_to(const std::string& verb) {
         {"model", "data.train", "data.validation", "data.format", "data.prompt", "data.answer", "data.system_prompt",
          "data.split", "data.template", "data.train_on", "data.max_length"}}},
       {"eval", {"  shardtune eval runs/mine data.validation=test.csv --exact-match --show 5\n"}},
+      {"report", {R"(  shardtune report runs/mine
+  shardtune report runs/mine --data test.csv --output report.html
+)"}},
       {"generate", {R"(  shardtune generate runs/mine --prompt 'What is a shard?'
   shardtune generate runs/mine --input questions.csv > answers.jsonl
 )"}},
@@ -70,8 +73,8 @@ VerbGuide guide_to(const std::string& verb) {
 
 std::string verbs_by_purpose(const CLI::App& app) {
   const std::vector<std::pair<std::string_view, Names>> groups = {
-      {"Train", {"data", "plan", "train", "studio"}},
-      {"Use a model", {"chat", "generate", "eval", "serve"}},
+      {"Train", {"data", "plan", "train", "studio", "sample"}},
+      {"Use a model", {"report", "chat", "generate", "eval", "serve"}},
       {"Share a model", {"export", "merge", "push", "download"}},
       {"Other tools' recipes", {"convert", "validate", "run", "ls", "cat", "cp"}},
       {"More", {}}};

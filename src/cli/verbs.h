@@ -58,7 +58,9 @@ void add_publish_verbs(CLI::App& app);
 // `run`, `ls`, `cat`, `cp` and `validate`, with the arguments of torchtune's `tune`.
 void add_tune_verbs(CLI::App& app);
 
+void add_report_verb(CLI::App& app);
 void add_studio_verb(CLI::App& app);
+void add_sample_verb(CLI::App& app);
 
 // The verb `completion`. Its scripts know nothing of shardtune: at each Tab they ask the program, which answers from
 // `app` and the recipe's schema.

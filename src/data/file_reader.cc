@@ -104,19 +104,23 @@ class SetReader {
       columns.verdict_names = table->class_names(columns.verdict);
     if (task_ == Task::kClass)
       at_place({file.name}, [&] { builder_.set_class_names(table->class_names(columns.labels.front())); });
-    while (row) {
+    for (RowNumbering numbering; row;) {
       std::vector<Row> round;
+      std::vector<RowNumber> numbers;
       std::exception_ptr fault;  // Of the row after the round, and so second to any in it.
       try {
         for (size_t bytes = 0; row && round.size() < kRowsPerRound && bytes < kBytesPerRound; row = table->next()) {
-          if (rows_seen_ - rows_before_ >= wanted_.begin && rows_seen_ - rows_before_ < wanted_.end)
+          const RowNumber number = numbering.next(row->place);
+          if (rows_seen_ - rows_before_ >= wanted_.begin && rows_seen_ - rows_before_ < wanted_.end) {
             bytes += round.emplace_back(*std::move(row)).bytes;
+            numbers.push_back(number);
+          }
           ++rows_seen_;
         }
       } catch (const InputError&) {
         fault = std::current_exception();
       }
-      add(round, columns);
+      add(round, numbers, columns);
       if (fault) std::rethrow_exception(fault);
       const auto done = bytes_done_ + static_cast<int64_t>(table->share_read() * static_cast<double>(file.bytes));
       if (progress_) progress_->update(std::min(done, total_bytes_ - 1), counted(rows_seen_, "row"));
@@ -173,7 +177,7 @@ class SetReader {
     }
     if (std::exchange(targets_, columns.labels.size()).value_or(columns.labels.size()) != columns.labels.size())
       throw InputError("{}: all files must have the same number of labels; check data.label", file.name);
-    builder_.set_task(task, columns);
+    builder_.start_file(file.name, task, columns);
     return columns;
   }
 
@@ -184,7 +188,7 @@ class SetReader {
   }
 
   // Rows are claimed in order and a claimed row is always finished, so the first bad one is found with any threads.
-  void add(std::vector<Row>& rows, const Columns& columns) {
+  void add(std::vector<Row>& rows, std::span<const RowNumber> numbers, const Columns& columns) {
     std::vector<EncodedRow> encoded(rows.size());
     std::vector<std::exception_ptr> failures(rows.size());
     std::atomic<size_t> next = 0;
@@ -212,13 +216,14 @@ class SetReader {
     }
     for (size_t i = 0; const Row& row : rows) {
       if (failures[i]) std::rethrow_exception(failures[i]);
+      const RowNumber number = numbers[i];
       EncodedRow& tokens = encoded[i++];
       builder_.note_size(row.bytes);
       if (row.passage) {
         builder_.add_to_text(tokens, row.passage->is_last, row.place.file);
       } else {
         const uint64_t family = row.root ? row.root->hash() : tokens.prompts != 0 ? tokens.prompts : row.place.hash();
-        at_place(row.place, [&] { builder_.add(std::move(tokens), row.place, family); });
+        at_place(row.place, [&] { builder_.add(std::move(tokens), row.place, number, family); });
       }
     }
   }

@@ -15,6 +15,8 @@
 //   encode/   a row as token ids and labels
 //   store/    samples on disk, their cache and their order
 //
+// Beside them, audit/ looks over what was loaded, and synthetic/ makes data sets to try.
+//
 // This header and file_reader.h drive them all. Both functions log a summary of each set, give the same result for any
 // number of `threads`, and throw an InputError for the first bad row or for a set that is left empty.
 namespace shardtune::data {

@@ -17,6 +17,8 @@
 namespace shardtune::data {
 namespace {
 
+constexpr int64_t kSamplesPrinted = 3;
+
 struct Marks {
   std::string_view open;
   std::string_view close;
@@ -28,22 +30,6 @@ void check_written(bool written) {
 
 void write(std::string_view text, std::FILE* out) {
   check_written(std::fwrite(text.data(), 1, text.size(), out) == text.size());
-}
-
-// Keeps a sample from sending commands to the terminal.
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const char c : text) {
-    const bool is_control = (c >= 0 && c < ' ' && c != '\n' && c != '\t') || c == '\x7f';
-    shown += is_control ? fmt::format("\\x{:02x}", c) : std::string(1, c);
-  }
-  return shown;
-}
-
-std::string decoded(std::span<const TokenId> ids, const ChatFormat& format) {
-  const auto is_known = [&](TokenId id) { return id < format.tokenizer().size(); };
-  if (format.has_tokenizer() && std::ranges::all_of(ids, is_known)) return format.tokenizer().decode(ids, false);
-  return fmt::format("{}", fmt::join(ids, " "));
 }
 
 std::string marked_text(Sample sample, const ChatFormat& format, Marks marks) {
@@ -72,6 +58,22 @@ std::string describe_sample(const Dataset& dataset, int64_t index, Sample sample
 
 }  // namespace
 
+std::string printable(std::string_view text) {
+  std::string shown;
+  for (const char c : text) {
+    const bool is_control = (c >= 0 && c < ' ' && c != '\n' && c != '\t') || c == '\x7f';
+    shown += is_control ? fmt::format("\\x{:02x}", c) : std::string(1, c);
+  }
+  return shown;
+}
+
+std::string decoded(std::span<const TokenId> ids, const ChatFormat& format, bool skips_special) {
+  const auto is_known = [&](TokenId id) { return id < format.tokenizer().size(); };
+  if (format.has_tokenizer() && std::ranges::all_of(ids, is_known))
+    return format.tokenizer().decode(ids, skips_special);
+  return fmt::format("{}", fmt::join(ids, " "));
+}
+
 std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format) {
   const auto is_trained = [&](int64_t i) { return i > 0 && sample.labels[i] != kUntrained; };
   std::vector<TextPart> parts;
@@ -79,7 +81,7 @@ std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format) {
   for (int64_t begin = 0, end = 0; begin < sample.size(); begin = end) {
     while (end < sample.size() && is_trained(end) == is_trained(begin)) ++end;
     // Decoded from the sample's start, as a decoder may drop the space that a text begins with.
-    const std::string longer = decoded(sample.input_ids.first(end), format);
+    const std::string longer = decoded(sample.input_ids.first(end), format, /*skips_special=*/false);
     parts.push_back({{std::ranges::mismatch(longer, so_far).in1, longer.end()}, is_trained(begin)});
     so_far = longer;
   }
@@ -115,14 +117,14 @@ void print_samples_as_json(const Dataset& dataset, std::FILE* out) {
   check_written(std::fflush(out) == 0);
 }
 
-void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* out, int64_t count) {
+void print_preview(const Dataset& dataset, const ChatFormat& format, std::string_view ending, std::FILE* out) {
   const bool colour = isatty(fileno(out)) != 0 && !environment_variable("NO_COLOR");
   const Marks marks = colour ? Marks{"\033[32m", "\033[0m"} : Marks{"⟦", "⟧"};
   const bool has_prompts = dataset.task() == Task::kPrompts;
   write(has_prompts ? "The model completes each prompt, and is trained on what it writes.\n"
                     : fmt::format("Trained text is shown {}like this{}.\n", marks.open, marks.close),
         out);
-  for (int64_t i = 0; i < std::min(count, dataset.size()); ++i) {
+  for (int64_t i = 0; i < std::min(kSamplesPrinted, dataset.size()); ++i) {
     for (int64_t which = 0; which < dataset.sequences_per_sample(); ++which) {
       const Sample sample = dataset.sequence(i, which);
       const char* const side = dataset.task() != Task::kPreference ? "" : which == 0 ? ", chosen" : ", rejected";
@@ -136,6 +138,7 @@ void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* 
       write(fmt::format("--- expected answer ---\n{}\n", printable(expected)), out);
   }
   write("\n" + length_histogram(dataset), out);
+  write(ending, out);
   check_written(std::fflush(out) == 0);
 }
 

@@ -16,6 +16,12 @@ struct TextPart {
   bool is_trained = false;
 };
 
+// Keeps a sample from sending commands to the terminal.
+std::string printable(std::string_view text);
+
+// The ids themselves, where the tokenizer is missing or does not know them.
+std::string decoded(std::span<const TokenId> ids, const ChatFormat& format, bool skips_special);
+
 std::vector<TextPart> text_parts(Sample sample, const ChatFormat& format);
 std::string label_text(const Dataset& dataset, int64_t index);
 
@@ -24,8 +30,8 @@ std::string label_text(const Dataset& dataset, int64_t index);
 // or 0, and a prompt adds prompt, expected and row.
 void print_samples_as_json(const Dataset& dataset, std::FILE* out);
 
-// The first `count` samples as text, and a histogram of all lengths. What is trained is green if `out` is a terminal,
+// The first samples as text, a histogram of all lengths, and `ending`. What is trained is green if `out` is a terminal,
 // and between ⟦ and ⟧ otherwise.
-void print_preview(const Dataset& dataset, const ChatFormat& format, std::FILE* out, int64_t count = 3);
+void print_preview(const Dataset& dataset, const ChatFormat& format, std::string_view ending, std::FILE* out);
 
 }  // namespace shardtune::data

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/quantity.h"
+#include "data/audit/audit.h"
 #include "data/preview.h"
 #include "data/prompt.h"
 #include "data/store/statistics.h"
@@ -37,7 +38,7 @@ struct View {
       if (loaded.validation) settings->check_fits(*loaded.validation);
     }
     if (!loaded.validation) return;
-    shared = data::count_shared(loaded.train, *loaded.validation);
+    shared = data::count_shared(loaded);
     log::info("shared: {} of {} also among the training samples", format_count(shared),
               counted(loaded.validation->size(), "validation sample"));
   }
@@ -86,6 +87,25 @@ Json problems_in(const View& view) {
   return problems;
 }
 
+Json findings_in(const View& view) {
+  Json findings = Json::array();
+  for (const data::Finding& finding : data::audit(view.loaded)) {
+    Json examples = Json::array();
+    for (const data::Finding::Example& example : finding.examples) {
+      Json versions = Json::array();
+      for (const data::Finding::Version& one : example.versions)
+        versions.push_back({{"answer", one.answer}, {"note", one.note}, {"count", one.count}, {"places", one.places}});
+      examples.push_back({{"prompt", example.prompt}, {"versions", versions}});
+    }
+    findings.push_back({{"kind", finding.kind},
+                        {"count", finding.count},
+                        {"text", finding.text},
+                        {"advice", finding.advice},
+                        {"examples", examples}});
+  }
+  return findings;
+}
+
 Json choices_in(recipe::Recipe recipe, const data::DataOptions& resolved) {
   recipe.data = resolved;
   Json chosen = Json::object();
@@ -120,7 +140,7 @@ void show_data(const recipe::Recipe& recipe, bool as_json) {
   require_training_data(recipe);
   const View view(recipe);
   if (as_json) return data::print_samples_as_json(view.loaded.train, stdout);
-  data::print_preview(view.loaded.train, view.loaded.format, stdout);
+  data::print_preview(view.loaded.train, view.loaded.format, data::findings_as_text(data::audit(view.loaded)), stdout);
 }
 
 std::string report_data(const recipe::Recipe& recipe, int64_t first_sample) {
@@ -136,6 +156,7 @@ std::string report_data(const recipe::Recipe& recipe, int64_t first_sample) {
                        {"validation", view.loaded.validation ? sizes_of(*view.loaded.validation) : Json()},
                        {"chosen", choices_in(recipe, view.loaded.resolved)},
                        {"problems", problems_in(view)},
+                       {"findings", first_sample == 0 ? findings_in(view) : Json()},
                        {"samples", samples}};
   return report.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
 }

@@ -171,6 +171,27 @@ def test_rows_are_those_of_datasets(published, layout, place):
             assert read(source, subset, "", "validation", env=env) == held_out
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_configs_and_splits_on_offer_are_those_of_datasets(published, layout):
+    hub, sources, theirs = published
+    source = sources[layout]["hub"]
+    for subset, by_split in theirs[source].items():
+        (offer,) = read(source, subset, "", "offer", env=hub.environment())
+        assert [name for name in offer["subsets"] if name != "default"] == [
+            name for name in theirs[source] if name not in ("", "default")
+        ]
+        assert set(offer["splits"] or ["train"]) == set(by_split or ["train"])
+        assert read(source, offer["subset"], env=hub.environment()) == (by_split or theirs[source]["small"])["train"]
+
+
+def test_without_a_card_the_folders_are_on_offer(hub):
+    hub.publish("datasets/me/rows", files(*LANGUAGES))
+    offer = {"subsets": ["data/en", "data/fr"], "subset": "data/en", "splits": ["test", "train"]}
+    assert read("me/rows", "", "", "offer", env=hub.environment()) == [offer]
+    assert not hub.files_requested()
+    assert read("me/rows", "data/fr", env=hub.environment()) == rows_of(LANGUAGES[2])
+
+
 def test_only_the_card_and_the_files_of_the_split_are_downloaded(hub):
     hub.publish("datasets/me/rows", LAYOUTS["named"])
     assert read("me/rows", env=hub.environment()) == rows_of(LANGUAGES[0])

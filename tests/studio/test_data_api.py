@@ -2,9 +2,11 @@
 
 import gzip
 import json
+import re
+from pathlib import Path
 
 import pytest
-from chat_data import write_jsonl
+from chat_data import chat, write_jsonl
 from harness import shardtune, shared
 from tokenizers import Tokenizer
 
@@ -38,10 +40,8 @@ def test_files_and_models_anywhere_in_the_workspace_can_be_picked(served, stand_
     stand_in.publish("org/letters", served.workspace / "models/letters")
     shardtune("download", "org/letters", env=stand_in.environment())
     assert [file["path"] for file in served.get("/api/files")["files"]] == ["mine.jsonl", "data/questions.csv"]
-    assert served.get("/api/models")["models"] == [
-        {"name": "models/letters", "source": "workspace"},
-        {"name": "org/letters", "source": "cache"},
-    ]
+    models = [(model["name"], model["source"], model["downloaded"]) for model in served.get("/api/models")["models"]]
+    assert models == [("models/letters", "workspace", True), ("org/letters", "cache", True)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -113,3 +113,63 @@ def test_a_connection_goes_on_after_a_request_without_a_length(served):
             assert answer.status == status, answer.read()
             answer.read()
     connection.close()
+
+
+def test_a_sample_set_is_written_once_and_privately(served):
+    listed = served.get("/api/samples")["samples"]
+    assert [one["task"] for one in listed[:5]] == ["answers", "preferences", "rewards", "classify", "number"]
+    entry = served.post("/api/samples/orders")
+    assert entry["settings"] == listed[0]["settings"] | {"data.train": "data/sample-orders.csv"}
+    file = served.workspace / entry["path"]
+    assert file.read_text() == shardtune("sample", "orders").stdout and file.stat().st_mode & 0o077 == 0
+    assert served.post("/api/samples/orders")["path"] == entry["path"]
+    file.write_text("question,answer\nMine,now\n")
+    assert served.post("/api/samples/orders")["settings"]["data.train"] == "data/sample-orders-2.csv"
+    served.post("/api/samples/absent", status=404)
+
+
+def search(served, path, words="", offset=0, status=200, **settings):
+    body = {"settings": {"data.train": path} | settings, "search": words, "offset": offset}
+    return served.post("/api/data/rows", body, status=status)
+
+
+def test_a_search_pages_through_the_whole_file(served):
+    rows = [{"messages": chat(f"Row {n}", "ÉTÉ" if n % 100 == 7 else "no")} for n in range(3000)]
+    rows[-1]["note"] = "x" * 5000 + " needle"
+    write_jsonl(served.workspace / "rows.jsonl", rows)
+    pages = [search(served, "rows.jsonl", "été  row", offset) for offset in (0, 20, 40)]
+    assert [place for page in pages for place in page["places"]] == [f"line {n}" for n in range(8, 3000, 100)]
+    assert {(page["total"], page["has_more"]) for page in pages} == {(30, False)}
+    assert search(served, "rows.jsonl", "content")["total"] == 0
+    found = search(served, "rows.jsonl", "needle")
+    assert found["columns"] == ["messages", "note"] and found["rows"][0][1] == "…" + "x" * 59 + " needle"
+    everything = search(served, "rows.jsonl", offset=40)
+    assert (everything["places"][0], everything["total"], everything["has_more"]) == ("line 41", 1060, True)
+    assert search(served, "rows.jsonl", **{"data.split": "[-2:]"})["places"] == ["line 2999", "line 3000"]
+
+
+def test_a_bad_row_stops_only_a_search_that_needs_it(served):
+    (served.workspace / "torn.jsonl").write_text('{"text": "whole"}\n' * 30 + '{"te')
+    assert search(served, "torn.jsonl")["has_more"]
+    assert "line 31" in search(served, "torn.jsonl", offset=20, status=400)["message"]
+
+
+def test_a_search_keeps_no_rows_but_those_it_returns(served):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{served.process.pid}/status").read_text())[1]) / 1024
+
+    row = "x" * 200 + ",y\n"
+    (served.workspace / "large.csv").write_text("question,answer\n" + row * 250_000 + "the last,one\n")
+    search(served, "data/questions.csv")
+    before = peak()
+    assert search(served, "large.csv", "last")["places"] == ["line 250002"]
+    assert search(served, "large.csv", "xx", offset=249_990)["total"] == 250_000
+    assert peak() - before < 20
+
+
+def test_a_mix_is_taken_apart(served):
+    mix = "[{path: data/questions.csv, weight: 0.5, prompt: ['a, b', c], sheet: '1'}, org/rows]"
+    assert served.post("/api/data/sources", {"settings": {"data.train": mix}})["sources"] == [
+        {"path": "data/questions.csv", "weight": 0.5, "keys": {"prompt": ["a, b", "c"], "sheet": "1"}},
+        {"path": "org/rows", "weight": 1, "keys": {}},
+    ]

@@ -147,7 +147,11 @@ def test_paths_stay_inside_the_workspace(served, tmp_path):
         for path in [*ways_out, "absent/../../outside/secret.csv", "~/secret.csv"]:
             assert served.post("/api/runs", {"settings": SHORT | {key: path}}, status=403)["param"] == key
     for path in ("set", "s*/*.csv", "do*/*.csv", f"{tmp_path}/out*/*.csv", f"[data/questions.csv,{outside}]"):
-        for route in ("/api/runs", "/api/plan", "/api/data/columns", "/api/data/samples"):
+        for route in (
+            "/api/runs",
+            "/api/plan",
+            *(f"/api/data/{name}" for name in ("columns", "samples", "rows", "splits", "sources")),
+        ):
             served.post(route, {"settings": SHORT | {"data.train": path}}, status=403)
     served.post(
         "/api/runs", {"settings": SHORT, "grid": {"data.train": ["data/questions.csv", str(outside)]}}, status=403

@@ -172,8 +172,9 @@ Names names_of(const std::vector<YAML::Node>& entries) {
   throw InputError("{} has the configs {}; choose one with data.subset", origin, examples(names));
 }
 
-size_t choose(const std::vector<YAML::Node>& configs, const Names& described, const std::string& subset,
-              const std::string& origin) {
+// Those that `subset` names, or without one the defaults.
+std::vector<size_t> configs_meant(const std::vector<YAML::Node>& configs, const Names& described,
+                                  const std::string& subset) {
   const Names names = names_of(configs);
   const auto all_that = [&](const auto& passes) {
     std::vector<size_t> found;
@@ -186,14 +187,25 @@ size_t choose(const std::vector<YAML::Node>& configs, const Names& described, co
       return names.size() == 1 || names[i] == "default" || member(configs[i], "default").as<bool>(false);
     });
     if (found.empty()) found = all_that([&](size_t i) { return described == Names{names[i]}; });
-    if (found.size() != 1) ask_for_subset(names, origin);
   } else {
     found = all_that([&](size_t i) { return names[i] == subset; });
     if (found.empty()) found = all_that([&](size_t i) { return text_of(configs[i], "data_dir") == subset; });
-    if (found.size() != 1)
-      throw InputError("data.subset is {}, but the configs of {} are {}; choose one", subset, origin, examples(names));
   }
-  return found.front();
+  return found;
+}
+
+size_t choose(const std::vector<YAML::Node>& configs, const Names& described, const std::string& subset,
+              const std::string& origin) {
+  const std::vector<size_t> found = configs_meant(configs, described, subset);
+  if (found.size() == 1) return found.front();
+  const Names names = names_of(configs);
+  if (subset.empty()) ask_for_subset(names, origin);
+  throw InputError("data.subset is {}, but the configs of {} are {}; choose one", subset, origin, examples(names));
+}
+
+[[noreturn]] void refuse_card(const YAML::Exception& error, const std::string& origin) {
+  throw InputError("{}: cannot read line {} of the card's metadata ({}); repair it, or name the files", origin,
+                   std::max(error.mark.line, 0) + 1, error.msg);
 }
 
 }  // namespace
@@ -217,8 +229,20 @@ DatasetCard DatasetCard::parse(const std::string& readme, const std::string& yam
     if (names.size() > 1 && subset.empty()) ask_for_subset(names, origin);
     return {.bare_names = names};
   } catch (const YAML::Exception& error) {
-    throw InputError("{}: cannot read line {} of the card's metadata ({}); repair it, or name the files", origin,
-                     std::max(error.mark.line, 0) + 1, error.msg);
+    refuse_card(error, origin);
+  }
+}
+
+std::pair<Names, std::string> DatasetCard::config_names(const std::string& readme, const std::string& yaml,
+                                                        const std::string& origin) {
+  try {
+    const std::vector<YAML::Node> configs = one_or_list(section("configs", readme, yaml));
+    const Names described = names_of(one_or_list(section("dataset_info", readme, yaml)));
+    const Names names = configs.empty() ? described : names_of(configs);
+    const std::vector<size_t> usual = configs_meant(configs, described, "");
+    return {names, usual.size() == 1 ? names[usual.front()] : ""};
+  } catch (const YAML::Exception& error) {
+    refuse_card(error, origin);
   }
 }
 

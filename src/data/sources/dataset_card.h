@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "data/sources/split_names.h"
@@ -23,6 +24,11 @@ struct DatasetCard {
   // about `origin`, if `subset` leaves the config open, or that config asks for a way of reading that is not offered.
   static DatasetCard parse(const std::string& readme, const std::string& yaml, const std::string& subset,
                            const std::string& origin);
+
+  // Of all its configs, and of the one that is taken without a subset, which is empty if the card leaves that open.
+  static std::pair<std::vector<std::string>, std::string> config_names(const std::string& readme,
+                                                                       const std::string& yaml,
+                                                                       const std::string& origin);
 
   std::optional<DatasetConfig> config;  // The one that `subset` names, or else the default.
   std::vector<std::string> bare_names;  // Of the configs, if the card does not say where their files are.

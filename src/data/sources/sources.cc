@@ -106,14 +106,18 @@ void check_needs_no_choice(const std::vector<DataFile>& files, const Source& sou
     log::warn("data.subset has no effect on {}, which is no data set", source.name());
 }
 
-Found find_on_hub(const HubAddress& address, const Source& source, bool may_download) {
+hub::Repo open_repo(const HubAddress& address, const Source& source, bool may_download) {
   hub::Settings settings = hub::Settings::from_environment();
   if (!source.hub_token.empty()) {
     settings.token = source.hub_token;
     settings.token_source = "the studio";
   }
   if (!may_download && settings.offline_because.empty()) settings.offline_because = "this command";
-  hub::Repo repo(settings, std::string(hub::kDatasetPrefix) + address.id, address.revision);
+  return {settings, std::string(hub::kDatasetPrefix) + address.id, address.revision};
+}
+
+// `repo` must outlive it.
+DataFolder top_folder(hub::Repo& repo, const HubAddress& address) {
   DataFolder top{.name = address.name,
                  .fetch =
                      [&](const std::string& path) {
@@ -122,7 +126,12 @@ Found find_on_hub(const HubAddress& address, const Source& source, bool may_down
                      },
                  .is_parquet_export = address.revision == kParquetRevision && address.path.empty()};
   std::ranges::copy_if(repo.files(), std::back_inserter(top.paths), hub::is_repo_path);
+  return top;
+}
 
+Found find_on_hub(const HubAddress& address, const Source& source, bool may_download) {
+  hub::Repo repo = open_repo(address, source, may_download);
+  const DataFolder top = top_folder(repo, address);
   Found found;
   if (const DataFolder folder = top.below(address.path); address.path.empty() || !folder.paths.empty()) {
     found = {files_of_split(folder, source), /*is_data_set=*/true};
@@ -235,6 +244,21 @@ std::vector<DataFile> Source::files(bool may_download) const {
   }
   if (!has_data_set) check_needs_no_choice(all, *this);
   return all;
+}
+
+Offer Source::offer() const {
+  const std::string entry = hub::data_set_at(entries.front()).value_or(entries.front());
+  if (std::error_code unreadable; fs::is_directory(entry, unreadable)) return offer_of(local_folder(entry), subset);
+  const std::optional<HubAddress> address = hub_address(entry);
+  if (!address) {
+    named_paths(entry);  // Refuses a file that is missing.
+    return {};
+  }
+  hub::Repo repo = open_repo(*address, *this, /*may_download=*/true);
+  const DataFolder folder = top_folder(repo, *address).below(address->path);
+  Offer offered = folder.paths.empty() && !address->path.empty() ? Offer() : offer_of(folder, subset);
+  offered.is_on_hub = true;
+  return offered;
 }
 
 std::string Source::name() const {

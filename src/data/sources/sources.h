@@ -10,6 +10,14 @@
 // Which files the rows come from: paths, patterns, folders and Hub data sets, with their splits and dataset cards.
 namespace shardtune::data {
 
+// The choices in a folder or a Hub data set.
+struct Offer {
+  bool is_on_hub = false;
+  std::vector<std::string> subsets;
+  std::string subset;               // The one that was asked for, or else the default, or else the first.
+  std::vector<std::string> splits;  // Of that subset. None if its rows are not divided.
+};
+
 // Where the rows of the training or the validation set come from.
 struct Source {
   static Source of_training(const DataOptions& options);
@@ -18,6 +26,9 @@ struct Source {
   // The files in order: those that a pattern matches by name, and of a folder or a Hub data set those of the split.
   // Throws an InputError if an entry gives none, and without `may_download` if they are not in the Hub's cache.
   std::vector<DataFile> files(bool may_download = true) const;
+
+  // Of the first entry. A file or a pattern offers nothing.
+  Offer offer() const;
 
   // As the recipe has it, for messages.
   std::string name() const;

@@ -258,8 +258,14 @@ Files saved_files(DataFolder folder, const Source& source) {
 
 // The Hub's Parquet copy has CONFIG/SPLIT/0000.parquet. It writes partial-SPLIT if it stopped early, and SPLIT-part0,
 // SPLIT-part1 and so on for very many files.
-Files exported_files(const DataFolder& folder, const Source& source) {
-  constexpr std::string_view kPartial = "partial-";
+constexpr std::string_view kPartial = "partial-";
+
+bool is_exported(const DataFolder& folder) {
+  const auto is_two_deep = [](const std::string& path) { return std::ranges::count(path, '/') == 2; };
+  return folder.is_parquet_export && std::ranges::all_of(data_paths(folder), is_two_deep);
+}
+
+std::map<std::string, Splits> exported_configs(const DataFolder& folder) {
   std::map<std::string, Splits> configs;
   for (const std::string& path : data_paths(folder)) {
     const fs::path parent = fs::path(path).parent_path();
@@ -267,6 +273,11 @@ Files exported_files(const DataFolder& folder, const Source& source) {
     if (split.starts_with(kPartial)) split.erase(0, kPartial.size());
     configs[parent.parent_path()][split.substr(0, split.rfind("-part"))].push_back(path);
   }
+  return configs;
+}
+
+Files exported_files(const DataFolder& folder, const Source& source) {
+  std::map<std::string, Splits> configs = exported_configs(folder);
   const std::string config = !source.subset.empty() ? source.subset
                              : configs.size() == 1  ? configs.begin()->first
                                                     : "default";
@@ -284,8 +295,13 @@ Files exported_files(const DataFolder& folder, const Source& source) {
 }
 
 // Without a card to say, a subset is a folder at any depth, or the files of that name.
-Files files_of_subset(DataFolder folder, const Source& source) {
-  const std::string subset = (fs::path(source.subset) / "").lexically_normal().parent_path();
+struct Subset {
+  DataFolder folder;
+  bool is_one_folder = false;
+};
+
+Subset find_subset(DataFolder folder, const std::string& name) {
+  const std::string subset = (fs::path(name) / "").lexically_normal().parent_path();
   const Paths all = data_paths(folder);
   std::set<std::string> places;
   Paths paths;
@@ -296,12 +312,54 @@ Files files_of_subset(DataFolder folder, const Source& source) {
   }
   if (paths.empty())
     throw InputError("{} has no folder {} for data.subset; its files are {}", folder.name, subset, examples(all));
-  if (places.size() == 1) {
-    const DataFolder inner = folder.below(*places.begin());
-    return is_saved(inner) ? saved_files(inner, source) : files_by_path(inner, source, /*is_one_subset=*/true);
-  }
+  if (places.size() == 1) return {folder.below(*places.begin()), /*is_one_folder=*/true};
   folder.paths = paths;
-  return files_by_path(folder, source, /*is_one_subset=*/false);
+  return {folder};
+}
+
+// Where the files are, if the card does not say.
+Subset subset_without_config(const DataFolder& folder, const DatasetCard& card, const std::string& subset) {
+  const bool is_only_config = card.bare_names.empty() ? subset == "default" : card.bare_names == Paths{subset};
+  if (subset.empty() || (is_only_config && folder.below(subset).paths.empty())) return {folder};
+  return find_subset(folder, subset);
+}
+
+std::string card_file(const DataFolder& folder, const char* name) {
+  const auto path =
+      std::ranges::find(folder.paths, name, [](const std::string& file) { return absl::AsciiStrToLower(file); });
+  return path == folder.paths.end() ? "" : read_bounded_file(folder.fetch(*path), kLargestCard);
+}
+
+template <typename Map>
+Paths keys_of(const Map& map) {
+  Paths keys;
+  for (const auto& [key, value] : map) {
+    if (!key.empty()) keys.push_back(key);
+  }
+  return keys;
+}
+
+// The folders that check_is_one_subset would ask to choose among, if there are several.
+Paths folders_with_rows(const DataFolder& folder) {
+  if (is_saved(folder)) return {};
+  const Splits splits = splits_by_path(data_paths(folder));
+  std::map<std::string, std::set<std::string>> by_storage;
+  const std::optional<std::string> train = find_split(splits, "train");
+  for (const std::string& path : train ? splits.at(*train) : data_paths(folder))
+    by_storage[storage_of(path)].insert(folder_above_split(path));
+  for (const auto& [storage, above] : by_storage) {
+    if (above.size() > 1) return {above.upper_bound(""), above.end()};
+  }
+  return {};
+}
+
+Paths splits_of_subset(const DataFolder& folder, const DatasetCard& card, const std::string& subset) {
+  if (card.config && !card.config->patterns.empty()) return keys_of(card.config->patterns);
+  const DataFolder inner =
+      card.config ? folder.below(card.config->folder) : subset_without_config(folder, card, subset).folder;
+  if (!card.config && is_saved(inner))
+    return inner.has(kSavedSplits) ? saved_names(inner, kSavedSplits, "splits", "") : Paths();
+  return keys_of(splits_by_path(data_paths(inner)));
 }
 
 }  // namespace
@@ -331,23 +389,33 @@ DataFile DataFolder::open(const std::string& path) const {
 }
 
 Files files_of_split(const DataFolder& folder, const Source& source) {
-  const auto is_two_deep = [](const std::string& path) { return std::ranges::count(path, '/') == 2; };
-  if (folder.is_parquet_export && std::ranges::all_of(data_paths(folder), is_two_deep))
-    return exported_files(folder, source);
-  const auto text_of = [&](const char* name) {
-    const auto path =
-        std::ranges::find(folder.paths, name, [](const std::string& file) { return absl::AsciiStrToLower(file); });
-    return path == folder.paths.end() ? "" : read_bounded_file(folder.fetch(*path), kLargestCard);
-  };
-  const DatasetCard card =
-      DatasetCard::parse(text_of("readme.md"), text_of(".huggingface.yaml"), source.subset, folder.name);
+  if (is_exported(folder)) return exported_files(folder, source);
+  const DatasetCard card = DatasetCard::parse(card_file(folder, "readme.md"), card_file(folder, ".huggingface.yaml"),
+                                              source.subset, folder.name);
   if (card.config) return files_of_config(folder, *card.config, source);
+  const auto [inner, is_one_folder] = subset_without_config(folder, card, source.subset);
+  return is_saved(inner) ? saved_files(inner, source) : files_by_path(inner, source, is_one_folder);
+}
 
-  const bool is_only_config =
-      card.bare_names.empty() ? source.subset == "default" : card.bare_names == Paths{source.subset};
-  if (!source.subset.empty() && !(is_only_config && folder.below(source.subset).paths.empty()))
-    return files_of_subset(folder, source);
-  return is_saved(folder) ? saved_files(folder, source) : files_by_path(folder, source, /*is_one_subset=*/false);
+Offer offer_of(const DataFolder& folder, const std::string& subset) {
+  Offer offer{.subset = subset};
+  const auto settle = [&](const std::string& usual) {
+    if (offer.subset.empty()) offer.subset = !usual.empty() || offer.subsets.empty() ? usual : offer.subsets.front();
+  };
+  if (is_exported(folder)) {
+    std::map<std::string, Splits> configs = exported_configs(folder);
+    offer.subsets = keys_of(configs);
+    settle(configs.contains("default") ? "default" : "");
+    offer.splits = keys_of(configs[offer.subset]);
+    return offer;
+  }
+  const std::string readme = card_file(folder, "readme.md");
+  const std::string yaml = card_file(folder, ".huggingface.yaml");
+  const auto [names, usual] = DatasetCard::config_names(readme, yaml, folder.name);
+  offer.subsets = names.empty() ? folders_with_rows(folder) : names;
+  settle(usual);
+  offer.splits = splits_of_subset(folder, DatasetCard::parse(readme, yaml, offer.subset, folder.name), offer.subset);
+  return offer;
 }
 
 }  // namespace shardtune::data

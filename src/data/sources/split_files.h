@@ -32,4 +32,7 @@ struct DataFolder {
 // out rows that are in no split.
 std::vector<DataFile> files_of_split(const DataFolder& folder, const Source& source);
 
+// What there is to choose, by the same rules. It fetches no file of rows.
+Offer offer_of(const DataFolder& folder, const std::string& subset);
+
 }  // namespace shardtune::data

@@ -134,7 +134,7 @@ Dataset Dataset::compacted() const {
   const int64_t index_begin = copy.size();
   for (int64_t i = 0, offset = 0; i < sequences_; ++i) {
     const Entry& old = entry(i / per_sample, i % per_sample);
-    const Entry moved{offset, old.length, old.trained, old.kin};
+    const Entry moved{offset, old.length, old.trained, old.kin, old.origin};
     copy.add(std::span(&moved, 1));
     offset += old.length * kTokenBytes + std::ssize(after_labels(old));
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "data/options.h"
+#include "data/read/row_number.h"
 #include "data/sample.h"
 #include "data/store/mapped_file.h"
 
@@ -57,6 +58,14 @@ struct Kin {
   uint64_t family = 0;   // The row, or the first of its chain.
 };
 
+// The row that a sample was made from.
+struct Origin {
+  auto operator<=>(const Origin&) const = default;
+
+  int64_t file = 0;  // Among the set's files.
+  RowNumber number;
+};
+
 // Tokenised samples in file order, mapped from a file and cheap to copy. A sample is one sequence, or for a preference
 // the chosen and the rejected one. Each sequence has at least one trained token, unless the samples are prompts or
 // for a head: then it has none. In an unpaired answer, every token from the first trained one on is trained, unless
@@ -68,6 +77,7 @@ class Dataset {
     int32_t length = 0;
     int32_t trained = 0;
     Kin kin;
+    Origin origin;
   };
 
   struct Facts {
@@ -79,6 +89,7 @@ class Dataset {
     std::string shared_system;
     int shared_thinking = -1;         // 0 or 1 if all samples set enable_thinking alike.
     std::vector<int64_t> part_sizes;  // Of the entries of a mix.
+    std::vector<std::string> files;
   };
 
   Dataset() = default;
@@ -105,6 +116,8 @@ class Dataset {
   std::vector<float> targets(int64_t index) const;
   int64_t targets_per_sample() const;
   Kin kin(int64_t index) const { return entry(index, 0).kin; }
+  Origin origin(int64_t index) const { return entry(index, 0).origin; }
+  const std::vector<std::string>& files() const { return facts_.files; }
   const std::vector<int64_t>& part_sizes() const { return facts_.part_sizes; }
   const std::vector<std::string>& classes() const { return facts_.classes; }
 

@@ -35,7 +35,9 @@ void DatasetBuilder::start_part(const DataOptions& options) {
   bad_number_.clear();
 }
 
-void DatasetBuilder::set_task(Task task, const Columns& columns) {
+void DatasetBuilder::start_file(const std::string& name, Task task, const Columns& columns) {
+  origin_ = {.file = std::ssize(facts_.files)};
+  facts_.files.push_back(name);
   facts_.task = task;
   reads_pairs_ = columns.format == Format::kPreference;
   if ((task == Task::kClasses || columns.labels.size() > 1) && facts_.classes.empty()) facts_.classes = columns.labels;
@@ -77,7 +79,8 @@ void DatasetBuilder::note_size(size_t row_bytes) {
   largest = std::max(largest, static_cast<int64_t>(row_bytes));
 }
 
-void DatasetBuilder::add(EncodedRow row, const Place& place, uint64_t family) {
+void DatasetBuilder::add(EncodedRow row, const Place& place, RowNumber number, uint64_t family) {
+  origin_.number = number;
   RowCounts& counts = facts_.row_counts;
   if (!stored_names_.empty() && row.label == "-1") row.label.clear();  // As datasets marks a row without one.
   if (row.has_tool_calls_as_text) ++counts.tool_calls_as_text;
@@ -129,7 +132,7 @@ bool DatasetBuilder::add_prompt(const EncodedRow& row, Kin kin) {
   if (row.prompt->expected.empty()) ++counts.no_expected;
   if (const TokenId largest = std::ranges::max(prompt.input_ids); largest > facts_.largest_id.id)
     facts_.largest_id = {largest, row.prompt->place};
-  writer_.add(prompt, {}, kin, record_of(*row.prompt));
+  writer_.add(prompt, {}, kin, origin_, record_of(*row.prompt));
   ++facts_.part_sizes.back();
   return true;
 }
@@ -175,7 +178,7 @@ bool DatasetBuilder::add_samples(EncodedRow& row, const std::function<std::strin
       kept = kept.slice(0, kept.size() - 1);
     const TokenId largest = std::max(std::ranges::max(kept.input_ids), std::ranges::max(kept.labels));
     if (largest > facts_.largest_id.id) facts_.largest_id = {largest, place()};
-    writer_.add(kept, row.targets, kin);
+    writer_.add(kept, row.targets, kin, origin_);
   }
   facts_.part_sizes.back() += is_pair ? 1 : std::ssize(sequences);
   return true;

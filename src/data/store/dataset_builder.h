@@ -22,13 +22,13 @@ class DatasetBuilder {
   int64_t samples_of_part() const { return facts_.part_sizes.back(); }
 
   // Before the first row of each file.
-  void set_task(Task task, const Columns& columns);
+  void start_file(const std::string& name, Task task, const Columns& columns);
 
   // Likewise, with Table::class_names. Throws an InputError, without the place, if an earlier file had others.
   void set_class_names(std::vector<std::string> names);
 
   // Throws an InputError, without the place, for a label that does not suit the task.
-  void add(EncodedRow row, const Place& place, uint64_t family);
+  void add(EncodedRow row, const Place& place, RowNumber number, uint64_t family);
 
   void note_size(size_t row_bytes);
 
@@ -57,6 +57,7 @@ class DatasetBuilder {
   const ChatFormat& format_;
   SampleWriter writer_;
   Dataset::Facts facts_;
+  Origin origin_;  // Of the row that is being added.
   std::map<std::string, Class> classes_;
   std::vector<std::string> stored_names_;  // Of the classes, by number, if a file has given them.
   std::vector<TokenId> text_;

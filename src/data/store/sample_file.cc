@@ -13,7 +13,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowCounts, cut, empty_prompt, with_context, s
                                    long_prompt, no_expected, desirable, undesirable, largest_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LargestId, id, place)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Dataset::Facts, task, classes, class_numbers, largest_id, row_counts, shared_system,
-                                   shared_thinking, part_sizes)
+                                   shared_thinking, part_sizes, files)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reading, summary, notes, format, prompt, answer, rejected, labels, has_chats,
                                    class_names)
 
@@ -51,9 +51,10 @@ uint64_t checksum(const File& file, int64_t size, const Trailer& trailer) {
 SampleWriter::SampleWriter(const File& file)
     : file_(file), index_file_(scratch_file()), tokens_(file), index_(index_file_) {}
 
-void SampleWriter::add(Sample sequence, std::span<const float> targets, Kin kin, std::string_view record) {
+void SampleWriter::add(Sample sequence, std::span<const float> targets, Kin kin, Origin origin,
+                       std::string_view record) {
   const Dataset::Entry entry{tokens_.size(), static_cast<int32_t>(sequence.size()),
-                             static_cast<int32_t>(sequence.trained_tokens()), kin};
+                             static_cast<int32_t>(sequence.trained_tokens()), kin, origin};
   index_.add(std::span(&entry, 1));
   tokens_.add(sequence.input_ids);
   tokens_.add(sequence.labels);

@@ -18,7 +18,7 @@
 //   where the last two begin, a checksum of all the above, and the version
 namespace shardtune::data {
 
-constexpr uint64_t kSampleFileVersion = 4;
+constexpr uint64_t kSampleFileVersion = 5;
 
 // How a set's files were read. What they do not all share is left on auto.
 struct Reading {
@@ -44,7 +44,7 @@ class SampleWriter {
   explicit SampleWriter(const File& file);
 
   // `record` is a prompt's, as prompt_record.h lays it out.
-  void add(Sample sequence, std::span<const float> targets, Kin kin, std::string_view record = {});
+  void add(Sample sequence, std::span<const float> targets, Kin kin, Origin origin, std::string_view record = {});
   void finish(const Dataset::Facts& facts, const Reading& reading);
 
  private:

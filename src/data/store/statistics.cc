@@ -3,7 +3,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <unordered_map>
 #include <vector>
 
 #include "base/quantity.h"
@@ -52,16 +51,6 @@ std::string length_histogram(const Dataset& set) {
     text += '\n';
   }
   return text;
-}
-
-int64_t count_shared(const Dataset& train, const Dataset& validation) {
-  std::unordered_map<uint64_t, int64_t> unseen;
-  for (int64_t index = 0; index < validation.size(); ++index) ++unseen[validation.kin(index).opening];
-  int64_t shared = 0;
-  for (int64_t index = 0; index < train.size() && !unseen.empty(); ++index) {
-    if (const auto found = unseen.extract(train.kin(index).opening)) shared += found.mapped();
-  }
-  return shared;
 }
 
 }  // namespace shardtune::data

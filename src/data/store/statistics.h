@@ -18,7 +18,4 @@ struct LengthRange {
 std::vector<LengthRange> length_ranges(const Dataset& set);
 std::string length_histogram(const Dataset& set);
 
-// The validation samples that open as some training sample does: with its prompt, or for a text with all of it.
-int64_t count_shared(const Dataset& train, const Dataset& validation);
-
 }  // namespace shardtune::data

@@ -7,17 +7,18 @@
 #include <algorithm>
 #include <atomic>
 
-#include "data/read/table.h"
-#include "data/sources/sources.h"
+#include "data/row_search.h"
+#include "data/synthetic/sample_sets.h"
 #include "data/text_tools.h"
+#include "recipe/yaml_tree.h"
 #include "studio/http.h"
 #include "studio/routes/routes.h"
 
 namespace shardtune::studio {
 namespace {
 
-constexpr size_t kRowsShown = 20;
-constexpr size_t kLongestCell = 2000;
+constexpr int64_t kRowsShown = 20;
+constexpr int64_t kMatchesCountedAhead = 1000;
 constexpr size_t kLongestName = 200;
 constexpr int64_t kPieceBytes = 1 << 20;
 constexpr std::string_view kPartial = ".upload-";
@@ -68,13 +69,10 @@ fs::path publish(const File& upload, const fs::path& wanted) {
   return path;
 }
 
-Response upload(const Services& services, const Request& request) {
+// A new file among the uploads, which appears once `write` has filled it.
+fs::path add_file(const std::string& name, const Workspace& workspace, const std::function<void(const File&)>& write) {
   static std::atomic<int64_t> uploads;
-  std::string name = request.path_params.at("name");
-  // In a recipe these would make it a pattern or a list.
-  std::ranges::replace_if(
-      name, [](char c) { return std::string_view("*?[],").find(c) != std::string_view::npos; }, '_');
-  const fs::path wanted = among_uploads(name, services.workspace);
+  const fs::path wanted = among_uploads(name, workspace);
   create_private_folder(Workspace::kUploads);
   // The folder may be the user's own and open, so the file is private from its first moment.
   const fs::path staged = wanted.parent_path() / fmt::format("{}{}", kPartial, ++uploads);
@@ -84,11 +82,51 @@ Response upload(const Services& services, const Request& request) {
     delete file;
   };
   const std::unique_ptr<const File, decltype(discard)> partial(new File(staged, File::Mode::kCreate));
-  request.read_body(services.options.max_upload_bytes,
-                    "copy the file into the workspace, or start the studio with a larger --max-upload",
-                    [&](std::string_view piece) { partial->append(piece); });
+  write(*partial);
   if (partial->size() == 0) throw InputError("{} is empty; give a file with rows", name);
-  return Response::of(describe(publish(*partial, wanted)));
+  return publish(*partial, wanted);
+}
+
+Response upload(const Services& services, const Request& request) {
+  std::string name = request.path_params.at("name");
+  // In a recipe these would make it a pattern or a list.
+  std::ranges::replace_if(
+      name, [](char c) { return std::string_view("*?[],").find(c) != std::string_view::npos; }, '_');
+  return Response::of(describe(add_file(name, services.workspace, [&](const File& file) {
+    request.read_body(services.options.max_upload_bytes,
+                      "copy the file into the workspace, or start the studio with a larger --max-upload",
+                      [&](std::string_view piece) { file.append(piece); });
+  })));
+}
+
+Json settings_of_sample(const data::SampleSet& set) {
+  Json settings = Json::object();
+  for (const auto& [key, value] : set.settings) settings[key] = value;
+  return settings;
+}
+
+Response list_sample_sets() {
+  Json sets = Json::array();
+  for (const data::SampleSet& set : data::sample_sets()) {
+    sets.push_back({{"name", set.name},
+                    {"title", set.title},
+                    {"description", set.description},
+                    {"task", set.task},
+                    {"rows", set.rows},
+                    {"settings", settings_of_sample(set)}});
+  }
+  return Response::of(Json{{"samples", sets}});
+}
+
+Response write_sample_set(const Workspace& workspace, const Request& request) {
+  refuse_other_fields(request.json(), {});
+  const data::SampleSet* set = data::find_sample_set(request.path_params.at("name"));
+  if (set == nullptr) throw Refusal(Status::kNotFound, "there is no such sample data set; /api/samples lists them");
+  Json entry = describe(
+      add_file(fmt::format("sample-{}.csv", set->name), workspace, [&](const File& file) { file.append(set->csv()); }));
+  entry["settings"] = settings_of_sample(*set);
+  entry["settings"]["data.train"] = entry.at("path");
+  return Response::of(entry);
 }
 
 // Those of a studio that was killed.
@@ -126,37 +164,71 @@ Response remove_upload(Services& services, const std::string& name) {
   return Response::of(Json::object());
 }
 
-std::string shown(const Json& cell) {
-  if (cell.is_null()) return "";
-  const std::string text = cell.is_string() ? cell.get<std::string>() : to_text(cell);
-  return text.size() <= kLongestCell ? text : text.substr(0, data::utf8_length(text.substr(0, kLongestCell))) + "…";
+int64_t offset_in(const Json& body) {
+  return integer_field(body, "offset", 0, std::numeric_limits<int32_t>::max()).value_or(0);
+}
+
+// What data.train names, with the studio's token.
+std::vector<data::Part> parts_in(const Json& body, const Services& services) {
+  const data::DataOptions options = checked_recipe(settings_in(body), services.workspace).data;
+  if (options.train.empty()) refuse_field("data.train", "a file");
+  std::vector<data::Part> parts = data::training_parts(options);
+  for (data::Part& part : parts) part.source.hub_token = services.program.hub_token();
+  return parts;
 }
 
 Response columns(const Services& services, const Json& body) {
   refuse_other_fields(body, {"settings"});
+  const data::FoundRows found = data::first_rows(parts_in(body, services).front(), kRowsShown);
+  return Response::of(Json{{"columns", found.columns}, {"rows", found.rows}, {"notes", found.notes}});
+}
+
+Response matching_rows(const Services& services, const Request& request) {
+  const Json body = request.json();
+  refuse_other_fields(body, {"settings", "search", "offset"});
+  const data::RowQuery query{.words = text_field(body, "search"),
+                             .offset = offset_in(body),
+                             .limit = kRowsShown,
+                             .count_beyond = kMatchesCountedAhead,
+                             .is_abandoned = request.is_abandoned};
+  const data::FoundRows found = data::search_rows(parts_in(body, services), query);
+  return Response::of(Json{{"columns", found.columns},
+                           {"rows", found.rows},
+                           {"places", found.places},
+                           {"notes", found.notes},
+                           {"total", found.total},
+                           {"has_more", found.has_more}});
+}
+
+Response splits(const Services& services, const Json& body) {
+  refuse_other_fields(body, {"settings"});
+  const data::Offer offer = parts_in(body, services).front().source.offer();
+  return Response::of(Json{{"on_hub", offer.is_on_hub},
+                           {"subsets", offer.subsets},
+                           {"subset", text_or_null(offer.subset)},
+                           {"splits", offer.splits}});
+}
+
+// Each with its own keys, as the settings that would read it alone.
+Response mix_sources(const Services& services, const Json& body) {
+  refuse_other_fields(body, {"settings"});
   const data::DataOptions options = checked_recipe(settings_in(body), services.workspace).data;
-  if (options.train.empty()) refuse_field("data.train", "a file");
-  data::Source source = data::Source::of_training(options);
-  source.hub_token = services.program.hub_token();
-  const data::DataFile file = source.files().front();
-  const std::unique_ptr<data::Table> table = data::open_table(file, options);
-  std::vector<Json> objects;
-  Words names;
-  while (objects.size() < kRowsShown) {
-    std::optional<data::Row> row = table->next();
-    if (!row) break;
-    objects.push_back(row->passage ? Json{{"text", row->text}}
-                                   : data::at_place(row->place, [&] { return row->parsed(); }));
-    for (const auto& [name, cell] : objects.back().items()) {
-      if (std::ranges::count(names, name) == 0) names.push_back(name);
+  Json sources = Json::array();
+  for (size_t i = 0; i < options.train.size(); ++i) {
+    Json& source = sources.emplace_back(Json{{"path", options.train[i]}, {"weight", 1}, {"keys", Json::object()}});
+    if (options.mix.empty()) continue;
+    source["weight"] = options.mix[i].weight;
+    const recipe::YamlTree entry(options.mix[i].text, "data.train");
+    const std::vector<const recipe::YamlNode*>& nodes = entry.root().children;
+    for (size_t k = 0; k + 1 < nodes.size(); k += 2) {
+      if (nodes[k]->text == "path" || nodes[k]->text == "weight") continue;
+      const recipe::YamlNode& value = *nodes[k + 1];
+      Json& given = source["keys"][nodes[k]->text] =
+          value.kind == recipe::YamlNode::Kind::kList ? Json::array() : Json(value.text);
+      for (const recipe::YamlNode* item : value.children) given.push_back(item->text);
     }
   }
-  Json rows = Json::array();
-  for (const Json& object : objects) {
-    Json& row = rows.emplace_back(Json::array());
-    for (const std::string& name : names) row.push_back(shown(field_of(object, name)));
-  }
-  return Response::of(Json{{"columns", names}, {"rows", rows}, {"notes", table->notes()}});
+  return Response::of(Json{{"sources", sources}});
 }
 
 Response samples(const Services& services, const Request& request) {
@@ -164,9 +236,8 @@ Response samples(const Services& services, const Request& request) {
   refuse_other_fields(body, {"settings", "offset"});
   const Settings settings = settings_in(body);
   checked_recipe(settings, services.workspace);
-  const int64_t offset = integer_field(body, "offset", 0, std::numeric_limits<int32_t>::max()).value_or(0);
   Words words = overrides_of(settings);
-  words.insert(words.begin(), {"data", "--report", "--offset", std::to_string(offset)});
+  words.insert(words.begin(), {"data", "--report", "--offset", std::to_string(offset_in(body))});
   return with_messages(services.program.run(words, request.is_abandoned));
 }
 
@@ -179,6 +250,13 @@ void add_data_routes(Server& server, Services& services) {
   server.route("DELETE", "/api/files/:name",
                [&](const Request& request) { return remove_upload(services, request.path_params.at("name")); });
   server.route("POST", "/api/data/columns", [&](const Request& request) { return columns(services, request.json()); });
+  server.route("GET", "/api/samples", [](const Request& /*request*/) { return list_sample_sets(); });
+  server.route("POST", "/api/samples/:name",
+               [&](const Request& request) { return write_sample_set(services.workspace, request); });
+  server.route("POST", "/api/data/rows", [&](const Request& request) { return matching_rows(services, request); });
+  server.route("POST", "/api/data/splits", [&](const Request& request) { return splits(services, request.json()); });
+  server.route("POST", "/api/data/sources",
+               [&](const Request& request) { return mix_sources(services, request.json()); });
   server.route("POST", "/api/data/samples", [&](const Request& request) { return samples(services, request); });
 }
 

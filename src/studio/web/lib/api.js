@@ -1,4 +1,5 @@
 // Requests to the studio, as docs/studio-api.md describes them.
+import { worded } from "./advice.js";
 import { outage, signedOut } from "./connection.js";
 
 /** @import { DataFile } from "./types.js" */
@@ -8,11 +9,13 @@ export class ApiError extends Error {
    * @param {number} status 0 if there was no answer.
    * @param {string} message
    * @param {string | null} param
+   * @param {string | null} code
    */
-  constructor(status, message, param = null) {
+  constructor(status, message, param = null, code = null) {
     super(message);
     this.status = status;
     this.param = param;
+    this.code = code;
   }
 }
 
@@ -34,8 +37,8 @@ export function unreachable() {
 function failure(status, body) {
   if (status === 401) signedOut.raise();
   try {
-    const { message, param } = JSON.parse(body).error;
-    return new ApiError(status, message, param);
+    const { error } = JSON.parse(body);
+    return new ApiError(status, worded(error), error.param, error.code);
   } catch {
     return new ApiError(status, `The studio answered with status ${status}.`);
   }
@@ -131,14 +134,20 @@ export function upload(file, onProgress, signal) {
 }
 
 /**
+ * Those that say how to read `data.train`.
+ * @param {import("./types.js").Settings} settings
+ */
+export function readingSettings(settings) {
+  const isForReading = /^data\.(train|sheet|encoding|delimiter|subset|split)$/;
+  return Object.fromEntries(Object.entries(settings).filter(([key, value]) => value && isForReading.test(key)));
+}
+
+/**
  * The first rows of `data.train`.
  * @param {import("./types.js").Settings} settings Only those that say how to read it are used.
  * @param {AbortSignal} [signal]
  * @returns {Promise<import("./types.js").Table>}
  */
 export function readTable(settings, signal) {
-  const reading = Object.entries(settings).filter(
-    ([key, value]) => value && /^data\.(train|sheet|encoding|delimiter)$/.test(key),
-  );
-  return ask("/api/data/columns", { settings: Object.fromEntries(reading) }, signal);
+  return ask("/api/data/columns", { settings: readingSettings(settings) }, signal);
 }

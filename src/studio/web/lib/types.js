@@ -148,7 +148,7 @@
  * @property {boolean} can_chat
  */
 
-/** @typedef {Run & {settings: Settings, resolved: Settings | null, command: string}} RunDetails */
+/** @typedef {Run & {settings: Settings, resolved: Settings | null, command: string, scores: Record<string, number> | null}} RunDetails */
 
 /** @typedef {{step: number[]} & Record<string, (number | null)[]>} Columns */
 /** @typedef {{train: Columns, validation: Columns, memory: Columns}} Metrics */

@@ -85,12 +85,14 @@ export function pager(what, size, onTurn) {
   /**
    * @param {number} offset
    * @param {number} total
+   * @param {boolean} hasMore Whether the counting stopped there.
    */
-  function update(offset, total) {
+  function update(offset, total, hasMore = false) {
     current = offset;
-    setText(text, `${whole(offset + 1)}–${whole(Math.min(total, offset + size))} of ${whole(total)}`);
+    const all = `${whole(total)}${hasMore ? "+" : ""}`;
+    setText(text, `${whole(offset + 1)}–${whole(Math.min(total, offset + size))} of ${all}`);
     enable(previous, offset > 0);
-    enable(next, offset + size < total);
+    enable(next, hasMore || offset + size < total);
   }
   return { element: h("div", "pager", text, previous, next), update };
 }

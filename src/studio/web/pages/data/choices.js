@@ -1,5 +1,5 @@
 // How the choices on the Data page meet the draft: they start from it, and change no more of it than they must.
-import { firstSettingsOf, loadDraft, valuesOf } from "../../lib/draft.js";
+import { firstSettingsOf, loadDraft, valuesOf, withData } from "../../lib/draft.js";
 import {
   CHAIN_KEYS,
   columnsNamedIn,
@@ -11,12 +11,15 @@ import {
   settingsOf,
   suits,
 } from "../../lib/mapping.js";
+import { isColumnKey } from "../../lib/mix.js";
+import { belongsToTask, presetOf, withPreset } from "../../lib/tasks.js";
 
 /** @import { Draft } from "../../lib/draft.js" */
 /** @import { Mapping } from "../../lib/mapping.js" */
 /** @import { Settings } from "../../lib/types.js" */
 
-const FILE_KEYS = ["data.delimiter", "data.split", "data.subset"];
+/** @param {string} path */
+const isSample = (path) => /^data\/sample-[a-z]+(-\d+)?\.csv$/.test(path);
 
 /**
  * The draft's settings if it trains on this file, and otherwise none.
@@ -29,38 +32,36 @@ export function draftSettingsFor(path) {
 }
 
 /**
- * Those that shape the samples of the whole file.
+ * A setting that stays as it is keeps the other values of its grid.
  * @param {Draft} draft
+ * @param {Settings} settings An empty one stands for the default.
+ * @returns {Draft}
  */
-export function samplingSettings(draft) {
-  const shaping = /^(model$|revision$|objective\.|data\.(?!validation))/;
-  return Object.fromEntries(Object.entries(firstSettingsOf(draft)).filter(([key]) => shaping.test(key)));
-}
-
-/**
- * Those that go with the objective. Another one would refuse a reward or a teacher.
- * @param {Settings} settings
- */
-function keysOfObjective(settings) {
-  if (!["grpo", "distill"].includes(settings["objective.name"])) return ["objective.name"];
-  return Object.keys(settings).filter((key) => key.startsWith("objective."));
+export function changed(draft, settings) {
+  const first = firstSettingsOf(draft);
+  const changes = Object.entries(settings).filter(([key, now]) => now !== (first[key] ?? ""));
+  return { ...draft, values: { ...draft.values, ...valuesOf(Object.fromEntries(changes)) } };
 }
 
 /**
  * @param {string} path
  * @param {string[]} columns
+ * @param {Settings} opening How the file was opened.
  */
-export function choicesFor(path, columns) {
+export function choicesFor(path, columns, opening) {
   const store = `shardtune.mapping ${JSON.stringify([path, columns])}`;
   const first = firstSettingsOf(loadDraft());
   const isDrafted = first["data.train"] === path;
   /** @type {Mapping | null} */
   const earlier = isDrafted ? null : JSON.parse(sessionStorage.getItem(store) ?? "null");
   const named = columnsNamedIn(first);
-  const hasItsColumns = named.length > 0 && named.every((name) => findColumn(columns, name));
+  // A file with the draft's columns is taken for another copy of its data, unless that was only a sample.
+  const hasItsColumns =
+    !isSample(first["data.train"] ?? "") && named.length > 0 && named.every((name) => findColumn(columns, name));
   // The draft may say more than the form can show, so it stands until the form is changed.
   let followsDraft = isDrafted ? named.length > 0 || "data.format" in first : !earlier && hasItsColumns;
   const mapping = isDrafted || followsDraft ? mappingIn(first, columns) : (earlier ?? guessMapping(columns));
+  const firstKind = mapping.kind;
 
   function remapped() {
     followsDraft = false;
@@ -79,21 +80,26 @@ export function choicesFor(path, columns) {
    * @returns {Draft}
    */
   function draftWith(fields) {
-    const draft = loadDraft();
-    const changes = Object.entries({ ...fields, "data.train": path }).filter(
-      ([key, now]) => now !== (first[key] ?? ""),
-    );
-    const isPresent = (/** @type {string} */ key) => CHAIN_KEYS.includes(key) && findColumn(columns, first[key] ?? "");
-    const keepsObjective = followsDraft || suits(first["objective.name"], mapping);
-    const outdated = [
-      ...(isDrafted ? [] : FILE_KEYS),
-      ...(followsDraft ? [] : MAPPING_KEYS.filter((key) => !isPresent(key))),
-      ...(keepsObjective ? [] : keysOfObjective(first)),
+    const old = loadDraft();
+    const draft = isDrafted ? old : withData(old, { "data.train": path });
+    const objective = first["objective.name"];
+    const keepsObjective = followsDraft || suits(objective, mapping);
+    /** @param {string} key */
+    function isKept(key) {
+      if (MAPPING_KEYS.includes(key))
+        return followsDraft || (CHAIN_KEYS.includes(key) && findColumn(columns, first[key] ?? ""));
+      if (isColumnKey(key)) return isDrafted || followsDraft;
+      if (isDrafted) return keepsObjective || (!objective && mapping.kind === firstKind);
+      return keepsObjective && key.startsWith("objective.");
+    }
+    const isAtStake = (/** @type {string} */ key) => isColumnKey(key) || belongsToTask(key);
+    const values = [
+      ...Object.entries(draft.values).filter(([key]) => !isAtStake(key)),
+      ...Object.entries(old.values).filter(([key]) => isAtStake(key) && isKept(key)),
     ];
-    for (const key of outdated) delete draft.values[key];
-    const given = { ...Object.fromEntries(changes), ...(!followsDraft && settingsOf(mapping)) };
+    const given = { ...opening, ...fields, ...(!followsDraft && settingsOf(mapping)) };
     if (keepsObjective) delete given["objective.name"];
-    return { ...draft, values: { ...draft.values, ...valuesOf(given) } };
+    return withPreset(changed({ ...draft, values: Object.fromEntries(values) }, given), presetOf(old));
   }
-  return { mapping, first, remapped, obstacle, draftWith };
+  return { mapping, remapped, obstacle, draftWith };
 }

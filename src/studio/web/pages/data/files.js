@@ -2,6 +2,7 @@
 import { fileUrl, isAbort, send, upload } from "../../lib/api.js";
 import { arrange, fill, h, set, setText, viewsByKey } from "../../lib/dom.js";
 import { ago, bytes, lastPart } from "../../lib/format.js";
+import { dataName, isMix } from "../../lib/mix.js";
 import { href } from "../../lib/router.js";
 import { button, filePicker, iconButton } from "../../ui/controls.js";
 import { confirmAction } from "../../ui/dialog.js";
@@ -92,9 +93,9 @@ export function fileList(onDeleted) {
   }
 
   const itemOf = viewsByKey((path) => {
-    const isUpload = path === `data/${lastPart(path)}`;
+    const isUpload = !isMix(path) && path === `data/${lastPart(path)}`;
     const detail = h("span", "help");
-    const name = h("span", "", isUpload ? lastPart(path) : path);
+    const name = h("span", "", isUpload || isMix(path) ? dataName(path) : path);
     const link = h("a", { href: href("data", { file: path }), title: path }, name, detail);
     const deleter = isUpload && iconButton("trash", `Delete ${lastPart(path)}`, () => remove(path));
     return { element: h("li", "", link, deleter), link, detail };
@@ -104,12 +105,16 @@ export function fileList(onDeleted) {
   /**
    * @param {DataFile[]} files
    * @param {string | null} chosen
+   * @param {string | undefined} drafted The new run's data. A mix or a Hub data set is listed while it is that.
    */
-  function update(files, chosen) {
-    const items = files.map((file) => {
-      const item = itemOf(file.path);
-      set(item.link, { "aria-current": file.path === chosen && "true" });
-      fill(item.detail, `${bytes(file.bytes)} · ${ago(file.modified)}`);
+  function update(files, chosen, drafted) {
+    const entries = files.map((file) => [file.path, `${bytes(file.bytes)} · ${ago(file.modified)}`]);
+    const isListed = !drafted || drafted === `data/${lastPart(drafted)}` || files.some(({ path }) => path === drafted);
+    if (!isListed) entries.unshift([drafted, "For the new run"]);
+    const items = entries.map(([path, detail]) => {
+      const item = itemOf(path);
+      set(item.link, { "aria-current": path === chosen && "true" });
+      fill(item.detail, detail);
       return item.element;
     });
     arrange(element, items);

@@ -31,10 +31,11 @@ export function summaryView({ train, problems }) {
     ["Trained tokens", whole(train.trained_tokens)],
     ["Longest", counted(train.longest, "token")],
   ]);
-  const found = problems.map(({ text }) => notice("warning", sentence(text)));
+  // The check of the rows tells of those that are shared, with examples.
+  const found = problems.filter(({ kind }) => kind !== "shared").map(({ text }) => notice("warning", sentence(text)));
   return [
     h("div", "data-summary", counts, histogram(train.lengths)),
-    ...(found.length > 0 ? found : [notice("good", "No problems found.")]),
+    ...(found.length > 0 ? found : [notice("good", "No row is cut or skipped.")]),
   ];
 }
 
