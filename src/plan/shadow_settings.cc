@@ -16,6 +16,8 @@ std::string obstacle_to_shadow(const Training& training) {
   if (training.fault_tolerance.is_replica()) return "a lighthouse, since a replica heals from the others";
   if (training.optimizer.name == optim::Optimizer::kMuon)
     return "optimizer.name=muon, whose update needs whole matrices and so more than a shadow has";
+  if (training.arithmetic.on_gpu() && training.arithmetic.kernels == recipe::KernelChoice::kPortable)
+    return "train.kernels=portable on a GPU, whose updates need not round as the host's do";
   return "";
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "ops/gpu/settled_values.h"
 
 namespace shardtune::shadow {
 namespace {
@@ -227,6 +228,7 @@ void Shadow::hand_over() {
   is_ending_ = true;
   const std::scoped_lock lock(mutex_);
   if (!std::exchange(has_state_, false) || options_.keeper.name.empty()) return;
+  const ops::gpu::SettledValues settled;
   try {
     Channel own = Channel::dial(options_.keeper.name, {options_.keeper.longest_silence});
     say_hello(own, next_.generation, group_.rank());

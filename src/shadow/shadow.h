@@ -18,7 +18,7 @@ struct ShadowOptions {
   fs::path folder;                           // If the shadows are on disk.
   std::string run;                           // The fingerprint.
   optim::OptimizerOptions optimizer;
-  bool portable = false;  // Whether the host's portable kernels make the updates.
+  bool portable = false;  // Which kernels make the updates. A GPU's round as the tuned ones do.
 };
 
 // A rank's side of its shadow. Every rank makes the same calls, in the order in which they are declared.

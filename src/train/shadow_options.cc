@@ -29,14 +29,12 @@ std::optional<shadow::ShadowOptions> shadow_options(const PreparedRun& run, cons
   };
   // The keeper may have another working folder.
   const fs::path folder = plan.shadow == planning::Shadow::kDisk ? fs::absolute(plan.layout.offload_dir) : fs::path();
-  return shadow::ShadowOptions{
-      .keeper = survey.address,
-      .own_address = own_address,
-      .folder = folder,
-      .run = run.fingerprint.to_json().dump(),
-      .optimizer = plan.optimizer,
-      // A GPU's updates, in either form, round as the host's tuned kernels do.
-      .portable = plan.arithmetic.kernels == recipe::KernelChoice::kPortable && !plan.arithmetic.on_gpu()};
+  return shadow::ShadowOptions{.keeper = survey.address,
+                               .own_address = own_address,
+                               .folder = folder,
+                               .run = run.fingerprint.to_json().dump(),
+                               .optimizer = plan.optimizer,
+                               .portable = plan.arithmetic.kernels == recipe::KernelChoice::kPortable};
 }
 
 }  // namespace shardtune::training

@@ -1,5 +1,6 @@
 """Restarts that go on from the shadows: no checkpoint is read, no step is lost, and no bit changes."""
 
+import json
 import os
 import signal
 from functools import cache
@@ -193,6 +194,20 @@ def test_the_shadow_has_the_ranks_own_bits(cluster, settings_of, name):
     assert ("shadows on disk" if name == "disk" else "shadows in memory") in said
     assert restarts(run) == [("shadows", 3, 2)]
     assert outcome(run) == outcome(wanted)
+
+
+@pytest.mark.parametrize(("setting", "later"), [("true", ("shadows", 4, 2)), ("auto", ("start", 0, 2))])
+def test_shadows_that_no_longer_fit_are_loaded_and_then_go_to_disk_or_are_given_up(cluster, setting, later):
+    model = make_model(cluster.folder / "wide", hidden_size=192, intermediate_size=768, num_hidden_layers=4)
+    words = [f"model={model}", *SHARDED, "parallel.offload=none", "train.recompute=false", "train.batch=2"]
+    plan = shardtune("plan", *cluster.recipe, *words, "--nproc=3", "fault_tolerance.shadow=true", "--json")
+    words += [f"parallel.memory_limit={json.loads(plan.stdout)['peak_host_bytes'] + (1 << 20)}B"]
+    words += [f"fault_tolerance.shadow={setting}", "--nproc=2:3", "--max-restarts=2"]
+    run, said = finished(cluster, "run", *words, faults=["kill:update:2", "kill:update:4"])
+    assert "going on from the shadows, after step 2" in said
+    assert ("shadows on disk" in said) == (setting == "true")
+    assert restarts(run)[-1] == later
+    assert len(run.metrics()) == 6
 
 
 def test_what_a_run_without_shadows_is_told(cluster):

@@ -15,6 +15,7 @@
 #include "ops/gpu.h"
 #include "ops/gpu/driver.h"
 #include "ops/gpu/progress.h"
+#include "ops/gpu/settled_values.h"
 
 namespace shardtune::ops::gpu {
 namespace {
@@ -39,6 +40,10 @@ void watch_aten_operators() {
     return std::make_unique<Operator>();
   };
   at::addGlobalCallback(at::RecordFunctionCallback(begin).scopes({at::RecordScope::FUNCTION}));
+}
+
+void check_results() {
+  if (!SettledValues::are_being_read()) throw_if_discarded();
 }
 
 bool on_host(const Matrix& matrix) { return matrix.place == Place::kHost; }
@@ -131,7 +136,7 @@ void StreamKernels::finish() {
     bins = pinned_like(by_exponent).copy_(by_exponent, /*non_blocking=*/true);
   }
   stream_.synchronize();
-  throw_if_discarded();
+  check_results();
   for (const auto& [sum, bins] : sums) add_bins(bins, *sum);
 }
 
@@ -158,7 +163,7 @@ void StreamKernels::copy(Matrix in, Matrix out, Write write) {
   if (on_host(in) && on_host(out)) return host_->copy(in, out, write);
   if (on_host(in)) return store(upload(in), out, write);
   store(on_host(out) && write == Write::kAdd ? view_(in).cpu() : view_(in), out, write);
-  if (on_host(out)) throw_if_discarded();
+  if (on_host(out)) check_results();
 }
 
 void StreamKernels::quantise(Code code, Matrix blocks, Matrix packed) {
