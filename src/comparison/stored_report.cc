@@ -94,7 +94,7 @@ fs::path store_report(const fs::path& run, const std::string& name, const Json& 
   const fs::path folder = run / kReportsFolder;
   // Not its parents: a run that was deleted meanwhile must stay so.
   std::error_code failure;
-  fs::create_directory(folder, run, failure);
+  fs::create_directory(folder, failure);
   if (failure) throw RunError("cannot create {}: {}", folder.string(), failure.message());
   fs::path page = folder / (name + ".html");
   write_file_atomically(page, as_html(report));

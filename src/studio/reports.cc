@@ -40,6 +40,9 @@ std::optional<Refusal> data_outside(const RunState& run, const Workspace& worksp
 }
 
 void start_report(const RunState& run, const std::string& file, const Program& program) {
+  // The command line may have made the folder, and other users may be able to read the run's.
+  create_private_folder(run.path / comparison::kReportsFolder);
+  fs::permissions(run.path / comparison::kReportsFolder, fs::perms::owner_all);
   Words words = {"report", "./" / run.path};
   if (!file.empty()) words.push_back("--data=" + file);
   const Json note = {{"file", file}, {"stamp", comparison::stamp_of_run(run.path)}, {"began", seconds_now()}};

@@ -97,7 +97,9 @@ def test_a_run_is_copied_renamed_and_deleted(page, served):
     link(page, "Settings").click()
     assert downloaded(page, link(page, "Recipe")) == (served.workspace / "runs/first-copy/recipe.yaml").read_bytes()
     link(page, "Export").click()
+    wait_until((served.workspace / "runs/first-copy/reports/held-out.json").exists)
     adapter = unzipped(page, link(region(page, "Adapter"), "Download"))
+    assert b"## Evaluation" in adapter.pop("README.md")
     assert adapter == {
         file.name: file.read_bytes() for file in (served.workspace / "runs/first-copy/adapter").iterdir()
     }

@@ -62,6 +62,9 @@ def test_what_it_writes_is_closed_to_a_second_user(furnished, stand_in):
             studio.call("PUT", "/api/files/private.csv", b"question,answer\nWho?,Me.\n")
             studio.wait_for(studio.submit("run", SHORT), "finished")
             assert studio.export(f"/api/runs/{studio.runs()['by-hand']['id']}", "model")["status"] == "ready"
+            reports = f"/api/runs/{studio.runs()['by-hand']['id']}/reports"
+            studio.post(reports, {"file": "data/private.csv"})
+            studio.wait_for(reports, lambda answer: answer["reports"][1]["status"] == "ready")
             assert "data/questions.csv" in before and readable_by_second_user(furnished) == before
     finally:
         os.umask(usual)

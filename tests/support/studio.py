@@ -64,12 +64,13 @@ class Studio:
         self.process.kill()
         self.process.wait()
 
-    def descendants(self):
-        """Those that it started and that still run, whoever their parent now is."""
+    def descendants(self, with_reports=False):
+        """Those that it started and that still run, whoever their parent now is. Reports come and go unasked."""
         found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
-                if self.mark.encode() in (folder / "environ").read_bytes().split(b"\0"):
+                is_ours = self.mark.encode() in (folder / "environ").read_bytes().split(b"\0")
+                if is_ours and (with_reports or (folder / "cmdline").read_bytes().split(b"\0")[1:2] != [b"report"]):
                     found.append(int(folder.name))
         return [process for process in found if process != self.process.pid]
 
@@ -78,7 +79,7 @@ class Studio:
 
     def __exit__(self, *error):
         self.kill()
-        while processes := self.descendants():
+        while processes := self.descendants(with_reports=True):
             for process in processes:
                 with suppress(ProcessLookupError):
                     os.kill(process, signal.SIGKILL)
