@@ -108,10 +108,12 @@ Json describe_cached_models(const hub::Settings& settings) {
 
 Json describe_model_folder(const fs::path& folder, const Workspace& workspace) {
   const fs::path card = folder / "README.md";
+  const bool has_tokenizer = is_there(folder / "tokenizer.json") || is_there(folder / "vocab.json");
   return {{"name", folder.string()},
           {"source", "workspace"},
           {"licence", workspace.holds(card) ? licence_in(card) : Json()},
-          {"downloaded", true}};
+          {"downloaded", true},
+          {"obstacle", has_tokenizer ? Json() : Json("it has no tokenizer, so it can learn only from token ids")}};
 }
 
 fs::path folder_with_config(const std::string& name, const hub::Settings& settings) {

@@ -56,6 +56,7 @@ def train(page, settings):
             page.keyboard.press("Tab")
     button(page, "Start training").click()
     expect(status(page)).to_have_text("Finished")
+    link(page, "Charts").click()
 
 
 def test_a_grpo_run_shows_its_rewards_and_completions(page, served):

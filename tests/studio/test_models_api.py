@@ -44,9 +44,11 @@ def test_what_is_here_has_its_licence_and_only_weights_count_as_downloaded(sugge
     (suggesting.workspace / "models/letters/README.md").write_text(CARD)
     suggesting.post("/api/plan", {"settings": {"model": SUGGESTED_MODEL}})
     assert suggesting.get("/api/models")["models"] == [
-        {"name": "models/letters", "source": "workspace", "licence": "mit", "downloaded": True},
+        {"name": "models/letters", "source": "workspace", "licence": "mit", "downloaded": True, "obstacle": None},
         {"name": SUGGESTED_MODEL, "source": "cache", "licence": "apache-2.0", "downloaded": False},
     ]
+    (suggesting.workspace / "models/letters/tokenizer.json").unlink()
+    assert "no tokenizer" in suggesting.get("/api/models")["models"][0]["obstacle"]
 
 
 def test_a_search_tells_what_rules_a_model_out_and_a_plan_fetches_only_its_config(served, stand_in):

@@ -103,3 +103,13 @@ def test_a_misspelt_field_is_refused(served):
 )
 def test_a_plan_that_is_refused_names_the_key_at_fault(served, settings, key):
     assert served.post("/api/plan", {"settings": SHORT | settings}, status=400)["param"] == key
+
+
+def test_the_check_foresees_what_a_plan_lets_pass(served):
+    def faults(settings):
+        return list(served.post("/api/check", {"settings": SHORT | settings})["errors"])
+
+    assert faults({"data.train": "data/absent.csv"}) == ["data.train"]
+    assert faults({"data.validation": "absent.csv"}) == faults({"eval.best": "loss"}) == ["data.validation"]
+    assert faults({"data.train": "me/set.json"}) == faults({"data.train": "data/q*.csv"}) == []
+    assert faults({"eval.best": "loss", "data.validation": "0.25"}) == []

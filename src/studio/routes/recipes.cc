@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "data/read/data_file.h"
 #include "data/text_tools.h"
 #include "recipe/assignment.h"
 #include "studio/http.h"
@@ -15,10 +16,30 @@
 namespace shardtune::studio {
 namespace {
 
+// What a plan lets pass, since it can do without the data, but on which a run would stop at once.
+void add_foreseen_errors(const recipe::Recipe& recipe, Json& errors) {
+  const data::DataOptions& asked = recipe.data;
+  for (const auto& [key, entries] : {std::pair{"data.train", asked.train}, {"data.validation", asked.validation}}) {
+    for (const std::string& entry : entries) {
+      // A name with one slash and no such folder may be a data set on the Hub.
+      const fs::path folder = fs::path(entry).parent_path();
+      const bool is_one_file = data::type_of(entry) && entry.find_first_of("*?[") == std::string::npos;
+      if (is_one_file && (folder.empty() || is_there(folder)) && !is_there(entry))
+        errors[key] = fmt::format("{} does not exist; choose a file from the list, or upload one", entry);
+    }
+  }
+  const bool validates = asked.has_validation_files() || asked.validation_fraction > 0 || !asked.mix.empty();
+  if (!validates && (!recipe.eval.best_metric().empty() || !recipe.eval.metrics.empty()))
+    errors["data.validation"] = "finding the best step and scoring answers need held-out rows; give a share, as in 0.1";
+}
+
 Response check(Services& services, const Json& body) {
   RunRequest request(body, services.workspace);
   Json answer = {{"errors", Json::object()}, {"runs", Json::array()}};
   for (const auto& [key, refusal] : request.faults) answer["errors"][key] = refusal.what();
+  for (const RunRecord& run : request.runs)
+    add_foreseen_errors(recipe::read_recipe(std::nullopt, overrides_of(run.settings)), answer["errors"]);
+  if (!answer["errors"].empty()) return Response::of(answer);
   const std::vector<fs::path> folders = services.runs.place(request.runs);
   for (size_t i = 0; i < folders.size(); ++i) {
     const RunRecord& run = request.runs[i];

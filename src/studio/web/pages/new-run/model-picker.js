@@ -41,7 +41,9 @@ function factsOf({ licence, downloaded, gated, weight_bytes: size }, parameters)
 /** @param {Fit} fit */
 function fitText({ method, plan }) {
   const place = { cpu: ", partly from main memory", disk: ", slowly from disk" }[plan.layout["parallel.offload"]] ?? "";
-  return [`${method.title}${place}`, timeOf(plan)].filter(Boolean).join(": ");
+  // The samples' lengths are known, though the plan takes them for a limit. Those of sampled texts are not.
+  const time = timeOf({ seconds: plan.seconds, at_most: "sampling" in plan });
+  return [`${method.title}${place}`, time].filter(Boolean).join(": ");
 }
 
 /**
