@@ -85,7 +85,7 @@ class TrainingLoop final : public quorum::Host {
   }
 
  private:
-  // Loads the state, gives the keepers what they lack of it, and logs what the ranks before left unlogged.
+  // Loads the state, and gives the keepers what they lack of it.
   void begin(const launch::Launch& launch, comm::WatchedGroup* watched) {
     const Clock::time_point start = Clock::now();
     const std::optional<shadow::Recovery>& recovery = run_.shadows.recovery;
@@ -104,8 +104,12 @@ class TrainingLoop final : public quorum::Host {
     if (shadow_ && plan_.shadow == planning::Shadow::kNone) std::exchange(shadow_, nullptr)->dismiss();
     if (shadow_) shadow_->seed(done_);
     if (!plan_.fault_tolerance.is_replica()) listen_for_gradients();
-    if (recovery && run_.logged_step < done_ && !recovery->commit.line.empty())
-      log_step(Json::parse(recovery->commit.line), /*is_late=*/true);
+  }
+
+  // The ranks before may have been lost between a commit and its line, or its checkpoint.
+  void complete_step(const shadow::Commit& commit) {
+    if (run_.logged_step < done_ && !commit.line.empty()) log_step(Json::parse(commit.line), /*is_late=*/true);
+    if (newest_.step < done_ && is_checkpoint_due(newest_.step)) start_checkpoint();
   }
 
   void listen_for_gradients() {
@@ -119,8 +123,7 @@ class TrainingLoop final : public quorum::Host {
 
   Trained train() {
     try {
-      // The ranks before may have been lost with one due or under way.
-      if (run_.shadows.recovery && newest_.step < done_ && is_checkpoint_due(newest_.step)) start_checkpoint();
+      if (const std::optional<shadow::Recovery>& recovery = run_.shadows.recovery) complete_step(recovery->commit);
       // The run before may have been stopped in the middle of this one.
       validate_unless_done();
       take_steps();
@@ -224,7 +227,7 @@ class TrainingLoop final : public quorum::Host {
     has_moved_on_ = true;
     done_ = line.at("step");
     if (plan_.arithmetic.exact) line["weights_hash"] = weights_hash();
-    usage_.stepped(done_, output_.path());
+    usage_.stepped(done_, output_.has_moved() ? fs::path() : output_.path());
     heed_caller("step", log_.stepped(std::move(line), is_late));
   }
 
