@@ -94,6 +94,7 @@ void add_generate(CLI::App& app, Arguments& arguments) {
       ->check(CLI::Range(1, 4096))
       ->capture_default_str()
       ->needs(input);
+  verb.add_flag("--with-rows", rows->with_rows, "Give each row's own cells too, as `row`")->needs(input);
   verb.add_flag("--raw", arguments.raw, "Continue the prompt as it is, without the chat template");
   add_seeded_decoding(verb, arguments);
   verb.callback([rows, prompt, input, &arguments] {

@@ -122,7 +122,14 @@ void Questions::read_file(const DataFile& file, const std::function<void(Questio
   const std::unique_ptr<Table> table = open_table(file, with_lines(reading_, file));
   std::optional<Row> row = table->next();
   if (!row) return;
+  // Before the columns are renamed.
+  const auto cells_of = [&](Row& read) {
+    if (!given_.keeps_cells) return std::string();
+    return at_place(read.place, [&] { return read.parsed().dump(-1, ' ', false, Json::error_handler_t::replace); });
+  };
+  const std::string first_cells = cells_of(*row);
   const Columns columns = columns_of(file, *row);
+  const int64_t first_seen = rows_seen_;
   int64_t next_number = table->first_row();
   for (; row && rows_seen_ < wanted_.end; row = table->next(), ++rows_seen_) {
     const int64_t first_skipped = std::exchange(next_number, row->place.row + 1);
@@ -130,7 +137,10 @@ void Questions::read_file(const DataFile& file, const std::function<void(Questio
     // A table passes over its empty rows and its totals, which would shift every answer after them.
     for (int64_t number = first_skipped; number < row->place.row; ++number)
       take({.fault = Place{.file = file.name, .row = number}.text() + ": the row is empty, or holds only totals"});
-    take(encode(*row, columns));
+    std::string cells = rows_seen_ == first_seen ? first_cells : cells_of(*row);
+    QuestionRow encoded = encode(*row, columns);
+    encoded.cells = std::move(cells);
+    take(std::move(encoded));
   }
   for (const std::string& note : table->notes()) summary_ += "; " + note;
 }

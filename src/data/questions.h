@@ -14,6 +14,7 @@ namespace shardtune::data {
 struct QuestionRow {
   Question question;
   std::string fault;  // Why it cannot be answered, with its place. Otherwise empty.
+  std::string cells;  // With `keeps_cells`, the row as the file has it: a JSON object.
 };
 
 struct QuestionOptions {
@@ -25,6 +26,7 @@ struct QuestionOptions {
   Asking asking;
   int64_t most_tokens = 0;  // Of a question.
   int64_t vocabulary = 0;
+  bool keeps_cells = false;
 };
 
 class Questions {

@@ -237,22 +237,27 @@ void Client::fail(const Response& response, const Subject& subject) const {
                                        ? "set HF_TOKEN to a token that may read it"
                                        : fmt::format("check that the token in {} may read it", settings_.token_source);
   if (code == "GatedRepo") {
-    throw Denied("{} is gated; accept its terms at {}/{} and {}", repo, origin_, repo, token_advice);
+    const std::string cause = fmt::format("{} is gated; accept its terms at {}/{}", repo, origin_, repo);
+    throw Denied(token_code(settings_.token, cause), "{} and {}", cause, token_advice);
   }
   if (code == "RevisionNotFound" || code == "EntryNotFound") {
     throw InputError("{} has no {} on {}; check the name", repo, item, origin_);
   }
   if (response.status == 401 && !settings_.token.empty() && code != "RepoNotFound") {
-    throw Denied("the token in {} was rejected for {}: {}; replace it with a valid one", settings_.token_source, repo,
-                 describe_status(response));
+    const std::string rejected = fmt::format("was rejected for {}: {}", repo, describe_status(response));
+    throw Denied(token_code(settings_.token, "the token " + rejected),
+                 "the token in {} {}; replace it with a valid one", settings_.token_source, rejected);
   }
   if (response.status == 401 || response.status == 404) {
-    throw UnknownRepo("{} is neither a {} on {}; check its spelling, or if it is private, {}",
-                      is_dataset(repo) ? repo.substr(kDatasetPrefix.size()) : repo,
-                      is_dataset(repo) ? "file here nor a data set" : "folder here nor a model", origin_, token_advice);
+    const std::string unknown =
+        fmt::format("{} is neither a {} on {}", is_dataset(repo) ? repo.substr(kDatasetPrefix.size()) : repo,
+                    is_dataset(repo) ? "file here nor a data set" : "folder here nor a model", origin_);
+    throw UnknownRepo(token_code(settings_.token, unknown + "; it may be misspelt, or private"),
+                      "{}; check its spelling, or if it is private, {}", unknown, token_advice);
   }
   if (response.status == 403) {
-    throw Denied("access to {} was refused: {}; {}", repo, describe_status(response), token_advice);
+    const std::string cause = fmt::format("access to {} was refused: {}", repo, describe_status(response));
+    throw Denied(token_code(settings_.token, cause), "{}; {}", cause, token_advice);
   }
   if (is_transient(response.status) || response.status == 407 || response.status >= 500) {
     throw Unreachable("{}", describe_status(response));

@@ -1,6 +1,9 @@
 #pragma once
 
-#include "base/error.h"
+#include <string>
+#include <utility>
+
+#include "base/coded_error.h"
 
 namespace shardtune::hub {
 
@@ -17,9 +20,9 @@ class NotCached : public InputError {
 };
 
 // The Hub rejects the token, or keeps the repository from this user.
-class Denied : public InputError {
+class Denied : public CodedError {
  public:
-  using InputError::InputError;
+  using CodedError::CodedError;
 };
 
 // The Hub has no such repository, or hides it from this user.
@@ -27,5 +30,10 @@ class UnknownRepo : public Denied {
  public:
   using Denied::Denied;
 };
+
+// For a refusal that a token, or another than this one, may mend.
+inline ErrorCode token_code(const std::string& token, std::string cause) {
+  return {token.empty() ? "hub_token_missing" : "hub_token_refused", std::move(cause)};
+}
 
 }  // namespace shardtune::hub

@@ -80,8 +80,9 @@ Upload::Upload(Settings settings, UploadOptions options) : client_(std::move(set
   check_audience(head.is_public, created);
   if (!head.commit.empty()) present_ = client_.list(options_.repo, head.commit, Client::Patience::kRetry);
   if (options_.only_new && present_.size() > present_.count(".gitattributes") && !created) {
-    throw InputError("{} exists, so nothing was sent; choose another name, or allow a repository that exists",
-                     options_.repo);
+    const std::string cause = options_.repo + " exists, so nothing was sent";
+    throw CodedError(ErrorCode{"repository_exists", cause},
+                     "{}; choose another name, or allow a repository that exists", cause);
   }
   if (created) log::info("Created the {} repository {}", options_.make_public ? "public" : "private", options_.repo);
 }
@@ -98,16 +99,17 @@ void Upload::check_audience(std::optional<bool> is_public, bool created) {
   }
   if (is_public == false) return;
   if (!is_public) {
-    throw InputError("the Hub does not say whether {} is public, so nothing was sent; add --public if it may be",
-                     options_.repo);
+    const std::string cause =
+        fmt::format("the Hub does not say whether {} is public, so nothing was sent", options_.repo);
+    throw CodedError(ErrorCode{"repository_public", cause}, "{}; add --public if it may be", cause);
   }
   if (created) {
     throw RunError("the Hub made {} public though asked for a private one, so nothing was sent; make it private there",
                    options_.repo);
   }
-  throw InputError(
-      "{} exists and is public, so nothing was sent; add --public to publish there, or choose another name",
-      options_.repo);
+  const std::string cause = options_.repo + " exists and is public, so nothing was sent";
+  throw CodedError(ErrorCode{"repository_public", cause}, "{}; add --public to publish there, or choose another name",
+                   cause);
 }
 
 std::string Upload::api(std::string_view action) const {

@@ -30,7 +30,8 @@ void require_success(const Client& client, const Response& response, std::string
   const Settings& settings = client.settings();
   const std::string status = client.describe_status(response);
   if (response.status == 401 || response.status == 403) {
-    throw InputError("cannot {}: {}; {}", action, status,
+    const std::string cause = fmt::format("cannot {}: {}", action, status);
+    throw CodedError(ErrorCode{"hub_token_cannot_write", cause}, "{}; {}", cause,
                      settings.token.empty() ? "set HF_TOKEN to a token with write access"
                                             : fmt::format("check that the token in {} is valid and may write there",
                                                           settings.token_source));

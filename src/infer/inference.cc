@@ -173,6 +173,7 @@ ModelInUse find_model(const std::string& model, std::span<const std::string> ove
   if (run::PastRun::is_at(folder)) {
     const std::optional<fs::path>& result = past.emplace(folder).result();
     found = result ? result_of(*past, *result) : checkpoint_of(*past);
+    past->locate_inputs(found.recipe);
     found.run_task = found.recipe.data.task;
     found.without_run_columns = without_columns(found.recipe, overrides);
   }

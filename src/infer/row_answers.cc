@@ -22,27 +22,35 @@ class Lines {
   Lines(const data::Questions& questions, const Printer& print)
       : total_(questions.size()), print_(print), progress_("generate", total_) {}
 
-  // Returns the row's index.
-  int64_t add() {
-    waiting_.emplace_back();
+  // Returns the row's index. `cells` are empty, or JSON to print with its answer.
+  int64_t add(std::string cells) {
+    waiting_.push_back({.cells = std::move(cells)});
     return printed_ + std::ssize(waiting_) - 1;
   }
 
-  void set(int64_t index, const Json& line) {
-    waiting_[index - printed_] = line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
-    if (waiting_.front().empty()) return;
+  void set(int64_t index, Json line) {
+    Waiting& row = waiting_[index - printed_];
+    if (!row.cells.empty()) line["row"] = Json::parse(row.cells);
+    row = {.line = line.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n"};
+    if (waiting_.front().line.empty()) return;
     log::status("");  // The lines may go to the same terminal.
-    for (; !waiting_.empty() && !waiting_.front().empty(); waiting_.pop_front(), ++printed_) print_(waiting_.front());
+    for (; !waiting_.empty() && !waiting_.front().line.empty(); waiting_.pop_front(), ++printed_)
+      print_(waiting_.front().line);
     progress_.update(std::min(printed_, total_), fmt::format("row {}/{}", printed_, total_));
   }
 
   int64_t printed() const { return printed_; }
 
  private:
+  struct Waiting {
+    std::string cells;
+    std::string line;  // Empty until the row is answered.
+  };
+
   int64_t total_;
   const Printer& print_;
   Progress progress_;
-  std::deque<std::string> waiting_;  // From the first row that is not printed. Empty until the row is answered.
+  std::deque<Waiting> waiting_;  // From the first row that is not printed.
   int64_t printed_ = 0;
 };
 
@@ -53,8 +61,9 @@ void answer_questions(data::Questions& questions, const std::string& input, cons
   {
     Lines lines(questions, print);
     questions.for_each([&](data::QuestionRow row) {
-      if (!row.fault.empty()) return lines.set(lines.add(), {{"answer", nullptr}, {"error", row.fault}});
-      take(std::move(row.question), lines.add(), lines);
+      const int64_t index = lines.add(std::move(row.cells));
+      if (!row.fault.empty()) return lines.set(index, {{"answer", nullptr}, {"error", row.fault}});
+      take(std::move(row.question), index, lines);
     });
     finish(lines);
     if (lines.printed() != questions.size())
@@ -76,7 +85,8 @@ data::QuestionOptions question_options(const ModelInUse& model, const planning::
           .bare = std::move(bare),
           .asking = {decoding.system, options.is_raw, was_trained_on_chats(model)},
           .most_tokens = settings.config.max_positions - (has_head ? 0 : 1),
-          .vocabulary = settings.config.vocabulary};
+          .vocabulary = settings.config.vocabulary,
+          .keeps_cells = options.with_rows};
 }
 
 void label_rows(const ModelInUse& model, const planning::ModelSettings& settings, const Decoding& decoding,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/coded_error.h"
 #include "base/quantity.h"
 #include "plan/objective_settings.h"
 
@@ -14,7 +15,7 @@ auto about_teacher(const Work& work) {
   try {
     return work();
   } catch (const InputError& error) {
-    throw InputError("objective.teacher: {}", error.what());
+    throw CodedError(ErrorCode::of(error), "objective.teacher: {}", error.what());
   }
 }
 

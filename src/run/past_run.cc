@@ -1,5 +1,6 @@
 #include "run/past_run.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <set>
@@ -79,24 +80,15 @@ bool describes_model(const std::string& key) {
   return key.starts_with("lora.") || keys.contains(key);
 }
 
-recipe::Recipe model_of(const Fingerprint& run, const fs::path& run_folder) {
+recipe::Recipe model_of(const Fingerprint& run, const StartFolders& starts) {
   const recipe::Recipe recalled = run.recall({}, describes_model);
   recipe::Recipe recipe = planning::with_task(
       recalled, planning::with_head({recalled.data, recalled.objective, recalled.tuning}, run.classes));
-  // The recipe's paths start where the run was started, which its own `output` leads back to.
-  const fs::path output = (fs::path(recipe.output.value_or(".")) / "").lexically_normal().parent_path();
-  fs::path start = run_folder;
-  for (auto part = output.begin(); part != output.end(); ++part) start = start.parent_path();
-  const auto located = [&](const std::string& path) {
-    std::error_code unreadable;
-    const bool is_there = output.is_relative() && !path.empty() && fs::exists(start / path, unreadable);
-    return is_there ? (start / path).string() : path;
-  };
-  if (!hub::is_commit_hash(recipe.revision)) recipe.model = located(recipe.model);
-  recipe.lora.init = located(recipe.lora.init);
+  if (!hub::is_commit_hash(recipe.revision)) recipe.model = starts.locate(recipe.model);
+  recipe.lora.init = starts.locate(recipe.lora.init);
   const bool is_built_in =
       std::ranges::count(recipe::find_key("data.template")->choices, recipe.data.chat_template) > 0;
-  if (!is_built_in) recipe.data.chat_template = located(recipe.data.chat_template);
+  if (!is_built_in) recipe.data.chat_template = starts.locate(recipe.data.chat_template);
   return recipe;
 }
 
@@ -163,13 +155,26 @@ PastRun::PastRun(const fs::path& path) {
                                           checkpoint_->folder);
     step_ = checkpoint_->manifest.step;
   }
-  recipe_ =
-      model_of(fingerprint_, checkpoint_ ? normal(checkpoint_->folder).parent_path().parent_path() : normal(path));
+  const auto output = fingerprint_.settings.find("output");
+  starts_ = StartFolders::of(checkpoint_ ? normal(checkpoint_->folder).parent_path().parent_path() : normal(path),
+                             output == fingerprint_.settings.end() ? "." : output->second);
+  recipe_ = model_of(fingerprint_, starts_);
   hub::vouch_for_cached(hub::Vouched::kModels);
 }
 
 recipe::Recipe PastRun::written_recipe() const {
   return migrate(recipe::read_recipe(result_.value_or("").parent_path() / RunFolder::kRecipeFile, {}), fingerprint_);
+}
+
+void PastRun::locate_inputs(recipe::Recipe& recipe) const {
+  const auto locate = [&](std::string& path) {
+    const std::string found = starts_.locate(path);
+    if (found != (fs::current_path() / path).native()) path = found;
+  };
+  std::ranges::for_each(recipe.data.train, locate);
+  std::ranges::for_each(recipe.data.validation, locate);
+  if (!hub::is_commit_hash(recipe.objective.teacher_revision)) locate(recipe.objective.teacher);
+  locate(recipe.objective.teacher_adapter);
 }
 
 bool PastRun::base_is_on_hub() const { return hub::is_commit_hash(recipe_.revision); }

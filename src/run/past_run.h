@@ -10,6 +10,7 @@
 #include "hub/hub.h"
 #include "objective/options.h"
 #include "run/fingerprint.h"
+#include "run/start_folder.h"
 
 namespace shardtune::run {
 
@@ -39,11 +40,14 @@ class PastRun {
   const recipe::Recipe& recipe() const { return recipe_; }  // Only its model, adapter and format.
   recipe::Recipe recipe_on(const fs::path& base) const;
   recipe::Recipe written_recipe() const;  // The recipe.yaml beside its result.
+  // Makes the data and the teacher that the run recorded findable from here, if it was begun in another folder.
+  void locate_inputs(recipe::Recipe& recipe) const;
   bool trained_adapter() const { return recipe_.trains_adapter(); }
   bool base_is_on_hub() const;
   const std::optional<fs::path>& result() const { return result_; }  // Empty if a checkpoint stands for the run.
   fs::path checkpoint_folder() const { return checkpoint_ ? checkpoint_->folder : fs::path(); }
   const Fingerprint& fingerprint() const { return fingerprint_; }
+  int64_t step() const { return step_; }
   std::string summary() const;
 
   // Throws InputError unless the model in `base` is the one that the run started from.
@@ -65,6 +69,7 @@ class PastRun {
   int64_t step_ = 0;  // Of the result or the checkpoint. 0 if that is not known.
   std::optional<checkpoint::Checkpoint> checkpoint_;
   Fingerprint fingerprint_;
+  StartFolders starts_;
   recipe::Recipe recipe_;
 };
 

@@ -11,9 +11,11 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/spelling.h"
+#include "data/text_tools.h"
 #include "eval/metrics.h"
 #include "launch/rank_meeting.h"
 #include "run/migration.h"
+#include "run/start_folder.h"
 
 namespace shardtune::run {
 namespace {
@@ -34,6 +36,9 @@ void keep_lines_up_to(const fs::path& log, int64_t last_step) {
 void record(const fs::path& run, const Fingerprint& fingerprint, const Json& state) {
   Json json = {{kRunVersionKey, kRunFormatVersion}};
   json.update(state);
+  std::error_code deleted;
+  if (const std::string start = fs::current_path(deleted); !deleted && data::is_utf8(start))
+    json[kStartFolderKey] = start;
   json["fingerprint"] = fingerprint.to_json();
   write_json_file(run / RunFolder::kRunFile, json);
 }
@@ -119,8 +124,8 @@ void RunFolder::read() {
     }
     const std::string first_predictions = predictions_of("", 0);
     const std::string first_completions = completions_of("", 1);
-    for (const char* name : {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kMemoryFile, kModel, kAdapter,
-                             first_predictions.c_str(), first_completions.c_str()}) {
+    for (const char* name : {kRecipeFile, kMetricsFile, kEvalFile, kEventsFile, kMemoryFile, kUsageFile, kModel,
+                             kAdapter, first_predictions.c_str(), first_completions.c_str()}) {
       if (!fs::exists(path_ / name)) continue;
       throw InputError("output: a run would overwrite {}, which no run wrote; {}", (path_ / name).string(),
                        suggest_another());
@@ -163,8 +168,8 @@ Fingerprint RunFolder::read_fingerprint(const fs::path& path) {
 bool RunFolder::is_own_file(const std::string& name) {
   constexpr std::array<std::string_view, 9> kFiles = {kRunFile,    kRecipeFile,  kMetricsFile, kEvalFile, kEventsFile,
                                                       kMemoryFile, kProfileFile, kTraceFile,   kLockFile};
-  return std::ranges::count(kFiles, name) > 0 || name == kTrackers || name.starts_with(kProbePrefix) ||
-         name.starts_with(kTensorBoardPrefix);
+  return std::ranges::count(kFiles, name) > 0 || name == kUsageFile || name == kHostsFile || name == kTrackers ||
+         name.starts_with(kProbePrefix) || name.starts_with(kTensorBoardPrefix);
 }
 
 bool RunFolder::is_predictions_file(const std::string& name) {
@@ -222,7 +227,8 @@ void RunFolder::start(const planning::Plan& plan, const Fingerprint& fingerprint
   record(path_, fingerprint, {{"finished", false}});
   write_file_atomically(path_ / kRecipeFile, recipe::to_yaml(recipe_to_keep(plan, fingerprint)));
   keep_lines_up_to(path_ / kMetricsFile, step);
-  for (const char* log : {kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
+  for (const char* log : {kEvalFile, kEventsFile, kMemoryFile, kUsageFile})
+    keep_lines_up_to(path_ / log, step == 0 ? -1 : step);
   keep_step_files_up_to(path_, step == 0 ? -1 : step);
 }
 
@@ -235,7 +241,8 @@ fs::path RunFolder::completions_of(const fs::path& path, int64_t step) {
 }
 
 void RunFolder::rewind_logs(const fs::path& path, int64_t step) {
-  for (const char* log : {kMetricsFile, kEvalFile, kEventsFile, kMemoryFile}) keep_lines_up_to(path / log, step);
+  for (const char* log : {kMetricsFile, kEvalFile, kEventsFile, kMemoryFile, kUsageFile})
+    keep_lines_up_to(path / log, step);
   keep_step_files_up_to(path, step);
 }
 

@@ -33,10 +33,12 @@ class RunFolder {
   static constexpr const char* kEvalFile = "eval.jsonl";
   static constexpr const char* kEventsFile = "events.jsonl";
   static constexpr const char* kMemoryFile = "memory.jsonl";
+  static constexpr const char* kUsageFile = "usage.jsonl";
   static constexpr const char* kProfileFile = "profile.json";
   static constexpr const char* kTraceFile = "trace.json";
   static constexpr std::string_view kTensorBoardPrefix = "events.out.tfevents.";
   static constexpr const char* kLockFile = ".lock";
+  static constexpr const char* kHostsFile = ".hosts";
   static constexpr const char* kCheckpoints = "checkpoints";
   static constexpr const char* kPredictions = "predictions";
   static constexpr const char* kCompletions = "completions";

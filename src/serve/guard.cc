@@ -100,7 +100,7 @@ Response Guard::answer_or_refusal(const Request& request, const Handler& handler
   } catch (const Refusal& refusal) {
     return Response::of(refusal);
   } catch (const InputError& error) {
-    return Response::of(Refusal(Status::kBadInput, error.what()));
+    return Response::of(Refusal(Status::kBadInput, error.what(), "", ErrorCode::of(error)));
   } catch (const std::exception& error) {
     return Response::of(Refusal(Status::kFailure, error.what()));
   }

@@ -97,17 +97,23 @@ Json Request::json() const {
 Response Response::of(const Json& value) { return {.body = to_text(value)}; }
 
 Response Response::of(const Refusal& refusal) {
-  const Json error = {{"message", refusal.what()},
-                      {"type", openai_type(refusal.status())},
-                      {"param", refusal.field().empty() ? Json() : Json(refusal.field())},
-                      {"code", nullptr}};
+  Json error = {{"message", refusal.what()},
+                {"type", openai_type(refusal.status())},
+                {"param", refusal.field().empty() ? Json() : Json(refusal.field())},
+                {"code", nullptr}};
+  if (const ErrorCode& code = refusal.code(); !code.name.empty())
+    error.update({{"code", code.name}, {"cause", code.cause}});
   return {.status = refusal.status(), .body = to_text({{"error", error}})};
 }
 
-Response Response::saved_as(std::string_view name) && {
+std::string plain_file_name(std::string_view name) {
   std::string plain(name);
   std::ranges::replace_if(plain, [](unsigned char c) { return std::isalnum(c) == 0 && c != '.' && c != '_'; }, '-');
-  headers.emplace_back("Content-Disposition", fmt::format("attachment; filename=\"{}\"", plain));
+  return plain;
+}
+
+Response Response::saved_as(std::string_view name) && {
+  headers.emplace_back("Content-Disposition", fmt::format("attachment; filename=\"{}\"", plain_file_name(name)));
   return std::move(*this);
 }
 

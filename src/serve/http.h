@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/coded_error.h"
 #include "base/file.h"
 #include "base/json_fwd.h"
 #include "comm/address.h"
@@ -34,15 +35,17 @@ enum class Status : uint16_t {
 // Any InputError is a refusal too, with kBadInput.
 class Refusal : public std::runtime_error {
  public:
-  Refusal(Status status, const std::string& message, std::string field = "")
-      : std::runtime_error(message), status_(status), field_(std::move(field)) {}
+  Refusal(Status status, const std::string& message, std::string field = "", ErrorCode code = {})
+      : std::runtime_error(message), status_(status), field_(std::move(field)), code_(std::move(code)) {}
 
   Status status() const { return status_; }
   const std::string& field() const { return field_; }
+  const ErrorCode& code() const { return code_; }
 
  private:
   Status status_;
   std::string field_;
+  ErrorCode code_;
 };
 
 // Takes the next bytes, and tells whether anyone still reads them.
@@ -87,6 +90,9 @@ using Handler = std::function<Response(const Request&)>;
 
 // Bytes that are not UTF-8 are replaced.
 std::string to_text(const Json& value);
+
+// With a dash for each character that a header, a browser or a shell might take otherwise.
+std::string plain_file_name(std::string_view name);
 
 bool is_every_address(const comm::Address& address);
 

@@ -20,6 +20,7 @@ using Step = Charts::Step;
 
 constexpr size_t kFoldersKept = 32;
 constexpr size_t kMostEvents = 1000;
+constexpr int64_t kMostUsagePoints = 500;
 constexpr std::array kObjectiveFigures = {
     "reward", "reward_std", "completion_tokens", "cut_off", "no_signal", "entropy", "kl", "clipped"};
 
@@ -107,6 +108,31 @@ std::vector<Json> merged_log(const fs::path& run, const char* file) {
   return lines;
 }
 
+Json usage_of_ranks(const fs::path& run) {
+  Json all = Json::array();
+  const std::vector<fs::path> folders = output_folders(run);
+  for (const fs::path& folder : folders) {
+    std::vector<std::vector<Json>> ranks;  // The lines of each, with single numbers.
+    for_each_line(folder / RunFolder::kUsageFile, [&](std::string_view text) {
+      const Json line = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+      if (!line.is_object() || !line.contains("step") || !line.contains("peak_bytes")) return;
+      ranks.resize(std::max(ranks.size(), line.at("peak_bytes").size()));
+      for (size_t rank = 0; rank < line.at("peak_bytes").size(); ++rank) {
+        Json& own = ranks[rank].emplace_back(Json{{"step", line.at("step")}});
+        for (const auto& [name, values] : line.items()) {
+          if (values.is_array() && rank < values.size()) own[name] = values[rank];
+        }
+      }
+    });
+    for (size_t rank = 0; rank < ranks.size(); ++rank) {
+      Json& one = all.emplace_back(columns_of(ranks[rank], kMostUsagePoints, {"step", "peak_bytes"}));
+      one["rank"] = rank;
+      one["replica"] = folders.size() > 1 ? Json(folder.filename().string()) : Json();
+    }
+  }
+  return {{"ranks", all}};
+}
+
 std::vector<Step> Charts::steps_in(const fs::path& folder) {
   const std::scoped_lock lock(mutex_);
   const auto known = std::ranges::find(recent_, folder, &Followed::folder);
@@ -155,7 +181,9 @@ Json Charts::timeline(const fs::path& run) {
     std::vector<Json> events = last_objects(folder / RunFolder::kEventsFile, 256 * kMostEvents);
     if (events.size() > kMostEvents) events.erase(events.begin(), events.end() - kMostEvents);
     for (Json& event : events) {
-      if (event.contains("reached")) event["step"] = event.at("reached");
+      if (!event.contains("reached")) continue;
+      event["went_on_after"] = Json(event.at("step"));
+      event["step"] = event.at("reached");
     }
     replicas.push_back({{"name", folder.filename().string()},
                         {"alive", is_locked(OutputFolder(folder).lock_file())},

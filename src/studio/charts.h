@@ -44,6 +44,9 @@ class Charts {
   std::list<Followed> recent_;
 };
 
+// The memory of each rank of each replica, and the use of its GPU.
+Json usage_of_ranks(const fs::path& run);
+
 // The objects of one log of all a run's replicas, each step once and in order.
 std::vector<Json> merged_log(const fs::path& run, const char* file);
 

@@ -33,12 +33,7 @@ class ZipWriter {
 
   void add(const fs::path& path, const std::string& name) {
     const File file(path, File::Mode::kRead);
-    const std::unique_ptr<archive_entry, decltype(&archive_entry_free)> entry(archive_entry_new(), archive_entry_free);
-    archive_entry_set_pathname(entry.get(), name.c_str());
-    archive_entry_set_size(entry.get(), file.size());
-    archive_entry_set_mode(entry.get(), AE_IFREG | 0644);
-    archive_entry_set_mtime(entry.get(), static_cast<time_t>(modified_at(path).value_or(0)), 0);
-    check(archive_write_header(archive_.get(), entry.get()));
+    begin_entry(name, file.size(), modified_at(path).value_or(0));
     for (int64_t start = 0; start < file.size(); start += kPieceBytes) {
       const std::string piece = read_range(file, start, kPieceBytes);
       if (std::ssize(piece) < std::min(kPieceBytes, file.size() - start))
@@ -47,9 +42,23 @@ class ZipWriter {
     }
   }
 
+  void add_text(const std::string& text, const std::string& name) {
+    begin_entry(name, std::ssize(text), seconds_now());
+    check(archive_write_data(archive_.get(), text.data(), text.size()));
+  }
+
   void finish() { check(archive_write_close(archive_.get())); }
 
  private:
+  void begin_entry(const std::string& name, int64_t bytes, double modified) {
+    const std::unique_ptr<archive_entry, decltype(&archive_entry_free)> entry(archive_entry_new(), archive_entry_free);
+    archive_entry_set_pathname(entry.get(), name.c_str());
+    archive_entry_set_size(entry.get(), bytes);
+    archive_entry_set_mode(entry.get(), AE_IFREG | 0644);
+    archive_entry_set_mtime(entry.get(), static_cast<time_t>(modified), 0);
+    check(archive_write_header(archive_.get(), entry.get()));
+  }
+
   static void check(la_ssize_t status) {
     if (status < 0 && status != ARCHIVE_WARN) throw RunError("the archive could not be sent");
   }
@@ -72,7 +81,7 @@ std::string cell_of(const Json& value) {
 
 }  // namespace
 
-Response zip_of(const fs::path& folder, const std::string& name) {
+Response zip_of(const fs::path& folder, const std::string& name, const std::optional<std::string>& card) {
   std::vector<fs::path> files;
   for (const fs::directory_entry& entry : fs::recursive_directory_iterator(folder)) {
     if (entry.is_regular_file() && !entry.is_symlink()) files.push_back(entry);
@@ -81,25 +90,38 @@ Response zip_of(const fs::path& folder, const std::string& name) {
   const auto stream = [=](const Sink& sink) {
     ZipWriter zip(sink);
     for (const fs::path& file : files) zip.add(file, name / file.lexically_relative(folder));
+    if (card) zip.add_text(*card, name + "/README.md");
     zip.finish();
   };
   return {.type = "application/zip", .stream = stream};
 }
 
-std::string csv_of(const std::vector<Json>& rows) {
+void write_csv(const RowSource& rows, const Sink& sink) {
   Json header = Json::object();
-  for (const Json& row : rows) {
+  rows([&](const Json& row) {
     for (const auto& [name, value] : row.items()) header[name] = name;
-  }
+    return true;
+  });
   // Without it, Excel reads the file in the system's own encoding.
   std::string text = "\xEF\xBB\xBF";
   const auto add_line = [&](const Json& row) {
     for (const char* separator = ""; const auto& [name, title] : header.items())
       text += std::exchange(separator, ",") + cell_of(row.value(name, Json()));
     text += "\r\n";
+    return std::ssize(text) < kPieceBytes || sink(std::exchange(text, ""));
   };
   add_line(header);
-  std::ranges::for_each(rows, add_line);
+  rows(add_line);
+  if (!text.empty()) sink(text);
+}
+
+std::string csv_of(const std::vector<Json>& rows) {
+  std::string text;
+  const auto append = [&](std::string_view piece) {
+    text += piece;
+    return true;
+  };
+  write_csv([&](const auto& take) { std::ranges::for_each(rows, take); }, append);
   return text;
 }
 

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/error.h"
+#include "base/spelling.h"
 #include "hub/names.h"
 #include "run/run_folder.h"
 #include "studio/http.h"
@@ -29,6 +30,7 @@ struct Export {
   int64_t step = 0;  // Of its weights, if they are not the newest.
   std::string dtype;
   Words warnings;
+  ErrorCode code;
 };
 
 fs::path folder_for(const RunState& run, const std::string& kind) { return run.path / "exports" / kind; }
@@ -69,7 +71,8 @@ Export outcome_of(const Task& task, const RunState& run, const std::string& kind
   if (task.is_alive()) return {.status = "working", .progress = task.progress()};
   if (task.note().is_null()) return {};
   const std::string result = task.result();
-  if (result.empty()) return {"failed", task.error().empty() ? kVanished : task.error()};
+  if (result.empty())
+    return {.status = "failed", .message = task.error().empty() ? kVanished : task.error(), .code = task.error_code()};
   if (kind == "push") return {.status = "ready", .url = result};
   put_in_place(run, kind);
   const fs::path target = target_in(folder_for(run, kind), kind);
@@ -117,6 +120,26 @@ Words push_arguments(const RunState& run, const Json& body) {
   return words;
 }
 
+// Ollama takes up to 80 letters, digits and a few signs, beginning with no sign.
+std::string ollama_name(const RunState& run) {
+  constexpr size_t kLongest = 80;
+  std::string name;
+  for (const unsigned char c : run.record.name.substr(0, kLongest)) {
+    if (std::isalnum(c) != 0) name += static_cast<char>(std::tolower(c));
+    if (std::isalnum(c) == 0 && !name.empty() && name.back() != '-') name += '-';
+  }
+  if (name.ends_with('-')) name.pop_back();
+  return name.empty() ? "model-" + run.id : name;
+}
+
+Json for_ollama(const RunState& run, const fs::path& gguf) {
+  const auto commands = [name = ollama_name(run)](const std::string& modelfile) {
+    return fmt::format("ollama create {0} -f {1}\nollama run {0}", name, shell_quote(modelfile));
+  };
+  return {{"here", commands(fs::absolute(gguf).replace_filename("Modelfile"))},
+          {"downloaded", commands("./" + download_name(run, "Modelfile"))}};
+}
+
 }  // namespace
 
 Json describe_exports(const RunState& run) {
@@ -126,6 +149,8 @@ Json describe_exports(const RunState& run) {
     const int64_t step = one.step > 0 ? one.step : run.step_of_weights;
     all[kind] = {{"status", one.status},
                  {"message", text_or_null(one.message)},
+                 {"code", text_or_null(one.code.name)},
+                 {"cause", text_or_null(one.code.cause)},
                  {"warnings", one.warnings},
                  {"dtype", text_or_null(one.dtype)},
                  {"progress", one.progress},
@@ -133,12 +158,9 @@ Json describe_exports(const RunState& run) {
                  {"bytes", one.path.empty() ? Json() : Json(bytes_at(one.path))},
                  {"path", text_or_null(one.path)},
                  {"url", text_or_null(one.url)}};
+    if (kind == std::string_view("gguf")) all[kind]["ollama"] = one.path.empty() ? Json() : for_ollama(run, one.path);
   }
   return all;
-}
-
-bool is_exporting(const fs::path& run) {
-  return std::ranges::any_of(kTasks, [&](const char* kind) { return Task(run, kind).is_alive(); });
 }
 
 void start_export(const RunState& run, const std::string& kind, const Json& body, const Program& program) {
@@ -171,6 +193,16 @@ fs::path finished_export(const RunState& run, const std::string& kind) {
   if (!now.path.empty()) return now.path;
   throw Refusal(Status::kWrongState,
                 now.message.empty() ? fmt::format("the {} is not ready; export it first", kind) : now.message);
+}
+
+std::string download_name(const RunState& run, const std::string& what) {
+  return serve::plain_file_name(run.path.filename().string() + "-" + what);
+}
+
+std::string modelfile_for_download(const RunState& run) {
+  const std::string text = read_file(finished_export(run, "gguf").replace_filename("Modelfile"));
+  // Its first line names the file.
+  return fmt::format("FROM \"./{}\"\n{}", download_name(run, "model.gguf"), text.substr(text.find('\n') + 1));
 }
 
 }  // namespace shardtune::studio

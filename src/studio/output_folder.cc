@@ -61,6 +61,7 @@ void OutputFolder::read_description() {
   const bool is_old = std::abs(seconds_now() - *stamp) > 2;
   is_finished_ = RunFolder(path_).took_last_step();
   fingerprint_ = RunFolder::read_fingerprint(path_);
+  paths_ = RunPaths::of(path_, fingerprint_->settings);
   is_settled_ = is_old;
 }
 

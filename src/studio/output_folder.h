@@ -8,6 +8,7 @@
 #include "base/file.h"
 #include "run/run_folder.h"
 #include "studio/line_log.h"
+#include "studio/run_paths.h"
 
 namespace shardtune::studio {
 
@@ -32,10 +33,13 @@ class OutputFolder {
 
   // Throws InputError if the folder is damaged, or of a later version.
   void refresh();
+  // Has the next refresh read the description, and look for the run's inputs, again.
+  void forget_description() { is_settled_ = false; }
 
   const fs::path& path() const { return path_; }
   fs::path lock_file() const { return path_ / run::RunFolder::kLockFile; }
   const std::optional<run::Fingerprint>& fingerprint() const { return fingerprint_; }
+  const RunPaths& paths() const { return paths_; }
   const std::optional<fs::path>& result() const { return result_; }  // Only of a run that has finished.
   bool is_finished() const { return is_finished_; }
   const Tally& tally() const { return tally_; }
@@ -54,6 +58,7 @@ class OutputFolder {
   std::optional<double> stamp_;
   bool is_settled_ = false;
   std::optional<run::Fingerprint> fingerprint_;
+  RunPaths paths_;
   bool is_finished_ = false;
   std::optional<fs::path> result_;
   LineFollower metrics_;

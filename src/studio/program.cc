@@ -103,10 +103,12 @@ std::optional<std::string> Piped::read_line(const Abandoned& is_abandoned) {
 void Piped::finish() {
   const int status = process_.wait(reproc::infinite).first;
   if (status == 0) return;
-  const std::string error = error_in(tail_of(messages_));
+  const std::string messages = tail_of(messages_);
+  const std::string error = error_in(messages);
   throw Refusal(
       status == 2 ? Status::kBadInput : Status::kFailure,
-      error.empty() ? "the process was killed, as happens when memory runs out; free some, and try again" : error);
+      error.empty() ? "the process was killed, as happens when memory runs out; free some, and try again" : error, "",
+      ErrorCode::printed_in(messages));
 }
 
 Words Piped::messages() const {
@@ -163,6 +165,7 @@ Words Program::environment(Words variables) const {
     if (!hub_token_.empty()) variables.push_back("HF_TOKEN=" + hub_token_);
   }
   variables.push_back(fmt::format("{}=1", reward::kNoCodeVariable));
+  variables.push_back(fmt::format("{}=1", kErrorCodesVariable));
   Words all = variables;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;

@@ -40,6 +40,16 @@ RunRecord record_for(const fs::path& path, const fs::path& folder) {
           .created = modified_at(folder / run::RunFolder::kLockFile).value_or(modified_at(path).value_or(0))};
 }
 
+// The studio's own runs were checked when they were made.
+void check_paths(const RunState& run, const Workspace& workspace) {
+  if (!run.record.settings.empty()) return;
+  if (!run.paths.obstacle.empty()) refuse_state(run, run.paths.obstacle);
+  Settings paths = run.resolved;
+  std::erase_if(paths, [](const auto& entry) { return std::ranges::count(kPathKeys, entry.first) == 0; });
+  if (run.step_of_weights > 0) paths.erase("checkpoint.resume");
+  if (const auto faults = faults_in(paths, workspace); !faults.empty()) throw Refusal(faults.begin()->second);
+}
+
 }  // namespace
 
 std::string RunState::setting(const std::string& key) const {
@@ -68,6 +78,8 @@ Json RunState::summary() const {
           {"path", path.string()},
           {"status", kStatusNames[static_cast<size_t>(status)]},
           {"error", text_or_null(error)},
+          {"error_code", text_or_null(error_code.name)},
+          {"error_cause", text_or_null(error_code.cause)},
           {"activity", text_or_null(activity)},
           {"queue_position", or_null(queue_position)},
           {"origin", record.settings.empty() ? "command_line" : "studio"},
@@ -87,7 +99,8 @@ Json RunState::summary() const {
           {"reward", tally.reward},
           {"validation_reward", validation_reward},
           {"tokens_per_second", tally.recent_tokens / tally.recent_seconds},
-          {"has_weights", step_of_weights > 0}};
+          {"has_weights", step_of_weights > 0},
+          {"can_chat", can_chat()}};
 }
 
 Words train_arguments(const RunState& run) {
@@ -104,11 +117,22 @@ Words train_arguments(const RunState& run) {
   }
   // The ./ keeps a folder's name from being read as a flag.
   Words words = {"train", "./" / run.folder / run::RunFolder::kRecipeFile, "output=" + run.path.string()};
-  if (run.setting("checkpoint.resume") == "none") words.emplace_back("checkpoint.resume=auto");
+  Settings changed = run.paths.changed;
+  // The run's own checkpoints come before one that it began from, which is now spelt otherwise.
+  if (run.setting("checkpoint.resume") == "none" || (changed.contains("checkpoint.resume") && run.step_of_weights > 0))
+    changed["checkpoint.resume"] = "auto";
+  std::ranges::move(overrides_of(changed), std::back_inserter(words));
   std::ranges::move(launch_flags(run.record.nproc, run.record.replicas), std::back_inserter(words));
   if (run.folder == run.path) return words;
   words.insert(words.begin() + 3, {"fault_tolerance.lighthouse=none", "fault_tolerance.replica=auto"});
   if (run.record.replicas == 1) words.insert(words.end(), {"--local-replicas", "1"});
+  return words;
+}
+
+Words options_to_load(const RunState& run) {
+  Words words;
+  if (run.setting("lora.quantize") == "nf4") words.emplace_back("lora.quantize=nf4");
+  if (run.setting("parallel.offload") == "disk") words.emplace_back("parallel.offload=disk");
   return words;
 }
 
@@ -143,6 +167,11 @@ RunState Run::look() {
   return state;
 }
 
+RunState Run::look_afresh() {
+  for (OutputFolder& folder : folders_) folder.forget_description();
+  return look();
+}
+
 void Run::read_folders(RunState& state) {
   for (OutputFolder& folder : folders_) folder.refresh();
   const OutputFolder& furthest = *std::ranges::max_element(
@@ -157,6 +186,8 @@ void Run::read_folders(RunState& state) {
   const std::optional<run::Fingerprint>& fingerprint = furthest.fingerprint();
   if (!fingerprint) return;
   state.resolved = fingerprint->settings;
+  state.paths = furthest.paths();
+  for (const auto& [key, value] : state.paths.changed) state.resolved[key] = value;
   for (const std::string& key : fingerprint->automatic) {
     if (run::is_chosen_anew_in_copy(key)) state.resolved[key] = "auto";
   }
@@ -183,6 +214,7 @@ void Run::judge(RunState& state, bool is_alive) {
     return;
   }
   state.error = state.result ? "" : failure_of(state.record.wish);
+  if (!state.error.empty() && state.error == training_.error()) state.error_code = training_.error_code();
   state.status = state.result                       ? kFinished
                  : !state.error.empty()             ? kFailed
                  : state.record.wish == Wish::kWait ? kQueued
@@ -211,22 +243,24 @@ void Run::save(RunRecord record, Wish wish) const {
   record.write(path_);
 }
 
-void Run::enqueue() {
+void Run::enqueue(const Workspace& workspace) {
   const std::scoped_lock lock(mutex_);
-  RunState now = look();
+  RunState now = look_afresh();
   if (now.status != kStopped && now.status != kFailed) refuse_state(now, "only a stopped or failed run can be resumed");
+  check_paths(now, workspace);
   now.record.queued = seconds_now();
   save(now.record, Wish::kWait);
   why_not_started_.clear();
 }
 
-void Run::start(const Program& program) {
+void Run::start(const Program& program, const Workspace& workspace) {
   const std::scoped_lock lock(mutex_);
-  const RunState now = look();
+  const RunState now = look_afresh();
   if (now.is_alive() || now.status == kFinished) refuse_state(now, "there is nothing to start");
   RunRecord::read(path_);
   // In this order, a studio that dies in between leaves a run that is under way, not one that never started.
   try {
+    check_paths(now, workspace);
     training_.start(program, train_arguments(now), now.tally.step);
   } catch (const std::exception& error) {
     why_not_started_ = error.what();  // So that the queue goes on.

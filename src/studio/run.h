@@ -31,12 +31,14 @@ struct RunState {
   RunRecord record;
   RunStatus status = RunStatus::kFailed;
   std::string error;
+  ErrorCode error_code;
   std::string activity;
   std::optional<int64_t> queue_position;
 
   // Of the replica that is furthest on:
   fs::path folder;
-  Settings resolved;
+  Settings resolved;  // With its paths as they read from the workspace.
+  RunPaths paths;
   std::optional<int64_t> steps;
   OutputFolder::Tally tally;
   double validation_loss = NAN;
@@ -57,14 +59,15 @@ class Run {
   RunState state();
 
   // These throw Refusal if the run is in no state for it.
-  void enqueue();
-  void start(const Program& program);
+  void enqueue(const Workspace& workspace);
+  void start(const Program& program, const Workspace& workspace);
   void stop(bool by_force);
   void kill_replica(size_t index);
   void rename(const std::string& name);
 
  private:
   RunState look();
+  RunState look_afresh();
   void read_folders(RunState& state);
   void judge(RunState& state, bool is_alive);
   std::string failure_of(RunRecord::Wish wish) const;  // Of a run with neither a process nor a result.
@@ -81,6 +84,9 @@ class Run {
 
 // What continues the run, after `shardtune`.
 Words train_arguments(const RunState& run);
+
+// The overrides without which a verb that loads the run's model may not fit.
+Words options_to_load(const RunState& run);
 
 // Throws a Refusal that says what the run is, and then `advice`.
 [[noreturn]] void refuse_state(const RunState& run, std::string_view advice);

@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "run/run_folder.h"
-#include "studio/exports.h"
 #include "studio/own_files.h"
 
 namespace shardtune::studio {
@@ -110,7 +109,7 @@ void Runs::remove(const std::string& id) {
   const auto held = hold();
   const RunState run = find(id)->state();
   if (run.is_alive()) refuse_state(run, "stop it first");
-  if (is_exporting(run.path)) refuse_state(run, "wait until it has been exported or pushed");
+  if (has_live_task(run.path)) refuse_state(run, "wait until it has been exported, pushed or used on a file");
   if (const std::vector<fs::path> foreign = foreign_files_in_run(run.path); !foreign.empty()) {
     throw Refusal(Status::kWrongState,
                   fmt::format("{} was not written by the run; move it away, or delete the folder by hand",
@@ -185,7 +184,7 @@ void Runs::advance_queue(const std::function<void()>& before_start) {
   awaited_ = alive == now.end() ? nullptr : find(alive->id);
   if (queue.empty() || awaited_) return;
   before_start();
-  find(queue.front()->id)->start(program_);
+  find(queue.front()->id)->start(program_, workspace_);
 }
 
 }  // namespace shardtune::studio

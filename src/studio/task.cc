@@ -4,8 +4,11 @@
 #include <fmt/format.h>
 #include <sys/file.h>
 
+#include <algorithm>
 #include <array>
+#include <csignal>
 #include <sstream>
+#include <thread>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -18,6 +21,8 @@ namespace shardtune::studio {
 namespace {
 
 constexpr int64_t kTailBytes = 16 << 10;
+// A killed process holds its lock until the system has freed its memory.
+constexpr auto kPatienceForAKill = std::chrono::seconds(10);
 
 Json object_in(const fs::path& file) {
   const std::vector<Json> objects = last_objects(file, kTailBytes);
@@ -41,7 +46,7 @@ void Task::start(const Program& program, const Words& arguments, const Json& not
   // It waits only for those that ask whether the task is alive.
   flock(lock.descriptor(), LOCK_EX);
   const File input("/dev/null", File::Mode::kRead);
-  const File output(folder_ / "result", File::Mode::kCreate);
+  const File output(result_file(), File::Mode::kCreate);
   const File log(log_file(), File::Mode::kUpdate);
   fcntl(log.descriptor(), F_SETFL, O_APPEND);
   log.append(log.size() == 0 ? "" : "\n");
@@ -51,6 +56,18 @@ void Task::start(const Program& program, const Words& arguments, const Json& not
   const std::array descriptors = {input.descriptor(), output.descriptor(), log.descriptor(), lock.descriptor()};
   program.start_detached(arguments, {fmt::format("{}={}", kProgressVariable, (folder_ / "progress").string())},
                          descriptors);
+}
+
+void Task::discard() const {
+  const auto deadline = std::chrono::steady_clock::now() + kPatienceForAKill;
+  while (is_alive()) {
+    for (const pid_t id : first_holders(lock_file())) kill(id, SIGKILL);
+    if (std::chrono::steady_clock::now() > deadline)
+      throw Refusal(Status::kWrongState, "its process has not ended; it may be another user's, or on another host");
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+  fs::remove(folder_ / "attempt");
+  forget_result();
 }
 
 bool Task::is_alive() const { return is_locked(lock_file()); }
@@ -71,6 +88,8 @@ std::string Task::last_message() const { return last_line_of(messages()); }
 
 std::string Task::error() const { return error_in(messages()); }
 
+ErrorCode Task::error_code() const { return ErrorCode::printed_in(messages()); }
+
 bool Task::was_stopped() const { return ("\n" + messages()).find(fmt::format("\n{}", kStopMark)) != std::string::npos; }
 
 Words Task::warnings() const {
@@ -83,6 +102,13 @@ Words Task::warnings() const {
   return found;
 }
 
-std::string Task::result() const { return last_line_of(read_tail(folder_ / "result", kTailBytes)); }
+std::string Task::result() const { return last_line_of(read_tail(result_file(), kTailBytes)); }
+
+bool has_live_task(const fs::path& run) {
+  std::error_code absent;
+  return std::ranges::any_of(fs::directory_iterator(run / Workspace::kOwnFolder, absent), [&](const auto& entry) {
+    return entry.is_directory(absent) && Task(run, entry.path().filename()).is_alive();
+  });
+}
 
 }  // namespace shardtune::studio

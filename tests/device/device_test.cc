@@ -2,11 +2,15 @@
 #include <fmt/format.h>
 #include <gmock/gmock.h>
 
+#include <atomic>
+#include <thread>
+
 #include "comm/device_links.h"
 #include "device/stand_in/streams.h"
 #include "generate/tiny_sampling.h"
 #include "model/shared_step.h"
 #include "ops/gpu.h"
+#include "ops/gpu/progress.h"
 #include "ops/gpu/stream_kernels.h"
 #include "step/tiny_run.h"
 
@@ -362,6 +366,31 @@ TEST(PlantedFaults, AHostThatDoesNotWaitReadsWhatHasNotArrived) {
   const step::Totals right = step_with(Fault::kNone);
   const step::Totals hasty = step_with(Fault::kHostDoesNotWait);
   EXPECT_LT(hasty.grad_norm, 0.99 * right.grad_norm);
+}
+
+TEST(GpuActivity, CountsTheLooksThatFindUnfinishedWork) {
+  const std::unique_ptr<ops::Kernels> kernels = ops::make_gpu_kernels();
+  ops::gpu::Progress progress;
+  const std::jthread prober([&](const std::stop_token& stop) { ops::gpu::probe(0, progress, stop); });
+  const auto share_of_next_looks = [] {
+    const auto after_looks = [](int64_t count) {
+      for (const int64_t last = ops::gpu::activity().looks + count; ops::gpu::activity().looks < last;)
+        std::this_thread::sleep_for(std::chrono::milliseconds(5));
+      return ops::gpu::activity();
+    };
+    const ops::gpu::Activity before = after_looks(2);  // One may be under way.
+    const ops::gpu::Activity after = after_looks(3);
+    return static_cast<double>(after.busy_looks - before.busy_looks) / static_cast<double>(after.looks - before.looks);
+  };
+  EXPECT_EQ(share_of_next_looks(), 0);
+  const auto is_over = std::make_shared<std::atomic<bool>>(false);
+  {
+    const auto held = stand_in::lock();
+    stand_in::hold_stream([is_over] { return is_over->load(); });
+  }
+  EXPECT_EQ(share_of_next_looks(), 1);
+  *is_over = true;
+  EXPECT_EQ(share_of_next_looks(), 0);
 }
 
 }  // namespace

@@ -164,6 +164,20 @@ def test_eval_generate_and_merge_use_the_gpu(chat_model, tmp_path):
     torch.testing.assert_close(read_tensors(tmp_path / "cuda"), read_tensors(tmp_path / "cpu"))
 
 
+def test_a_plan_measures_the_gpu_and_its_link(base, data, tmp_path):
+    arguments = [f"model={base}", f"data.train={data}", *STEPS, f"output={tmp_path / 'run'}", "--json"]
+    measuring = {"SHARDTUNE_SPEEDS": None, "XDG_CACHE_HOME": tmp_path}
+    on_device, offloaded = (
+        json.loads(shardtune("plan", *arguments, f"parallel.offload={to}", program=PROGRAM, env=measuring).stdout)
+        for to in ("none", "cpu")
+    )
+    assert on_device["seconds"] > 0 and offloaded["seconds"] > 0
+    (kept,) = (tmp_path / "shardtune/speeds").glob("*.json")
+    assert [kind for kind, seconds in json.loads(kept.read_text())["seconds"].items() if seconds == 0] == [
+        "fp32_matmul"
+    ]
+
+
 def test_the_planner_goes_by_the_gpus_free_memory(tiny, tmp_path):
     shutil.copy(tiny / "config.json", tmp_path)
     sizes = {"hidden_size": 1536, "head_dim": 256, "intermediate_size": 4096, "num_hidden_layers": 8}
@@ -223,3 +237,15 @@ def test_other_verbs_refuse_a_gpu_that_is_not_there(base, data, tmp_path):
         ["merge", base, adapter, tmp_path / "out", "--device=cuda"],
     ):
         assert "device is cuda, but this build has no CUDA" in shardtune(*command, status=2).stderr
+
+
+def test_each_rank_logs_the_use_of_its_gpu(base, data, tmp_path):
+    shardtune(
+        "train", f"model={base}", f"data.train={data}", f"output={tmp_path}", *STEPS, "--nproc", 2, program=PROGRAM
+    )
+    lines = read_lines(tmp_path / "usage.jsonl")
+    assert [line["step"] for line in lines] == [1, 2, 3]
+    weight_bytes = sum(tensor.numel() for tensor in read_tensors(base).values()) * 4
+    for line in lines:
+        assert len(line["gpu_bytes"]) == 2 and min(line["gpu_bytes"]) > weight_bytes
+        assert len(line["gpu_busy"]) == 2 and all(share is None or 0 <= share <= 1 for share in line["gpu_busy"])

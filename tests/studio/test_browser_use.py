@@ -111,7 +111,7 @@ def test_a_push_replaces_nothing_unless_allowed_and_shows_its_progress(page, ser
     enter(page, "Repository", "me/open")
     enter(page, "Hub token", "hf_mistyped")
     button(page, "Push").click()
-    expect(card).to_contain_text("check that the Hub token is valid")
+    expect(card).to_contain_text("Check that the Hub token is valid")
     enter(page, "Hub token", TOKEN)
     button(page, "Push").click()
     expect(card).to_contain_text("exists and is public, so nothing was sent")
@@ -119,11 +119,11 @@ def test_a_push_replaces_nothing_unless_allowed_and_shows_its_progress(page, ser
 
     field(page, "Make it public").check()
     button(page, "Push").click()
-    expect(card).to_contain_text("or allow a repository that exists")
+    expect(card).to_contain_text("or tick “Allow a repository that exists”")
     field(page, "Make it public").uncheck()
     field(page, "Allow a repository that exists").check()
     button(page, "Push").click()
-    expect(card).to_contain_text("tick “Make it public” to publish there")
+    expect(card).to_contain_text("Tick “Make it public” to publish there")
     assert stand_in.files("me/open") == {"README.md": b"Mine"} and not stand_in.objects
 
     may_go_on = Event()

@@ -18,6 +18,7 @@ int count() { return cuda().count(); }
 bool has_bf16(int index) { return cuda().has_bf16(index); }
 int compute_capability(int index) { return cuda().compute_capability(index); }
 int64_t free_bytes(int index) { return cuda().free_bytes(index); }
+int64_t used_bytes(int index) { return cuda().used_bytes(index); }
 void make_current(int index) { cuda().make_current(index); }
 void* current_stream() { return cuda().current_stream(); }
 std::shared_ptr<void> record_if_busy(void* stream) { return cuda().record_if_busy(stream); }

@@ -11,6 +11,7 @@ struct CudaDriver {
   decltype(&driver::has_bf16) has_bf16;
   decltype(&driver::compute_capability) compute_capability;
   decltype(&driver::free_bytes) free_bytes;
+  decltype(&driver::used_bytes) used_bytes;
   decltype(&driver::make_current) make_current;
   decltype(&driver::current_stream) current_stream;
   decltype(&driver::record_if_busy) record_if_busy;

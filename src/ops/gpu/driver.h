@@ -18,6 +18,7 @@ int count();
 bool has_bf16(int index);
 int compute_capability(int index);  // 90 for sm_90.
 int64_t free_bytes(int index);
+int64_t used_bytes(int index);  // By every process.
 
 // Of this thread. A stream is a cudaStream_t.
 void make_current(int index);

@@ -30,6 +30,7 @@ std::mutex watch_mutex;
 std::set<void*> watched_streams;
 std::deque<QueuedCollective> queued_collectives;  // Of all streams, oldest first.
 std::optional<std::string> discarded_for;
+Activity seen_activity;
 int long_calls = 0;
 std::chrono::milliseconds long_calls_allowance{};
 
@@ -59,6 +60,13 @@ std::vector<ProbeEvent> record_on_streams(int gpu) {
     events.push_back(driver::record_if_busy(stream));
   }
   return events;
+}
+
+void count_look(const std::vector<ProbeEvent>& unfinished) {
+  const std::scoped_lock lock(watch_mutex);
+  ++seen_activity.looks;
+  if (std::ranges::any_of(unfinished, [](const ProbeEvent& event) { return event != nullptr; }))
+    ++seen_activity.busy_looks;
 }
 
 // Only the oldest unfinished one can tell: NCCL holds the later ones behind it, and whatever is queued before it
@@ -116,6 +124,7 @@ void probe(int gpu, Progress& progress, const std::stop_token& stop) {
     const int64_t with_ranks = calls_with_ranks.begun;
     std::vector<ProbeEvent> events = record_on_streams(gpu);
     for (bool is_pending = true; is_pending;) {
+      count_look(events);
       std::this_thread::sleep_for(kProbeInterval);
       if (stop.stop_requested()) return;
       const bool is_excused = collective_awaits_peers() || snapshot_of(long_calls_allowance).count() > 0;
@@ -127,6 +136,8 @@ void probe(int gpu, Progress& progress, const std::stop_token& stop) {
     ++progress.rounds;
   }
 }
+
+Activity activity() { return snapshot_of(seen_activity); }
 
 void discard_results(const std::string& reason) {
   const std::scoped_lock lock(watch_mutex);

@@ -61,6 +61,14 @@ struct Progress {
 // Throws GpuFault once any work on the GPU has failed.
 void probe(int gpu, Progress& progress, const std::stop_token& stop);
 
+// How often `probe` has looked at the GPU, about 20 times a second, and how often it found work there. As with
+// nvidia-smi, a collective that waits for other ranks is work.
+struct Activity {
+  int64_t looks = 0;
+  int64_t busy_looks = 0;
+};
+Activity activity();
+
 // Aborted collectives end as if they had succeeded. So from now on, waits for the GPU throw GpuFault.
 void discard_results(const std::string& reason);
 void throw_if_discarded();

@@ -1,4 +1,4 @@
-// OpenAI's API for chats.
+// OpenAI's API for chats, and how other programs reach it.
 #include "run/past_run.h"
 #include "serve/openai_answer.h"
 #include "studio/routes/routes.h"
@@ -28,9 +28,7 @@ Model model_of(const RunState& run, bool is_base) {
     if (model.arguments[0].starts_with('-')) model.arguments[0].insert(0, "./");
     if (!run.setting("revision").empty()) model.arguments.push_back("revision=" + run.setting("revision"));
   }
-  // Without these, the model may not fit.
-  if (run.setting("lora.quantize") == "nf4") model.arguments.emplace_back("lora.quantize=nf4");
-  if (run.setting("parallel.offload") == "disk") model.arguments.emplace_back("parallel.offload=disk");
+  std::ranges::move(options_to_load(run), std::back_inserter(model.arguments));
   return model;
 }
 
@@ -67,9 +65,18 @@ Response complete(Services& services, const Request& request) {
                               [answer, is_abandoned = request.is_abandoned] { return answer->next(is_abandoned); });
 }
 
+Response how_to_serve(const RunState& run, bool needs_token) {
+  Words words = {"serve", fs::absolute(run.path), "--name=" + run.record.name};
+  std::ranges::move(options_to_load(run), std::back_inserter(words));
+  return Response::of(Json{{"model", run.record.name}, {"needs_token", needs_token}, {"command", command_line(words)}});
+}
+
 }  // namespace
 
 void add_chat_routes(Server& server, Services& services) {
+  server.route("GET", "/api/runs/:run/serving", [&](const Request& request) {
+    return how_to_serve(services.runs.state(request.path_params.at("run")), services.needs_token);
+  });
   server.route("GET", "/v1/models", [&](const Request& /*request*/) { return list_models(services.runs); });
   server.route("POST", "/v1/chat/completions", [&](const Request& request) { return complete(services, request); });
 }

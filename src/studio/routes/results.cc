@@ -1,10 +1,12 @@
-// What a run has made: predictions, completions, exports and downloads.
+// What a run has made: predictions, completions, exports, labelled files and downloads.
 #include <limits>
 
 #include "base/json.h"
+#include "comparison/summary.h"
 #include "run/run_folder.h"
 #include "studio/downloads.h"
 #include "studio/exports.h"
+#include "studio/labelling.h"
 #include "studio/routes/routes.h"
 #include "studio/step_files.h"
 
@@ -14,7 +16,6 @@ namespace {
 using run::RunFolder;
 
 constexpr int64_t kNoLimit = std::numeric_limits<int32_t>::max();
-constexpr const char* kCsv = "text/csv; charset=utf-8";
 constexpr const char* kText = "text/plain; charset=utf-8";
 
 StepPage wanted_page(const Request& request) {
@@ -27,16 +28,21 @@ Response download(const RunState& run, const Request& request) {
   const std::string& what = request.path_params.at("what");
   if (what == "adapter.zip" || what == "model.zip") {
     const std::string kind = fs::path(what).stem();
-    return zip_of(finished_export(run, kind), run.path.filename().string() + "-" + kind);
+    const fs::path folder = finished_export(run, kind);
+    return zip_of(folder, run.path.filename().string() + "-" + kind, comparison::card_of_result(folder));
   }
   if (what == "model.gguf") return {.type = "application/octet-stream", .file = finished_export(run, "gguf")};
+  if (what == "labelled.csv") return labelled_csv(run);
+  if (what == "labelled.jsonl") return labelled_lines(run);
+  if (what == "Modelfile" && request.number("as_saved", 0, 1) == 1)
+    return {.type = "application/octet-stream", .body = modelfile_for_download(run)};
   if (what == "Modelfile")
     return {.type = "application/octet-stream", .file = finished_export(run, "gguf").replace_filename(what)};
   if (what == "log.txt") return {.type = kText, .body = read_tail(Task(run.path, "train").log_file(), 64 << 20)};
-  if (what == "metrics.csv") return {.type = kCsv, .body = csv_of(merged_log(run.path, RunFolder::kMetricsFile))};
+  if (what == "metrics.csv") return {.type = kCsvType, .body = csv_of(merged_log(run.path, RunFolder::kMetricsFile))};
   if (what == "predictions.csv" || what == "completions.csv") {
     const StepFiles& files = what == "predictions.csv" ? kPredictionFiles : kCompletionFiles;
-    return {.type = kCsv, .body = csv_of(files.rows(run.path, request.number("step", 0, kNoLimit)))};
+    return {.type = kCsvType, .body = csv_of(files.rows(run.path, request.number("step", 0, kNoLimit)))};
   }
   if (what != "recipe.yaml") throw Refusal(Status::kNotFound, fmt::format("a run has no {} to download", what));
   if (const fs::path file = run.folder / RunFolder::kRecipeFile; is_there(file))
@@ -64,9 +70,25 @@ void add_result_routes(Server& server, Services& services) {
     start_export(state_of(request), request.path_params.at("kind"), body, services.program);
     return Response::of(describe_exports(state_of(request)));
   });
+  // These hold the runs, so that no look falls between the end of one attempt and the start of the next.
+  server.route("GET", "/api/runs/:run/labels", [&, state_of](const Request& request) {
+    const auto held = services.runs.hold();
+    return Response::of(describe_labelling(state_of(request)));
+  });
+  server.route("POST", "/api/runs/:run/labels", [&, state_of](const Request& request) {
+    const Json body = request.json();
+    const auto held = services.runs.hold();
+    start_labelling(state_of(request), body, services.workspace, services.program);
+    return Response::of(describe_labelling(state_of(request)));
+  });
+  server.route("DELETE", "/api/runs/:run/labels", [&, state_of](const Request& request) {
+    const auto held = services.runs.hold();
+    stop_labelling(state_of(request));
+    return Response::of(describe_labelling(state_of(request)));
+  });
   server.route("GET", "/api/runs/:run/download/:what", [state_of](const Request& request) {
     const RunState run = state_of(request);
-    return download(run, request).saved_as(run.path.filename().string() + "-" + request.path_params.at("what"));
+    return download(run, request).saved_as(download_name(run, request.path_params.at("what")));
   });
 }
 

@@ -10,6 +10,7 @@ namespace shardtune::studio {
 namespace {
 
 constexpr int64_t kLogPieceBytes = 256 << 10;
+constexpr int64_t kLongestScoresBytes = 16 << 10;
 
 Response summaries(const std::vector<RunState>& runs) {
   Json all = Json::array();
@@ -21,23 +22,30 @@ Response details(const RunState& run) {
   Json json = run.summary();
   json["settings"] = run.record.settings.empty() ? for_a_copy(run.resolved) : run.record.settings;
   json["resolved"] = run.resolved.empty() ? Json() : Json(run.resolved);
+  const std::vector<Json> scores = last_objects(run.folder / run::RunFolder::kEvalFile, kLongestScoresBytes);
+  json["scores"] = scores.empty() ? Json() : scores.back();
   json["command"] = command_line(train_arguments(run));
-  json["can_chat"] = run.can_chat();
   return Response::of(json);
 }
 
 Response create(Services& services, const Json& body) {
   const RunRequest request(body, services.workspace);
   if (!request.faults.empty()) throw Refusal(request.faults.begin()->second);
-  return summaries(services.runs.add(request.runs));
+  const std::vector<RunState> added = services.runs.add(request.runs);
+  for (const RunState& run : added) services.reports.follow(run.id);
+  return summaries(added);
 }
 
 void resume(Services& services, Run& run, const Json& body) {
   refuse_other_fields(body, {"now"});
   const auto held = services.runs.hold();
-  if (!flag_field(body, "now")) return run.enqueue();
-  services.sessions.dismiss_idle({});
-  run.start(services.program);
+  if (flag_field(body, "now")) {
+    services.make_room();
+    run.start(services.program, services.workspace);
+  } else {
+    run.enqueue(services.workspace);
+  }
+  services.reports.follow(run.id());
 }
 
 void stop(Services& services, Run& run, const Json& body) {
@@ -93,6 +101,8 @@ void add_run_routes(Server& server, Services& services) {
   server.route("POST", "/api/runs/:run/stop", changing(stop));
   server.route("POST", "/api/runs/:run/resume", changing(resume));
   server.route("DELETE", "/api/runs/:run", [&](const Request& request) {
+    const auto held = runs.hold();
+    services.reports.cancel(request.path_params.at("run"));
     runs.remove(request.path_params.at("run"));
     return Response::of(Json::object());
   });
@@ -100,6 +110,8 @@ void add_run_routes(Server& server, Services& services) {
     const int64_t points = request.number("points", 2, 100'000).value_or(500);
     return Response::of(services.charts.metrics(run_of(request)->path(), points));
   });
+  server.route("GET", "/api/runs/:run/usage",
+               [run_of](const Request& request) { return Response::of(usage_of_ranks(run_of(request)->path())); });
   server.route("GET", "/api/runs/:run/timeline", [&, run_of](const Request& request) {
     return Response::of(services.charts.timeline(run_of(request)->path()));
   });

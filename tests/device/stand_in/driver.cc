@@ -5,6 +5,7 @@
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -35,6 +36,8 @@ std::map<const std::byte*, size_t>& pinned_ranges() {
   return *ranges;
 }
 
+std::atomic<int64_t> reserved_on_device = 0;
+
 // As CUDA's allocators do, it gives memory that a stream has freed to that stream alone, whose work is in order.
 class Pool final : public c10::Allocator {
  public:
@@ -48,6 +51,7 @@ class Pool final : public c10::Allocator {
     TORCH_CHECK(!strikes("shape"), "mat1 and mat2 shapes cannot be multiplied (2x3 and 4x5)");
     const Kind kind{current_stream(), std::bit_ceil(bytes + 1)};
     std::vector<Block*>& spare = spare_[kind];
+    if (spare.empty() && on_device_) reserved_on_device += static_cast<int64_t>(kind.second);
     if (spare.empty()) spare.push_back(new Block{this, kind, new (std::align_val_t{256}) std::byte[kind.second]});
     Block* const block = spare.back();
     spare.pop_back();
@@ -177,6 +181,7 @@ int count() { return static_cast<int>(stand_in::setting("STAND_IN_GPUS", 4)); }
 bool has_bf16(int index) { return compute_capability(index) >= 80; }
 int compute_capability(int /*index*/) { return static_cast<int>(stand_in::setting("STAND_IN_CAPABILITY", 90)); }
 int64_t free_bytes(int /*index*/) { return stand_in::setting("STAND_IN_FREE_BYTES", int64_t{16} << 30); }
+int64_t used_bytes(int /*index*/) { return stand_in::reserved_on_device; }
 
 void make_current(int index) { stand_in::current_gpu() = index; }
 void* current_stream() { return std::bit_cast<void*>(intptr_t{stand_in::current_stream()}); }

@@ -65,12 +65,23 @@ bool has_bf16(int index) {
   return compute_capability(index) >= kAmpere;
 }
 
-int64_t free_bytes(int index) {
+struct GpuMemory {
   size_t free = 0;
   size_t total = 0;
+};
+
+GpuMemory memory_of(int index) {
+  GpuMemory memory;
   check(cudaSetDevice(index), index);
-  check(cudaMemGetInfo(&free, &total), index);
-  return static_cast<int64_t>(free);
+  check(cudaMemGetInfo(&memory.free, &memory.total), index);
+  return memory;
+}
+
+int64_t free_bytes(int index) { return static_cast<int64_t>(memory_of(index).free); }
+
+int64_t used_bytes(int index) {
+  const GpuMemory memory = memory_of(index);
+  return static_cast<int64_t>(memory.total - memory.free);
 }
 
 void make_current(int index) { check(cudaSetDevice(index), index); }
@@ -102,8 +113,8 @@ void unpin(std::byte* start) noexcept { cudaHostUnregister(start); }
 
 }  // namespace
 
-const CudaDriver shardtune_cuda_driver = {device_type, count,        has_bf16,       compute_capability,
-                                          free_bytes,  make_current, current_stream, record_if_busy,
-                                          is_done,     pin,          unpin};
+const CudaDriver shardtune_cuda_driver = {device_type,    count,      has_bf16,     compute_capability,
+                                          free_bytes,     used_bytes, make_current, current_stream,
+                                          record_if_busy, is_done,    pin,          unpin};
 
 }  // namespace shardtune::ops::gpu

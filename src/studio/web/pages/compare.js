@@ -1,32 +1,44 @@
 import { get, runUrl } from "../lib/api.js";
-import { fill, h, ifChanged } from "../lib/dom.js";
-import { duration, figure, heading, whole } from "../lib/format.js";
+import { fill, h, ifChanged, set } from "../lib/dom.js";
+import { duration, heading, whole } from "../lib/format.js";
 import { poll } from "../lib/pacing.js";
 import { go, href } from "../lib/router.js";
 import { card, liveTable, pageHeader, table } from "../ui/blocks.js";
 import { button, checkbox, enable, iconButton, optionsOf } from "../ui/controls.js";
 import { emptyState, errorSlot } from "../ui/feedback.js";
 import { swatch } from "../ui/line-chart.js";
-import { metricCharts } from "../ui/metric-charts.js";
-import { isRewarded, isUnderWay } from "../ui/run-status.js";
+import { lastValues, metricCharts } from "../ui/metric-charts.js";
+import { isUnderWay } from "../ui/run-status.js";
 
 /** @import { PageMaker, Route } from "../lib/router.js" */
 /** @import { Metrics, Run, RunDetails, Settings } from "../lib/types.js" */
 
-/**
- * One with a condition is shown if a run meets it.
- * @type {[string, (run: Run) => string, ((run: Run) => boolean)?][]}
- */
-const RESULTS = [
+/** @type {[string, (run: Run) => string][]} */
+const PROGRESS = [
   ["Status", (run) => heading(run.status)],
   ["Steps", (run) => whole(run.step)],
-  ["Reward", (run) => figure(run.reward), isRewarded],
-  ["Validation reward", (run) => figure(run.validation_reward), isRewarded],
-  ["Loss", (run) => figure(isRewarded(run) ? null : run.loss), (run) => !isRewarded(run)],
-  ["Validation loss", (run) => figure(run.validation_loss), (run) => !isRewarded(run)],
-  ["Tokens a second", (run) => whole(run.tokens_per_second)],
   ["Time", (run) => duration(run.seconds)],
 ];
+
+/**
+ * A long run's curves end in an average, so these come from the run itself, as on its own page.
+ * @type {Map<string, (run: Run) => number | null>}
+ */
+const NEWEST = new Map([
+  ["train/reward", (run) => run.reward],
+  ["train/loss", (run) => run.loss],
+  ["train/tokens_per_second", (run) => run.tokens_per_second],
+]);
+
+/**
+ * A finished run is scored as it was saved, which with a best checkpoint is not where its curves end.
+ * @param {string} chart
+ * @param {RunDetails} run
+ */
+function resultOf(chart, run) {
+  const group = "validation/";
+  return chart.startsWith(group) ? run.scores?.[chart.slice(group.length)] : NEWEST.get(chart)?.(run);
+}
 
 /** Left to themselves, these follow the free memory and the run's folder, and so differ between any two runs. */
 const INCIDENTAL_KEYS = ["parallel.memory_limit", "parallel.offload_dir"];
@@ -80,6 +92,7 @@ export async function comparePage({ route, signal }) {
   const error = errorSlot();
   const charts = metricCharts();
   const chips = h("div", "row");
+  const chat = h("a", { class: "button small", hidden: true }, "Chat with both");
   const others = h("select", { "aria-label": "Run to add" });
   const add = button("Add", () => choose([...ids, others.value]));
   const differences = checkbox("Differences only", { checked: true, onchange: () => refresh() });
@@ -92,7 +105,7 @@ export async function comparePage({ route, signal }) {
   const content = h(
     "div",
     { class: "stack", hidden: true },
-    h("div", "row spread", chips, charts.smoothing),
+    h("div", "row spread", chips, h("div", "row wide", chat, charts.smoothing)),
     charts.element,
     h("div", "compared", card("Results", results.element), card(["Settings", differences.element], settings)),
   );
@@ -144,12 +157,13 @@ export async function comparePage({ route, signal }) {
     content.hidden = !empty.hidden;
     showOthers(runs.filter(({ id }) => !ids.includes(id)).map(({ id, name }) => [id, name]));
     showChips(listed.map(({ id, name }) => [id, name]));
-    const fitting = RESULTS.filter(([, , applies]) => !applies || listed.some(applies));
-    const resultRows = fitting.map(([title, write]) => [title, ...listed.map(write)]);
-    showResults(names, resultRows);
+    const sources = compared.map(({ run, metrics }, colour) => ({ run, colour, metrics }));
+    const progress = PROGRESS.map(([title, write]) => [title, ...listed.map(write)]);
+    showResults(names, [...progress, ...lastValues(sources, resultOf)]);
+    chat.hidden = listed.length !== 2 || !listed.every((run) => run.can_chat);
+    if (!chat.hidden) set(chat, { href: href(`runs/${listed[1].id}/chat`, { with: listed[0].id }) });
     const allSettings = compared.map(({ run }) => settingsOf(run, defaults));
     showSettings(names, allSettings, differences.input.checked);
-    const sources = compared.map(({ run, metrics }, colour) => ({ run, colour, metrics }));
     charts.update(sources, { isAlone: false, absence: () => "None of these runs has any yet" });
   }
 

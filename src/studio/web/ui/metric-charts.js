@@ -4,9 +4,9 @@ import { figure, heading, percent, whole } from "../lib/format.js";
 import { lineChart } from "./line-chart.js";
 import { isRewarded } from "./run-status.js";
 
-/** @import { Metrics, Run } from "../lib/types.js" */
+/** @import { Metrics, RunDetails } from "../lib/types.js" */
 /** @import { Look, Series } from "./line-chart.js" */
-/** @typedef {{run: Run, colour: number, metrics: Metrics}} Source */
+/** @typedef {{run: RunDetails, colour: number, metrics: Metrics}} Source */
 
 const MIB = 2 ** 20;
 const STORE = "shardtune.smoothing";
@@ -36,7 +36,12 @@ const LOOKS = {
   "validation/loss": { title: "Validation loss", hint: "The error on held-out samples", write: figure },
   "train/lr": { title: "Learning rate", hint: "How far each step goes", write: figure, startsAtZero: true },
   "train/grad_norm": { title: "Gradient norm", hint: "Before clipping", write: figure, startsAtZero: true },
-  "train/tokens_per_second": { title: "Speed", hint: "Tokens a second", write: whole, startsAtZero: true },
+  "train/tokens_per_second": {
+    title: "Speed",
+    hint: "Tokens a second",
+    write: (n) => `${whole(n)} tokens/s`,
+    startsAtZero: true,
+  },
   "memory/peak_bytes": { title: "Memory", hint: "MiB", write: (mib) => `${whole(mib)} MiB`, startsAtZero: true },
 };
 
@@ -106,6 +111,22 @@ function seriesOf(id, { run: { name }, colour, metrics }, isAlone) {
   return [{ ...series, ...band, isNoisy: column !== "lr" }];
 }
 
+/**
+ * Where each chart's curves end: its title, and a text for each run. A chart with no curve is left out.
+ * @param {Source[]} sources
+ * @param {(id: string, run: RunDetails) => number | null | undefined} exactly The value, where the last point is not it.
+ */
+export function lastValues(sources, exactly) {
+  return chartsOf(sources).flatMap((id) => {
+    const { title, write } = lookOf(id);
+    const values = sources.map(
+      (source) => exactly(id, source.run) ?? seriesOf(id, source, false)[0].values.findLast((value) => value !== null),
+    );
+    const texts = values.map((value) => (typeof value === "number" ? write(value) : figure(null)));
+    return values.some((value) => typeof value === "number") ? [[title, ...texts]] : [];
+  });
+}
+
 export function metricCharts() {
   const chartOf = viewsByKey((id) => lineChart(lookOf(id)));
   const element = h("div", "charts");
@@ -119,13 +140,13 @@ export function metricCharts() {
 
   /**
    * @param {Source[]} sources
-   * @param {{isAlone: boolean, absence: (id: string) => string}} options
+   * @param {{isAlone: boolean, absence: (id: string) => string, more?: HTMLElement[]}} options
    */
-  function update(sources, { isAlone, absence }) {
+  function update(sources, { isAlone, absence, more = [] }) {
     const lastStep = Math.max(0, ...sources.map(({ metrics }) => metrics.train.step.at(-1) ?? 0));
     const ids = chartsOf(sources);
     const charts = ids.map((id) => chartOf(id).element);
-    arrange(element, charts);
+    arrange(element, [...charts, ...more]);
     redraw = () => {
       for (const id of ids) {
         const all = sources.flatMap((source) => seriesOf(id, source, isAlone));

@@ -13,18 +13,42 @@ import { isActive } from "./run-status.js";
 /** @import { Run, RunDetails } from "../lib/types.js" */
 /** @import { MenuItem } from "./menu.js" */
 
+/** They say what a run starts from, which for a further one is all in the earlier run's result. */
+const STARTING_KEYS =
+  /^(revision|lora\.(?!quantize|dropout).*|train\.from_scratch|checkpoint\.resume|data\.added_tokens)$/;
+
 /**
- * Opens New run with this run's settings. It does not wait out an outage, since it replaces the draft.
+ * Opens New run with settings from a run. It does not wait out an outage, since it replaces the draft.
+ * @param {string} id
+ * @param {string} ending Of the new run's name.
+ * @param {(run: RunDetails) => Record<string, string>} settingsOf
+ * @param {AbortSignal} [signal]
+ */
+async function draftFrom(id, ending, settingsOf, signal) {
+  /** @type {RunDetails} */
+  const run = await send("GET", runUrl(id), undefined, signal);
+  const processes = { nproc: String(run.nproc ?? 1), replicas: String(run.replicas ?? 1) };
+  saveDraft({ ...draftOf(settingsOf(run)), ...processes, name: `${run.name} ${ending}` });
+  go(href("new"));
+}
+
+/**
  * @param {string} id
  * @param {Record<string, string>} changes
  * @param {AbortSignal} [signal]
  */
-export async function copyRun(id, changes = {}, signal = undefined) {
-  /** @type {RunDetails} */
-  const run = await send("GET", runUrl(id), undefined, signal);
-  const processes = { nproc: String(run.nproc ?? 1), replicas: String(run.replicas ?? 1) };
-  saveDraft({ ...draftOf({ ...run.settings, ...changes }), ...processes, name: `${run.name} copy` });
-  go(href("new"));
+export function copyRun(id, changes = {}, signal = undefined) {
+  return draftFrom(id, "copy", (run) => ({ ...run.settings, ...changes }), signal);
+}
+
+/** @param {string} id */
+export async function trainFurther(id) {
+  await draftFrom(id, "further", ({ settings, resolved, path }) => {
+    const kept = Object.entries(settings).filter(([key]) => !STARTING_KEYS.test(key));
+    const rank = resolved?.["lora.rank"] ?? "0";
+    return { ...Object.fromEntries(kept), model: path, ...(rank !== "0" && { "lora.rank": rank }) };
+  });
+  toast("The new run starts from what this one has learnt. Give it new data, or keep the same.");
 }
 
 /** @param {Run} run */
@@ -110,6 +134,7 @@ export function runActions({ onChange, onDeleting, onDeleted, look }) {
       .map(({ label, action }) => ({ label, action: thenRefresh(action) })),
     { label: "Rename…", action: thenRefresh(() => rename(run)) },
     { label: "Copy to a new run", action: () => copyRun(run.id) },
+    ...(run.has_weights ? [{ label: "Train further", action: () => trainFurther(run.id) }] : []),
     ...(isActive(run) ? [] : [{ label: "Delete…", isDangerous: true, action: remove }]),
   ]);
 

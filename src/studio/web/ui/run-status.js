@@ -1,6 +1,8 @@
 // A run's state, in words and colour.
+import { worded } from "../lib/advice.js";
 import { h, set, setText } from "../lib/dom.js";
 import { heading, lastPart } from "../lib/format.js";
+import { dataName } from "../lib/mix.js";
 
 /** @import { Run, RunDetails } from "../lib/types.js" */
 
@@ -16,6 +18,9 @@ export const isActive = (/** @type {Run} */ run) => ["starting", "running", "sto
 
 /** Whether it will change without anyone's doing. */
 export const isUnderWay = (/** @type {Run} */ run) => isActive(run) || run.status === "queued";
+
+/** @param {Run} run */
+export const failureOf = (run) => worded({ message: run.error, code: run.error_code, cause: run.error_cause });
 
 export const fractionDone = (/** @type {Run} */ run) => (run.steps ? (run.step ?? 0) / run.steps : 0);
 
@@ -36,7 +41,7 @@ export function scoresOf(run) {
 
 /** @param {Run} run */
 export function summaryOf(run) {
-  return [lastPart(run.model), OBJECTIVES.get(run.objective ?? ""), run.method, lastPart(run.data)]
+  return [lastPart(run.model), OBJECTIVES.get(run.objective ?? ""), run.method, dataName(run.data ?? "")]
     .filter(Boolean)
     .join(" · ");
 }

@@ -4,6 +4,7 @@ import { downloadLink } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
 import { metricCharts } from "../../ui/metric-charts.js";
 import { isUnderWay, validates } from "../../ui/run-status.js";
+import { usageCharts } from "./usage.js";
 
 /** @import { RunDetails } from "../../lib/types.js" */
 /** @import { TabMaker } from "./page.js" */
@@ -21,10 +22,11 @@ function absence(run, chart) {
 /** @type {TabMaker} */
 export function chartsTab({ id, signal }) {
   const charts = metricCharts();
+  const usage = usageCharts();
   const csv = downloadLink(runUrl(id, "/download/metrics.csv"), "CSV");
   const tools = h("div", { class: "row", hidden: true }, charts.smoothing, csv);
   const nothing = emptyState("There is nothing to chart", "The run has taken no step.");
-  const element = h("div");
+  const element = h("div", "stack");
   let shown = "";
   return {
     element,
@@ -32,12 +34,13 @@ export function chartsTab({ id, signal }) {
     async update(run) {
       const state = JSON.stringify([run.status, run.step, run.validation_loss, run.validation_reward]);
       if (state === shown && !isUnderWay(run)) return;
-      const metrics = await get(runUrl(id, "/metrics?points=500"), signal);
+      const parts = ["/metrics?points=500", "/usage"].map((part) => get(runUrl(id, part), signal));
+      const [metrics, { ranks }] = await Promise.all(parts);
       shown = state;
       tools.hidden = !run.step;
-      arrange(element, [run.step || isUnderWay(run) ? charts.element : nothing]);
+      arrange(element, run.step || isUnderWay(run) ? [charts.element, usage.element] : [nothing]);
       const options = { isAlone: true, absence: (/** @type {string} */ chart) => absence(run, chart) };
-      charts.update([{ run, colour: 0, metrics }], options);
+      charts.update([{ run, colour: 0, metrics }], { ...options, more: usage.update(ranks, run.step ?? 0) });
     },
   };
 }

@@ -1,14 +1,16 @@
 import { get, readTable } from "../../lib/api.js";
-import { arrange, fill, h, ifChanged, set, setText } from "../../lib/dom.js";
+import { arrange, fill, h, ifChanged, newId, set, setText } from "../../lib/dom.js";
 import { guessMapping } from "../../lib/mapping.js";
-import { button, field, form, submitButton } from "../../ui/controls.js";
+import { button, field, form, optionsOf, submitButton } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
 import { conversation } from "./conversation.js";
+import { savedChat } from "./saved-chat.js";
 
-/** @import { DataFile, RunDetails } from "../../lib/types.js" */
+/** @import { DataFile, Run, RunDetails } from "../../lib/types.js" */
 /** @import { TabMaker } from "./page.js" */
 
 const EXAMPLES = 3;
+const [BASE, NOBODY] = ["base", "nobody"];
 const SAMPLING = [
   {
     name: "temperature",
@@ -57,9 +59,42 @@ const ESCAPES = new Map([
 /** @param {string} text As in a recipe. */
 const unescaped = (text) => text.replace(/\\(.)/g, (whole, letter) => ESCAPES.get(letter) ?? whole);
 
-/** @param {RunDetails} run */
-function chat({ id, settings: given, resolved }) {
-  const talk = conversation(id);
+/**
+ * Who may answer beside the run, the likeliest first.
+ * @param {RunDetails} run
+ * @param {Run[]} runs
+ * @returns {[string, string][]}
+ */
+function partnersOf(run, runs) {
+  const hasBase = (run.resolved ?? run.settings)["train.from_scratch"] !== "true";
+  /** @type {[string, string][]} */
+  const others = runs.filter(({ id, can_chat }) => can_chat && id !== run.id).map(({ id, name }) => [id, name]);
+  /** @type {[string, string]} */
+  const nobody = [NOBODY, "No other model"];
+  return hasBase ? [[BASE, "The model that it started from"], ...others, nobody] : [nobody, ...others];
+}
+
+/**
+ * @param {RunDetails} run
+ * @param {[string, string]} partner
+ */
+function speakersOf({ id, name }, [partner, label]) {
+  const tuned = { model: id, label: "Tuned model" };
+  if (partner === NOBODY) return [tuned];
+  if (partner === BASE) return [{ model: `${id}:base`, label: "Base model" }, tuned];
+  return [
+    { model: partner, label },
+    { model: id, label: name },
+  ];
+}
+
+/**
+ * @param {RunDetails} run
+ * @param {string} key
+ */
+function chat({ settings: given, resolved }, key) {
+  const talk = conversation();
+  const { state, save } = savedChat(key);
   /** @type {{stopper: AbortController, done: Promise<void>} | null} */
   let answering = null;
 
@@ -89,24 +124,73 @@ function chat({ id, settings: given, resolved }) {
   const message = h("textarea", { rows: 1, placeholder: "Write a message", "aria-label": "Message" });
   const submit = submitButton("Send");
   const examples = h("div", "examples");
-  const opening = emptyState(
-    "Ask both models the same thing",
-    "The base model is as it was before this run. See what changed.",
-  );
+  const opening = emptyState("Ask both models the same thing", "Their answers stand side by side. See what changed.");
   opening.append(examples);
+
+  const inputs = { ...Object.fromEntries(SAMPLING.map(({ name }, i) => [name, numbers[i]])), system, message };
+  for (const [name, input] of Object.entries(inputs)) {
+    input.value = state.inputs[name] ?? input.value;
+    input.addEventListener("input", () => {
+      state.inputs[name] = input.value;
+    });
+  }
+
+  const partner = h("select", { id: newId() });
+  /** @type {import("./conversation.js").Speaker[]} */
+  let speakers = [];
+  /** @type {(chosen: string) => typeof speakers} */
+  let speakersWith = () => [];
+
+  /** Shows the conversation with the chosen partner. */
+  function reopen() {
+    answering?.stopper.abort();
+    speakers = speakersWith(partner.value);
+    state.turns[partner.value] ??= [];
+    talk.open(speakers, state.turns[partner.value]);
+    opening.hidden = state.turns[partner.value].length > 0;
+  }
+  const reopenIfChanged = ifChanged((/** @type {typeof speakers} */ _speakers) => reopen());
+  /** @param {string} [chosen] */
+  function choose(chosen = state.partner) {
+    state.partner = chosen;
+    if (chosen) partner.value = chosen;
+    if (partner.selectedIndex < 0) partner.selectedIndex = 0;
+    reopenIfChanged(speakersWith(partner.value));
+  }
+  partner.addEventListener("change", () => choose(partner.value));
+  const listPartners = ifChanged((/** @type {[string, string][]} */ all) => fill(partner, optionsOf(all)));
+
+  /**
+   * @param {RunDetails} run
+   * @param {Run[]} runs
+   * @param {string} [wanted]
+   */
+  function update(run, runs, wanted) {
+    const partners = partnersOf(run, runs);
+    speakersWith = (chosen) => speakersOf(run, partners.find(([id]) => id === chosen) ?? partners[0]);
+    listPartners(partners);
+    choose(wanted);
+  }
+
+  /** Another run was trained with a system text of its own, which it gets by itself. */
+  function systemTexts() {
+    const isForOthers = system.value !== system.defaultValue || [BASE, NOBODY].includes(partner.value);
+    return speakers.map((_, i) => (isForOthers || i > 0 ? system.value : ""));
+  }
 
   function send() {
     const prompt = message.value.trim();
     if (!prompt) return message.focus();
     const given = SAMPLING.flatMap(({ name }, i) => (numbers[i].value ? [[name, numbers[i].valueAsNumber]] : []));
     const stopper = new AbortController();
-    message.value = "";
+    message.value = state.inputs.message = "";
     opening.hidden = true;
     setText(submit, "Stop");
-    const options = { system: system.value, sampling: Object.fromEntries(given), signal: stopper.signal };
+    const options = { systems: systemTexts(), sampling: Object.fromEntries(given), signal: stopper.signal };
     const done = talk.say(prompt, options).then(() => {
       answering = null;
       setText(submit, "Send");
+      save();
     });
     answering = { stopper, done };
   }
@@ -114,14 +198,16 @@ function chat({ id, settings: given, resolved }) {
   async function clear() {
     answering?.stopper.abort();
     await answering?.done;
-    talk.clear();
-    opening.hidden = false;
+    delete state.turns[partner.value];
+    reopen();
+    save();
   }
 
   const sendOrStop = () => (answering ? answering.stopper.abort() : send());
   const element = form(
     { class: "card chat" },
     sendOrStop,
+    h("div", "partner", h("label", { for: partner.id }, "Compare with"), partner),
     settings,
     opening,
     talk.element,
@@ -141,7 +227,13 @@ function chat({ id, settings: given, resolved }) {
     };
     fill(examples, ...prompts.map((prompt) => button(h("span", "", prompt), use(prompt), "small")));
   });
-  return { element, tools: h("div", "row", toggle, button("Clear", clear, "small")), offer, follow: talk.follow };
+  return {
+    element,
+    tools: h("div", "row", toggle, button("Clear", clear, "small")),
+    offer,
+    update,
+    follow: talk.follow,
+  };
 }
 
 /** @type {Map<string, ReturnType<typeof chat>>} */
@@ -153,20 +245,28 @@ const chats = new Map();
  */
 function chatOf(run) {
   const key = `${run.id} ${run.created}`;
-  const view = chats.get(key) ?? chat(run);
+  const view = chats.get(key) ?? chat(run, key);
   chats.set(key, view);
   return view;
 }
 
 /** @type {TabMaker} */
-export function chatTab({ run: opened }) {
+export function chatTab({ run: opened, signal, query }) {
+  let wanted = query?.get("with") ?? undefined;
+  // Or a reload would undo a later choice.
+  if (wanted) history.replaceState(null, "", location.hash.split("?")[0]);
+  /** @type {Run[] | undefined} */
+  let runs;
   const view = chatOf(opened);
   const element = h("div");
   const notYet = emptyState(
     "There is nothing to chat with yet",
     "Chat opens once the run has saved a checkpoint: when it finishes, or when you stop it.",
   );
-  const never = emptyState("This model does not chat", "It gives a class or a number for a text. See its predictions.");
+  const never = emptyState(
+    "This model does not chat",
+    "It gives a class or a number for a text. Use it to label a file.",
+  );
   /** @type {RunDetails} */
   let newest;
   // Examples are a courtesy, so a file that can no longer be read is no error here.
@@ -174,8 +274,13 @@ export function chatTab({ run: opened }) {
   return {
     element,
     tools: view.tools,
-    update(run) {
+    async update(run) {
       newest = run;
+      if (run.can_chat) {
+        runs ??= /** @type {{runs: Run[]}} */ (await get("/api/runs", signal)).runs;
+        view.update(run, runs, wanted);
+        wanted = undefined;
+      }
       view.tools.hidden = !run.can_chat;
       const wasAway = !view.element.isConnected;
       arrange(element, [run.can_chat ? view.element : run.has_weights ? never : notYet]);

@@ -1,26 +1,27 @@
-// Shows how far an export or a push has come.
+// Shows how far an export, a push or a labelling has come.
+import { worded } from "../../lib/advice.js";
 import { arrange, fill, h, ifChanged, setText, webAddress } from "../../lib/dom.js";
 import { bytes, sentence, whole } from "../../lib/format.js";
 import { notice, progressBar } from "../../ui/feedback.js";
 import { icon } from "../../ui/icon.js";
 
-/** @import { Export } from "../../lib/types.js" */
+/** @import { Export, TaskState } from "../../lib/types.js" */
 
 /** @param {Export} state */
-export function downloadView({ url, bytes: size, step, dtype }) {
+export function downloadView({ url, bytes: size, step, dtype, ollama }) {
   const facts = [dtype, size !== null && bytes(size), step !== null && `step ${whole(step)}`]
     .filter(Boolean)
     .join(" · ");
   const link = h("a", { class: "button primary", href: webAddress(url), download: true }, icon("download"), "Download");
-  const modelfile =
-    url?.endsWith("/model.gguf") &&
-    h("a", { class: "button", href: webAddress(url.replace(/model.gguf$/, "Modelfile")), download: true }, "Modelfile");
+  const beside = url && webAddress(url.replace(/[^/]*$/, "Modelfile?as_saved=1"));
+  const modelfile = ollama && h("a", { class: "button", href: beside, download: true }, "Modelfile");
   return h("div", "row", link, modelfile, h("span", "help", facts));
 }
 
 /**
+ * @template {TaskState} State
  * @param {string} label
- * @param {(state: Export) => Node} readyView
+ * @param {(state: State) => Node} readyView
  */
 export function exportState(label, readyView) {
   const progress = progressBar(label);
@@ -30,8 +31,9 @@ export function exportState(label, readyView) {
   const element = h("div", { class: "slot", "aria-live": "polite" });
   working.ariaLive = "off";
 
-  const update = ifChanged((/** @type {Export} */ state) => {
-    const { status, message, warnings } = state;
+  const update = ifChanged((/** @type {State} */ state) => {
+    const { status, warnings } = state;
+    const message = worded(state);
     progress.update(state.progress?.fraction ?? null);
     setText(detail, state.progress ? `${state.progress.label}: ${state.progress.detail}` : "Working…");
     if (status === "ready")

@@ -1,8 +1,9 @@
 import { get, runUrl, send } from "../../lib/api.js";
-import { arrange, h, setText } from "../../lib/dom.js";
-import { card } from "../../ui/blocks.js";
+import { arrange, fill, h, ifChanged, setText } from "../../lib/dom.js";
+import { card, codeBlock } from "../../ui/blocks.js";
 import { button, enable, optionsOf } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
+import { manualLink } from "../../ui/manual-link.js";
 import { downloadView, exportState } from "./export-state.js";
 import { pushCard } from "./push.js";
 
@@ -11,10 +12,10 @@ import { pushCard } from "./push.js";
 
 /** @type {[string, string][]} */
 const FLOATS = [
-  ["", "The usual precision"],
+  ["", "As the model is stored"],
   ["fp32", "fp32: exact, largest"],
-  ["bf16", "bf16: half the size"],
-  ["fp16", "fp16: half the size"],
+  ["bf16", "bf16: half the size, the usual"],
+  ["fp16", "fp16: half the size, for older GPUs"],
 ];
 
 /** @type {{name: "adapter" | "model" | "gguf", title: string, text: string, types?: [string, string][]}[]} */
@@ -33,14 +34,14 @@ const DOWNLOADS = [
   {
     name: "gguf",
     title: "GGUF",
-    text: "One file for llama.cpp and LM Studio. Ollama needs the Modelfile beside it.",
+    text: "One file for Ollama, llama.cpp and LM Studio. Fewer bits make it smaller, and its answers worse.",
     types: [
       ...FLOATS,
-      ["q8_0", "q8_0: 8 bits a weight"],
-      ["q6_k", "q6_k: 6 bits"],
-      ["q5_k_m", "q5_k_m: 5 bits, more where it matters"],
-      ["q4_k_m", "q4_k_m: 4 bits, more where it matters"],
-      ["q4_0", "q4_0: 4 bits, smallest"],
+      ["q8_0", "q8_0: 8 bits, almost no loss"],
+      ["q6_k", "q6_k: 6 bits, very little loss"],
+      ["q5_k_m", "q5_k_m: 5 bits, little loss"],
+      ["q4_k_m", "q4_k_m: 4 bits, small and popular"],
+      ["q4_0", "q4_0: 4 bits, smallest, most loss"],
     ],
   },
 ];
@@ -67,6 +68,23 @@ function downloadCard({ name, title, text, types }, start) {
   return { name, element: card(title, h("p", "muted", text), controls, state.element), update };
 }
 
+function ollamaCard() {
+  const content = h("div");
+  const update = ifChanged((/** @type {Export["ollama"]} */ commands) => {
+    if (!commands) return fill(content, h("p", "muted", "Prepare a GGUF file above, and the commands appear here."));
+    /** @type {(where: string, what: string, text: string) => Node} */
+    const way = (where, what, text) => h("div", "field", h("p", "muted", where), codeBlock(what, text));
+    const here = way("On the machine where the studio runs:", "the commands for this machine", commands.here);
+    const elsewhere = way(
+      "Elsewhere, download the file and its Modelfile, and in their folder:",
+      "the commands for a download",
+      commands.downloaded,
+    );
+    fill(content, h("div", "halves", here, elsewhere));
+  });
+  return { element: card(["Run it in Ollama", manualLink("gguf", "ollama", "About GGUF")], content), update };
+}
+
 /** @type {TabMaker} */
 export function exportTab({ id, signal, refresh }) {
   let isWorking = false;
@@ -80,7 +98,8 @@ export function exportTab({ id, signal, refresh }) {
   }
   const downloads = DOWNLOADS.map((download) => downloadCard(download, start));
   const push = pushCard((body) => start("push", body), signal);
-  const cards = [h("div", "downloads", ...downloads.map(({ element }) => element)), push.element];
+  const ollama = ollamaCard();
+  const cards = [h("div", "downloads", ...downloads.map(({ element }) => element)), ollama.element, push.element];
   const notYet = emptyState(
     "There is nothing to export yet",
     "A run can be exported once it has saved a checkpoint: when it finishes, or when you stop it.",
@@ -95,6 +114,8 @@ export function exportTab({ id, signal, refresh }) {
       const exports = await get(runUrl(id, "/exports"), signal);
       isWorking = Object.values(exports).some(({ status }) => status === "working");
       for (const { name, update } of downloads) update(exports[name], run.status === "finished");
+      ollama.update(exports.gguf.ollama);
+      ollama.element.hidden = exports.gguf.status === "unavailable";
       await push.update(exports);
       arrange(element, cards);
     },

@@ -6,7 +6,8 @@ import { definitions } from "../../ui/blocks.js";
 import { button } from "../../ui/controls.js";
 import { loading, notice, progressBar } from "../../ui/feedback.js";
 import { copyRun } from "../../ui/run-actions.js";
-import { fractionDone, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { failureOf, fractionDone, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { nextSteps } from "./next-steps.js";
 
 /** @import { Run } from "../../lib/types.js" */
 
@@ -40,8 +41,11 @@ function stateNote({ id, status, error, activity, queue_position }) {
   }
 }
 
-/** @param {HTMLElement} actions */
-export function overview(actions) {
+/**
+ * @param {string} runId
+ * @param {HTMLElement} actions
+ */
+export function overview(runId, actions) {
   const [name, summary, note] = [h("h1"), h("p", "muted"), h("div", "slot")];
   const badge = statusBadge();
   const progress = progressBar("Steps done");
@@ -55,11 +59,12 @@ export function overview(actions) {
     h("div", "", h("div", "row", name, badge.element), summary),
     actions,
   );
-  const strip = h("div", "card run-figures", figures, progress.element);
+  const next = nextSteps(runId);
+  const strip = h("div", "card run-figures", figures, progress.element, next.element);
 
   /** @param {Run} run */
   function update(run) {
-    const { id, status, error, activity, queue_position, nproc, replicas } = run;
+    const { id, status, activity, queue_position, nproc, replicas } = run;
     const processes = [
       nproc && nproc > 1 && counted(nproc, "rank"),
       replicas && replicas > 1 && counted(replicas, "replica"),
@@ -75,8 +80,10 @@ export function overview(actions) {
     }
     strip.dataset.status = status;
     badge.update(run);
+    next.update(run);
+    progress.element.hidden = status === "finished";
     progress.update(fractionDone(run));
-    showNote({ id, status, error, activity, queue_position });
+    showNote({ id, status, error: failureOf(run), activity, queue_position });
   }
   return { elements: [header, note, strip], update };
 }

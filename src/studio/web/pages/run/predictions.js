@@ -19,7 +19,7 @@ const titleOf = (/** @type {string} */ column) => (column === "answer" ? "The mo
  * @param {unknown} value
  * @returns {string}
  */
-function textOf(value) {
+export function textOf(value) {
   if (typeof value === "number" && !Number.isInteger(value)) return figure(value);
   if (Array.isArray(value)) return value.map(textOf).join(", ");
   if (typeof value !== "object" || value === null) return String(value ?? "");

@@ -87,10 +87,7 @@ export function pushCard(start, signal) {
   /** @param {Exports} exports */
   async function update(exports) {
     if (!tokenSource) showToken(await get("/api/studio", signal));
-    // The studio hands the page's token on in that variable.
-    const { message } = exports.push;
-    const reworded = tokenSource === "studio" ? message?.replace("the token in HF_TOKEN", "the Hub token") : message;
-    state.update({ ...exports.push, message: reworded?.replace("add --public", "tick “Make it public”") ?? null });
+    state.update(exports.push);
     adapterOnly.element.hidden = exports.adapter.status !== "ready";
     enable(submit, !["working", "unavailable"].includes(exports.push.status));
   }

@@ -4,7 +4,7 @@ import { ago, duration, figure, sentence, whole } from "../../lib/format.js";
 import { href } from "../../lib/router.js";
 import { progressBar } from "../../ui/feedback.js";
 import { runActions } from "../../ui/run-actions.js";
-import { fractionDone, isRewarded, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { failureOf, fractionDone, isRewarded, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
 
 /** @import { Run } from "../../lib/types.js" */
 
@@ -31,7 +31,7 @@ export function groupRow(title) {
 
 /** @param {Run} run */
 function progressText(run) {
-  if (run.status === "failed" && run.error) return sentence(run.error);
+  if (run.status === "failed" && run.error) return sentence(failureOf(run));
   if (run.status === "queued")
     return run.queue_position === 1 ? "Next to start" : `Number ${run.queue_position} in line`;
   if (run.status === "starting") return run.activity ?? "Getting ready";
@@ -69,7 +69,7 @@ export function runRow({ onSelect, onChange, onDeleted }) {
   const update = ifChanged((/** @type {Run} */ run, /** @type {string} */ age) => {
     set(element, { "data-status": run.status });
     set(pick, { "aria-label": `Select ${run.name}` });
-    set(link, { href: href(`runs/${run.id}`), title: run.name });
+    set(link, { href: href(`runs/${run.id}`) });
     set(steps, { title: progressText(run) });
     setText(link, run.name);
     setText(summary, summaryOf(run));
