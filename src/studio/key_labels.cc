@@ -181,7 +181,7 @@ constexpr auto kKeyLabels = std::to_array<KeyLabel>({
     {"fault_tolerance.timeout", "Silence that counts as a failure", "fault-tolerance#silence"},
     {"fault_tolerance.gpu_timeout", "Time allowed for a stuck GPU", "fault-tolerance#gpu-faults"},
     {"fault_tolerance.give_up", "Time to wait for other replicas", "fault-tolerance#failures"},
-    {"fault_tolerance.shadow", "Keep a spare copy of the state", "fault-tolerance#restarts"},
+    {"fault_tolerance.shadow", "Keep a spare copy of the state", "fault-tolerance#shadows"},
 });
 
 }  // namespace

@@ -82,7 +82,7 @@ def test_a_foreign_recipe_shows_where_it_differs(served, tmp_path):
         give_file(page, "Import a recipe", tmp_path / "cfg.yaml")
         expect(field(page, "LoRA rank")).to_have_value("512")
         expect(page.locator(".notice.warning").filter(has_text="environment.seed=2 differs")).to_be_visible()
-        expect(region(page, "Memory").locator(".notice.bad")).to_contain_text("acme/giant")
+        expect(field(page, "Model")).to_have_accessible_description(re.compile("acme/giant"))
 
 
 def test_a_run_is_copied_renamed_and_deleted(page, served):

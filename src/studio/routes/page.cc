@@ -17,6 +17,14 @@ Response list_manual() {
   return Response::of(Json{{"pages", pages}});
 }
 
+Response manual_page(const Request& request) {
+  const std::string& name = request.path_params.at("page");
+  for (const PageFile& file : manual_files()) {
+    if (fs::path(file.path).stem() == name) return Response::of(Json{{"html", file.contents}});
+  }
+  throw Refusal(Status::kNotFound, "the manual has no page " + name);
+}
+
 }  // namespace
 
 void add_page_routes(Server& server) {
@@ -24,15 +32,14 @@ void add_page_routes(Server& server) {
                                                     {".css", "text/css; charset=utf-8"},
                                                     {".js", "text/javascript; charset=utf-8"},
                                                     {".svg", "image/svg+xml"}};
-  for (const std::span<const PageFile> files : {page_files(), manual_files()}) {
-    for (const PageFile& file : files) {
-      const Handler send = [type = types.at(fs::path(file.path).extension()), file](const Request& /*request*/) {
-        return Response{.type = type, .body = std::string(file.contents)};
-      };
-      server.route("GET", "/" + std::string(file.path), send);
-      if (file.path == "index.html") server.route("GET", "/", send);
-    }
+  for (const PageFile& file : page_files()) {
+    const Handler send = [type = types.at(fs::path(file.path).extension()), file](const Request& /*request*/) {
+      return Response{.type = type, .body = std::string(file.contents)};
+    };
+    server.route("GET", "/" + std::string(file.path), send);
+    if (file.path == "index.html") server.route("GET", "/", send);
   }
+  server.route("GET", "/api/manual/:page", manual_page);
   server.route("GET", "/api/manual", [](const Request& /*request*/) { return list_manual(); });
 }
 

@@ -1,5 +1,5 @@
 // The manual. The build has turned its Markdown into HTML, so this only makes the links and headings work here.
-import { get, respond } from "../../lib/api.js";
+import { get } from "../../lib/api.js";
 import { h, set, webAddress } from "../../lib/dom.js";
 import { href } from "../../lib/router.js";
 import { card, pageHeader } from "../../ui/blocks.js";
@@ -68,8 +68,8 @@ async function contents(signal) {
 export async function manualPage({ route, signal }) {
   const [, page] = route.path;
   if (!page) return { element: await contents(signal) };
-  const response = await respond("GET", `/manual/${encodeURIComponent(page)}.html`, undefined, signal);
-  const article = articleOf(page, await response.text());
+  const { html } = await get(`/api/manual/${encodeURIComponent(page)}`, signal);
+  const article = articleOf(page, html);
   const headings = /** @type {HTMLElement[]} */ ([...article.querySelectorAll("h1, h2, h3, h4")]);
   const links = headings
     .filter(({ localName }) => localName === "h2")
