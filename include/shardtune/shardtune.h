@@ -64,7 +64,7 @@ Plan plan(const Recipe& recipe, int ranks = 1);
 struct TrainOptions {
   // On this host. If empty, the caller is the rank that torchrun, Slurm or Open MPI made it, or else the only one.
   std::optional<int> ranks;
-  // How often to restart from the newest checkpoint when a rank dies or freezes.
+  // How often to restart when a rank dies or freezes.
   int max_restarts = 0;
   // Asked ten times a second, on the calling thread. Once it says so, the run saves and `train` throws Stopped.
   std::function<bool()> should_stop;
