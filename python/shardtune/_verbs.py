@@ -49,7 +49,7 @@ def train(
         callbacks: Functions or `Callback`s that get an `Event` for each step and validation, and may stop the run.
         metrics: Functions of the validation's answers, `Metric`s, or names of built-in metrics. A dict names them.
         nproc: The number of ranks.
-        max_restarts: How often to restart from the newest checkpoint when a rank dies.
+        max_restarts: How often to restart when a rank dies.
         local_replicas: Trains this many fault-tolerant replicas of `nproc` ranks.
         profile: Reports where the time goes.
         quiet: Shows only warnings.
@@ -85,10 +85,10 @@ def plan(
     quiet: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Predicts a run's layout, memory and traffic without its weights. The arguments are those of `train`.
+    """Predicts a run's layout, memory and time without its weights. The arguments are those of `train`.
 
     Returns:
-        What `shardtune plan --json` prints: `fits`, `obstacle`, `layout`, `peak_host_bytes` and more.
+        What `shardtune plan --json` prints: `fits`, `obstacle`, `peak_host_bytes`, `steps`, `seconds` and more.
     """
     flat = _recipe_keys(model, data, settings)
     responder = Responder(metrics=take_metrics(flat, flat.pop("metrics", None)), rewards=take_rewards(flat))
