@@ -68,7 +68,7 @@ bool fits_memory(const Candidate& candidate, const Job& job) {
 
 bool fits_host(const Candidate& candidate, const Job& job) {
   if (!job.machine.gpu || job.machine.is_elsewhere()) return true;
-  const int64_t room = 
+  const int64_t room =
       std::min(usual_memory_limit(job.machine.local_ranks, job.machine.kept_bytes), memory_ulimit(job).bytes);
   return candidate.footprint.peak_host_bytes() <= room;
 }

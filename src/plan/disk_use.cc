@@ -68,9 +68,10 @@ DiskUse check_disks(const recipe::Recipe& request, const Layout& layout, const F
         fmt::format("{} is kept in memory, so offloading to it saves none; set parallel.offload_dir", offload_dir);
   }
   if (offloaded > for_offload.free_bytes) {
-    use.obstacle = fmt::format(
-        "offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
-        format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes), way_to_offload_less(layout, footprint, job));
+    use.obstacle =
+        fmt::format("offload needs {} in {}, where {} is free; set parallel.offload_dir to a larger disk, or {}",
+                    format_bytes(offloaded), offload_dir, format_bytes(for_offload.free_bytes),
+                    way_to_offload_less(layout, footprint, job));
     return use;
   }
   const int64_t beside = for_offload.id == for_output.id ? offloaded : 0;

@@ -158,7 +158,9 @@ void Footprint::add_replica(const shard::StoreOptions& store) {
   if (store.on_gpu) device[kTransfers] += quorum::kDeviceBufferBytes;
 }
 
-int64_t Footprint::peak_host_bytes() const { return std::accumulate(host.begin(), host.end(), program_on_host); }
+int64_t Footprint::peak_host_bytes() const {
+  return std::accumulate(host.begin(), host.end(), program_on_host + shadow_on_host);
+}
 int64_t Footprint::peak_device_bytes() const {
   return std::accumulate(device.begin(), device.end(), program_on_device + temporaries_on_device);
 }

@@ -15,7 +15,9 @@ struct Machine {
   int ranks = 1;
   int local_ranks = 1;
   bool gpu = false;
-  bool forked = false;  // The ranks are forked from a launcher.
+  bool forked = false;     // The ranks are forked from a launcher.
+  bool restarts = false;   // A launcher starts them again if one is lost.
+  int64_t kept_bytes = 0;  // Of this host's memory: the shadows from before a restart, which count as free.
 };
 
 // What a layout costs one rank.
@@ -37,6 +39,8 @@ struct Footprint {
   int64_t program_on_device = 0;
   int64_t temporaries_on_device = 0;  // What ATen's allocator holds beside the arena's matrices.
   int64_t offloaded_to_disk = 0;
+  int64_t shadow_on_host = 0;  // Like the next, a share of what the host's keeper has.
+  int64_t shadow_on_disk = 0;
   int64_t sampled_at_once = 0;     // The texts that the cache is for, if any,
   bool holds_round = false;        // and whether the rank has all the weights while it samples them.
   shard::TrafficEstimate traffic;  // Of one step.

@@ -175,7 +175,11 @@ recipe::Recipe with_layout(recipe::Recipe request, const Layout& layout) {
   return request;
 }
 
-std::string to_message(const Plan& plan) { return recipe::to_yaml(as_recipe(plan)); }
+std::string to_message(const Plan& plan) {
+  recipe::Recipe message = as_recipe(plan);
+  message.fault_tolerance.shadow = plan.shadow != Shadow::kNone;
+  return recipe::to_yaml(message);
+}
 
 recipe::Recipe request_from(const std::string& message, const recipe::Recipe& own) {
   recipe::Recipe request = recipe::from_yaml(message, "the plan of rank 0");

@@ -89,9 +89,13 @@ struct Layout {
   std::optional<bool> hold_weights;  // Stays empty in a run that samples no text.
 };
 
+// Where the ranks' shadows are kept. On disk is in `offload_dir`.
+enum class Shadow : uint8_t { kNone, kMemory, kDisk };
+
 struct Plan : Training {
   Layout layout;
   EngineOptions engine;  // Follows from the rest, and from the lengths of the samples.
+  Shadow shadow = Shadow::kNone;
 };
 
 // The decoder's sizes, which follow from the data, are left to the caller.
