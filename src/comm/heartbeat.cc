@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "base/sudden_exit.h"
+#include "comm/hand_over.h"
 
 namespace shardtune::comm {
 namespace {
@@ -19,11 +20,9 @@ constexpr int kFewestBeatsInLimit = 20;
 // For a verdict to pass through rank 0 and come back.
 constexpr Duration kRelayTime{1000};
 // For the main thread to meet the verdict at a transfer, and unwind.
-std::atomic<Duration> time_to_unwind = Duration(5000);
+constexpr Duration kTimeToUnwind{5000};
 
 }  // namespace
-
-void Heartbeat::allow_time_to_hand_over() { time_to_unwind = kTimeToHandOver; }
 
 Heartbeat::Heartbeat(ControlLinks links, AbandonableGroup& group, std::optional<Duration> longest_silence)
     : group_(group),
@@ -47,7 +46,7 @@ void Heartbeat::run(const std::stop_token& stop) {
   AwakeClock clock(interval);
   Duration next_beat{};
   Duration progress_at{};
-  std::optional<Duration> exit_at;
+  std::optional<Duration> verdict_at;
   std::vector<pollfd> requests;
   do {
     std::unique_lock lock(mutex_);
@@ -61,8 +60,8 @@ void Heartbeat::run(const std::stop_token& stop) {
     }
     if (progress_ != earlier_progress) progress_at = now;
     without_progress_ = now - progress_at;
-    if (verdict_ && !exit_at) exit_at = now + time_to_unwind.load();
-    if (exit_at && now >= *exit_at) exit_suddenly(verdict_);
+    if (verdict_ && !verdict_at) verdict_at = now;
+    if (verdict_at && now - *verdict_at >= HandOver::time_to_end(kTimeToUnwind)) exit_suddenly(verdict_);
 
     requests = {{.fd = wake_up_.get(), .events = POLLIN}};
     for (const auto& [peer, connection] : links_.connections) requests.push_back(connection->poll_request());

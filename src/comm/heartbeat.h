@@ -38,10 +38,6 @@ class Heartbeat {
   // For a rank that has lost a peer: waits briefly for a verdict, which says why, and throws it if there is one.
   void throw_any_verdict();
 
-  // From now on this process has that long to end by itself after a verdict.
-  static constexpr Duration kTimeToHandOver = std::chrono::minutes(1);
-  static void allow_time_to_hand_over();
-
   // As in WatchedGroup.
   void report_progress() { has_progressed_ = true; }
   Duration time_without_progress() const { return without_progress_; }

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "base/sudden_exit.h"
+#include "comm/hand_over.h"
 #include "launch/process_limits.h"
 #include "ops/gpu.h"
 #include "ops/gpu/errors.h"
@@ -119,7 +120,7 @@ void GpuWatchdog::judge(const std::stop_token& stop) {
     const comm::Duration now = clock.read();
     if (const std::exception_ptr error = first_error()) {
       if (!failed_at) failed_at = now;
-      if (now - *failed_at > kTimeToUnwind) exit_suddenly(error);
+      if (now - *failed_at > comm::HandOver::time_to_end(kTimeToUnwind)) exit_suddenly(error);
       continue;
     }
     const int64_t before = std::exchange(rounds, progress_.rounds);

@@ -16,6 +16,7 @@
 #include "base/shared_memory.h"
 #include "base/torch_library.h"
 #include "comm/direct_copies.h"
+#include "comm/hand_over.h"
 #include "comm/world.h"
 #include "launch/child.h"
 #include "launch/freeze_watch.h"
@@ -136,7 +137,7 @@ class Ranks {
   // Those that wait for a frozen rank learn of the loss when it is killed.
   void let_hand_over(const std::function<void()>& meanwhile) {
     if (!requests_.need_time_to_hand_over()) return;
-    const auto deadline = Clock::now() + comm::Heartbeat::kTimeToHandOver;
+    const auto deadline = Clock::now() + comm::HandOver::kLongest;
     do {
       for (const Rank& rank : processes_) {
         if (seems_frozen(rank)) rank.process.send(SIGKILL);

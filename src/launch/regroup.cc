@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include "base/shared_memory.h"
-#include "comm/heartbeat.h"
 
 namespace shardtune::launch {
 
@@ -24,7 +23,6 @@ bool host_waits() {
 }
 
 void ask_time_to_hand_over() {
-  comm::Heartbeat::allow_time_to_hand_over();
   if (const auto flags = flags_of_launcher.lock()) flags[0].hands_over = true;
 }
 

@@ -16,8 +16,8 @@ class Regroup : public Stopped {
 // For a rank: whether its launcher knows of a host that waits. Launchers hear of one at different times.
 bool host_waits();
 
-// For a rank that has state to hand over when another is lost. It then has a minute to end by itself, and is no longer
-// killed as soon as the loss is known.
+// For a rank that has state to hand over when another is lost. Its launcher then waits for it to end by itself,
+// rather than killing it as soon as the loss is known (comm/hand_over.h).
 void ask_time_to_hand_over();
 
 // The launcher's side of those, for the ranks that it forks while this lives.
