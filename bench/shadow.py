@@ -82,29 +82,36 @@ def memory(folder: Path, arguments: argparse.Namespace) -> list[str]:
     return [] if more <= share + KEEPER_MIB else ["shadows take more than one share of the state"]
 
 
+def lose_rank(run: RunFiles, step: int, left: int, generator: random.Random) -> tuple[float, float]:
+    """Returns the seconds from the death until the state is loaded, and until the step is done less a usual step."""
+    restarts = len(run.events("restart"))
+    fault = run.arm(f"kill:backward:{step}:{generator.randrange(left + 1)}")
+    wait_until(lambda: not fault.exists())
+    death = time.monotonic()
+    wait_until(lambda: len(run.events("restart")) > restarts, interval=0.02)
+    loaded = time.monotonic()
+    wait_until(lambda: len(run.metrics()) >= step, interval=0.02)
+    done = time.monotonic()
+    wait_until(lambda: len(run.metrics()) > step, interval=0.02)
+    event = run.events("restart")[-1]
+    assert (event["from"], event["step"], event["ranks"]) == ("shadows", step - 1, left), event
+    return loaded - death, done - death - run.metrics()[step]["seconds"]
+
+
 def recovery(folder: Path, arguments: argparse.Namespace) -> list[str]:
-    """From the death of one of four ranks until the first of the others begins the interrupted step again."""
-    generator, seconds = random.Random(0), []
-    with Cluster(folder, settings_for(WORKS["short"], folder, arguments, 4)) as cluster:
+    """Four ranks lose one in a backward pass, twice. Every step has the same number of tokens."""
+    generator, times = random.Random(0), []
+    with Cluster(folder, settings_for(WORKS["short"], folder, arguments, 6)) as cluster:
         for index in range(arguments.rounds):
             run = RunFiles(folder / f"recovery-{index}")
-            words = [f"output={run.output}", "--nproc=2:4", "--max-restarts=2", "checkpoint.every=0"]
-            fault = run.arm(f"kill:backward:2:{generator.randrange(4)}")
-            command = [PROGRAM, "train", *cluster.recipe, *words]
-            process = cluster.run("train", command, {"SHARDTUNE_DRILL": run.drill})
-            for step, left in ((2, 3), (3, 2)):
-                wait_until(lambda fault=fault: not fault.exists())  # type: ignore[misc]
-                death = time.monotonic()
-                wait_until(lambda run=run, left=left: len(run.events("restart")) == 4 - left)  # type: ignore[misc]
-                seconds.append(time.monotonic() - death)
-                event = run.events("restart")[-1]
-                assert (event["from"], event["step"], event["ranks"]) == ("shadows", step - 1, left), event
-                print(f"to {left} ranks: {seconds[-1]:.2f} s, of which {event['seconds']:.2f} s to load", flush=True)
-                if left == 3:
-                    fault = run.arm(f"kill:backward:3:{generator.randrange(left)}")
+            words = [f"output={run.output}", "--nproc=2:4", "--max-restarts=2", "checkpoint.every=0", "train.steps=6"]
+            process = cluster.run("train", [PROGRAM, "train", *cluster.recipe, *words], {"SHARDTUNE_DRILL": run.drill})
+            times += [lose_rank(run, step, left, generator) for step, left in ((2, 3), (4, 2))]
             process.kill()
-    print(f"a lost rank costs the step in progress and {median_and_range(seconds, ' s')}")
-    return [] if max(seconds) < MOST_SECONDS else [f"a lost rank cost {MOST_SECONDS} s or more"]
+    loading, extra = zip(*times, strict=True)
+    print(f"the state is loaded {median_and_range(loading, ' s')} after a death")
+    print(f"a lost rank costs the step in progress and {median_and_range(extra, ' s')}")
+    return [] if max(*loading, *extra) < MOST_SECONDS else [f"a lost rank cost {MOST_SECONDS} s or more"]
 
 
 def main() -> None:

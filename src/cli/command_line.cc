@@ -116,6 +116,8 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   CLI::App& plan = add_verb(app, "plan", "Predict a run's memory and time, without its weights", cli::plan, arguments);
   add_recipe(plan, arguments);
   add_rank_counts(plan, launch);
+  plan.add_option("--max-restarts,--max_restarts", launch.max_restarts, "Above 0, count the shadows that the run keeps")
+      ->check(CLI::Range(0, 1 << 20));
   plan.add_option("--local-replicas,--local_replicas", launch.local_replicas,
                   "Plan for one of this many replicas, which share this host")
       ->check(CLI::Range(1, 64))

@@ -67,7 +67,7 @@ void plan(const Arguments& arguments) {
   if (flags.local_replicas)
     recipe = training::as_local_replica(recipe, ranks_of(flags) * *flags.local_replicas, arguments.lighthouse.bind);
   const planning::Forecast forecast =
-      training::forecast(recipe, flags.ranks_per_host.value_or(1), flags.hosts.value_or(1));
+      training::forecast(recipe, flags.ranks_per_host.value_or(1), flags.hosts.value_or(1), flags.max_restarts > 0);
   for (const std::string& warning : forecast.warnings) log::warn("{}", warning);
   const timing::Estimate time = timing::Estimate::on_this_machine(forecast, SHARDTUNE_VERSION);
   print(arguments.json ? planning::forecast_as_json(forecast, time) : planning::forecast_as_text(forecast, time));

@@ -94,8 +94,12 @@ Forecast with_work_counted(const recipe::Recipe& request, const Job& job, const 
 
 }  // namespace
 
-Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints) {
-  const Machine machine{.ranks = ranks_per_host * hosts, .local_ranks = ranks_per_host, .forked = ranks_per_host > 1};
+Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints,
+                 bool restarts) {
+  const Machine machine{.ranks = ranks_per_host * hosts,
+                        .local_ranks = ranks_per_host,
+                        .forked = ranks_per_host > 1 || restarts,
+                        .restarts = restarts};
   const ModelSettings settings(request);
   if (can_read_data(request, settings)) {
     const TrainingInputs inputs = TrainingInputs::read(request, launch::threads_per_rank(1));

@@ -10,7 +10,8 @@ namespace shardtune::planning {
 
 // Predicts a run on hosts like this one, from the model's config.json and, if it is there, the data. `checkpoints` is
 // where the run would keep them.
-Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints);
+Forecast predict(const recipe::Recipe& request, int ranks_per_host, int hosts, const fs::path& checkpoints,
+                 bool restarts = false);
 
 // One line on the ranks, sharding, offload, matmuls and micro-batches.
 std::string describe_layout(const Plan& plan, const Machine& machine);

@@ -50,9 +50,14 @@ void announce(const PreparedRun& run, const launch::Launch& launch) {
                  format_count(second->architecture.parameter_count()));
   }
   log::summary("layout: {}", planning::describe_layout(run.plan, {launch.ranks, launch.local_ranks}));
-  if (launch.is_restarted() && run.plan.checkpoint.every == 0 && run.plan.shadow == planning::Shadow::kNone &&
-      !run.plan.fault_tolerance.is_replica())
-    log::warn("checkpoint.every is 0 and the run has no shadows, so each restart begins again at step 1");
+  const recipe::FaultToleranceOptions& faults = run.plan.fault_tolerance;
+  if (launch.is_restarted() && run.plan.shadow == planning::Shadow::kNone && !faults.is_replica()) {
+    if (run.plan.checkpoint.every == 0) {
+      log::warn("checkpoint.every is 0 and the run has no shadows, so each restart begins again at step 1");
+    } else if (!faults.shadow) {
+      log::summary("no shadows suit this run or fit beside it, so a restart goes back to the newest checkpoint");
+    }
+  }
   const planning::Footprint& footprint = run.footprint;
   const bool on_gpu = run.plan.engine.store.on_gpu;
   log::info("memory: {} {}, of {}", format_bytes(on_gpu ? footprint.peak_device_bytes() : footprint.peak_host_bytes()),

@@ -133,16 +133,21 @@ fs::path train_for(const report::Reporter& reporter, const recipe::Recipe& given
     if (!launch.starts_all()) planning::require_training_data(recipe);
     launch::require_open_files(launch, launch::resolve_device(given.device) == recipe::Device::kCuda);
   });
-  shadow::KeeperProcess keeper;
-  return train_with_restarts(recipe, launch, [&](const recipe::Recipe& request, const launch::Launch& ranks) {
-    return train_once(request, ranks, start_keeper(request, ranks, keeper), reporter);
-  });
+  shadow::KeeperProcess own_keeper;
+  shadow::KeeperAddress keeper;
+  fs::path result =
+      train_with_restarts(recipe, launch, [&](const recipe::Recipe& request, const launch::Launch& ranks) {
+        keeper = start_keeper(recipe, ranks, own_keeper);
+        return train_once(request, ranks, keeper, reporter);
+      });
+  if (launch.has_elastic_agent) shadow::end_keeper(keeper);
+  return result;
 }
 
-planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts) {
+planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts, bool restarts) {
   const recipe::Recipe request = with_replica_settings(given);
   return planning::predict(request, ranks_per_host, hosts,
-                           run::RunFolder::checkpoints_of(planning::output_folder(request)).path());
+                           run::RunFolder::checkpoints_of(planning::output_folder(request)).path(), restarts);
 }
 
 fs::path result_folder(const recipe::Recipe& request) {

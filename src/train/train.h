@@ -21,7 +21,7 @@ fs::path train(const recipe::Recipe& given, const launch::Launch& launch);
 fs::path train_for(const report::Reporter& reporter, const recipe::Recipe& given, const launch::Launch& launch);
 
 // What `train` would plan on hosts like this one.
-planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts);
+planning::Forecast forecast(const recipe::Recipe& given, int ranks_per_host, int hosts, bool restarts = false);
 
 // The model or adapter that the request ends with.
 fs::path result_folder(const recipe::Recipe& request);

@@ -41,6 +41,14 @@ def test_a_run_that_offloads_to_disk_keeps_its_shadow_there(words):
     assert plan(*words, SHADOW, "parallel.offload=disk")["shadow"] == "disk"
 
 
+def test_restarts_bring_shadows_wherever_they_fit(words):
+    assert plan(*words, "--max-restarts=1")["shadow"] == "memory"
+    tight = f"parallel.memory_limit={plan(*words)['peak_host_bytes'] + 2**20}"
+    for obstacle in (tight, "optimizer.name=muon", "fault_tolerance.shadow=false"):
+        planned = plan(*words, "--max-restarts=1", obstacle)
+        assert planned["fits"] and "shadow" not in planned
+
+
 def test_a_replica_is_refused_a_shadow(words):
     refused = shardtune("plan", *words, SHADOW, "fault_tolerance.lighthouse=127.0.0.1:1", status=2)
     assert "fault_tolerance.shadow does not go with a lighthouse" in refused.stderr

@@ -55,7 +55,9 @@ def test_the_plan_is_the_verbs_and_follows_the_settings(served):
         return served.post("/api/plan", {"settings": SHORT | changes} | (request or {}))
 
     limited = SHORT | {"parallel.memory_limit": "2GiB"}
-    printed = json.loads(shardtune("plan", "--json", *overrides(limited), "--nproc", 2, cwd=served.workspace).stdout)
+    printed = json.loads(
+        shardtune("plan", "--json", *overrides(limited), "--nproc", 2, "--max-restarts", 3, cwd=served.workspace).stdout
+    )
     whole = plan({"nproc": 2}, **limited)
     assert whole["fits"] and whole["trained_parameters"] == printed["trained_parameters"]
     assert whole["host_bytes"]["optimizer"] == printed["host_bytes"]["optimizer"]

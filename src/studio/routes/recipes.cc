@@ -11,6 +11,7 @@
 #include "studio/http.h"
 #include "studio/known_models.h"
 #include "studio/routes/routes.h"
+#include "studio/run_record.h"
 #include "studio/run_request.h"
 
 namespace shardtune::studio {
@@ -53,8 +54,8 @@ Words plan_words(const Json& body, const Settings& settings) {
   const int64_t nproc = integer_field(body, "nproc", 1, kMostRanks).value_or(1);
   const int64_t replicas = integer_field(body, "replicas", 1, kMostReplicas).value_or(1);
   Words words = overrides_of(settings);
-  words.insert(words.begin(), {"plan", "--json", "--nproc", std::to_string(nproc)});
-  if (replicas > 1) words.insert(words.end(), {"--local-replicas", std::to_string(replicas)});
+  words.insert(words.begin(), {"plan", "--json"});
+  std::ranges::move(launch_flags(nproc, replicas), std::back_inserter(words));
   return words;
 }
 
