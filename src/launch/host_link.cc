@@ -13,7 +13,7 @@ using MessageKind = comm::Message::Kind;
 
 constexpr comm::Duration kBetweenBeats{200};
 // Short, since TCP asks ever more rarely whether a link is back.
-constexpr comm::Duration kTimeToOpen{3000};
+constexpr comm::Duration kTimeToOpen{2000};
 
 bool was_refused(int socket) {
   int error = 0;

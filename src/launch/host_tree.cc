@@ -58,7 +58,7 @@ void HostTree::work(const Standing& own, const HostLink::Words& own_words, const
       continue;
     }
     keep_dialling(index, now, pause);
-    std::optional<HostLink>& link = dials_.at(index).link;
+    const std::unique_ptr<HostLink>& link = dials_.at(index).link;
     if (index > own.host.index || !link || link->state() != HostLink::State::kOpen) continue;
     link->say(own_words);
     caller = index;
@@ -79,7 +79,7 @@ void HostTree::keep_dialling(int index, Duration now, Duration pause) {
     const auto taken = std::chrono::duration_cast<Duration>(std::chrono::steady_clock::now() - start);
     dial.due_at = now + std::max(pause, kPausePerLookUp * taken);
     if (socket < 0) return;
-    dial.link.emplace(credentials_, socket, HostLink::End::kDialler, address.port, now);
+    dial.link = std::make_unique<HostLink>(credentials_, socket, HostLink::End::kDialler, address.port, now);
   }
   HostLink& link = *dial.link;
   // Only a host that has been told of this one says anything.
@@ -89,6 +89,11 @@ void HostTree::keep_dialling(int index, Duration now, Duration pause) {
   if (link.state() == kOpen || link.state() == kNobodyThere) dial.found_nobody = link.state() == kNobodyThere;
   if (link.state() == kTurnedAway && index == 0) objection_ = link.objection();
   if (link.has_ended()) dial.link.reset();
+}
+
+bool HostTree::answers(int index) const {
+  const auto dial = dials_.find(index);
+  return dial != dials_.end() && dial->second.link && dial->second.link->state() == HostLink::State::kOpen;
 }
 
 // They must not use up the descriptors.
@@ -105,7 +110,8 @@ void HostTree::hear_followers(const Standing& own, Duration now) {
   }
   for (auto& [link, standing] : followers_) {
     if (const std::optional<std::string> news = link.work(now, longest_silence_)) {
-      standing = Standing::parse(*news);
+      std::optional<Standing> said = Standing::parse(*news);
+      standing = said ? std::make_unique<Standing>(*std::move(said)) : nullptr;
       if (!standing) link.turn_away(kLauncherOfOtherVersion);
       if (standing && standing->flags != own.flags) {
         link.turn_away(
@@ -125,7 +131,7 @@ std::vector<const Standing*> HostTree::standings(const Standing& own) {
   std::map<int, std::pair<const Standing*, HostLink*>> seats;
   for (auto& [link, standing] : followers_) {
     if (!standing || standing->host.index <= own.host.index) continue;
-    std::pair<const Standing*, HostLink*> other = {&*standing, &link};
+    std::pair<const Standing*, HostLink*> other = {standing.get(), &link};
     auto& seated = seats.try_emplace(standing->host.index, other).first->second;
     if (seated == other) continue;
     const bool is_redial = seated.first->host.token == standing->host.token;

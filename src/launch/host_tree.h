@@ -2,6 +2,7 @@
 
 #include <list>
 #include <map>
+#include <memory>
 #include <set>
 
 #include "launch/host_link.h"
@@ -43,17 +44,19 @@ class HostTree {
   std::vector<const Standing*> standings(const Standing& own);
   void tell_followers(const HostLink::Words& words);
 
+  // Of a host that is lower or sought.
+  bool answers(int index) const;
   bool is_gone(int index) const { return dials_.contains(index) && dials_.at(index).found_nobody; }
 
  private:
   struct Dial {
-    std::optional<HostLink> link;
+    std::unique_ptr<HostLink> link;
     Duration due_at{};
     bool found_nobody = false;
   };
   struct Follower {
     HostLink link;
-    std::optional<Standing> standing;
+    std::unique_ptr<Standing> standing;  // Null until it has said one.
   };
 
   int64_t room_for_strangers() const;

@@ -80,13 +80,16 @@ Roll next_roll(const Standings& present, const Roll& last) {
 
   const Standing* loss = first_in(State::kLostOwnRank, present, last);
   if (loss == nullptr) loss = first_in(State::kLostPeer, present, last);
+  // A generation that was refused has logged nothing of its own cause.
   if (loss != nullptr) {
     ++next.restarts;
     next.cause = loss->error;
   } else if (!newcomers.empty()) {
-    next.cause = fmt::format("{} returned", fmt::join(newcomers, " and "));
+    const std::string earlier = was_refused && last.newcomers.empty() ? last.cause + "; then " : "";
+    next.cause = fmt::format("{}{} returned", earlier, fmt::join(newcomers, " and "));
   } else {
-    next.cause = was_refused && !last.cause.empty() ? last.cause : "a host returned, but did not stay";
+    const bool is_retry = was_refused && (last.newcomers.empty() || next.hosts.size() == last.hosts.size());
+    next.cause = is_retry ? last.cause : "a host returned, but did not stay";
   }
   return next;
 }

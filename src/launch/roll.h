@@ -101,8 +101,9 @@ struct Decision {
 const Roll& newest_roll(const Attendance& attendance);
 
 // The first generation has all hosts. For a later one, the members of the last that are not provably gone vote: it
-// takes more than half of them, or half with the lowest. Of two sets that are cut off from each other, at most one can
-// have that.
+// takes more than half of them, or half with the lowest. Of two sets that come from one generation, at most one can
+// have that. A set that was left behind can win later, if it learns of deaths on the other side but cannot reach the
+// rest.
 Decision decide(const Attendance& attendance, const Seat& seat);
 
 }  // namespace shardtune::launch

@@ -59,8 +59,8 @@ RollCall::RollCall(const Launch& launch, Options options)
     own_.host.address = chosen_address_.empty() && !comm::is_loopback(routed) ? routed : chosen_address_;
   }
   own_.meeting.host = chosen_address_.empty() ? own_.host.address : chosen_address_;
-  tree_.emplace(credentials_of(launch), std::move(listener), own_.host.port, comm::Address{master_.host, master_.port},
-                longest_silence_);
+  tree_ = std::make_unique<HostTree>(credentials_of(launch), std::move(listener), own_.host.port,
+                                     comm::Address{master_.host, master_.port}, longest_silence_);
 }
 
 comm::Descriptor RollCall::listen_at_free_port(int& port) const {
@@ -81,7 +81,7 @@ void RollCall::stand(Standing::State state, const std::string& error) {
 }
 
 void RollCall::take_turn(Duration longest_wait) {
-  expect(tree_.has_value(), "no roll call in a rank");
+  expect(tree_ != nullptr, "no roll call in a rank");
   HostTree& tree = *tree_;
   tree.await_news(longest_wait);
   now_ = clock_.read();
@@ -109,8 +109,6 @@ void RollCall::call_roll() {
     indices.insert(one->host.index);
   }
   have_come_.insert(indices.begin(), indices.end());
-  if (std::exchange(present_, tokens) != tokens) changed_at_ = now_;
-  attendance.is_settled = now_ - changed_at_ >= kTimeToSettle;
 
   const Roll& last = newest_roll(attendance);
   tree_->learn(last);
@@ -118,7 +116,14 @@ void RollCall::call_roll() {
     if (!own_.waits() || indices.contains(member.index)) continue;
     sought_.insert(member.index);
     if (tree_->is_gone(member.index) || locks_.is_gone(member)) attendance.gone.insert(member.index);
+    // It will come, and may know of a newer generation.
+    if (tree_->answers(member.index)) changed_at_ = now_;
   }
+  // News of one host's end may come over a link that is just back, ahead of the other hosts.
+  if (present_ != tokens || gone_ != attendance.gone) changed_at_ = now_;
+  present_ = std::move(tokens);
+  gone_ = attendance.gone;
+  attendance.is_settled = now_ - changed_at_ >= kTimeToSettle;
   adopt(decide(attendance, seat_));
 }
 

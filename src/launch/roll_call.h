@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 
 #include "launch/host_tree.h"
@@ -60,18 +61,19 @@ class RollCall {
   std::string chosen_address_;  // Of GLOO_SOCKET_IFNAME.
   Standing own_;
   HostLink::Words own_words_;
-  std::optional<HostTree> tree_;
+  std::unique_ptr<HostTree> tree_;  // Null in a rank.
   LifeLocks locks_;
   Decision decision_;
   HostLink::Words decision_words_;
   std::vector<std::string> present_;  // Tokens, as the caller last saw them.
   std::set<int> sought_;              // Members that it misses.
+  std::set<int> gone_;                // Those of them that have ended.
   std::set<int> have_come_;
   std::string announced_;
 
   comm::AwakeClock clock_;
   comm::Duration now_{};
-  comm::Duration changed_at_{};  // When `present_` did.
+  comm::Duration changed_at_{};  // When `present_` or `gone_` did.
   comm::Duration looked_at_{};   // At the run's folder.
   comm::Duration waited_{};      // In vain, since the last generation that was not refused.
   comm::Duration retry_after_{};

@@ -45,6 +45,10 @@ bool has_finished(const recipe::Recipe& request) {
   }
 }
 
+bool has_returned(const launch::Roll& roll, launch::Seat seat) {
+  return roll.generation > 1 && roll.newcomers.contains(seat.index);
+}
+
 // The generations of one launcher.
 class Restarts {
  public:
@@ -87,7 +91,7 @@ class Restarts {
       try {
         ending = run_generation(roll, seat);
       } catch (const RunError& error) {
-        roll_call.leave(State::kFailed, error.what());
+        if (!has_returned(roll, seat)) roll_call.leave(State::kFailed, error.what());
         throw;
       }
       recipe_ = trail_.follow(recipe_);
@@ -138,6 +142,13 @@ class Restarts {
       // It is not for want of ranks, and the others did well without this host.
       if (roll.newcomers.contains(seat.index) && roll.ranks() >= roll.ranks_before) throw;
       if (!undo_shrinking(error) && !roll.newcomers.empty()) log::warn("{}", error.what());
+      return {State::kRefused, error.what()};
+    } catch (const launch::Stopped&) {
+      throw;
+    } catch (const RunError& error) {
+      // A host that returns in bad shape must not end the run. An error that is not its own will come again.
+      if (roll.newcomers.empty() || roll.newcomers.contains(seat.index)) throw;
+      log::warn("{}", error.what());
       return {State::kRefused, error.what()};
     }
   }

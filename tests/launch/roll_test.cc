@@ -45,7 +45,7 @@ class Fleet {
 
   // Also starts the hosts of a new roll.
   Decision call(const std::vector<int>& present, const Attendance& attendance = {.is_settled = true}) {
-    const Decision decision = look(present, attendance);
+    Decision decision = look(present, attendance);
     for (const int index : present) {
       Standing& one = standings_[index];
       if (decision.roll.generation <= one.last.generation || !decision.roll.has(one.host)) continue;
@@ -179,7 +179,9 @@ TEST(Roll, HostsThatWereRefusedWaitUnlessNoneIsMissing) {
   EXPECT_EQ(fleet.look({0}).text, "host 1, since the run cannot go on with the rest: no room");
   const Roll retry = fleet.look({0}, {.may_retry = true}).roll;
   EXPECT_EQ(std::tuple(retry.generation, retry.restarts, retry.cause), std::tuple(3, 1, "a loss"));
-  EXPECT_EQ(fleet.call({0, 1}).roll.ranks_before, 4);
+  const Roll whole = fleet.call({0, 1}).roll;
+  EXPECT_EQ(whole.ranks_before, 4);
+  EXPECT_EQ(whole.cause, "a loss; then host 1 (h) returned");
   fleet.end_all(HostState::kRefused, "no room");
   EXPECT_EQ(fleet.look({0, 1}).kind, Outcome::kRefuse);
 }

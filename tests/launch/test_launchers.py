@@ -80,7 +80,7 @@ def test_a_batch_script_without_srun_trains_alone(hosts, job):
 
 def test_standalone_torchrun_restarts_a_killed_rank_from_the_checkpoint(hosts, job):
     torchrun = [program("torchrun"), "--no-python", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
-    agent = hosts[0].start(*torchrun, *job.command(*LONG))
+    agent = hosts[0].start(*torchrun, *job.command(*LONG, "fault_tolerance.shadow=false"))
     job.wait_for_step(4)
     os.kill(agent.ranks()[1], signal.SIGKILL)
     agent.ends()

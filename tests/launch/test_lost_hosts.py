@@ -105,30 +105,36 @@ def test_the_first_host_dies_with_its_link_and_is_started_again(hosts, job, faul
     assert hashes(job) == faultless
 
 
-def test_of_three_hosts_one_loses_a_rank_the_first_dies_and_a_stranger_is_refused(hosts, job, faultless):
-    """With the usual timeout, which nothing here may cost."""
+def test_of_three_hosts_one_loses_a_rank_the_first_dies_and_bad_replacements_are_dropped(hosts, job, faultless):
+    """With a timeout that nothing here may wait for."""
     flags = ["--nnodes=2:3", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=2"]
-    drill = Drill(job, 6, 9)
+    flags.append("fault_tolerance.timeout=1h")
+    drill = Drill(job, 6, 9, 11)
     drill.run.arm("kill:forward:3:2")
 
     def start(index, *words):
         command = job.command(*RECIPE, "checkpoint.every=0", *flags, f"--node-rank={index}", *words)
         return hosts[0].start(*command, env=drill.env)
 
-    began = time.monotonic()
     first, second, third = start(0), start(1, "--nproc=1:2"), start(2, "--nproc=1:2")
     drill.reach(6)
     first.kill()
     drill.reach(9)
-    assert time.monotonic() - began < 60
     stranger = start(0, "optimizer.lr=0.5")
     stranger.says("waiting for the end of a step")
     time.sleep(0.5)
-    drill.release()
+    drill.release(before=10)
     assert "start every rank with the same recipe" in stranger.ends(2)
+    drill.reach(11)
+    drill.run.arm("fail:load:0")
+    ailing = start(0)
+    ailing.says("waiting for the end of a step")
+    time.sleep(0.5)
+    drill.release()
+    ailing.ends(1)
     assert "turned away" not in second.ends() + third.ends()
     drill.check_lines()
-    assert drill.restarts() == [(2, 4), (5, 3), (9, 3)]
+    assert drill.restarts() == [(2, 4), (5, 3), (9, 3), (11, 3)]
     assert "rank 2 was ended by signal 9" in drill.reasons()[0]
     assert hashes(job) == faultless
 
@@ -205,8 +211,9 @@ def test_a_host_of_another_job_is_turned_away(hosts, job, on_first, on_second, e
 
 
 def test_torchrun_gains_an_agent_loses_a_worker_and_loses_the_agent(hosts, job, faultless):
+    """The new agent gets rank 0, as its host has the lower name, and only the other knows that the run has begun."""
     torchrun = [shutil.which("torchrun") or unavailable("needs torchrun"), "--no-python", "--nnodes=1:2"]
-    torchrun += ["--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-endpoint=alpha", "--rdzv-id=job"]
+    torchrun += ["--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-endpoint=beta", "--rdzv-id=job"]
     torchrun.append("--rdzv-conf=last_call_timeout=4,keep_alive_interval=1")
     drill = Drill(job, 3, 9)
     drill.run.arm("kill:forward:6:1")
@@ -216,9 +223,9 @@ def test_torchrun_gains_an_agent_loses_a_worker_and_loses_the_agent(hosts, job, 
         env = drill.env | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
         return host.start(*torchrun, f"--nproc-per-node={ranks}", f"--log-dir={host.folder}", *command, env=env)
 
-    first = start(hosts[0], 1)
+    first = start(hosts[1], 1)
     drill.reach(3)
-    second = start(hosts[1], 2)
+    second = start(hosts[0], 2)
     first.says("closing signal SIGTERM")
     drill.reach(9)
     second.kill()

@@ -26,6 +26,7 @@ def start(cluster, *words, faults=(), env=None):
 
 def test_a_dead_and_a_frozen_rank_are_reaped_and_the_run_shrinks(cluster):
     words = ["--nproc=2:3", "--max-restarts=2", "fault_tolerance.timeout=1s", "checkpoint.resume=none"]
+    words.append("fault_tolerance.shadow=false")
     run, process = start(cluster, *SHARDED, *words, faults=["kill:forward:4:2", "freeze:forward:6:1"])
     process.ends()
     killed, frozen = run.events("restart")
