@@ -26,6 +26,8 @@ class ChannelLost : public RunError {
 enum class Request : uint32_t {
   kHello,     // Comes first. Ends the connections of other generations, and any earlier one of this rank.
   kSurvey,    // For the Inventory.
+  kToDisk,    // Moves what it has in memory to a folder.
+  kEnd,       // The run is over, so no keeper takes this one's place.
   kAdopt,     // Begins an epoch, and keeps only the state of a commit, if one is given.
   kListen,    // At an address, for the ranks of other hosts.
   kPrepare,   // Makes room for a schema, unless it has that.

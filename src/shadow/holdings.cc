@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstring>
 #include <ranges>
@@ -14,6 +15,14 @@ namespace shardtune::shadow {
 namespace {
 
 constexpr int64_t kUpdatedAtOnce = 1 << 16;
+constexpr int64_t kMovedAtOnce = 1 << 23;  // Bytes, in whole pages.
+
+File file_in(const fs::path& folder, int64_t bytes) {
+  create_folder(folder);
+  File file = File::create_unnamed(folder, "shadows");
+  file.resize(bytes);
+  return file;
+}
 
 ops::Matrix as_words(std::span<std::byte> bytes, ops::DType type) {
   const int64_t count = std::ssize(bytes) / ops::bytes_of(type);
@@ -23,11 +32,7 @@ ops::Matrix as_words(std::span<std::byte> bytes, ops::DType type) {
 }  // namespace
 
 Holdings::Holdings(Schema schema, const fs::path& folder) : schema_(std::move(schema)) {
-  if (!folder.empty()) {
-    create_folder(folder);
-    file_ = File::create_unnamed(folder, "shadows");
-    file_->resize(schema_.bytes());
-  }
+  if (!folder.empty()) file_ = file_in(folder, schema_.bytes());
   void* const memory =
       mmap(nullptr, schema_.bytes(), PROT_READ | PROT_WRITE,
            file_ ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, file_ ? file_->descriptor() : -1, 0);
@@ -54,6 +59,25 @@ int64_t Holdings::bytes_in_memory() const {
 
 void Holdings::expect_all_parts(bool all) const {
   if (!is_on_disk()) madvise(memory_, schema_.bytes(), all ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+
+void Holdings::move_to_disk(const fs::path& folder, const std::function<void()>& meanwhile) {
+  if (is_on_disk()) return;
+  File file = file_in(folder, schema_.bytes());
+  std::vector<Range> places;
+  for (const Part& part : parts()) std::ranges::copy(schema_.bytes_of(part.range), std::back_inserter(places));
+  places = merged(std::move(places));
+  for (const Range& place : places) file.reserve(place.first, place.count);
+  shard::for_each_range(schema_.bytes(), kMovedAtOnce, [&](Range stretch) {
+    for (const Range& place : places) {
+      if (const Range held = overlap(place, stretch); held.count > 0) file.write_at(held.first, bytes(held));
+    }
+    if (mmap(memory_ + stretch.first, stretch.count, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.descriptor(),
+             stretch.first) == MAP_FAILED)
+      throw RunError("cannot map a file in {}: {}", folder.string(), std::strerror(errno));
+    meanwhile();
+  });
+  file_ = std::move(file);
 }
 
 std::span<std::byte> Holdings::bytes(Range place) const {

@@ -27,6 +27,9 @@ class Holdings {
   // Huge pages are quicker to fill, but around scattered parts they would take far more than those need.
   void expect_all_parts(bool all) const;
 
+  // Frees the memory as it goes, and calls `meanwhile` often. If it throws RunError, nothing is lost.
+  void move_to_disk(const fs::path& folder, const std::function<void()>& meanwhile);
+
   // The memory at a place that the schema gives.
   std::span<std::byte> bytes(Range place) const;
 

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <condition_variable>
 #include <list>
@@ -27,6 +28,11 @@ comm::Descriptor next_caller(int listener) {
     if (caller.is_open()) return caller;
     std::this_thread::sleep_for(kBetweenPulses);  // Descriptors may have run out.
   }
+}
+
+fs::path folder_in(const Json& details) {
+  const std::vector<uint8_t> name = details.at("folder");
+  return std::string(name.begin(), name.end());
 }
 
 // One rank's connection.
@@ -90,6 +96,7 @@ class Keeper {
     if (request == Request::kRead) return channel.reply_with_bytes(holdings()->bytes(range));
     if (request == Request::kWrite) return channel.receive(claimed(session).bytes(range));
     const Json details = channel.receive_json(range.count);
+    if (request == Request::kEnd) end(session);
     if (request == Request::kCommit) return commit(session, commit_from(details));
     try {
       channel.reply(answer(session, request, details));
@@ -109,6 +116,9 @@ class Keeper {
         return {{"port", port_at(details.at("address"))}, {"token", token_}};
       case Request::kClaim:
         return {{"missing", describe(claim(session, commit_from(details.at("commit")), details.at("ranges")))}};
+      case Request::kToDisk:
+        holdings()->move_to_disk(folder_in(details), [&] { session.channel.pulse(); });
+        break;
       case Request::kAdopt:
         adopt(session, details);
         break;
@@ -155,6 +165,14 @@ class Keeper {
             {"bytes", holdings_ ? holdings_->bytes_in_memory() : 0}};
   }
 
+  // The memory goes before the reply, since the launcher's next run may need it.
+  [[noreturn]] void end(Session& session) {
+    const std::scoped_lock lock(mutex_);
+    holdings_.reset();
+    session.channel.reply(Json::object());
+    _exit(0);
+  }
+
   Inventory inventory() {
     const std::scoped_lock lock(mutex_);
     if (!holdings_) return {name_, epoch_, run_, 0, commit_};
@@ -188,8 +206,7 @@ class Keeper {
   void prepare(const Json& details) {
     const std::scoped_lock lock(mutex_);
     const std::string schema = details.at("schema");
-    const std::vector<uint8_t> name = details.at("folder");
-    const fs::path folder = std::string(name.begin(), name.end());
+    const fs::path folder = folder_in(details);
     const bool moves = holdings_ && holdings_->is_on_disk() == folder.empty() && details.at("may_move").get<bool>();
     if (!holdings_ || holdings_->schema().text() != schema || moves) {
       holdings_.reset();

@@ -39,6 +39,7 @@ void supervise(const Process& launcher) {
     while (!keeper.poll()) {
       if (sigtimedwait(&awaited, nullptr, &kBetweenLooks) == kSignalToEnd || !launcher.is_alive()) return;
     }
+    if (const ProcessExit exit = keeper.wait(); exit.signal == 0 && exit.status == 0) return;
     std::this_thread::sleep_for(kBeforeNextKeeper);
   }
 }
@@ -70,10 +71,11 @@ std::string KeeperProcess::start() {
   return name_;
 }
 
-std::string start_keeper_beside_agent() {
+std::string start_keeper_beside_agent(const fs::path& output) {
   const std::optional<Process> agent = elastic_agent();
   if (!agent) return "";
-  std::string name = fmt::format("{}-{}-{}-{}", kProcessName, geteuid(), agent->id, agent->start);
+  std::string name = fmt::format("{}-{}-{}-{}-{:x}", kProcessName, geteuid(), agent->id, agent->start,
+                                 fs::hash_value(fs::absolute(output)));
   const KeeperDescriptors own{listen_at_name(name)};
   if (own.listener.is_open()) fork_detached(own.numbers(), [&] { supervise(*agent); });
   return name;

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "base/file.h"
 #include "base/process.h"
 
 // Starting a host's keeper. It runs under a supervisor, which holds its socket and starts an empty keeper in its place
@@ -25,8 +26,9 @@ class KeeperProcess {
   std::string name_;
 };
 
-// For a worker of torchrun, which starts the keeper unless another worker of this agent has. It ends with the agent.
-// Returns the name of its socket, or nothing if the agent cannot be found.
-std::string start_keeper_beside_agent();
+// For a worker of torchrun, which starts the keeper unless another worker of this agent has. It ends with the agent, or
+// by `end_keeper`. A worker may be a script that trains several runs, so each `output` has its own. Returns the name of
+// its socket, or nothing if the agent cannot be found.
+std::string start_keeper_beside_agent(const fs::path& output);
 
 }  // namespace shardtune::shadow

@@ -5,6 +5,7 @@
 
 #include "base/json.h"
 #include "base/log.h"
+#include "comm/hand_over.h"
 #include "ops/gpu/settled_values.h"
 
 namespace shardtune::shadow {
@@ -126,10 +127,8 @@ void Shadow::seed_keepers() {
 
 // A keeper that moves between memory and disk starts empty.
 void Shadow::prepare(Channel& channel, bool may_move) const {
-  // A path need not be UTF-8.
-  const std::string folder = options_.folder;
   channel.ask(Request::kPrepare, {{"schema", state_.schema().text()},
-                                  {"folder", std::vector<uint8_t>(folder.begin(), folder.end())},
+                                  {"folder", describe_folder(options_.folder)},
                                   {"may_move", may_move},
                                   {"is_alone", is_alone_},
                                   {"epoch", epoch_},
@@ -224,6 +223,7 @@ void Shadow::seed_anew(const std::string& cause) {
 }
 
 void Shadow::hand_over() {
+  const comm::HandOver under_way;
   // From here on nothing reaches the shadow, which must not get the zeros that are left behind.
   is_ending_ = true;
   const std::scoped_lock lock(mutex_);

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file.h"
 #include "comm/group.h"
 #include "shadow/channel.h"
 #include "shadow/inventory.h"
@@ -30,10 +31,14 @@ struct Greeting {
   int64_t bytes_in_memory = 0;
   std::vector<std::string> keepers;  // Of all hosts, in the order of their ranks,
   int64_t epoch = 0;                 // and the highest among them.
+  std::vector<std::string> keeper_of_rank;
 };
 
 // Returns the keeper's reply.
 Json say_hello(Channel& channel, uint64_t generation, int rank);
+
+// A path need not be UTF-8.
+Json describe_folder(const fs::path& folder);
 
 struct Survey {
   KeeperAddress address;
@@ -41,10 +46,19 @@ struct Survey {
   bool has_keepers = false;          // On any host,
   bool has_history = false;          // and whether one of them has served ranks before.
   int64_t kept_bytes = 0;            // Of this host's memory.
+  int64_t ranks_here = 1;            // That have this host's keeper as their own,
+  int64_t ranks_kept = 1;            // and whose shadows it is to hold.
 };
 
 // Every rank calls it, or else a launcher alone before it forks them. It changes nothing in the keepers, but cuts off
 // whatever is left of earlier ranks.
 Survey survey_keepers(const KeeperAddress& address, comm::Group& group);
+
+// Every rank calls it before any loads. Unless `folder` is empty, its host's keeper moves what it holds there. Returns
+// why that has failed, or nothing.
+std::string move_shadows_to_disk(const KeeperAddress& address, const fs::path& folder, comm::Group& group);
+
+// Once the run is over on all ranks. Any number of them may call it.
+void end_keeper(const KeeperAddress& address);
 
 }  // namespace shardtune::shadow

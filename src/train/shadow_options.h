@@ -15,7 +15,9 @@ namespace shardtune::training {
 shadow::KeeperAddress start_keeper(const recipe::Recipe& recipe, const launch::Launch& launch,
                                    shadow::KeeperProcess& own);
 
-// Nothing if the ranks have no business with the keepers. The same on all.
-std::optional<shadow::ShadowOptions> shadow_options(const PreparedRun& run, const launch::Launch& launch);
+// Every rank calls it before it takes its own memory, for which a keeper may have to make room. Nothing, on all of
+// them, if they have no business with the keepers.
+std::optional<shadow::ShadowOptions> arrange_shadows(const PreparedRun& run, const launch::Launch& launch,
+                                                     comm::Group& group);
 
 }  // namespace shardtune::training

@@ -71,9 +71,10 @@ class TrainingLoop final : public quorum::Host {
       rounds_ = std::make_unique<SamplingRounds>(run, engine_, group, rewards, [this] { stop_if_asked(); });
   }
 
-  Trained run(const launch::Launch& launch, comm::WatchedGroup* watched) {
+  Trained run(const launch::Launch& launch, const std::optional<shadow::ShadowOptions>& shadows,
+              comm::WatchedGroup* watched) {
     try {
-      begin(launch, watched);
+      begin(launch, shadows, watched);
       return train();
     } catch (const comm::PeerLost&) {
       if (shadow_) shadow_->hand_over();
@@ -86,12 +87,12 @@ class TrainingLoop final : public quorum::Host {
 
  private:
   // Loads the state, and gives the keepers what they lack of it.
-  void begin(const launch::Launch& launch, comm::WatchedGroup* watched) {
+  void begin(const launch::Launch& launch, const std::optional<shadow::ShadowOptions>& shadows,
+             comm::WatchedGroup* watched) {
     const Clock::time_point start = Clock::now();
     const std::optional<shadow::Recovery>& recovery = run_.shadows.recovery;
-    if (std::optional<shadow::ShadowOptions> options = shadow_options(run_, launch)) {
-      shadow_ = std::make_unique<shadow::Shadow>(*std::move(options), recovery, engine_.store, *engine_.kernels, group_,
-                                                 watched);
+    if (shadows) {
+      shadow_ = std::make_unique<shadow::Shadow>(*shadows, recovery, engine_.store, *engine_.kernels, group_, watched);
       if (shadow_->spans_hosts()) launch::ask_time_to_hand_over();
     }
     faults_.wipe_with([this] {
@@ -109,7 +110,8 @@ class TrainingLoop final : public quorum::Host {
   // The ranks before may have been lost between a commit and its line, or its checkpoint.
   void complete_step(const shadow::Commit& commit) {
     if (run_.logged_step < done_ && !commit.line.empty()) log_step(Json::parse(commit.line), /*is_late=*/true);
-    if (newest_.step < done_ && is_checkpoint_due(newest_.step)) start_checkpoint();
+    // Each start counts the automatic interval anew, so restarts could otherwise put off every checkpoint.
+    if (newest_.step < done_ && (!plan_.checkpoint.every || is_checkpoint_due(newest_.step))) start_checkpoint();
   }
 
   void listen_for_gradients() {
@@ -593,7 +595,8 @@ void run_training(const PreparedRun& run, const launch::Launch& launch, comm::Gr
   run::RunLog log(group.rank() == 0, output.path(), run.plan.length.steps, run.first_step - 1, run.footprint);
   const bool has_rewards = group.rank() == 0 && run.plan.objective.name == objective::Loss::kGrpo;
   const auto rewards = has_rewards ? std::make_unique<reward::Rewards>(run.plan.objective, run.plan.eval) : nullptr;
-  const Trained trained = TrainingLoop(run, group, output, log, rewards.get()).run(launch, watched);
+  const std::optional<shadow::ShadowOptions> shadows = arrange_shadows(run, launch, group);
+  const Trained trained = TrainingLoop(run, group, output, log, rewards.get()).run(launch, shadows, watched);
   end_run(run, trained, launch, group, output, log, rewards.get());
 }
 

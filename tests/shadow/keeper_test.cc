@@ -26,9 +26,8 @@ class KeeperTest : public ::testing::TestWithParam<bool> {
   Channel connect(uint64_t generation, int rank = 0) {
     Channel channel = Channel::dial(address_.name, kPatience);
     process_ = say_hello(channel, generation, rank).at("process");
-    const std::string folder = GetParam() ? scratch_.path().string() : "";
     channel.ask(Request::kPrepare, {{"schema", schema_.text()},
-                                    {"folder", std::vector<uint8_t>(folder.begin(), folder.end())},
+                                    {"folder", describe_folder(GetParam() ? scratch_.path() : "")},
                                     {"may_move", true},
                                     {"is_alone", false},
                                     {"epoch", generation},
@@ -114,6 +113,18 @@ TEST_P(KeeperTest, AsksOnlyForWhatItLacksAndDropsWhatNobodyClaims) {
   ASSERT_EQ(parts.size(), 1);
   EXPECT_EQ(describe(std::vector{parts[0].range}).dump(), "[[1024,1024]]");
   EXPECT_EQ(claim(channel, {{7, 9}}, kAll), "[[0,4096]]");
+}
+
+TEST_P(KeeperTest, MovesToDiskOrElseLosesNothing) {
+  before_commit(0, kAll);
+  comm::Alone alone;
+  write_file_atomically(scratch_.path() / "file", "");
+  EXPECT_EQ(move_shadows_to_disk(address_, scratch_.path() / "file", alone).empty(), GetParam());
+  EXPECT_EQ(move_shadows_to_disk(address_, scratch_.path(), alone), "");
+  EXPECT_EQ(survey().kept_bytes, 0);
+  Channel channel = Channel::dial(address_.name, kPatience);
+  say_hello(channel, 2, 0);
+  expect_own_bits(channel);
 }
 
 TEST_P(KeeperTest, IsReplacedByAnEmptyOneIfItDies) {

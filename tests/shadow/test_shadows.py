@@ -2,15 +2,18 @@
 
 import json
 import os
+import re
+import shlex
+import shutil
 import signal
 from functools import cache
 from pathlib import Path
 
 import pytest
-from harness import BIN, shardtune
+from harness import BIN, shardtune, unavailable
 from letters import make_letters_model, text_rows
 from processes import is_running
-from reference import make_model, read_lines, write_lines
+from reference import make_model, read_lines, read_tensors, write_lines
 from replicas import Job, RunFiles, free_port, wait_until
 from rollouts import SAMPLING, make_policy, prompt_rows, reward_command
 
@@ -49,6 +52,20 @@ def restarts(run):
 def keeper_of(process):
     (supervisor,) = process.keepers()
     return supervisor, int(Path(f"/proc/{supervisor}/task/{supervisor}/children").read_text())
+
+
+def private_bytes(process):
+    return int(re.search(r"RssAnon:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())[1]) << 10
+
+
+def with_just_room_for_shadows(cluster, ranks):
+    """Settings for a larger model, and the bytes of all its shadows."""
+    model = make_model(cluster.folder / "wide", hidden_size=192, intermediate_size=768, num_hidden_layers=4)
+    words = [f"model={model}", *SHARDED, "parallel.offload=none", "train.recompute=false", "train.batch=2"]
+    plan = shardtune("plan", *cluster.recipe, *words, f"--nproc={ranks}", "fault_tolerance.shadow=true", "--json")
+    limit = json.loads(plan.stdout)["peak_host_bytes"] + (1 << 20)
+    weights = sum(tensor.numel() for tensor in read_tensors(model).values())
+    return [*words, f"parallel.memory_limit={limit}B"], 16 * weights
 
 
 @pytest.fixture(scope="module")
@@ -198,16 +215,56 @@ def test_the_shadow_has_the_ranks_own_bits(cluster, settings_of, name):
 
 @pytest.mark.parametrize(("setting", "later"), [("true", ("shadows", 4, 2)), ("auto", ("start", 0, 2))])
 def test_shadows_that_no_longer_fit_are_loaded_and_then_go_to_disk_or_are_given_up(cluster, setting, later):
-    model = make_model(cluster.folder / "wide", hidden_size=192, intermediate_size=768, num_hidden_layers=4)
-    words = [f"model={model}", *SHARDED, "parallel.offload=none", "train.recompute=false", "train.batch=2"]
-    plan = shardtune("plan", *cluster.recipe, *words, "--nproc=3", "fault_tolerance.shadow=true", "--json")
-    words += [f"parallel.memory_limit={json.loads(plan.stdout)['peak_host_bytes'] + (1 << 20)}B"]
+    words, shadow_bytes = with_just_room_for_shadows(cluster, 3)
     words += [f"fault_tolerance.shadow={setting}", "--nproc=2:3", "--max-restarts=2"]
-    run, said = finished(cluster, "run", *words, faults=["kill:update:2", "kill:update:4"])
+    run, process = start(cluster, "run", *words, faults=["kill:update:2", "hold:load:2", "kill:update:4"])
+    wait_until(run.is_held)
+    assert private_bytes(keeper_of(process)[1]) < shadow_bytes / 2, "the ranks are about to need that memory"
+    run.release()
+    said = process.ends()
     assert "going on from the shadows, after step 2" in said
     assert ("shadows on disk" in said) == (setting == "true")
     assert restarts(run)[-1] == later
-    assert len(run.metrics()) == 6
+    cluster.set(words[0], "train.batch=2")
+    cluster.assert_equals_one_rank(run, run.metrics(), start=cluster.folder / "wide")
+
+
+def test_a_small_host_keeps_a_large_ones_shadows_on_disk(cluster):
+    words, shadow_bytes = with_just_room_for_shadows(cluster, 4)
+    words += ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}", "--max-restarts=1"]
+    run, large = start(cluster, "run", *words, "--nproc=3", "--node-rank=0", faults=["hold:forward:3"])
+    _, small = start(cluster, "run", *words, "--nproc=1", "--node-rank=1", log="small")
+    wait_until(run.is_held)
+    held_by_large, held_by_small = (private_bytes(keeper_of(host)[1]) for host in (large, small))
+    assert held_by_small < held_by_large - shadow_bytes / 8
+    run.arm("kill:forward:4:1")
+    run.release()
+    assert "too little memory for the shadows of one with more ranks" in large.ends()
+    small.ends()
+    assert restarts(run) == [("shadows", 3, 4)]
+
+
+def test_restarts_do_not_put_off_the_automatic_checkpoint(cluster, faultless):
+    words = [*SAME_BITS, "checkpoint.every=auto", "--max-restarts=1"]
+    run, _ = finished(cluster, "run", *words, faults=["kill:forward:4"])
+    assert [line["step"] for line in run.events("save")] == [3, 6, 6]
+    assert outcome(run) == faultless
+
+
+def test_the_runs_of_one_torchrun_worker_share_no_shadows(cluster, faultless):
+    """The first fails and leaves its shadows. The third has the folder of the second, which has finished."""
+    failed, run = RunFiles(cluster.folder / "failed"), RunFiles(cluster.folder / "run")
+    failed.arm("fail:forward:3")
+
+    def train(files, *words):
+        command = ["env", f"SHARDTUNE_DRILL={files.drill}", BIN / "shardtune", "train", *cluster.recipe, *SAME_BITS]
+        return shlex.join(map(str, [*command, f"output={files.output}", *words]))
+
+    script = [f"! {train(failed)}", train(run, "optimizer.lr=5e-3"), f"rm -r {run.output}", train(run)]
+    torchrun = [shutil.which("torchrun") or unavailable("needs torchrun"), "--standalone", "--max-restarts=1"]
+    said = cluster.run("torchrun", [*torchrun, "--no-python", "sh", "-c", " && ".join(script)]).ends()
+    assert said.count("shadows in memory") == 3 and "from the shadows" not in said
+    assert outcome(run) == faultless
 
 
 def test_what_a_run_without_shadows_is_told(cluster):
