@@ -4,12 +4,14 @@
 
 #include "base/quantity.h"
 #include "base/untrusted_json.h"
+#include "crypto/sha256.h"
 #include "export/peft_config.h"
 
 namespace shardtune::exporting {
 namespace {
 
 constexpr int64_t kLargestCard = int64_t{16} << 20;
+constexpr std::string_view kHashOpening = "\n<!-- shardtune ";
 
 // The one-line licence keys of a card's front matter, as they stand.
 std::string licence_lines(const fs::path& card) {
@@ -46,6 +48,12 @@ std::string start_of_card(const Origin& origin, std::string_view library, std::s
   if (origin.on_hub) card += fmt::format("base_model: {}\n", origin.name);
   return card + fmt::format("tags:\n- shardtune\n---\n\n# {}{}\n\n| | |\n| --- | --- |\n| Base model | {} |\n",
                             short_name(origin.name), after_name, origin.on_hub ? origin.name : short_name(origin.name));
+}
+
+std::string with_its_hash(std::string_view card) {
+  crypto::Sha256 hash;
+  hash.add(card);
+  return fmt::format("{}{}{} -->\n", card, kHashOpening, hash.finish().substr(0, 12));
 }
 
 }  // namespace
@@ -85,8 +93,13 @@ print(generate({}))
 }
 
 std::string brief_card(const Origin& origin, bool is_adapter, const std::string& evaluation) {
-  return start_of_card(origin, is_adapter ? "peft" : "transformers", is_adapter ? ", an adapter" : ", fine-tuned") +
-         "\nWritten by shardtune. The base model's licence applies.\n" + evaluation;
+  return with_its_hash(
+      start_of_card(origin, is_adapter ? "peft" : "transformers", is_adapter ? ", an adapter" : ", fine-tuned") +
+      "\nWritten by shardtune. The base model's licence applies.\n" + evaluation);
+}
+
+bool is_untouched_card(std::string_view text) {
+  return text == with_its_hash(text.substr(0, text.rfind(kHashOpening)));
 }
 
 }  // namespace shardtune::exporting

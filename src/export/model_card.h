@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "export/model_plan.h"
 
@@ -14,5 +15,8 @@ std::string model_card(const ModelInputs& inputs, const ModelPlan& plan);
 
 // The same for a result that leaves as it was saved. `evaluation` is as in ModelInputs.
 std::string brief_card(const Origin& origin, bool is_adapter, const std::string& evaluation);
+
+// Whether it is a brief card that nobody has edited. Such a card ends with a hash of the rest.
+bool is_untouched_card(std::string_view text);
 
 }  // namespace shardtune::exporting

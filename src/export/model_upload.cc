@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "base/disk_space.h"
+#include "base/log.h"
 #include "export/companion_files.h"
+#include "export/model_card.h"
 #include "export/model_folder.h"
 #include "model/adapter.h"
 #include "weights/model_index.h"
@@ -67,6 +69,10 @@ std::string push_files(const fs::path& path, const hub::UploadOptions& options,
   if (card) files.emplace_back("README.md", hub::Body::of(*card));
   for (const hub::LocalFile& file : files) hub::check_can_be_published(file, settings);
   hub::Upload upload(settings, options);
+  if (const auto present = card ? upload.present_card() : std::nullopt; present && !is_untouched_card(*present)) {
+    log::warn("the repository keeps its own README.md; check any scores in it, or delete it there and push again");
+    files.pop_back();
+  }
   upload.check_card(files);
   upload.add(files);
   if (fs::is_directory(path) && std::ranges::any_of(files, is_model_file, &hub::LocalFile::path)) {

@@ -10,7 +10,8 @@
 // address, and throw as hub::Upload does.
 namespace shardtune::exporting {
 
-// Sends a file, or all of a folder's files but the hidden ones, as they are. A `card` goes with them as README.md.
+// Sends a file, or all of a folder's files but the hidden ones, as they are. A `card` goes with them as README.md,
+// unless the repository has one that somebody has written or edited.
 std::string push_files(const fs::path& path, const hub::UploadOptions& options,
                        const std::optional<std::string>& card = std::nullopt);
 

@@ -78,7 +78,8 @@ Upload::Upload(Settings settings, UploadOptions options) : client_(std::move(set
     head = {};  // It has no commit yet. If anything else is wrong, the next request says so.
   }
   check_audience(head.is_public, created);
-  if (!head.commit.empty()) present_ = client_.list(options_.repo, head.commit, Client::Patience::kRetry);
+  head_ = head.commit;
+  if (!head_.empty()) present_ = client_.list(options_.repo, head_, Client::Patience::kRetry);
   if (options_.only_new && present_.size() > present_.count(".gitattributes") && !created) {
     const std::string cause = options_.repo + " exists, so nothing was sent";
     throw CodedError(ErrorCode{"repository_exists", cause},
@@ -163,6 +164,16 @@ std::vector<Upload::Verdict> Upload::ask_about(std::span<const Entry> entries) {
     }
   }
   return verdicts;
+}
+
+std::optional<std::string> Upload::present_card() {
+  if (!present_.contains("README.md")) return std::nullopt;
+  const RemoteFile file = client_.describe(options_.repo, head_, "README.md");
+  std::string text;
+  if (file.size > kMostSmallBytes) return text;
+  client_.read(file, 0,
+               [&](int64_t offset, std::string_view bytes) { text.replace(offset, std::string::npos, bytes); });
+  return text;
 }
 
 void Upload::check_card(std::span<const LocalFile> files) {

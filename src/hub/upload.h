@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -35,6 +36,9 @@ class Upload {
  public:
   // Creates the repository unless it exists.
   Upload(Settings settings, UploadOptions options);
+
+  // The README.md that the repository has now, if any. Of one that is too large to hold, only that it is there.
+  std::optional<std::string> present_card();
 
   // Throws InputError if the Hub would refuse the commit for the README.md among `files`. Call it before any is sent.
   void check_card(std::span<const LocalFile> files);
@@ -71,7 +75,8 @@ class Upload {
 
   Client client_;
   UploadOptions options_;
-  std::set<std::string> present_;  // The repository's files before the commit.
+  std::string head_;               // The last commit before this one, if there is any,
+  std::set<std::string> present_;  // and its files.
   std::vector<Entry> entries_;
   std::vector<std::string> deleted_;
   int64_t small_bytes_ = 0;

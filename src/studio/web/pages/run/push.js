@@ -72,7 +72,7 @@ export function pushCard(start, signal) {
       field(
         "Repository",
         repo,
-        "Nothing goes to a public one unless you say so. One that exists stays as visible as it is, and its model is replaced.",
+        "Nothing goes to a public one unless you say so. One that exists stays as visible as it is. A whole model replaces its model and its README.",
       ),
       field("Hub token", token, tokenState),
     ),
