@@ -26,6 +26,18 @@ def labelled(studio, run, **body):
     return list(csv.DictReader(io.StringIO(table, newline="")))
 
 
+def test_the_base_of_an_adapter_that_was_trained_further_is_the_earlier_run(served):
+    learning = SHORT | {"lora.rank": "8", "train.steps": "40", "optimizer.lr": "1e-2"}
+    finished(served, learning)
+    served.wait_for(served.submit("further", SHORT | {"model": "runs/mine"}), "finished")
+    request = {"messages": [{"role": "user", "content": "What is 1?"}], "max_tokens": 8}
+    base, earlier, start = (
+        served.post("/v1/chat/completions", request | {"model": model})["choices"][0]["message"]["content"]
+        for model in ("mine:base", "mine", "further:base")
+    )
+    assert base != earlier == start
+
+
 def test_a_labelled_file_has_every_row_with_the_answer_that_generate_gives(served):
     run = finished(served, SHORT | {"data.rename": "[question=prompt]"})
     served.get(f"{run}/download/labelled.csv", status=409)

@@ -13,6 +13,19 @@ struct Model {
   std::string version;
 };
 
+// With the adapter that the run went on from, if there is one.
+Words words_for_start(const RunState& run) {
+  recipe::Recipe start{.model = run.setting("model")};
+  if (run.setting("lora.init") != "none") start.lora.init = run.setting("lora.init");
+  // A run from the command line may have been started in another folder.
+  if (run.record.settings.empty() && run.step_of_weights > 0) start = run::PastRun(run.folder).recipe();
+  Words words = {start.lora.init.empty() ? start.model : start.lora.init};
+  if (!start.lora.init.empty()) words.push_back("model=" + start.model);
+  if (words[0].starts_with('-')) words[0].insert(0, "./");
+  if (!run.setting("revision").empty()) words.push_back("revision=" + run.setting("revision"));
+  return words;
+}
+
 Model model_of(const RunState& run, bool is_base) {
   Model model;
   if (!is_base) {
@@ -22,11 +35,7 @@ Model model_of(const RunState& run, bool is_base) {
   } else if (run.setting("train.from_scratch") == "true") {
     throw Refusal(Status::kBadInput, run.record.name + " started from random weights, so it has no base", "model");
   } else {
-    // A run from the command line may have been started in another folder.
-    const bool is_located = run.record.settings.empty() && run.step_of_weights > 0;
-    model = {{is_located ? run::PastRun(run.folder).recipe().model : run.setting("model")}};
-    if (model.arguments[0].starts_with('-')) model.arguments[0].insert(0, "./");
-    if (!run.setting("revision").empty()) model.arguments.push_back("revision=" + run.setting("revision"));
+    model = {words_for_start(run)};
   }
   std::ranges::move(options_to_load(run), std::back_inserter(model.arguments));
   return model;

@@ -15,7 +15,11 @@ namespace shardtune::studio {
 // What the routes work with.
 struct Services {
   explicit Services(const Options& given)
-      : options(given), workspace(given), runs(workspace, program), reports(runs, workspace, program), sessions(program) {}
+      : options(given),
+        workspace(given),
+        runs(workspace, program),
+        reports(runs, workspace, program),
+        sessions(program) {}
 
   // The models that chat and reports hold make room for a run.
   void make_room() {

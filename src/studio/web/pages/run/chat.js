@@ -78,10 +78,11 @@ function partnersOf(run, runs) {
  * @param {RunDetails} run
  * @param {[string, string]} partner
  */
-function speakersOf({ id, name }, [partner, label]) {
+function speakersOf({ id, name, resolved }, [partner, label]) {
   const tuned = { model: id, label: "Tuned model" };
   if (partner === NOBODY) return [tuned];
-  if (partner === BASE) return [{ model: `${id}:base`, label: "Base model" }, tuned];
+  const start = (resolved?.["lora.init"] ?? "none") === "none" ? "Base model" : "Before this run";
+  if (partner === BASE) return [{ model: `${id}:base`, label: start }, tuned];
   return [
     { model: partner, label },
     { model: id, label: name },
