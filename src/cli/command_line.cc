@@ -137,7 +137,7 @@ void add_verbs(CLI::App& app, Arguments& arguments) {
   CLI::App& data = add_verb(app, "data", "Show the training samples and what is trained in them", cli::data, arguments);
   add_recipe(data, arguments);
   data.add_flag("--json", arguments.json, "Print every sample's input_ids and labels, one to a line");
-  data.add_flag("--report", arguments.report, "Print the counts, lengths, problems and five samples as one JSON object")
+  data.add_flag("--report", arguments.report, "Print the counts, lengths, problems, findings and five samples as JSON")
       ->excludes("--json");
   data.add_option("--offset", arguments.offset, "The first of those five, from 0")
       ->check(CLI::Range(0, std::numeric_limits<int>::max()).description(""))

@@ -146,9 +146,8 @@ Contest Contest::hold(const Setting& setting) {
     finished += kProgressUnits;
   }
   if (base) {
-    const bool is_random = base->recipe.train.from_scratch;
-    const std::string phrase = is_random ? "the untrained model" : "the base model";
-    contest.rival = {is_random ? "Untrained model" : "Base model", phrase, trial.run(*base, phrase)};
+    contest.rival = Rival::start_of(base->recipe);
+    contest.rival->attempts = trial.run(*base, contest.rival->phrase);
     finished += kProgressUnits;
   } else if (set.is_labelled()) {
     contest.rival = constant_rival(setting, contest);

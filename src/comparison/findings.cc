@@ -176,10 +176,10 @@ Json describe_verdict(const Json& scores, const std::string& rival, int64_t rows
   const std::string unclear = scores_that_are("unclear", scores);
   const std::string start = fmt::format("On {}, the tuned model", counted(rows, "row"));
   if (better.empty() && worse.empty()) {
-    return verdict_of(
-        "unclear", "No clear difference",
-        fmt::format("{} and {} differ by no more than chance could explain. {}", start, rival,
-                    rows < 30 ? "So few rows can show only a large difference." : "Any real difference is small."));
+    return verdict_of("unclear", "No clear difference",
+                      fmt::format("{} and {} differ by no more than chance could explain. {}", start, rival,
+                                  rows < 30 ? "So few rows can show only a large difference."
+                                            : "A small difference may need more rows to show."));
   }
   const std::string rest = unclear.empty() ? "" : fmt::format(" There is no clear difference in {}.", unclear);
   if (!better.empty() && !worse.empty()) {
@@ -194,6 +194,13 @@ Json describe_verdict(const Json& scores, const std::string& rival, int64_t rows
 }
 
 }  // namespace
+
+Rival Rival::start_of(const recipe::Recipe& recipe) {
+  if (recipe.train.from_scratch) return {"Untrained model", "the untrained model"};
+  // "Base model" would be read as the model under the earlier adapter, which is what a model card names so.
+  if (!recipe.lora.init.empty()) return {"Before this run", "the model before this run"};
+  return {"Base model", "the base model"};
+}
 
 Json describe_no_findings(const std::string& title, const std::string& text) {
   return {{"against", nullptr},

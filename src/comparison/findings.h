@@ -5,11 +5,15 @@
 
 #include "base/json_fwd.h"
 #include "comparison/rows.h"
+#include "recipe/recipe.h"
 
 namespace shardtune::comparison {
 
 // What the tuned model is held against: the base model, or for a new head a constant.
 struct Rival {
+  // The model that a run with this recipe started from, without its attempts.
+  static Rival start_of(const recipe::Recipe& recipe);
+
   std::string label;   // As in "Base model",
   std::string phrase;  // and "the base model".
   Attempts attempts;

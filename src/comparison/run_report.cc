@@ -43,18 +43,19 @@ bool held_out_rows(const run::Fingerprint& run) {
   return differs("data.validation", "none") || differs("data.validation_split", "auto");
 }
 
-void add_data(Json& report, const std::string& file, int64_t rows, int64_t total, int64_t seen) {
+// `seen` is empty if the rows that the run trained on are not known.
+void add_data(Json& report, const std::string& file, int64_t rows, int64_t total, std::optional<int64_t> seen) {
   const std::string part = rows < total ? format_count(rows) + " of the " : "";
   report["data"] = {{"rows", rows},
                     {"total", total},
-                    {"seen", seen},
+                    {"seen", seen ? Json(*seen) : Json()},
                     {"text", file.empty() ? fmt::format("{}{} held out from training", part, counted(total, "row"))
                                           : fmt::format("{}{} of {}", part, counted(total, "row"),
                                                         fs::path(file).filename().string())}};
-  if (seen == 0) return;
+  if (!seen || *seen == 0) return;
   report["notes"].push_back(
       fmt::format("The run trained on {} of these {}, so the tuned model will look better here than it is on new ones.",
-                  format_count(seen), counted(rows, "row")));
+                  format_count(*seen), counted(rows, "row")));
 }
 
 // The run's own sets, as its model would be given them. Throws InputError unless they are what they were.
@@ -64,10 +65,30 @@ data::LoadedData load_own_data(const Subject& subject, const infer::ModelInUse& 
   data::LoadedData own = data::load_data(task.data, planning::load_format(settings.source, model.recipe),
                                          model.recipe.seed, launch::threads_per_rank(1));
   if (run::digest(own) == model.run_data_digest) return own;
-  if (!subject.run.fingerprint().samples_may_differ) throw InputError("its data has changed since it was trained");
+  if (!subject.run.fingerprint().samples_may_differ) throw InputError("its data, or how it is read, has changed");
   report["notes"].push_back(
       "This release reads the run's data differently, so the run may have trained on some of these rows.");
   return own;
+}
+
+// A mix has its columns in its entries, so those of each are tried too.
+infer::ScoredSet load_named_file(const infer::ModelInUse& model, const planning::ModelSettings& settings,
+                                 const data::ChatFormat& format) {
+  try {
+    return infer::load_scored_set(model, settings, format);
+  } catch (const InputError&) {
+    for (const data::MixEntry& entry : model.recipe.data.mix) {
+      if (!entry.apply) continue;
+      infer::ModelInUse as_entry = model;
+      entry.apply(as_entry.recipe.data);
+      try {
+        return infer::load_scored_set(as_entry, settings, format);
+      } catch (const InputError&) {
+        continue;
+      }
+    }
+    throw;
+  }
 }
 
 void add_contest(const Subject& subject, Json& report) {
@@ -82,7 +103,7 @@ void add_contest(const Subject& subject, Json& report) {
   const planning::ModelSettings settings(tuned.recipe);
   const data::ChatFormat format = planning::load_format(settings.source, tuned.recipe);
   std::optional<infer::ScoredSet> scored;
-  if (!request.file.empty()) scored = infer::load_scored_set(tuned, settings, format);
+  if (!request.file.empty()) scored = load_named_file(tuned, settings, format);
 
   std::optional<data::LoadedData> own;
   try {
@@ -104,8 +125,9 @@ void add_contest(const Subject& subject, Json& report) {
   const data::Dataset* const training = own ? &own->train : nullptr;
   const Contest contest =
       Contest::hold({tuned, settings, format, *scored, training, subject.trained_with, request.rows});
-  add_data(report, request.file, std::ssize(contest.rows.all), scored->set.size(),
-           own ? count_seen(contest.rows, scored->set, own->train) : 0);
+  std::optional<int64_t> seen;
+  if (own && run::digest(*own) == tuned.run_data_digest) seen = count_seen(contest.rows, scored->set, own->train);
+  add_data(report, request.file, std::ssize(contest.rows.all), scored->set.size(), seen);
   for (const std::string& note : contest.notes) report["notes"].push_back(note);
   report["quantised"] = contest.is_quantised;
   if (contest.is_quantised) report["notes"].push_back("Both models ran on the base in 4 bits (NF4).");
@@ -124,7 +146,8 @@ void add_findings(const Subject& subject, Json& report) {
   if (request.file.empty() && !names_rewards && subject.trained_with.objective.name == objective::Loss::kGrpo) {
     if (const auto logged = LoggedRewards::read(subject.folder, subject.step, request.rows.value_or(kMostLoggedRows))) {
       add_data(report, "", std::ssize(logged->rows.all), logged->total, 0);
-      const Rival base{"Base model", "the base model", logged->base};
+      Rival base = Rival::start_of(subject.run.recipe());
+      base.attempts = logged->base;
       return report.update(describe_findings(logged->rows, base, logged->tuned, "Expected"));
     }
   }

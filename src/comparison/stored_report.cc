@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/log.h"
 #include "base/untrusted_json.h"
 #include "comparison/html.h"
 #include "crypto/sha256.h"
@@ -97,6 +98,13 @@ fs::path store_report(const fs::path& run, const std::string& name, const Json& 
   fs::create_directory(folder, failure);
   if (failure) throw RunError("cannot create {}: {}", folder.string(), failure.message());
   fs::path page = folder / (name + ".html");
+  // What it was made from has gone, so it could not be made again.
+  if (const Json earlier = read_report(run, name);
+      earlier.is_object() && earlier.value("stamp", Json()) == report.at("stamp") &&
+      !earlier.value("against", Json()).is_null() && report.at("against").is_null()) {
+    log::warn("the run keeps its earlier report, which did compare the models");
+    return page;
+  }
   write_file_atomically(page, as_html(report));
   write_file_atomically(folder / (name + ".json"), report.dump() + "\n");
   return page;

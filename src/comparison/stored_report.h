@@ -29,7 +29,7 @@ Json new_report();
 // Null if there is none, or it is damaged. Throws InputError if a later release wrote it.
 Json read_report(const fs::path& run, const std::string& name);
 
-// Returns the path of the HTML file.
+// Returns the path of the HTML file. A report that compares nothing does not replace one that did.
 fs::path store_report(const fs::path& run, const std::string& name, const Json& report);
 
 }  // namespace shardtune::comparison

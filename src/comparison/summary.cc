@@ -52,6 +52,11 @@ Json most_telling_report(const fs::path& result) {
   return best;
 }
 
+std::string caveat_for(const Json& seen) {
+  if (seen.is_null()) return ", but may also occur in the training data";
+  return seen == 0 ? "" : fmt::format(", but {} also occur in the training data", format_count(seen.get<int64_t>()));
+}
+
 std::string as_markdown(const Json& report) {
   const Json& verdict = report.at("verdict");
   const std::string curves = fmt::format("What the training curves show: {}.\n", text_at(report.at("curves"), "title"));
@@ -64,13 +69,11 @@ std::string as_markdown(const Json& report) {
     text += fmt::format("| {} | {} | {} | {} |\n", text_at(score, "label"), side_of(score, "base"),
                         side_of(score, "tuned"), change_in_words(text_at(score, "verdict")));
   }
-  const int64_t seen = report.at("data").at("seen");
   text += fmt::format(
       "\nThe rows {}{}. They were scored with the run's result as it was saved{}, before any merging or change of "
       "precision.\n\n",
       report.at("file").is_null() ? "were held out from training" : "are from a file that was chosen after training",
-      seen > 0 ? fmt::format(", but {} also occur in the training data", format_count(seen)) : "",
-      report.at("quantised") == true ? ", on its base in NF4" : "");
+      caveat_for(report.at("data").at("seen")), report.at("quantised") == true ? ", on its base in NF4" : "");
   return text + curves;
 }
 

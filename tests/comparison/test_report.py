@@ -220,6 +220,53 @@ def test_the_card_has_the_summary_of_these_weights_only(base, tuned, copy, tmp_p
     assert "Evaluation" not in card("longer-adapter", "export", copy, ["--format", "peft"])
 
 
+def test_a_pushed_adapter_replaces_only_a_card_that_nobody_has_touched(tuned, copy, tmp_path):
+    with WritableHub(tmp_path / "hub") as hub:
+
+        def push(repo):
+            said = shardtune("push", copy / "adapter", repo, "--public", env=hub.environment(HF_TOKEN=TOKEN)).stderr
+            assert "adapter_config.json" in hub.files(repo)
+            return hub.files(repo)["README.md"], "keeps its own README.md" in said
+
+        report(copy, "--rows", 8)
+        first, _ = push("me/new")
+        report(copy)
+        second, was_kept = push("me/new")
+        assert b"On 8 rows" in first and b"On 16 rows" in second and not was_kept
+        for number, text in enumerate([b"Mine", first.replace(b"## Eval", b"Mine.\n\n## Eval"), first + b"Mine."]):
+            hub.publish(f"me/own{number}", {"README.md": text})
+            assert push(f"me/own{number}") == (text, True)
+
+
+def test_an_adapter_that_was_trained_further_is_not_said_to_be_held_against_its_base(tuned, copy, tmp_path):
+    train(copy, copy.parents[1] / "secret-rows.jsonl", tmp_path / "further", *BRIEF, "data.system_prompt=Be brief")
+    found = report(tmp_path / "further")
+    assert found["against"] == "Before this run" and "base model" not in found["verdict"]["text"]
+    assert scores_of(found, "base") == pytest.approx(scores_of(report(copy), "tuned"))
+
+
+def test_a_report_outlives_the_data_and_a_later_one_admits_what_it_cannot_know(tuned, copy, tmp_path):
+    kept = report(copy)
+    (copy.parents[1] / "secret-rows.jsonl").unlink()
+    assert report(copy)["against"] is None
+    assert json.loads((copy / "reports/held-out.json").read_text()) == kept
+
+    shutil.rmtree(copy / "reports")
+    assert report(copy, "--data", tuned.file)["data"]["seen"] is None
+    shardtune("export", copy, tmp_path / "merged")
+    assert "but may also occur in the training data" in (tmp_path / "merged/README.md").read_text()
+
+
+def test_a_file_may_have_the_columns_of_any_source_of_a_mix(base, tuned, tmp_path):
+    rows = [{"foo": row["prompt"], "bar": row["answer"]} for row in tuned.rows]
+    odd = write_lines(tmp_path / "odd.jsonl", rows)
+    usual = write_lines(tmp_path / "usual.jsonl", questions(8, seed=3))
+    train(base, f"[{{path: {usual}}}, {{path: {odd}, prompt: foo, answer: bar}}]", tmp_path / "run", "train.steps=2")
+    found = report(tmp_path / "run", "--data", odd)
+    assert found["data"]["seen"] == len(rows)
+    assert scores_of(found, "tuned") == scores_of(report(tmp_path / "run", "--data", tuned.file), "tuned")
+
+
 def test_a_stopped_run_is_scored_at_its_checkpoint(tuned, copy):
     stopped = stopped_after(40, copy, copy.with_name("stopped"))
     found = report(stopped)
