@@ -261,6 +261,24 @@ std::string write_tensors(const PreparedRun& run, planning::Engine& engine, comm
 
 }  // namespace
 
+// No step's loss has seen the weights that the last one left. A few tokens show whether they blew up: some from the
+// data, and some from all over the vocabulary, since an embedding that overflows a norm hides what comes after it.
+void check_last_update(const PreparedRun& run, planning::Engine& engine) {
+  constexpr size_t kTokens = 16;
+  const std::span<const int32_t> ids = run.data.train[0].input_ids;
+  const std::span<const int32_t> start = ids.first(std::min(ids.size(), kTokens));
+  std::vector<int32_t> spread(start.size());
+  for (size_t i = 0; i < spread.size(); ++i) {
+    spread[i] = static_cast<int32_t>(i * run.files.architecture.config.vocabulary / spread.size());
+  }
+  std::vector<unit::Sample> probes = {{{start, start}}, {{spread, spread}}};
+  if (run.plan.objective.has_head()) probes = {{{.ids = start}}, {{.ids = spread}}};
+  if (std::ranges::all_of(engine.stepper.score(probes), [](double score) { return std::isfinite(score); })) return;
+  throw RunError(
+      "the loss is not finite after the last step, so no result was saved; lower optimizer.lr, and choose a new "
+      "output");
+}
+
 void save_result(const PreparedRun& run, planning::Engine& engine, comm::Group& group, OutputWatch& output,
                  const std::optional<fs::path>& checkpoint) {
   const bool leads = group.rank() == 0;

@@ -9,6 +9,9 @@
 
 namespace shardtune::training {
 
+// Every rank calls it before the result is saved. Throws RunError if the last step has blown up the weights.
+void check_last_update(const PreparedRun& run, planning::Engine& engine);
+
 // Writes the trained weights, from the ranks or else from `checkpoint`, into a Hugging Face or PEFT folder, which
 // appears whole or not at all. Every rank calls it, and does a share of the work (see result_routes.h). Throws RunError
 // on all of them if a weight is not finite, or if any cannot write.

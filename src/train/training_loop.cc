@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <cmath>
 
 #include "base/caller.h"
 #include "base/json.h"
@@ -18,6 +17,7 @@
 #include "run/run_log.h"
 #include "run/run_profile.h"
 #include "run/usage_log.h"
+#include "train/log_details.h"
 #include "train/output_watch.h"
 #include "train/replica_settings.h"
 #include "train/result_saving.h"
@@ -100,7 +100,9 @@ class TrainingLoop final : public quorum::Host {
     });
     faults_.reach(Phase::kLoad, run_.first_step - 1);
     load(/*from_shadows=*/recovery.has_value());
-    if (!launch.restart_cause.empty() || recovery) log_restart(launch.restart_cause, Clock::now() - start);
+    if (!launch.restart_cause.empty() || recovery)
+      log_.event_with("restart", done_,
+                      describe_restart(run_, launch.restart_cause, group_.size(), Clock::now() - start));
     if (!recovery) log_resume();
     if (shadow_ && plan_.shadow == planning::Shadow::kNone) std::exchange(shadow_, nullptr)->dismiss();
     if (shadow_) shadow_->seed(done_);
@@ -133,7 +135,7 @@ class TrainingLoop final : public quorum::Host {
       // Or the steps since the last validation could not be in the result.
       if (is_ended_by_caller_ && !plan_.eval.best_metric().empty()) validate();
       save_now();
-      check_last_update();
+      check_last_update(run_, engine_);
       heed_files(/*asks=*/false);
       profile_.report(output_.path());
       return finish();
@@ -218,10 +220,10 @@ class TrainingLoop final : public quorum::Host {
   Json line_for(int64_t step, const step::Totals& totals, const quorum::Commit& commit, bool is_last) {
     Json line = log_.line_for(step, totals, rate_of(step));
     if (replica_) line.update({{"replicas", commit.replicas}, {"attempts", commit.attempts}});
-    if (is_last) add_figures_of_work(line);
+    if (is_last) add_figures_of_work(engine_.stepper, line);
     if (plan_.arithmetic.exact) line["weights_hash"] = "";
     if (rounds_) report_round(*rounds_, step, line);
-    if (commit.figures) add_figures_of_objective(*commit.figures, line);
+    if (commit.figures) add_figures_of_objective(plan_.objective, *commit.figures, line);
     return line;
   }
 
@@ -242,18 +244,6 @@ class TrainingLoop final : public quorum::Host {
     rounds.warn_if_nothing_is_learnt(step);
   }
 
-  void add_figures_of_objective(const objective::Figures& figures, Json& details) const {
-    if (plan_.objective.needs_reference()) details["kl"] = figures.kl;
-    if (plan_.objective.steps_per_round() > 1) details["clipped"] = figures.clipped;
-  }
-
-  void add_figures_of_work(Json& details) const {
-    if (const std::optional<int64_t> tokens = engine_.stepper.shared_tokens()) details["shared_tokens"] = *tokens;
-    if (const std::optional<step::LoadSummary>& load = engine_.stepper.expert_load())
-      details.update({{"expert_load", load->busiest}, {"idle_experts", load->idle}});
-    if (const std::optional<double> loss = engine_.stepper.balancing_loss()) details["router_loss"] = *loss;
-  }
-
   void join_quorum() {
     const quorum::Trainee trainee{engine_.stepper, engine_.store, *engine_.kernels, plan_.optimizer,
                                   plan_.engine.store.reduce_type};
@@ -264,17 +254,6 @@ class TrainingLoop final : public quorum::Host {
   void leave_quorum() {
     replica_.reset();
     log_.event("leave", done_);
-  }
-
-  void log_restart(const std::string& cause, std::chrono::duration<double> loading) const {
-    Json details = {{"reason", cause.empty() ? "the ranks were started again" : cause},
-                    {"ranks", group_.size()},
-                    {"from", run_.shadows.recovery ? "shadows"
-                             : done_ > 0           ? "checkpoint"
-                                                   : "start"},
-                    {"seconds", loading.count()}};
-    if (run_.logged_step > done_) details["reached"] = run_.logged_step;
-    log_.event_with("restart", done_, details);
   }
 
   void log_resume() const {
@@ -474,24 +453,6 @@ class TrainingLoop final : public quorum::Host {
       validate();
     }
     return trained;
-  }
-
-  // No step's loss has seen the weights that the last one left. A few tokens show whether they blew up: some from the
-  // data, and some from all over the vocabulary, since an embedding that overflows a norm hides what comes after it.
-  void check_last_update() {
-    constexpr size_t kTokens = 16;
-    const std::span<const int32_t> ids = run_.data.train[0].input_ids;
-    const std::span<const int32_t> start = ids.first(std::min(ids.size(), kTokens));
-    std::vector<int32_t> spread(start.size());
-    for (size_t i = 0; i < spread.size(); ++i) {
-      spread[i] = static_cast<int32_t>(i * run_.files.architecture.config.vocabulary / spread.size());
-    }
-    std::vector<unit::Sample> probes = {{{start, start}}, {{spread, spread}}};
-    if (plan_.objective.has_head()) probes = {{{.ids = start}}, {{.ids = spread}}};
-    if (std::ranges::all_of(engine_.stepper.score(probes), [](double score) { return std::isfinite(score); })) return;
-    throw RunError(
-        "the loss is not finite after the last step, so no result was saved; lower optimizer.lr, and choose a new "
-        "output");
   }
 
   bool anyone(bool mine) { return training::anyone(group_, mine); }
