@@ -21,6 +21,7 @@ LONGEST_FILES = [
     "device/null_runtime/test_counts.py",
     "install/test_install.py",
     "e2e/test_demo.py",
+    "studio/test_browser_first_try.py",
     "quorum/test_replicas.py",
     "launch/test_restarts.py",
     "launch/test_launchers.py",
