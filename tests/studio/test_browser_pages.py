@@ -53,7 +53,7 @@ def visit_every_page(page, served, text, check):
 
     link(page, "See its columns and samples").click()
     check(page.get_by_role("list", name="Data files"))
-    check(region(page, "First rows").get_by_role("columnheader").last)
+    check(region(page, "Rows").get_by_role("columnheader").last)
     check(page.get_by_role("article").first.locator("mark"))
 
     open_page(page, "Compare")
@@ -75,7 +75,7 @@ def visit_every_page(page, served, text, check):
         "Charts": chart(page, "Exact match"),
         "Chat": button(page, f"0 {text}"),
         "Predictions": region(page, "Predictions").get_by_text(text).first,
-        "Replicas": region(page, "Timeline"),
+        "Timeline": region(page, "Timeline"),
         "Log": region(page, "Log"),
         "Settings": region(page, "Settings of the run").get_by_text(text).first,
         "Export": region(page, "Adapter"),

@@ -56,7 +56,7 @@ def test_an_imported_recipe_becomes_a_grid_that_is_compared(page, tmp_path):
     button(page, "Compare 2 selected").click()
     expect(chart(page, "Training loss").locator(".line")).to_have_count(2)
     cells = region(page, "Settings of each run").get_by_role("cell")
-    expect(cells).to_have_text(["optimizer.lr", "0.03", "0.001"])
+    expect(cells).to_have_text(["Learning rate optimizer.lr", "0.03", "0.001"])
     field(page, "Differences only").uncheck()
     expect(cells.filter(has_text="models/letters")).to_have_count(2)
     button(page, "Remove grid lr=3e-2").click()

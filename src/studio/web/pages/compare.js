@@ -9,9 +9,10 @@ import { emptyState, errorSlot } from "../ui/feedback.js";
 import { swatch } from "../ui/line-chart.js";
 import { lastValues, metricCharts } from "../ui/metric-charts.js";
 import { isUnderWay } from "../ui/run-status.js";
+import { settingName } from "../ui/setting-name.js";
 
 /** @import { PageMaker, Route } from "../lib/router.js" */
-/** @import { Metrics, Run, RunDetails, Settings } from "../lib/types.js" */
+/** @import { Key, Metrics, Run, RunDetails, Settings } from "../lib/types.js" */
 
 /** @type {[string, (run: Run) => string][]} */
 const PROGRESS = [
@@ -54,21 +55,22 @@ const headingsOf = (names) => names.map((name, i) => h("span", "named", swatch(i
 function settingsOf(run, defaults) {
   const { output: _, ...settings } = run.resolved ?? { ...defaults, ...run.settings };
   for (const key of INCIDENTAL_KEYS) settings[key] = run.settings[key] ?? defaults[key];
-  return { ...settings, ranks: String(run.nproc ?? "–"), replicas: String(run.replicas ?? 1) };
+  return { ...settings, processes: String(run.nproc ?? "–"), replicas: String(run.replicas ?? 1) };
 }
 
 /**
  * @param {string[]} names
  * @param {Settings[]} all
  * @param {boolean} differencesOnly
+ * @param {Key[]} schema
  */
-function settingsTable(names, all, differencesOnly) {
+function settingsTable(names, all, differencesOnly, schema) {
   const keys = [...new Set(all.flatMap(Object.keys))];
   const rows = keys.flatMap((key) => {
     const values = all.map((settings) => settings[key] ?? "–");
     const differs = new Set(values).size > 1;
     const cells = values.map((value) => h(differs ? "strong" : "span", "", value));
-    return differs || !differencesOnly ? [[h("code", "", key), ...cells]] : [];
+    return differs || !differencesOnly ? [[settingName(key, schema), ...cells]] : [];
   });
   if (rows.length > 0) return table("Settings of each run", ["Setting", ...headingsOf(names)], rows);
   return h(
@@ -80,7 +82,7 @@ function settingsTable(names, all, differencesOnly) {
 
 /** @type {PageMaker} */
 export async function comparePage({ route, signal }) {
-  /** @type {{keys: import("../lib/types.js").Key[]}} */
+  /** @type {{keys: Key[]}} */
   const { keys } = await get("/api/schema", signal);
   const defaults = Object.fromEntries(keys.map((key) => [key.name, key.default]));
   const idsOf = (/** @type {Route} */ { query }) => [...new Set(query.get("runs")?.split(",").filter(Boolean))];
@@ -102,6 +104,11 @@ export async function comparePage({ route, signal }) {
     h("a", { href: href("runs") }, "Runs"),
     " page. Their curves are laid over each other, and their settings side by side.",
   ]);
+  const noRuns = emptyState(
+    "There are no runs to compare yet",
+    "Train twice with different settings, and see here which did better.",
+    h("a", { class: "button primary", href: href("new") }, "Start a run"),
+  );
   const content = h(
     "div",
     { class: "stack", hidden: true },
@@ -127,8 +134,8 @@ export async function comparePage({ route, signal }) {
   const showResults = ifChanged((/** @type {string[]} */ names, /** @type {string[][]} */ rows) =>
     results.update(["Result", ...headingsOf(names)], rows),
   );
-  const showSettings = ifChanged((/** @type {Parameters<typeof settingsTable>} */ ...given) =>
-    fill(settings, settingsTable(...given)),
+  const showSettings = ifChanged((/** @type {[string[], Settings[], boolean]} */ ...given) =>
+    fill(settings, settingsTable(...given, keys)),
   );
 
   /**
@@ -153,8 +160,9 @@ export async function comparePage({ route, signal }) {
     const names = listed.map(({ name }) => name);
     isLive = listed.some(isUnderWay);
     error.clear();
-    empty.hidden = listed.length > 0;
-    content.hidden = !empty.hidden;
+    noRuns.hidden = runs.length > 0;
+    empty.hidden = runs.length === 0 || listed.length > 0;
+    content.hidden = listed.length === 0;
     showOthers(runs.filter(({ id }) => !ids.includes(id)).map(({ id, name }) => [id, name]));
     showChips(listed.map(({ id, name }) => [id, name]));
     const sources = compared.map(({ run, metrics }, colour) => ({ run, colour, metrics }));
@@ -171,7 +179,7 @@ export async function comparePage({ route, signal }) {
   const refresh = poll(load, { signal, everyMs: () => (isLive ? 1500 : 5000), onError: error.show });
   const header = pageHeader("Compare", "Find out which settings made the difference.", h("div", "adder", others, add));
   return {
-    element: h("div", "stack", header, error.element, empty, content),
+    element: h("div", "stack", header, error.element, noRuns, empty, content),
     show(next) {
       ids = idsOf(next);
       refresh();

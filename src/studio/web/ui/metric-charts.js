@@ -35,7 +35,7 @@ const LOOKS = {
   "train/loss": { title: "Training loss", hint: "The error on training samples", write: figure },
   "validation/loss": { title: "Validation loss", hint: "The error on held-out samples", write: figure },
   "train/lr": { title: "Learning rate", hint: "How far each step goes", write: figure, startsAtZero: true },
-  "train/grad_norm": { title: "Gradient norm", hint: "Before clipping", write: figure, startsAtZero: true },
+  "train/grad_norm": { title: "Gradient norm", hint: "How hard the samples pull", write: figure, startsAtZero: true },
   "train/tokens_per_second": {
     title: "Speed",
     hint: "Tokens a second",

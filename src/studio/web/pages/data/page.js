@@ -17,7 +17,7 @@ import { hubButton, sampleSetsCard } from "./starters.js";
 
 const EXAMPLE = `question,answer
 What is the capital of Peru?,Lima.
-"Who wrote ""Emma""?",Jane Austen.`;
+Who wrote Emma?,Jane Austen.`;
 
 function introduction() {
   const text =

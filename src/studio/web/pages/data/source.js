@@ -19,7 +19,7 @@ import { findRows } from "./rows.js";
  */
 
 const SHEET = { key: "data.sheet", label: "Sheet", help: "If several have rows." };
-const ENCODING = { key: "data.encoding", label: "Encoding", help: "If it is not UTF-8, as in windows-1250." };
+const ENCODING = { key: "data.encoding", label: "Encoding", help: "If letters look wrong: windows-1250, say." };
 
 /**
  * @param {string} path

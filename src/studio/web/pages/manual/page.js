@@ -7,7 +7,7 @@ import { manualAddress } from "../../ui/manual-link.js";
 
 /** @import { PageMaker } from "../../lib/router.js" */
 
-const FOR_A_START = ["studio", "data", "models", "objectives", "adapters", "evaluation"];
+const FOR_A_START = ["studio", "data", "models", "objectives", "adapters", "report"];
 
 /** As GitHub spells it. */
 const anchorOf = (/** @type {Element} */ heading) =>

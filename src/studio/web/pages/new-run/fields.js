@@ -58,7 +58,7 @@ const LAUNCH_KEYS = [
 const PLAIN_HELP = new Map([
   ["model", "The model to start from: a name on the Hugging Face Hub, or a folder or run here."],
   ["data.train", "The examples to learn from: a file here, or a data set on the Hub."],
-  ["data.validation", "The share of the rows to hold back and test the model on, or a file of its own."],
+  ["data.validation", "Rows held out to test the model on: 0.1 is a tenth of them. Or name a file."],
   ["objective.reward", "auto checks each attempt against the row's expected answer."],
   ["objective.max_tokens", "In tokens, of which a word has one or two. Shorter is faster."],
   ["objective.teacher", "A larger model with the same vocabulary."],

@@ -6,7 +6,7 @@ import { definitions } from "../../ui/blocks.js";
 import { button } from "../../ui/controls.js";
 import { loading, notice, progressBar } from "../../ui/feedback.js";
 import { copyRun } from "../../ui/run-actions.js";
-import { failureOf, fractionDone, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { failureOf, fractionDone, isActive, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
 import { nextSteps } from "./next-steps.js";
 
 /** @import { Run } from "../../lib/types.js" */
@@ -66,7 +66,7 @@ export function overview(runId, actions) {
   function update(run) {
     const { id, status, activity, queue_position, nproc, replicas } = run;
     const processes = [
-      nproc && nproc > 1 && counted(nproc, "rank"),
+      nproc && nproc > 1 && `${whole(nproc)} processes`,
       replicas && replicas > 1 && counted(replicas, "replica"),
       run.origin === "command_line" && "started from the command line",
     ];
@@ -77,8 +77,11 @@ export function overview(runId, actions) {
       const [label, value] = FIGURES[i](run);
       setText(term, label);
       setText(definition, value);
+      // Only a run at work has figures still to come.
+      term.closest("div")?.toggleAttribute("hidden", value === figure(null) && !isActive(run));
     }
     strip.dataset.status = status;
+    strip.hidden = !run.steps && !isActive(run) && status !== "finished";
     badge.update(run);
     next.update(run);
     progress.element.hidden = status === "finished";

@@ -38,7 +38,7 @@ const TABS = new Map([
   ["completions", { label: "Completions", make: completionsTab, applies: samplesCompletions }],
   ["chat", { label: "Chat", make: chatTab }],
   ["predictions", { label: "Predictions", make: predictionsTab }],
-  ["replicas", { label: "Replicas", make: replicasTab }],
+  ["replicas", { label: "Timeline", make: replicasTab }],
   ["log", { label: "Log", make: logTab }],
   ["settings", { label: "Settings", make: settingsTab }],
   ["export", { label: "Export", make: exportTab }],

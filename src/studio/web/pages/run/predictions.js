@@ -1,5 +1,6 @@
 import { arrange, fill, h, ifChanged } from "../../lib/dom.js";
 import { figure, heading, whole } from "../../lib/format.js";
+import { href } from "../../lib/router.js";
 import { liveTable } from "../../ui/blocks.js";
 import { button } from "../../ui/controls.js";
 import { emptyState } from "../../ui/feedback.js";
@@ -60,9 +61,9 @@ function explanation(id, settings) {
     return emptyState("No predictions yet", "They are written at each validation, if the run holds out samples.");
   const changes = { "eval.metrics": "exact_match", ...(!has("data.validation") && { "data.validation": "0.1" }) };
   const text = [
-    "To have the model answer held-out prompts at each validation, set ",
-    h("code", "", "eval.metrics"),
-    " to exact_match, bleu or judge. That makes validation slower.",
+    "Its final answers are in the ",
+    h("a", { href: href(`runs/${id}/report`) }, "report"),
+    ". A run can also answer the held-out rows as it trains, to show how it changes. That takes longer.",
   ];
   const again = button("Copy the run with predictions", () => copyRun(id, changes));
   return emptyState("This run writes no predictions", text, again);

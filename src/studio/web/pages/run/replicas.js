@@ -6,6 +6,7 @@ import { axisOver } from "../../ui/axis.js";
 import { card, liveTable } from "../../ui/blocks.js";
 import { button, enable } from "../../ui/controls.js";
 import { emptyState, notice, toast } from "../../ui/feedback.js";
+import { manualLink } from "../../ui/manual-link.js";
 import { isActive } from "../../ui/run-status.js";
 import { incidentsOf } from "./incidents.js";
 
@@ -32,7 +33,7 @@ function placed(element, fraction) {
  * @param {() => Promise<void>} onKill
  */
 function lane(name, onKill) {
-  const state = h("span", "help");
+  const [title, state] = [h("strong"), h("span", "help")];
   const track = h("div", { class: "track", role: "img" });
   const kill = button("Kill", onKill, "small");
   set(kill, { "aria-label": `Kill ${name}` });
@@ -55,19 +56,20 @@ function lane(name, onKill) {
       fill(track, bars, markers);
     },
   );
-  const element = h("div", "lane", h("div", "", h("strong", "", name), state), track, kill);
-  return { element, state, kill, draw };
+  const element = h("div", "lane", h("div", "", title, state), track, kill);
+  return { element, title, state, kill, draw };
 }
 
 function history() {
   const element = h("div", "incidents");
   const listed = liveTable("Events");
   const nothing = h("p", "muted", "Nothing has happened yet.");
-  const update = ifChanged((/** @type {Incident[]} */ incidents) => {
+  const update = ifChanged((/** @type {Incident[]} */ incidents, /** @type {boolean} */ areSeveral) => {
+    const who = (/** @type {string} */ name) => (areSeveral ? [name] : []);
     const rows = incidents
       .slice(-MOST_LISTED)
-      .map(({ kind, replica, step, text }) => [whole(step), replica, h("span", "named", marker(kind), text)]);
-    listed.update(["After step", "Replica", "What happened"], rows.reverse());
+      .map(({ kind, replica, step, text }) => [whole(step), ...who(replica), h("span", "named", marker(kind), text)]);
+    listed.update(["After step", ...who("Replica"), "What happened"], rows.reverse());
     arrange(element, [rows.length > 0 ? listed.element : nothing]);
   });
   return { element, update };
@@ -103,10 +105,13 @@ export function replicasTab({ id, signal, refresh }) {
   const eventsCard = card("Events", events.element);
   const alone = notice(
     "info",
-    "This run has one copy of the model. On two or more processes it keeps shadows where they fit, and then loses " +
-      "no step when a process fails. With two or more replicas, the others do not even pause.",
+    "Any failure and recovery shows here. On two or more processes, a run that loses one starts again by itself. ",
+    manualLink("fault-tolerance", "", "How a run survives failures"),
   );
-  const notYet = emptyState("No replica has started yet", "Their steps, failures and heals appear here on a timeline.");
+  const notYet = emptyState(
+    "There is no timeline yet",
+    "Once the run trains, its steps, failures and recoveries show here.",
+  );
 
   const showTicks = ifChanged((/** @type {number} */ end) => {
     const steps = axisOver(0, end, 6, 1).ticks.filter((step) => step <= end);
@@ -125,6 +130,7 @@ export function replicasTab({ id, signal, refresh }) {
         const view = laneOf(name);
         const own = incidents.filter(({ kind, replica }) => replica === name && kind !== "other");
         view.draw(spans, own, end);
+        setText(view.title, replicas.length > 1 ? name : "This run");
         setText(view.state, alive ? "Alive" : isActive(run) ? "Down" : "Ended");
         view.kill.hidden = !canKill;
         enable(view.kill, alive && hasSpare && run.status === "running");
@@ -132,7 +138,7 @@ export function replicasTab({ id, signal, refresh }) {
       });
       arrange(lanes, shown);
       showTicks(end);
-      events.update(incidents);
+      events.update(incidents, replicas.length > 1);
       timeline.classList.toggle("killable", canKill);
       hint.hidden = !canKill;
       setText(hint, "Kill a replica to see the others go on. It comes back and catches up, and no sample is lost.");

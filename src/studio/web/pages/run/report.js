@@ -30,6 +30,8 @@ const HELD_OUT = "held-out";
 function otherFileCard(evaluate, signal) {
   const choice = h("select", { "aria-label": "File to evaluate on" });
   const start = button("Evaluate", () => evaluate(choice.value));
+  const allowStart = () => enable(start, choice.value !== "");
+  choice.addEventListener("change", allowStart);
   const picker = filePicker("Upload a file", async (file) => {
     const { path } = await upload(file, () => {}, signal);
     await listFiles(path);
@@ -40,8 +42,9 @@ function otherFileCard(evaluate, signal) {
     /** @type {{files: DataFile[]}} */
     const { files } = await get("/api/files", signal);
     const paths = files.map(({ path }) => path);
-    fill(choice, optionsOf(paths, chosen));
-    enable(start, paths.length > 0);
+    // None is chosen beforehand, since the newest is usually the one that the run has seen.
+    fill(choice, optionsOf([["", "Choose a file"], ...paths], chosen));
+    allowStart();
   }
   const help = h("p", "muted", "Choose examples that the run has not seen, with the same columns as its own.");
   const element = card("Evaluate on another file", help, h("div", "row", h("div", "adder", choice, start), picker));
@@ -86,14 +89,14 @@ export function reportTab({ id, signal, refresh }) {
   const listReports = ifChanged((/** @type {[string, string][]} */ options) => fill(choice, optionsOf(options)));
   const download = downloadLink("", "Download the report");
   const again = button("Make it again", () => request(current?.file), "small");
-  const bar = h("div", "row spread", choice, h("div", "row", again, download));
+  again.hidden = download.hidden = true;
   const body = h("div", "stack");
   const element = h("div", "stack report");
   const notYet = emptyState(
     "Is it better? The report comes when the run ends",
     "It puts the base and the tuned model side by side on rows that training has not seen.",
   );
-  const noWeights = emptyState("There is nothing to report on", "The run ended before it saved anything. Resume it.");
+  const noWeights = emptyState("There is nothing to report on", "The run ended before it saved anything.");
 
   /** @param {ReportState} state */
   async function viewOf({ name, file, status, message }) {
@@ -115,9 +118,13 @@ export function reportTab({ id, signal, refresh }) {
 
   return {
     element,
+    tools: h("div", "row", again, download),
     isBusy: () => current?.status === "working",
     async update(run) {
-      if (isUnderWay(run) || !run.has_weights) return arrange(element, [isUnderWay(run) ? notYet : noWeights]);
+      if (isUnderWay(run) || !run.has_weights) {
+        again.hidden = download.hidden = true;
+        return arrange(element, [isUnderWay(run) ? notYet : noWeights]);
+      }
       if (!hasFiles) await otherFile.listFiles();
       hasFiles = true;
       const find = (/** @type {ReportState[]} */ all) => all.find(({ name }) => name === chosen) ?? all[0];
@@ -134,10 +141,9 @@ export function reportTab({ id, signal, refresh }) {
       if (key !== shown) fill(body, await viewOf(state));
       shown = key;
       if (state.name === chosen) choice.value = chosen;
-      choice.hidden = reports.length < 2;
       again.hidden = download.hidden = state.status !== "ready";
       set(download, { href: runUrl(id, `/reports/${state.name}/download`) });
-      arrange(element, choice.hidden && download.hidden ? [body] : [bar, body]);
+      arrange(element, reports.length < 2 ? [body] : [choice, body]);
     },
   };
 }

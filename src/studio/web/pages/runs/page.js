@@ -49,7 +49,7 @@ export async function runsPage({ signal }) {
   const table = h("div", "card flush", h("table", "runs", h("thead", "", headRow()), body));
   const noMatch = emptyState("No run matches", "Search by name, model or data, or choose another status.");
   const newRun = h("a", { class: "button primary", href: href("new") }, icon("plus"), "New run");
-  const header = pageHeader("Runs", "They take turns. One that has started goes on if you close the studio.", newRun);
+  const header = pageHeader("Runs", "Each run trains one model. It goes on if you close the studio.", newRun);
   const toolbar = h("div", "toolbar", search, filter, compare);
   const introduction = welcome();
   const element = h("div", "stack");
@@ -87,6 +87,8 @@ export async function runsPage({ signal }) {
     setText(compare, count > 0 ? `Compare ${count} selected` : "Compare selected");
     enable(compare, count > 1);
     const content = runs.length > 0 ? [toolbar, rows.length > 0 ? table : noMatch] : [introduction];
+    // The welcome has the first step.
+    newRun.hidden = runs.length === 0;
     arrange(element, [header, error.element, ...content]);
   }
 

@@ -4,7 +4,7 @@ import { ago, duration, figure, sentence, whole } from "../../lib/format.js";
 import { href } from "../../lib/router.js";
 import { progressBar } from "../../ui/feedback.js";
 import { runActions } from "../../ui/run-actions.js";
-import { failureOf, fractionDone, isRewarded, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
+import { failureOf, fractionDone, scoresOf, statusBadge, summaryOf } from "../../ui/run-status.js";
 
 /** @import { Run } from "../../lib/types.js" */
 
@@ -45,7 +45,7 @@ function progressText(run) {
  * @param {Run} run
  * @param {number | null} score
  */
-const scoreText = (run, score) => [figure(score), isRewarded(run) && score !== null && h("div", "help", "reward")];
+const scoreText = (run, score) => [figure(score), score !== null && h("div", "help", scoresOf(run).name)];
 
 /** @param {{onSelect: (isSelected: boolean) => void, onChange: () => unknown, onDeleted: () => unknown}} listeners */
 export function runRow({ onSelect, onChange, onDeleted }) {
