@@ -42,6 +42,10 @@ class Tail:
                 self.seen.append(json.loads(line))
         return self.seen
 
+    def await_more(self, count: int) -> None:
+        wanted = len(self.lines()) + count
+        wait_until(lambda: len(self.lines()) >= wanted)
+
 
 class ShadowedJob:
     """Hosts of two ranks each. The first host's launcher and keeper are never killed, so that a leak would add up."""
@@ -65,8 +69,7 @@ class ShadowedJob:
         return [line for line in self.events.lines() if line["event"] == "restart"]
 
     def await_steps(self) -> None:
-        wanted = len(self.steps.lines()) + STEPS_BETWEEN_FAULTS
-        wait_until(lambda: len(self.steps.lines()) >= wanted)
+        self.steps.await_more(STEPS_BETWEEN_FAULTS)
 
     @contextlib.contextmanager
     def restart_on(self, ranks: int) -> Iterator[None]:
@@ -116,10 +119,10 @@ def faultless_lines(trial: Trial, steps: int) -> list[Line]:
     run = trial.new_run()
     process = trial.run("faultless", [PROGRAM, "train", *trial.recipe, f"output={run.output}"], {"OMP_NUM_THREADS": 1})
     tail = Tail(run.output / "metrics.jsonl")
-    while len(lines := tail.lines()) < steps:
-        wait_until(lambda seen=len(lines): len(tail.lines()) > seen, interval=0.1)  # type: ignore[misc]
+    while len(tail.lines()) < steps:
+        tail.await_more(1)
     process.kill()
-    return lines[:steps]
+    return tail.lines()[:steps]
 
 
 def check_against_faultless(trial: Trial, run: RunFiles, written: list[Line]) -> None:

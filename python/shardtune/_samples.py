@@ -55,7 +55,7 @@ class Samples:
         self.problems: list[str] = [problem["text"] for problem in report["problems"]]
         """What was cut or skipped, or is in both sets."""
         self.findings: list[dict[str, Any]] | None = report["findings"]
-        """Duplicates, contradictions and outliers, each with its `text`, `advice` and `examples`. None with an offset."""
+        """Duplicates, contradictions and outliers, each with `text`, `advice` and `examples`. None with an offset."""
         self._shown = [
             Sample(
                 index=sample["index"],

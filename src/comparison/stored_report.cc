@@ -33,7 +33,7 @@ std::string sha256_of(std::string_view text) {
 }
 
 std::string state_of_folder(const fs::path& folder) {
-  const std::string description = read_file(folder / RunFolder::kRunFile);
+  std::string description = read_file(folder / RunFolder::kRunFile);
   if (RunFolder(folder).is_finished()) return description;
   return fmt::format("{}{}", description, RunFolder::checkpoints_of(folder).steps());
 }

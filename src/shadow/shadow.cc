@@ -63,7 +63,9 @@ Shadow::~Shadow() {
 }
 
 void Shadow::connect(const std::optional<Commit>& adopted) {
-  links_.emplace(options_.keeper, options_.own_address, state_.schema(), adopted, group_, is_ending_);
+  links_.reset();  // A keeper takes one connection from each rank.
+  links_ = std::make_unique<KeeperLinks>(options_.keeper, options_.own_address, state_.schema(), adopted, group_,
+                                         is_ending_);
   own_keeper_ = links_->greeting().process;
   failure_.clear();
   const std::scoped_lock lock(mutex_);

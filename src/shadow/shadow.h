@@ -85,7 +85,7 @@ class Shadow {
   std::vector<Source> sources_;  // The nearest first.
   Staging staging_;
   Staging staging_to_hand_over_;
-  std::optional<KeeperLinks> links_;
+  std::unique_ptr<KeeperLinks> links_;
   std::atomic<pid_t> own_keeper_ = 0;
   std::string failure_;          // Why this rank has no shadow now.
   std::string failure_in_step_;  // The same for any rank, before the commit.

@@ -210,6 +210,7 @@ class TrainingLoop final : public quorum::Host {
   std::vector<Json> attempt(quorum::Replica& replica) {
     const quorum::Commit commit = replica.attempt();
     std::vector<Json> lines;
+    lines.reserve(commit.steps.size());
     if (!commit.steps.empty()) lineage_ = commit.lineage;
     for (const step::Totals& totals : commit.steps)
       lines.push_back(line_for(done_ + std::ssize(lines) + 1, totals, commit, &totals == &commit.steps.back()));
