@@ -46,7 +46,7 @@ def test_the_grpo_demo_cut_to_one_step_holds_out_its_sums(smollm2, tmp_path):
     program = tmp_path / "shardtune"
     program.write_text(
         f'#!/bin/sh\n[ "$1" = train ] && set -- "$@" train.steps=1 train.batch=1\n'
-        f'exec "{BIN}/shardtune" "$@" eval.answers=4\n'
+        f'[ "$1" = sample ] || set -- "$@" eval.answers=4\nexec "{BIN}/shardtune" "$@"\n'
     )
     program.chmod(0o755)
     command = ["bash", ROOT / "demo/grpo.sh", program, "2"]
